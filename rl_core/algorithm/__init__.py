@@ -1,0 +1,1 @@
+"""Gates, rewards, advantages and loss, as pure functions. Training, replay and preflight all call these."""

@@ -1,0 +1,113 @@
+"""From rewards to advantages: the estimator, then the penalties for malformed turns, then the clip."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_core.algorithm.rewards import group_rows
+from rl_core.algorithm.samples import Flags, Floats, Ints, Sample, Turn
+from rl_core.config.algorithm import Estimator, Grpo
+from rl_core.config.recipe import Algorithm
+
+
+@dataclass(frozen=True)
+class Advantages:
+    """A batch's advantages, one for each span of tokens that share one: a turn, or a token if KL is in the reward."""
+
+    values: Floats
+    unclipped: Floats
+    lengths: Ints
+    """The number of tokens in each span."""
+    offsets: Ints
+    """Row i owns the spans `offsets[i]:offsets[i + 1]`."""
+
+    def spans(self, row: int) -> slice:
+        return slice(self.offsets[row], self.offsets[row + 1])
+
+    def per_token(self, row: int) -> Floats:
+        return np.repeat(self.values[self.spans(row)], self.lengths[self.spans(row)])
+
+    def per_span[T: np.ndarray](self, per_row: T) -> T:
+        return np.repeat(per_row, np.diff(self.offsets))  # type: ignore[return-value]
+
+    @property
+    def clipped(self) -> Flags:
+        """For each row, whether the clip changed any of its advantages."""
+        changed = np.concatenate([[0], np.cumsum(self.values != self.unclipped)])
+        return np.diff(changed[self.offsets]) > 0
+
+
+def estimate_advantages(
+    samples: Sequence[Sample], rewards: Floats, in_baseline: Flags, trained: Flags, config: Algorithm
+) -> Advantages:
+    """A sample outside `in_baseline` changes no other's advantage, and its own is 0 whatever follows."""
+    grpo, estimator = config.grpo, config.grpo.adv_estimator
+    turns = [turn for sample in samples for turn in sample.turns]
+    lengths = np.array([turn.end - turn.start for turn in turns], dtype=np.int64)
+    penalties = np.array([_penalty(turn, grpo) for turn in turns], dtype=np.float64)
+    counts = np.array([len(sample.turns) for sample in samples], dtype=np.int64)
+    if config.loss_fn.kl_in_reward:
+        penalties, lengths = np.repeat(penalties, lengths), np.ones(lengths.sum(), dtype=np.int64)
+        counts = np.array([sample.length for sample in samples], dtype=np.int64)
+
+    per_row = np.zeros(len(samples))
+    for group in group_rows(samples):
+        if rows := [row for row in group if in_baseline[row]]:
+            per_row[rows] = _against_group(rewards[rows], estimator)
+    values = np.repeat(per_row, counts)
+    if config.loss_fn.kl_in_reward:
+        kl = [_reward_kl(sample, config.loss_fn.reference_policy_kl_type) for sample in samples]
+        values -= config.loss_fn.kl_in_reward * np.concatenate(kl)
+    if estimator.name == "reinforce_plus_plus":
+        values = _whiten(values, np.where(np.repeat(trained, counts), lengths, 0))
+
+    counted = np.repeat(in_baseline, counts)
+    unclipped = np.where(counted, np.where(np.isnan(penalties), values, penalties), 0)
+    clipped = np.where(counted, np.clip(unclipped, grpo.advantage_clip_low, grpo.advantage_clip_high), 0)
+    return Advantages(clipped, unclipped, lengths, np.concatenate([[0], np.cumsum(counts)]))
+
+
+def _against_group(rewards: Floats, estimator: Estimator) -> Floats:
+    # Working on differences keeps the advantage exactly 0 among equal rewards, whatever their rounding.
+    leads: Floats = rewards[:, None] - rewards
+    if estimator.name == "reinforce_plus_plus":
+        return np.asarray(leads.mean(axis=1)) if estimator.minus_baseline else rewards
+    size = len(rewards)
+    if size == 1:
+        return np.zeros(1)
+    if estimator.use_leave_one_out_baseline:
+        leads = leads[~np.eye(size, dtype=bool)].reshape(size, size - 1)
+    advantages: Floats = leads.mean(axis=1)
+    if not estimator.normalize_rewards or leads.shape[1] < 2:
+        return advantages
+    return np.where(np.ptp(leads, axis=1) > 0, advantages / (leads.std(axis=1, ddof=1) + 1e-6), advantages)
+
+
+def _whiten(values: Floats, weights: Ints) -> Floats:
+    if not weights.any():
+        return np.zeros_like(values)
+    used = weights > 0
+    shifted = values - values[used][0]  # so that equal values give exactly 0
+    centred: Floats = shifted - np.average(shifted[used], weights=weights[used])
+    variance = np.average(centred[used] ** 2, weights=weights[used])
+    return centred / float(np.sqrt(max(variance, 1e-8)))
+
+
+def _reward_kl(sample: Sample, kind: str) -> Floats:
+    if sample.reference_logprobs is None or sample.policy_logprobs is None:
+        return np.zeros(sample.length)
+    with np.errstate(invalid="ignore"):
+        gap = sample.reference_logprobs.astype(np.float64) - sample.policy_logprobs
+    gap = np.where(np.isfinite(gap), gap, 0).clip(-20, 20)  # such a sample is masked, and must not spoil the metrics
+    kl: Floats = {"k1": -gap, "k2": gap**2 / 2, "k3": np.expm1(gap) - gap}[kind]
+    return kl.clip(-10, 10)
+
+
+def _penalty(turn: Turn, grpo: Grpo) -> float:
+    """The advantage that replaces the turn's own, or NaN."""
+    if turn.invalid_tool_call and grpo.invalid_tool_call_advantage is not None:
+        return grpo.invalid_tool_call_advantage
+    if turn.malformed_thinking and grpo.malformed_thinking_advantage is not None:
+        return grpo.malformed_thinking_advantage
+    return np.nan

@@ -1,0 +1,57 @@
+"""A sample as other trainers hold it: a token mask, and a logprob for every position."""
+
+import math
+from collections.abc import Hashable
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, StrictBool, model_validator
+
+from rl_core.algorithm.samples import Floats, Sample, Turn
+from rl_core.config.base import require
+
+
+class PlainSample(BaseModel):
+    """Further keys are ignored, and so is every logprob at a position that was not generated."""
+
+    group: Hashable
+    reward: float | None
+    token_mask: list[Literal[0, 1]]
+    generation_logprobs: list[float]
+    prev_logprobs: list[float]
+    reference_logprobs: list[float] | None = None
+    current_logprobs: list[float] | None = None
+    truncated: StrictBool | None = None
+    mask_sample: StrictBool | None = None
+    rollout_failed: StrictBool | str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, values in self:
+            if name.endswith("_logprobs") and values is not None:
+                size = len(self.token_mask)
+                require(len(values) == size, f"{name} has {len(values)} entries, and token_mask has {size}.")
+        require(not any(self.token_mask[:1]), "token_mask must start with 0: nothing predicts the first token.")
+        return self
+
+    def current(self) -> Floats:
+        return self._generated(self.current_logprobs or self.prev_logprobs)
+
+    def to_sample(self, sample_id: str) -> Sample:
+        edges = np.flatnonzero(np.diff([0, *self.token_mask, 0])).tolist()
+        return Sample(
+            id=sample_id,
+            group_id=repr(self.group),
+            token_ids=np.zeros(len(self.token_mask), dtype=np.int32),
+            turns=tuple(map(Turn, edges[::2], edges[1::2])),
+            generation_logprobs=self._generated(self.generation_logprobs),
+            policy_logprobs=self._generated(self.prev_logprobs),
+            reference_logprobs=None if self.reference_logprobs is None else self._generated(self.reference_logprobs),
+            reward=math.nan if self.reward is None else self.reward,
+            truncated=bool(self.truncated),
+            flagged=bool(self.mask_sample),
+            failure=str(self.rollout_failed) if self.rollout_failed else None,
+        )
+
+    def _generated(self, logprobs: list[float]) -> Floats:
+        return np.array(logprobs)[np.array(self.token_mask, dtype=bool)].astype(np.float32)

@@ -1,0 +1,1 @@
+"""Recipes: strict models, and how they are loaded."""

@@ -1,0 +1,185 @@
+"""The whole recipe, and the rules that span its sections."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from rl_core.algorithm.gates import GATES
+from rl_core.config.algorithm import Grpo, Loss
+from rl_core.config.base import Section, require
+from rl_core.config.data import Data, Env
+from rl_core.config.policy import Cluster, Policy
+from rl_core.errors import nearest
+
+
+class Checkpointing(Section):
+    enabled: bool = True
+    """A finished run leaves its final weights either way, and a guard that stops a run saves a checkpoint."""
+    save_period: PositiveInt = 10
+    """Save every so many steps, and after the last."""
+    keep_top_k: NonNegativeInt = 1
+    """How many of the best checkpoints to keep beside the latest."""
+    metric_name: str | None = None
+    """What ranks them. Null means `validation/accuracy` if there is a validation set, else `train/reward`."""
+    higher_is_better: bool = True
+
+    def idle_keys(self) -> Iterator[tuple[str, str]]:
+        keys = ("save_period", "keep_top_k", "metric_name", "higher_is_better")
+        return self.idle_unless(self.enabled, "unless `enabled` is true", *keys)
+
+
+class Guards(Section):
+    max_masked_fraction: float | None = Field(0.95, ge=0, lt=1)
+    """A step is bad if gates mask a larger share of it. Null turns this guard off."""
+    max_logprob_error: float | None = Field(1.5, gt=1)
+    """A step is bad if the median sample's logprob error is higher. Each step of age multiplies the limit by itself."""
+    patience: PositiveInt = 5
+    """The run stops after this many steps in a row that are bad in the same way, or whose gradient is not finite."""
+
+
+class Mlflow(Section):
+    experiment_name: str = "winnow"
+    run_name: str | None = None
+    """Null means the run's id."""
+    tracking_uri: str | None = None
+    """Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
+
+
+class Logger(Section):
+    mlflow: Mlflow = Mlflow()
+
+
+class Algorithm(Section):
+    """The part of a recipe that decides masks, advantages and loss. It needs neither a model nor data."""
+
+    grpo: Grpo = Grpo()
+    loss_fn: Loss = Loss()
+    env: Env = Env()
+
+    @model_validator(mode="after")
+    def _check_kl_in_reward(self) -> Self:
+        if self.loss_fn.use_kl_in_reward:
+            require(
+                self.grpo.adv_estimator.name == "reinforce_plus_plus",
+                "loss_fn.use_kl_in_reward needs grpo.adv_estimator.name: reinforce_plus_plus, or the KL would vanish.",
+            )
+        if self.loss_fn.kl_in_reward and self.loss_fn.force_on_policy_ratio:
+            require(
+                self.grpo.seq_logprob_error_threshold is not None,
+                "loss_fn.use_kl_in_reward with force_on_policy_ratio needs grpo.seq_logprob_error_threshold.",
+            )
+        return self
+
+    def idle_keys(self) -> Iterator[tuple[str, str]]:
+        for gate in GATES:
+            if gate.name in self.grpo.exclude_from_baseline and not gate.enabled(self):
+                yield "grpo.exclude_from_baseline", f"on {gate.name}, because {gate.key} leaves that gate off"
+
+
+class Recipe(Algorithm, BaseSettings):
+    model_config = SettingsConfigDict(case_sensitive=True)
+
+    policy: Policy
+    data: Data
+    cluster: Cluster = Cluster()
+    checkpointing: Checkpointing = Checkpointing()
+    guards: Guards = Guards()
+    logger: Logger = Logger()
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """The loader applies `WINNOW_` variables, so that `${…}` sees them and a stored recipe does not."""
+        return (init_settings,)
+
+    @property
+    def samples_per_update(self) -> int:
+        return self.policy.train_global_batch_size or self.grpo.samples_per_step
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.grpo.samples_per_step // self.samples_per_update
+
+    @property
+    def environments(self) -> list[str]:
+        """The names of the environments that some dataset uses."""
+        return list(dict.fromkeys(self.env.name_for(entry) for entry in self.data.train + self.data.validation))
+
+    @property
+    def checkpoint_metric(self) -> str:
+        return self.checkpointing.metric_name or ("validation/accuracy" if self.data.has_validation else "train/reward")
+
+    def validates_at(self, step: int, *, last: bool) -> bool:
+        if not self.data.has_validation:
+            return False
+        if step == 0:
+            return self.grpo.val_at_start is not False
+        periodic = self.grpo.val_period > 0 and step % self.grpo.val_period == 0
+        return periodic or (last and self.grpo.val_at_end is not False)
+
+    def saves_at(self, step: int, *, last: bool) -> bool:
+        return self.checkpointing.enabled and (last or step % self.checkpointing.save_period == 0)
+
+    @model_validator(mode="after")
+    def _check_updates(self) -> Self:
+        require(
+            self.grpo.samples_per_step % self.samples_per_update == 0,
+            f"policy.train_global_batch_size ({self.samples_per_update}) must divide the "
+            f"{self.grpo.samples_per_step} samples of a step.",
+        )
+        require(
+            self.updates_per_step == 1 or not self.loss_fn.force_on_policy_ratio,
+            "loss_fn.force_on_policy_ratio needs one update a step: leave policy.train_global_batch_size null.",
+        )
+        require(
+            self.loss_fn.use_importance_sampling_correction or not self.grpo.async_grpo.enabled,
+            "grpo.async_grpo trains on older weights' samples, so it needs loss_fn.use_importance_sampling_correction.",
+        )
+        return self
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        for name in self.environments:
+            require(
+                name in self.env.names, f"a dataset has the unknown env_name {name}.{nearest(name, self.env.names)}"
+            )
+        if "nemo_gym" in self.environments:
+            gym = self.env.nemo_gym
+            require(gym.agents or gym.config_paths, "env_name: nemo_gym needs env.nemo_gym.agents or config_paths.")
+        if len(self.env.custom) > 1:
+            named = all(dataset.env_name for dataset in self.data.train + self.data.validation)
+            require(named, f"give each dataset an env_name: the recipe defines {' and '.join(self.env.custom)}.")
+        for key in ("val_period", "val_at_start", "val_at_end"):
+            require(
+                self.data.has_validation or not getattr(self.grpo, key),
+                f"grpo.{key} asks for validation, but there is no data.validation or split_validation_size.",
+            )
+        return self
+
+    def idle_keys(self) -> Iterator[tuple[str, str]]:
+        yield from super().idle_keys()
+        for name in self.env.names:
+            if name not in self.environments and getattr(self.env, name).changed():
+                yield f"env.{name}", "because no dataset has that env_name"
+        if not self.data.has_validation:
+            for key in self.grpo.changed("max_val_samples", "val_num_generations_per_prompt"):
+                yield f"grpo.{key}", "without a validation set"
+            if self.policy.generation.val_temperature is not None:
+                yield "policy.generation.val_temperature", "without a validation set"
+        if self.grpo.changed("max_rollout_turns") and not any(env.tools for env in self.env.custom.values()):
+            yield "grpo.max_rollout_turns", "without a tool environment"
+        if self.updates_per_step == 1:
+            for key in self.loss_fn.changed("ratio_clip_min", "ratio_clip_max", "ratio_clip_c"):
+                yield f"loss_fn.{key}", "with one update a step, where the ratio is 1"
+        for dataset in self.data.train + self.data.validation:
+            gym = self.env.name_for(dataset) == "nemo_gym"
+            for key in dataset.changed(*(["prompt_file", "system_prompt_file"] if gym else ["agent"])):
+                yield f"A dataset's {key}", "on rows for NeMo Gym" if gym else "outside NeMo Gym"

@@ -1,0 +1,30 @@
+"""The failures that a user should read as a message, not as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class WinnowError(Exception):
+    exit_status = 1
+
+
+class BadInput(WinnowError, ValueError):
+    """A recipe, file or argument is wrong. The message names the file and line, or the key."""
+
+    exit_status = 2
+
+
+class RunFailed(WinnowError):
+    """A run cannot go on: an engine died, a guard tripped, the disk is full."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error about `word`: the closest valid choice, or else all of them."""
+    options = sorted(choices)
+    if close := get_close_matches(word, options, n=1):
+        return f" Did you mean {close[0]}?"
+    return f" Choose from: {', '.join(options)}." if options else ""
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {error}"
