@@ -1,0 +1,76 @@
+"""Megatron's optimizer and learning-rate schedule, with a step that a non-finite gradient cannot spoil."""
+
+import math
+from typing import Any
+
+import torch
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+from rl_core.trainer.protocol import OptimizerStep, TrainerSpec
+
+
+class Optimizer:
+    def __init__(self, ddp: Any, spec: TrainerSpec, dtype: torch.dtype) -> None:
+        self.spec, settings = spec, spec.policy.megatron_cfg.optimizer
+        config = OptimizerConfig(**settings.model_dump(), bf16=dtype == torch.bfloat16, params_dtype=dtype)
+        self.megatron = get_megatron_optimizer(config, [ddp])
+        self.adam = self.megatron.optimizer
+        self._configure(updates=0)
+
+    @property
+    def updates(self) -> int:
+        return int(self.schedule.num_steps)
+
+    def step(self) -> OptimizerStep:
+        self.megatron.prepare_grads()
+        norm = float(self.megatron.get_grad_norm())
+        result = OptimizerStep(norm, float(self.adam.param_groups[0]["lr"]))
+        if not math.isfinite(norm):
+            return result
+        if (limit := self.spec.policy.max_grad_norm) and norm > limit:
+            gradients = [p.grad for p in self.megatron.get_parameters() if p.grad is not None]
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        self.megatron.step_with_ready_grads()
+        self.schedule.step(1)
+        return result
+
+    def sharded_state(self, model_state: dict[str, Any], metadata: dict[str, Any], *, loading: bool) -> Any:
+        if isinstance(self.adam, torch.optim.AdamW):  # it makes its state lazily, and Megatron asserts on an empty one
+            for parameter in (p for group in self.adam.param_groups for p in group["params"]):
+                if not self.adam.state.get(parameter):
+                    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                    self.adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        return self.megatron.sharded_state_dict(model_state, is_loading=loading, metadata=metadata)
+
+    def load_state(self, state: Any, updates: int) -> None:
+        self.megatron.load_state_dict(state)
+        if isinstance(self.adam, torch.optim.AdamW):
+            # Megatron hands all parameters one `step` tensor, which Adam would then raise once for each of them.
+            for parameter, moments in self.adam.state.items():
+                moments["step"] = torch.tensor(float(updates), device=parameter.device)
+        self._configure(updates)
+
+    def _configure(self, updates: int) -> None:
+        """The recipe decides these, even after a checkpoint has brought back the values that it was saved with."""
+        config = self.spec.policy.megatron_cfg
+        settings, schedule = config.optimizer, config.scheduler
+        for group in self.adam.param_groups:
+            group.update(max_lr=settings.lr, min_lr=settings.min_lr, eps=settings.adam_eps)
+            group.update(betas=(settings.adam_beta1, settings.adam_beta2))
+            if isinstance(self.adam, torch.optim.AdamW):
+                group["fused"] = True
+        self.schedule = OptimizerParamScheduler(
+            self.megatron,
+            init_lr=schedule.lr_warmup_init,
+            max_lr=settings.lr,
+            min_lr=settings.min_lr,
+            lr_warmup_steps=schedule.lr_warmup_iters,
+            lr_decay_steps=max(schedule.lr_decay_iters or self.spec.total_updates, schedule.lr_warmup_iters + 1),
+            lr_decay_style=schedule.lr_decay_style,
+            start_wd=settings.weight_decay,
+            end_wd=settings.weight_decay,
+            wd_incr_steps=1,
+            wd_incr_style="constant",
+        )
+        self.schedule.step(updates)

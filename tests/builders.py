@@ -1,0 +1,104 @@
+"""Small recipes, samples and real models for tests."""
+
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from rl_core.algorithm.samples import Sample, Turn
+from rl_core.config.loading import load_recipe
+from rl_core.machine import home
+
+RECIPES = Path(__file__).parents[1] / "deployments/recipes"
+NO_KL = "loss_fn.reference_policy_kl_penalty=0"
+ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ARCHITECTURES = {
+    "llama": {"tie_word_embeddings": True, "rope_parameters": ROPE | {"original_max_position_embeddings": 16}},
+    "qwen2": {"tie_word_embeddings": False},
+    "qwen3": {"tie_word_embeddings": True, "head_dim": 32},
+}
+
+
+def recipe(*overrides, model="builtin:tiny"):
+    """A recipe with nothing but defaults, in float32."""
+    settings = {"policy": {"model_name": str(model), "precision": "float32"}, "data": {"train": "/unused.jsonl"}}
+    return load_recipe(settings, overrides)
+
+
+def smoke(*overrides):
+    return load_recipe("smoke", overrides, RECIPES)
+
+
+def sample(reward=0.0, group="a", prompt=(5, 6, 7), reply=(8, 9), gap=0.0, **facts):
+    logprobs = np.full(len(reply), -1.0, dtype=np.float32)
+    defaults = {
+        "id": f"{group}-{reward}",
+        "group_id": group,
+        "token_ids": np.array([*prompt, *reply], dtype=np.int32),
+        "turns": (Turn(len(prompt), len(prompt) + len(reply)),) if len(reply) else (),
+        "generation_logprobs": logprobs - gap,
+        "policy_logprobs": logprobs,
+        "reward": reward,
+    }
+    return Sample(**defaults | facts)
+
+
+def random_samples(seed=0, groups=3, size=4):
+    """Unscored and ragged. In each group one sample has two turns, and two begin their reply alike."""
+    random, samples = np.random.default_rng(seed), []
+    for group in range(groups):
+        prompt = random.integers(256, size=random.integers(3, 20)).tolist()
+        for member in range(size):
+            reply = random.integers(256, size=random.integers(5, 12) if member < 2 else random.integers(1, 12))
+            reply[0] = 7 if member < 2 else reply[0]
+            start, end = len(prompt), len(prompt) + len(reply)
+            turns = (Turn(start, start + 2), Turn(start + 4, end)) if member == 0 else (Turn(start, end),)
+            logprobs = random.normal(-5.6, 0.2, sum(turn.end - turn.start for turn in turns)).astype(np.float32)
+            facts = {"turns": turns, "generation_logprobs": logprobs, "policy_logprobs": None}
+            samples.append(sample(float(random.random()), f"g{group}", prompt, reply, id=f"{group}-{member}", **facts))
+    return samples
+
+
+@cache
+def random_model(architecture="llama"):
+    """Every weight is random, norms and biases too, so that a wrong mapping cannot hide."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from rl_core.model.tiny import byte_tokenizer
+
+    tokenizer = byte_tokenizer()
+    shape = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 512}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": len(tokenizer)}
+    shape |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape, **ARCHITECTURES[architecture]))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.08 * torch.randn_like(parameter)
+    folder = home() / "random" / architecture
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def trainer_spec(config, updates=10):
+    from rl_core.trainer.protocol import TrainerSpec
+
+    return TrainerSpec(policy=config.policy, loss=config.loss_fn, total_updates=updates)
+
+
+def local_trainer(config):
+    from rl_core.trainer.megatron import MegatronTrainer
+
+    return closing(MegatronTrainer(trainer_spec(config)))
+
+
+def hf_logprobs(model, token_ids, positions, temperature=1.0):
+    """The plain way: one sequence, all logits."""
+    import torch
+
+    ids, positions = torch.tensor(np.asarray(token_ids), dtype=torch.long), torch.tensor(np.asarray(positions))
+    logits = model(ids[None]).logits[0].float() / temperature
+    return logits.log_softmax(-1)[positions - 1, ids[positions]]
