@@ -26,5 +26,9 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f" Choose from: {', '.join(options)}." if options else ""
 
 
+def install_hint(extra: str) -> str:
+    return f"Install the `{extra}` extra: pip install '.[{extra}]' in Winnow's source, or 'winnow_rl-*.whl[{extra}]'."
+
+
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -21,22 +21,29 @@ def atomic(target: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yields a path at which to write a file or a folder. It becomes `target` only if the block ends well."""
     partial = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{target.name}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        if durable:
-            for path in [*partial.rglob("*"), partial]:
-                _flush(path)
-        if target.is_dir():
-            remove(target)
-        partial.replace(target)
-    except Exception as error:
+        with reporting_full_disk(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            if durable:
+                for path in [*partial.rglob("*"), partial]:
+                    _flush(path)
+            if target.is_dir():
+                remove(target)
+            partial.replace(target)
+    finally:
+        _delete(partial)
+
+
+@contextmanager
+def reporting_full_disk(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # torch's CheckpointException is not an Exception
         if _is_disk_full(error):
             raise RunFailed(
                 f"The disk is full: could not write {target}. What was written before is intact."
             ) from error
         raise
-    finally:
-        _delete(partial)
 
 
 def remove(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Where Winnow keeps its state on this machine, and the environment that its processes run in."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -39,6 +40,14 @@ def turn_telemetry_off() -> None:
     """Must run before Prefect, MLflow or the hub client is imported. Child processes inherit it."""
     for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
+
+
+def program(name: str) -> str:
+    """How the user can call a program of this environment, which may not be activated."""
+    path = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(path) or not path.exists():
+        return name
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def python_module(module: str) -> list[str]:

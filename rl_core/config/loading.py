@@ -24,6 +24,7 @@ type Tree = dict[str, Any]
 
 _OVERRIDE = re.compile(r"(?P<mode>~|\+{0,2})(?P<key>[^=\s~+][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
 _ABSENT = object()
+BUNDLED = Path(__file__).parents[2] / "deployments" / "recipes"
 
 for _name, _function in {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}.items():
     OmegaConf.register_resolver(_name, lambda x, y, function=_function: function(x, y), replace=True)
@@ -58,11 +59,14 @@ class Draft:
         for section, value in tree.items():
             if isinstance(value, dict) and value.pop("_override_", False):
                 self.tree.pop(section, None)
-        self.tree = _merge(self.tree, tree)
+        self.merge(tree)
         for key, line in _lines(yaml.compose(text, yaml.SafeLoader)):
             self.origins[key] = Origin(f"{path}, line {line}", path.parent)
             if "_override_" in key and len(key) != 2:
                 raise BadInput(f"{path}, line {line}: _override_ works only directly under a top-level section.")
+
+    def merge(self, tree: Mapping[str, Any]) -> None:
+        self.tree = _merge(self.tree, dict(tree))
 
     def find(self, name: str, folder: Path, children: Sequence[Path] = ()) -> Path:
         path = folder / Path(name).expanduser()
@@ -144,14 +148,14 @@ class Draft:
         return validate(model, tree, lambda key: at.label if key[1:] and (at := self.origin(key)) else None)
 
 
-def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), library: Path | None = None) -> Recipe:
+def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """`source` is a file, a bundled recipe's name, or settings that a run stored."""
     project = Places().project
-    draft = Draft(library=library)
+    draft = Draft(library=BUNDLED)
     if isinstance(source, str):
         draft.add_file(source, project)
     else:
-        draft.tree = _merge({}, literal(source))
+        draft.merge(literal(source))
     draft.add_environment(project)
     for override in overrides:
         draft.add_override(override, project)

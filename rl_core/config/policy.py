@@ -123,8 +123,8 @@ class Resources(Section):
 
 
 class Colocated(Section):
-    enabled: bool = True
-    """Generation and training take turns on the same GPUs."""
+    enabled: bool | None = None
+    """vLLM and the trainer take turns on the same GPUs. Null means yes, unless training is asynchronous."""
     resources: Resources = Resources()
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
@@ -207,9 +207,13 @@ class Cluster(Section):
     """This host's address as other nodes reach it."""
     launcher: list[str] = Field(default_factory=list)
     """A command prefix that starts a process on node number `{node}`, such as `[ssh, "gpu-{node}"]`."""
+    trainer_pool: str | None = None
+    """A Prefect work pool on which each of the trainer's nodes runs as a child run."""
+    generator_pool: str | None = None
+    """Likewise for each vLLM server."""
     startup_timeout_s: PositiveFloat = 1800.0
     """How long to wait for all ranks to join."""
 
     @property
     def on_one_host(self) -> bool:
-        return not self.launcher
+        return not (self.launcher or self.trainer_pool or self.generator_pool)

@@ -45,6 +45,7 @@ class Mlflow(Section):
     """Null means the run's id."""
     tracking_uri: str | None = None
     """Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
+    tags: dict[str, str] = Field(default_factory=dict)
 
 
 class Logger(Section):
@@ -151,9 +152,6 @@ class Recipe(Algorithm, BaseSettings):
             require(
                 name in self.env.names, f"a dataset has the unknown env_name {name}.{nearest(name, self.env.names)}"
             )
-        if "nemo_gym" in self.environments:
-            gym = self.env.nemo_gym
-            require(gym.agents or gym.config_paths, "env_name: nemo_gym needs env.nemo_gym.agents or config_paths.")
         if len(self.env.custom) > 1:
             named = all(dataset.env_name for dataset in self.data.train + self.data.validation)
             require(named, f"give each dataset an env_name: the recipe defines {' and '.join(self.env.custom)}.")
@@ -167,7 +165,7 @@ class Recipe(Algorithm, BaseSettings):
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         yield from super().idle_keys()
         for name in self.env.names:
-            if name not in self.environments and getattr(self.env, name).changed():
+            if name not in self.environments and dict(self.env)[name].changed():
                 yield f"env.{name}", "because no dataset has that env_name"
         if not self.data.has_validation:
             for key in self.grpo.changed("max_val_samples", "val_num_generations_per_prompt"):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +11,15 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from rl_core.config.policy import Policy
+from rl_core.data.messages import Message, Reply, Tool, ToolCall
 from rl_core.errors import BadInput
+from rl_core.files import hash_json
 from rl_core.model.source import Model, loading, locate
 from rl_core.text import read_text
-
-type Message = dict[str, Any]
-type Tool = dict[str, Any]
 
 _MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _PLACEHOLDER = "winnow-5d1c9e-reply"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    content: str
-    """The text without its tool calls."""
-    tool_calls: tuple[ToolCall, ...]
-    invalid_tool_call: bool
-    malformed_thinking: bool
 
 
 class Chat:
@@ -58,6 +41,14 @@ class Chat:
         self._silent = {number for number, token in added.items() if token.special and token.content not in _MARKUP}
         # Llama 3 writes a call as a bare JSON object; Qwen and most others wrap it in <tool_call> tags.
         self._bare_calls = "<tool_call>" not in str(self.tokenizer.chat_template)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever the same messages would give other tokens."""
+        tokenizer = self.tokenizer
+        return hash_json(
+            [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map, self.options]
+        )
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         try:

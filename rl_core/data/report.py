@@ -1,0 +1,39 @@
+"""What dataset preparation found. The terminal, the manifest and MLflow all show this."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+
+class DatasetReport(BaseModel, frozen=True):
+    name: str
+    split: str
+    rows: int
+    """In use: after leaving out, splitting and repeating."""
+    source: str
+    content_hash: str
+    environment: str
+    rows_read: int
+    left_out: dict[str, int]
+    first_left_out: dict[str, int]
+    prompt_tokens: dict[str, int]
+    """The minimum, median and maximum. Empty if the prompts were not tokenised."""
+    also_in_train: int
+
+    def metrics(self) -> dict[str, float]:
+        counts = {"rows": self.rows, "rows_read": self.rows_read, "rows_left_out": sum(self.left_out.values())}
+        counts |= {f"left_out/{reason}": count for reason, count in self.left_out.items()}
+        counts |= {f"prompt_tokens/{name}": value for name, value in self.prompt_tokens.items()}
+        counts |= {"also_in_train": self.also_in_train} if self.split == "validation" else {}
+        return {f"data/{self.split}/{self.name}/{name}": value for name, value in counts.items()}
+
+    def summary(self) -> str:
+        lengths = ", prompts of {min} to {max} tokens".format(**self.prompt_tokens) if self.prompt_tokens else ""
+        return f"{self.split} set {self.name}: {self.rows:,} rows in use of {self.rows_read:,} read{lengths}"
+
+    def warnings(self) -> Iterator[str]:
+        for reason, count in self.left_out.items():
+            first = self.first_left_out[reason]
+            yield f"{self.source}: {count:,} rows are left out ({reason.replace('_', ' ')}), the first at line {first}."
+        if self.also_in_train:
+            yield f"{self.also_in_train:,} of the {self.rows:,} validation prompts in {self.source} are also trained on."

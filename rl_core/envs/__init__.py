@@ -1,0 +1,1 @@
+"""Environments: each drives a rollout against the generator, and scores it."""

@@ -1,0 +1,26 @@
+"""One turn, scored by a function: the user's own, or a built-in one."""
+
+import asyncio
+
+from rl_core.data.prompts import Prompt
+from rl_core.envs.workers import Workers
+from rl_core.rollout.conversation import Conversation, Outcome
+
+
+class FunctionEnvironment:
+    def __init__(self, workers: Workers, count: int, *, built_in: bool) -> None:
+        self.workers, self.built_in = workers, built_in
+        self._slots = asyncio.Semaphore(count)
+
+    async def roll_out(self, conversation: Conversation) -> Outcome:
+        return await self._score((await conversation.reply()).text, conversation.prompt)
+
+    async def rehearse(self, prompt: Prompt) -> float | None:
+        reference = f"\\boxed{{{prompt.answer}}}" if self.built_in else prompt.answer
+        outcome = await self._score(reference or "", prompt)
+        return None if prompt.answer is None else outcome.reward
+
+    async def _score(self, completion: str, prompt: Prompt) -> Outcome:
+        row = {"expected_answer": prompt.answer} if self.built_in else prompt.row
+        async with self._slots, self.workers.worker(reuse=True) as worker:
+            return Outcome(**await worker.call(do="score", completion=completion, row=row))

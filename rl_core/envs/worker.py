@@ -1,0 +1,137 @@
+"""Hosts reward or tool code: `python -m rl_core.envs.worker TARGET SOCKET`.
+
+The code is imported once, and each connection gets a fork of its own. So a worker starts in milliseconds, runs
+the code on its main thread, and can be killed alone. Requests and replies are lines of JSON.
+"""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import json
+import numbers
+import os
+import socketserver
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_core.envs.schemas import tool_schemas
+from rl_core.errors import BadInput, describe, nearest
+
+
+class Row(dict[str, Any]):
+    """A row's columns. A name that is not there exactly is looked up again without regard to case."""
+
+    def __missing__(self, key: str) -> Any:
+        for name, value in self.items():
+            if name.casefold() == str(key).casefold():
+                return value
+        raise KeyError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+
+class Worker(socketserver.StreamRequestHandler):
+    target: Any
+    instance: Any
+
+    def handle(self) -> None:
+        self._send({"result": os.getpid()})
+        for line in self.rfile:
+            try:
+                reply = {"result": self._answer(json.loads(line))}
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                reply = {"error": describe(error)}
+            self._send(reply)
+
+    def _answer(self, request: dict[str, Any]) -> Any:
+        target = type(self).target
+        match request:
+            case {"do": "describe"}:
+                return {
+                    "file": _source_file(target),
+                    "tools": tool_schemas(target) if inspect.isclass(target) else None,
+                }
+            case {"do": "score", "completion": completion, "row": row}:
+                return _outcome(_call(target, completion, Row(row)))
+            case {"do": "begin", "row": row}:
+                self.instance = target(Row(row))
+                return None
+            case {"do": "tool", "name": name, "arguments": arguments}:
+                return self._use_tool(getattr(self.instance, name), arguments)
+            case {"do": "finish", "completion": completion}:
+                return _outcome(_call(self.instance.reward, completion))
+        raise ValueError(f"unknown request {request}")
+
+    def _use_tool(self, tool: Callable[..., Any], arguments: dict[str, Any]) -> str:
+        try:
+            inspect.signature(tool).bind(**arguments)
+        except TypeError as error:  # the model's mistake, so it is told, and the rollout goes on
+            return f"Error: {error}"
+        result = _call(tool, **arguments)
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return text.encode(errors="replace").decode()
+
+    def _send(self, reply: dict[str, Any]) -> None:
+        self.wfile.write(json.dumps(reply).encode() + b"\n")
+
+
+class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    max_children = request_queue_size = 4096
+
+
+def load(target: str) -> Any:
+    location, _, name = target.rpartition(":")
+    if location.endswith(".py"):
+        sys.path.insert(0, str(Path(location).parent))
+        spec = importlib.util.spec_from_file_location(Path(location).stem, location)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        sys.modules.setdefault(spec.name, module)
+        spec.loader.exec_module(module)
+    else:
+        sys.path.insert(0, str(Path.cwd()))
+        module = importlib.import_module(location)
+    if not callable(getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise BadInput(f"{location} defines no function or class {name}.{nearest(name, defined)}")
+    return getattr(module, name)
+
+
+def _call(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    result = function(*arguments, **named)
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _outcome(result: Any) -> dict[str, Any]:
+    fields = result if isinstance(result, Mapping) else {"reward": result}
+    reward, flag = (_plain(fields.get(name)) for name in ("reward", "mask_sample"))
+    if (
+        not isinstance(reward, numbers.Number)
+        or not isinstance(flag, bool | None)
+        or fields.keys() - {"reward", "mask_sample"}
+    ):
+        raise BadInput(f'expected a number or {{"reward": number, "mask_sample": bool}}, but got {result!r:.200}')
+    return {"reward": float(reward), "flagged": bool(flag)}  # type: ignore[arg-type]
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value  # NumPy's and torch's scalars
+
+
+def _source_file(target: Any) -> str | None:
+    return getattr(inspect.getmodule(inspect.unwrap(target)), "__file__", None)
+
+
+if __name__ == "__main__":
+    Worker.target = load(sys.argv[1])
+    with Server(sys.argv[2], Worker) as server:
+        server.serve_forever()

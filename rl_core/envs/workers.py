@@ -1,0 +1,104 @@
+"""The flow's side of `rl_core.envs.worker`: calls with a time-out, after which the worker is killed."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rl_core.cluster.children import Child, Watch
+from rl_core.envs.protocol import RolloutFailed
+from rl_core.errors import BadInput, RunFailed
+from rl_core.machine import Places, python_module
+
+_IMPORT_TIMEOUT_SECONDS = 600
+_MAX_REPLY_BYTES = 2**26
+
+
+class Worker:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> None:
+        self.reader, self.writer, self.timeout = reader, writer, timeout
+        self.pid: int | None = None
+
+    @property
+    def usable(self) -> bool:
+        return not self.writer.is_closing()
+
+    async def call(self, **request: Any) -> Any:
+        reply = None
+        try:
+            async with asyncio.timeout(self.timeout):
+                self.writer.write(json.dumps(request).encode() + b"\n")
+                self.pid = self.pid or json.loads(await self.reader.readline())["result"]
+                reply = json.loads(await self.reader.readline())
+        except TimeoutError:
+            raise RolloutFailed(f"timed out after {self.timeout:g} s") from None
+        except (OSError, ValueError):
+            raise RolloutFailed(
+                f"the worker process died, or its reply was over {_MAX_REPLY_BYTES >> 20} MiB"
+            ) from None
+        finally:
+            if reply is None:
+                self.kill()
+        if "error" in reply:
+            raise RolloutFailed(reply["error"])
+        return reply["result"]
+
+    def kill(self) -> None:
+        if self.usable and self.pid and not self.reader.at_eof():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.writer.close()
+
+
+class Workers:
+    """The processes that run one environment's code."""
+
+    def __init__(self, key: str, target: str, timeout: float, log: Path) -> None:
+        """Starts the import and returns. `describe` waits for it."""
+        self.key, self.timeout = key, timeout
+        if (file := target.rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
+            raise BadInput(f"{key}: there is no file {file}.")
+        self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
+        command = [*python_module("rl_core.envs.worker"), target, str(self._socket)]
+        self._watch = Watch()
+        self._watch.add(Child(f"The process of {key}", command, log, cwd=Places().project))
+        self._idle: list[Worker] = []
+
+    async def describe(self) -> dict[str, Any]:
+        try:
+            await asyncio.to_thread(self._watch.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
+            await asyncio.sleep(0.01)  # the socket exists an instant before it listens
+            async with self.worker() as worker:
+                return dict(await worker.call(do="describe"))
+        except (RunFailed, RolloutFailed) as error:
+            raise BadInput(f"{self.key} cannot be loaded. {error}") from None
+
+    @asynccontextmanager
+    async def worker(self, *, reuse: bool = False) -> AsyncIterator[Worker]:
+        worker = self._idle.pop() if reuse and self._idle else await self._connect()
+        try:
+            yield worker
+        finally:
+            if reuse and worker.usable:
+                self._idle.append(worker)
+            else:
+                worker.writer.close()
+
+    def close(self) -> None:
+        for worker in self._idle:
+            worker.writer.close()
+        self._watch.close()
+        shutil.rmtree(self._socket.parent, ignore_errors=True)
+
+    async def _connect(self) -> Worker:
+        try:
+            return Worker(*await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES), self.timeout)
+        except OSError as error:
+            self._watch.check()
+            raise RunFailed(f"Cannot reach the process of {self.key}: {error}") from None

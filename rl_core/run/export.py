@@ -1,0 +1,58 @@
+"""Writes a run's weights as a Hugging Face model, with its tokenizer."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rl_core.config.loading import load_recipe
+from rl_core.errors import BadInput
+from rl_core.files import atomic
+from rl_core.store.checkpoints import Checkpoint
+from rl_core.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from rl_core.model.source import Model
+    from rl_core.trainer.protocol import Trainer
+
+_ONE_RANK = [f"policy.megatron_cfg.{kind}_model_parallel_size=1" for kind in ("tensor", "pipeline")]
+
+
+def write_model(trainer: "Trainer", model: "Model", tokenizer: Path, target: Path) -> None:
+    from rl_core.model.files import write_description
+
+    with atomic(target) as partial:
+        trainer.publish(partial)
+        write_description(model, partial)
+        shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
+
+
+def export_run(run: RunFolder, target: Path, step: int | None = None) -> int:
+    """Takes that step's checkpoint; else the final weights, or the latest checkpoint. Returns the weights' step."""
+    if target.is_file() or (target.exists() and any(target.iterdir())):
+        raise BadInput(f"{target} already exists and is not an empty folder.")
+    try:
+        if step is None and run.status == "finished" and run.final.exists():
+            with atomic(target) as partial:
+                shutil.copytree(run.final, partial)
+            return max(run.ledger.steps(), default=0)
+        checkpoints = {checkpoint.progress.step: checkpoint for checkpoint in run.checkpoints.all()}
+        step = max(checkpoints, default=0) if step is None else step
+        if step not in checkpoints:
+            kept = f"none of step {step}, only of {', '.join(map(str, checkpoints))}" if checkpoints else "none"
+            raise BadInput(f"The export needs a checkpoint, and the run {run.path.name} has {kept}.")
+        _convert(run, checkpoints[step], target)
+    except OSError as error:
+        raise BadInput(f"Cannot write {target}: {error}") from None
+    return step
+
+
+def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
+    from rl_core.trainer.megatron import MegatronTrainer
+    from rl_core.trainer.protocol import TrainerSpec
+
+    changes = [*_ONE_RANK, f"policy.precision={run.manifest.precision}", "loss_fn.reference_policy_kl_penalty=0"]
+    recipe = load_recipe(run.settings, changes)
+    with closing(MegatronTrainer(TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1))) as trainer:
+        trainer.load(checkpoint.trainer, weights_only=True)
+        write_model(trainer, trainer.model, run.tokenizer, target)

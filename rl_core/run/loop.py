@@ -1,0 +1,45 @@
+"""The event loop on which rollouts run. It has a thread of its own, so they go on while the trainer works."""
+
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
+from contextlib import AbstractAsyncContextManager, ExitStack
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
+
+from rl_core.cluster.children import Watch
+
+
+class Loop:
+    def __init__(self) -> None:
+        self.watch = Watch()
+        """Waiting on the loop also watches these processes."""
+        self._stack = ExitStack()
+        self._portal = self._stack.enter_context(start_blocking_portal(name="rollouts"))
+        self._pending: set[Future[Any]] = set()
+
+    def submit[T](self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        future = self._portal.start_task_soon(work)
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+    def wait[T](self, future: Future[T]) -> T:
+        while not wait([future], timeout=0.5).done:
+            self.watch.check()
+        return future.result()
+
+    def run[T](self, work: Callable[[], Awaitable[T]]) -> T:
+        return self.wait(self.submit(work))
+
+    def enter[T](self, context: AbstractAsyncContextManager[T]) -> T:
+        """The context lasts until `close`."""
+        return self._stack.enter_context(self._portal.wrap_async_context_manager(context))
+
+    def close(self) -> None:
+        for future in list(self._pending):
+            future.cancel()
+        try:
+            self._stack.close()
+        finally:
+            self.watch.close()

@@ -1,0 +1,116 @@
+"""Where a run starts from, and whether it is the same run as before."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rl_core.config.base import flatten
+from rl_core.config.loading import load_recipe
+from rl_core.config.recipe import Recipe
+from rl_core.config.secrets import HIDDEN
+from rl_core.data.report import DatasetReport
+from rl_core.errors import BadInput
+from rl_core.files import atomic, remove_partials
+from rl_core.store.checkpoints import Checkpoint
+from rl_core.store.folder import RunFolder, new_id, new_run, stored_settings
+
+# These say how long a run lasts, where it runs and what it records, and not what it learns.
+_SAME_RUN = re.compile(
+    r"(checkpointing|logger|cluster|guards)\..*|grpo\.(max_num_(steps|epochs)|max_concurrent_rollouts|val_(period|at_.*))"
+    r"|policy\.(sequence_packing\..*|megatron_cfg\.(\w+_parallel_size|activation_checkpointing))"
+    r"|policy\.generation\.(weights_dir|vllm_cfg\..*|colocated\..*)|env\.[^.]+\.(num_workers|host|port|python)"
+    r"|data\.\w+\.\d+\.data_path"  # a file may move: its content is what is compared
+)
+# The checkpoint, or its position in the data, would mean something else.
+_FIXED = re.compile(
+    r"policy\.(model_name|tokenizer\.name|megatron_cfg\.optimizer\.use_distributed_optimizer)"
+    r"|data\.(shuffle|train\.\d+\.(weight|repeat|split_validation_size|seed))"
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    folder: RunFolder
+    source: RunFolder | None = None
+    """The run that is resumed. It is `folder` unless settings have changed."""
+    changes: Sequence[str] = ()
+
+    @property
+    def is_new(self) -> bool:
+        return self.source is not self.folder
+
+
+def recipe_for(name: str | None, overrides: Sequence[str], resumed: RunFolder | None) -> Recipe:
+    if name:
+        return load_recipe(name, overrides)
+    if resumed is None:
+        raise BadInput("Name a recipe, or a run to resume.")
+    recipe = load_recipe(resumed.settings, overrides)
+    if hidden := [
+        key for key, value in flatten(recipe.model_dump()).items() if HIDDEN in str(value) and "template" not in key
+    ]:
+        raise BadInput(f"The run did not store the credential in {hidden[0]}. Name the recipe again, or set that key.")
+    return recipe
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    old, new = flatten(before), flatten(after)
+    return [
+        key
+        for key in old | new
+        if old.get(key) != new.get(key) and (old.get(key) or new.get(key) or (key in old and key in new))
+    ]
+
+
+def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
+    """The changed settings that make it another run. Those that cannot change at all are refused."""
+    stored = stored_settings(Recipe.model_validate(resumed.settings))  # fills in keys that are newer than the run
+    changes = [key for key in changed_keys(stored, stored_settings(recipe)) if not _SAME_RUN.fullmatch(key)]
+    if fixed := list(filter(_FIXED.fullmatch, changes)):
+        raise BadInput(f"{', '.join(fixed)} cannot change when a run is resumed. Start a new run.")
+    if not resumed.checkpoints.all() and (changes or resumed.status == "finished"):
+        raise BadInput(f"The run {resumed.path.name} has no checkpoint to go on from. See checkpointing.enabled.")
+    return changes
+
+
+def choose_start(recipe: Recipe, resumed: RunFolder | None) -> Start:
+    changes = plan_changes(recipe, resumed) if resumed else []
+    return Start(resumed if resumed and not changes else new_run(), resumed, changes)
+
+
+def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> None:
+    old, new = (
+        [(d.content_hash, d.rows) for d in reports if d.split == "train"]
+        for reports in (resumed.manifest.datasets, datasets)
+    )
+    if old != new:
+        changed = [d.source for d in datasets if d.split == "train" and (d.content_hash, d.rows) not in old]
+        raise BadInput(
+            f"The training data has changed since the run {resumed.path.name} ({', '.join(changed) or 'its list of datasets'}), "
+            "so the run's position in it means nothing. Restore the data, or start a new run from the exported model."
+        )
+
+
+def rewind(start: Start) -> Checkpoint | None:
+    """Brings the folder to the state of its latest checkpoint, and returns that."""
+    folder = start.folder
+    checkpoints = start.source.checkpoints.all() if start.source else []
+    if start.is_new and checkpoints:
+        with atomic(folder.checkpoints.folder / checkpoints[-1].path.name) as partial:
+            shutil.copytree(checkpoints[-1].path, partial, copy_function=_link_or_copy)
+    elif not start.is_new:
+        step = checkpoints[-1].progress.step if checkpoints else -1
+        remove_partials(folder.path)
+        folder.ledger.set_aside_after(step, folder.path / "undone" / new_id())
+        folder.journal.forget_after(step)
+    return folder.checkpoints.all()[-1] if checkpoints else None
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

@@ -1,0 +1,68 @@
+"""What torchrun starts on each GPU: `python -m rl_core.trainer.rank FOLDER HOST:PORT`.
+
+It joins the flow with the token in the folder, and does as it is told until the connection closes.
+"""
+
+import os
+import sys
+import traceback
+from dataclasses import asdict
+from multiprocessing.connection import Client
+from pathlib import Path
+from typing import Any
+
+from rl_core.algorithm.updates import Denominators
+from rl_core.errors import describe
+from rl_core.trainer import wire
+from rl_core.trainer.megatron import MegatronTrainer
+from rl_core.trainer.protocol import TrainerSpec
+
+
+def serve(folder: Path, address: str) -> int:
+    host, port = address.rsplit(":", 1)
+    rank = int(os.environ["RANK"])
+    with Client((host, int(port)), authkey=(folder / "token").read_bytes()) as flow:
+        wire.send(flow, rank=rank)
+        try:
+            trainer = MegatronTrainer(
+                TrainerSpec.model_validate_json((folder / "spec.json").read_text()), torchrun=True
+            )
+            wire.send(flow, result=None)
+            while True:
+                wire.send(flow, result=_obey(trainer, wire.receive(flow), folder / f"logprobs-{rank}.safetensors"))
+        except EOFError:
+            trainer.close()
+            return 0
+        except Exception as error:
+            traceback.print_exc()
+            wire.send(flow, error=describe(error)[-4000:])
+            return 1
+
+
+def _obey(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -> Any:
+    match command:
+        case {"do": "score", "path": path, "reference": reference}:
+            wire.write_logprobs(output, trainer.score(wire.read_sequences(Path(path)), reference=reference))
+            return str(output)
+        case {"do": "train", "path": path, "denominators": denominators}:
+            wire.write_logprobs(output, trainer.train(wire.read_update(Path(path), Denominators(**denominators))))
+            return str(output)
+        case {"do": "step"}:
+            return asdict(trainer.step())
+        case {"do": "publish", "path": path, "gradient": gradient}:
+            trainer.publish(Path(path), gradient=gradient)
+        case {"do": "save", "path": path}:
+            trainer.save(Path(path))
+        case {"do": "load", "path": path, "weights_only": weights_only}:
+            trainer.load(Path(path), weights_only=weights_only)
+        case {"do": "offload"}:
+            trainer.offload()
+        case {"do": "restore"}:
+            trainer.restore()
+        case _:
+            raise ValueError(f"unknown command {command}")
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(serve(Path(sys.argv[1]), sys.argv[2]))

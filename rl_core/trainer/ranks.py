@@ -1,0 +1,155 @@
+"""The flow's handle on a trainer whose ranks torchrun has started, on one node or several."""
+
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
+from pathlib import Path
+from typing import Any
+
+from rl_core.algorithm.updates import Tokens, Update
+from rl_core.cluster.jobs import Job, Jobs
+from rl_core.cluster.layout import Slot
+from rl_core.errors import RunFailed
+from rl_core.trainer import wire
+from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerSpec
+
+_LAST_WORDS_SECONDS = 10
+
+
+class Ranks:
+    def __init__(self, spec: TrainerSpec, nodes: Sequence[Slot], jobs: Jobs) -> None:
+        """Returns once the nodes are started. The first command waits for their ranks."""
+        self.jobs, self.size = jobs, sum(len(node.gpus) for node in nodes)
+        self.folder, self.batch = jobs.folder, jobs.folder / "batch.safetensors"
+        self.connections: dict[int, Connection] = {}
+        self._ready = False
+        self._token = secrets.token_hex(32).encode()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "token").touch(mode=0o600)
+        (self.folder / "token").write_bytes(self._token)
+        (self.folder / "spec.json").write_text(spec.model_dump_json())
+        try:
+            self.listener = socket.create_server((jobs.cluster.address, 0))
+        except OSError as error:
+            raise RunFailed(f"cluster.address ({jobs.cluster.address}) is not this host's: {error.strerror}") from None
+        threading.Thread(target=self._accept, daemon=True).start()
+        self._launch(nodes)
+
+    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
+        wire.write_sequences(self.batch, sequences)
+        return self._gather(self._command(do="score", path=str(self.batch), reference=reference))
+
+    def train(self, update: Update) -> Logprobs:
+        wire.write_update(self.batch, update)
+        return self._gather(self._command(do="train", path=str(self.batch), denominators=asdict(update.denominators)))
+
+    def step(self) -> OptimizerStep:
+        return OptimizerStep(**self._command(do="step")[0])
+
+    def publish(self, folder: Path, *, gradient: bool = False) -> None:
+        self._command(do="publish", path=str(folder), gradient=gradient)
+
+    def offload(self) -> None:
+        self._command(do="offload")
+
+    def restore(self) -> None:
+        self._command(do="restore")
+
+    def save(self, folder: Path) -> None:
+        self._command(do="save", path=str(folder))
+
+    def load(self, folder: Path, *, weights_only: bool = False) -> None:
+        self._command(do="load", path=str(folder), weights_only=weights_only)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.listener.shutdown(socket.SHUT_RDWR)  # wakes the thread in accept()
+        self.listener.close()
+        for connection in list(self.connections.values()):
+            connection.close()
+
+    def _launch(self, nodes: Sequence[Slot]) -> None:
+        flow = f"{self.jobs.cluster.address}:{self.listener.getsockname()[1]}"
+        host, port = "{host}", "{port}"
+        for number, node in enumerate(nodes):
+            command = [
+                "{python}",
+                "-P",
+                "-m",
+                "torch.distributed.run",
+                f"--nnodes={len(nodes)}",
+                f"--node-rank={number}",
+            ]
+            command += [f"--nproc-per-node={len(node.gpus)}", f"--master-addr={host}", f"--master-port={port}"]
+            command += ["-m", "rl_core.trainer.rank", str(self.folder), flow]
+            environment = {"PYTHONSAFEPATH": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+            name = f"trainer-{number}"
+            self.jobs.start(Job(name=name, role="trainer", **asdict(node), command=command, environment=environment))
+            if number == 0:
+                host, port = self.jobs.address(name).rsplit(":", 1)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:  # a thread each, so that a caller who says nothing keeps no rank waiting
+                connection = Connection(self.listener.accept()[0].detach())
+                threading.Thread(target=self._admit, args=[connection], daemon=True).start()
+
+    def _admit(self, connection: Connection) -> None:
+        try:
+            deliver_challenge(connection, self._token)
+            answer_challenge(connection, self._token)
+            self.connections[wire.receive(connection)["rank"]] = connection
+        except (AuthenticationError, OSError, EOFError):
+            connection.close()
+
+    def _command(self, **command: Any) -> list[Any]:
+        if not self._ready:
+            timeout = self.jobs.cluster.startup_timeout_s
+            self.jobs.watch.wait_for(lambda: len(self.connections) == self.size, timeout, "the trainer's ranks to join")
+            self._results()
+            self._ready = True
+        for connection in self.connections.values():
+            with suppress(OSError):  # a dead rank is reported below
+                wire.send(connection, **command)
+        return self._results()
+
+    def _results(self) -> list[Any]:
+        replies: dict[int, dict[str, Any]] = {}
+        deadline = float("inf")
+        while len(replies) < self.size and time.monotonic() < deadline:
+            pending = {connection: rank for rank, connection in self.connections.items() if rank not in replies}
+            arrived = wait(list(pending), timeout=0.5)
+            for connection in filter(arrived.__contains__, pending):
+                try:
+                    replies[pending[connection]] = wire.receive(connection)
+                except (EOFError, OSError):
+                    replies[pending[connection]] = {"error": "it died without a word"}
+            if any("error" in reply for reply in replies.values()):
+                deadline = min(deadline, time.monotonic() + 2)  # the first to speak may only be a bystander
+            elif not arrived:
+                self.jobs.watch.check()
+        if errors := [f"Trainer rank {rank} failed: {r['error']}" for rank, r in replies.items() if "error" in r]:
+            raise RunFailed("\n".join([*errors[:4], self._last_words()]))
+        return [replies[rank]["result"] for rank in sorted(replies)]
+
+    def _last_words(self) -> str:
+        """What torchrun says as it ends, which names a signal if there was one."""
+        try:
+            self.jobs.watch.wait_for(lambda: False, _LAST_WORDS_SECONDS, "torchrun to end")
+        except RunFailed as error:
+            return str(error)
+        return ""
+
+    def _gather(self, paths: Sequence[str]) -> Logprobs:
+        logprobs: Logprobs = {}
+        for path in map(Path, paths):
+            logprobs |= wire.read_logprobs(path)
+            path.unlink()
+        self.batch.unlink()
+        return logprobs
