@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from rl_core.algorithm.samples import Sample, Turn
 from rl_core.config.loading import load_recipe
 from rl_core.machine import home
 
-RECIPES = Path(__file__).parents[1] / "deployments/recipes"
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
 ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ARCHITECTURES = {
@@ -27,7 +25,7 @@ def recipe(*overrides, model="builtin:tiny"):
 
 
 def smoke(*overrides):
-    return load_recipe("smoke", overrides, RECIPES)
+    return load_recipe("smoke", overrides)
 
 
 def sample(reward=0.0, group="a", prompt=(5, 6, 7), reply=(8, 9), gap=0.0, **facts):

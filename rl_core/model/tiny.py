@@ -58,15 +58,18 @@ def _pretrain(tokenizer: Any) -> Any:
         {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "tie_word_embeddings": True}
         | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 32768}
         | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+        | {"initializer_range": 0.06}
     )
-    model, chance, steps = transformers.LlamaForCausalLM(config), random.Random(0), 200
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
+    model, chance, steps = transformers.LlamaForCausalLM(config), random.Random(0), 150
+    opening = tokenizer.convert_tokens_to_ids("<|assistant|>")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, steps)
     for step in range(steps):
         # Copying is learned from clean examples first; from noisy ones alone it would take far longer.
-        texts = [_example(chance, accuracy=1.0 if step < steps // 2 else 0.25) for _ in range(32)]
+        texts = [_example(chance, accuracy=1.0 if step < steps * 2 // 3 else 0.3) for _ in range(32)]
         ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
-        model(ids, labels=ids.masked_fill(ids == tokenizer.pad_token_id, -100)).loss.backward()
+        in_reply = ((ids == opening).cumsum(1) > 0) & (ids != opening) & (ids != tokenizer.pad_token_id)
+        model(ids, labels=ids.masked_fill(~in_reply, -100)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

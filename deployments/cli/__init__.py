@@ -1,0 +1,42 @@
+"""The `winnow` command. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from deployments.cli import training
+from deployments.cli.output import fail
+from rl_core.errors import WinnowError
+from rl_core.machine import turn_telemetry_off
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (training.train, training.check, training.export):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"winnow {version('winnow-rl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """GRPO post-training that accounts for every sample.
+
+    Example: winnow train smoke
+    """
+
+
+def main() -> None:
+    turn_telemetry_off()
+    try:
+        app(prog_name="winnow")
+    except WinnowError as error:
+        fail(error, as_json="--json" in sys.argv)

@@ -1,0 +1,14 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+RECIPE_HELP = "A YAML file, or a bundled name such as demo or smoke."
+
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[OVERRIDE]...", help="Settings, as a.b=value.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, a prefix of it, its folder, its MLflow id or `latest`.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Leave one JSON object on standard output.")]

@@ -1,0 +1,158 @@
+"""`winnow train`, `check` and `export`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import RenderableType
+
+from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run
+from deployments.cli.output import show, table
+from deployments.process import tune_allocator
+
+if TYPE_CHECKING:
+    from rl_core.config import recipe as config
+    from rl_core.run.preflight import Preflight
+    from rl_core.store.folder import RunFolder
+
+_PROMPT_CHARACTERS = 600
+
+
+def train(
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="RECIPE", help=f"{RECIPE_HELP} Optional with --resume.")
+    ] = None,
+    overrides: Overrides = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Continue this run from its latest checkpoint.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model, here.
+
+    Example: winnow train demo grpo.overlong_filtering=true data.train.data_path=mine.csv
+    """
+    tune_allocator()
+    from deployments.cli.display import running_flows
+    from rl_core.run.resume import plan_changes, recipe_for
+    from rl_core.store.folder import RunFolder, find_run
+
+    changes = overrides or []
+    if recipe and ("=" in recipe or (recipe.startswith("~") and "/" not in recipe)) and not Path(recipe).exists():
+        recipe, changes = None, [recipe, *changes]
+    resumed = find_run(resume) if resume else None
+    settings = recipe_for(recipe, changes, resumed)
+    if resumed:
+        plan_changes(settings, resumed)
+    with running_flows(meanwhile=lambda: warm_up(settings)):
+        from flows.grpo import grpo
+
+        run = RunFolder(Path(grpo(recipe, changes, str(resumed.path) if resumed else None)))
+    result = {
+        "run_id": run.manifest.run_id,
+        "run_dir": run.path,
+        "mlflow": run.mlflow,
+        "history": run.journal.history(),
+    }
+    show(as_json, result, _ending(run))
+
+
+def warm_up(recipe: "config.Recipe") -> None:
+    """Finds bad input early, and leaves the data prepared, the weights downloaded and the engines' code loaded."""
+    plan = _preflight(recipe, model=True, servers=False).plan
+    assert plan
+    plan.model.weights_folder()
+    for module in ("flows.grpo", "rl_core.run.engines"):
+        import_module(module)
+
+
+def check(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Skip what needs a model or a server.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check a recipe, its data, its rewards and its gates, without loading weights.
+
+    Example: winnow check demo data.train.data_path=mine.csv
+    """
+    from deployments.cli.display import quiet
+    from rl_core.config.loading import load_recipe
+
+    settings = load_recipe(recipe, overrides or [])
+    with quiet():
+        checked = _preflight(settings, model=not offline, servers=not offline)
+    result = {"datasets": checked.datasets.reports, "gates": checked.gates, "warnings": checked.warnings}
+    plan, steps = checked.plan, checked.prompts.total_steps
+    details = {
+        "examples": checked.rehearsals,
+        "steps": steps,
+        "layout": plan and plan.layout,
+        "estimate": plan and plan.estimate,
+    }
+    show(as_json, result | details, _findings(checked))
+
+
+def export(
+    run: Run,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    step: Annotated[int | None, typer.Option(help="Take this step's checkpoint instead of the last weights.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a run's weights as a Hugging Face model, with its tokenizer.
+
+    Example: winnow export latest my-model
+    """
+    from deployments.cli.display import quiet
+    from rl_core.run.export import export_run
+    from tasks.lookup import locate_run
+
+    source, target = locate_run(run), folder.expanduser().resolve()
+    with quiet():
+        step = export_run(source, target, step)
+    show(as_json, {"path": target, "step": step}, [f"The weights of step {step} are in {target}."])
+
+
+def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Preflight":
+    from rl_core.machine import home
+    from rl_core.run.loop import Loop
+    from rl_core.run.preflight import preflight
+
+    with closing(Loop()) as loop:
+        return preflight(recipe, loop, home() / "logs", model=model, servers=servers)
+
+
+def _findings(checked: "Preflight") -> Iterator[RenderableType]:
+    yield from (report.summary() for report in checked.datasets.reports)
+    for example in checked.rehearsals:
+        cut = "…" if len(example.prompt) > _PROMPT_CHARACTERS else ""
+        yield f"\nThe first prompt of {example.name} ({example.split}):"
+        yield "\n".join(f"  | {line}" for line in (cut + example.prompt[-_PROMPT_CHARACTERS:]).splitlines())
+        if example.reward is not None:
+            yield f"Its reference answer gets the reward {example.reward:g}."
+    rows = [(g.name, g.key or "always on", g.enabled, g.threshold or None, g.catches) for g in checked.gates]
+    yield table(["gate", "key", "on", "threshold", "masks a planted sample"], rows)
+    if plan := checked.plan:
+        needs, layout = plan.estimate, plan.layout
+        servers = f" on {len(layout.servers)} servers" if layout.servers else ""
+        yield f"{needs.parameters / 1e6:,.1f}M parameters in {plan.model.precision}; trainer ranks: {layout.ranks}; generator: {layout.backend}{servers}."
+        yield f"Estimated: {needs.trainer_gib_per_gpu:.1f} GiB of memory for each rank, and {needs.disk_gib:.1f} GiB of disk."
+    yield from (f"Warning: {warning}" for warning in checked.warnings)
+    yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
+
+
+def _ending(run: "RunFolder") -> Iterator[RenderableType]:
+    from rl_core.analysis.summary import GATE_HEADER, accuracy_change, gate_rows
+    from rl_core.machine import program
+    from tasks.mlflow_client import how_to_open
+
+    series = run.journal.series()
+    yield table(GATE_HEADER, gate_rows(series))
+    yield from accuracy_change(series)
+    yield f"Weights: {run.final}"
+    yield f"Samples: {program('winnow')} explain {run.manifest.run_id}"
+    if run.mlflow:
+        yield f"MLflow:  {how_to_open(run.mlflow)}"

@@ -1,0 +1,87 @@
+"""The Prefect server that a command talks to: the user's own, or else one on the database in `WINNOW_HOME`."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+
+from filelock import FileLock
+
+from rl_core.cluster.children import Child, Watch, answers, free_port
+from rl_core.config.secrets import scrub
+from rl_core.errors import BadInput
+from rl_core.machine import home, python_module
+
+_STARTUP_SECONDS = 300
+
+
+def start_prefect(watch: Watch, port: int, *, lasting: bool, meanwhile: Callable[[], object] = lambda: None) -> str:
+    """Returns the API's address. Only a `lasting` server has the UI, the scheduler and automations."""
+    folder, url = home() / "prefect", f"http://127.0.0.1:{port}/api"
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [*python_module("uvicorn"), "--factory", "prefect.server.api.server:create_app"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning", "--lifespan", "on"]
+    environment = {"PREFECT_HOME": str(folder), "PREFECT_API_URL": url, "PREFECT__SERVER_FINAL": "1"}
+    environment |= {"PREFECT_SERVER_DATABASE_TIMEOUT": "60", "PREFECT_SERVER_DATABASE_CONNECTION_TIMEOUT": "60"}
+    if lasting:
+        environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
+    else:
+        environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
+    with FileLock(folder / "lock"):  # two servers must not both create the tables
+        watch.add(Child("The Prefect server", command, home() / "logs" / "prefect.log", environment))
+        meanwhile()
+        watch.wait_for(partial(answers, f"{url}/health"), _STARTUP_SECONDS, "the Prefect server")
+    if lasting:
+        (folder / "address").write_text(url)
+    return url
+
+
+def configured_api() -> str | None:
+    """From `PREFECT_API_URL` or the active profile."""
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url
+
+
+def stack_api() -> str | None:
+    """The server of a `winnow up` that is running on this `WINNOW_HOME`."""
+    with suppress(FileNotFoundError):
+        url = (home() / "prefect" / "address").read_text()
+        return url if answers(f"{url}/health") else None
+    return None
+
+
+@contextmanager
+def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Flows in the block report to a server. `meanwhile` runs while that starts."""
+    with closing(Watch()) as watch:
+        if url := configured_api() or stack_api():
+            meanwhile()
+        else:
+            url = start_prefect(watch, free_port(), lasting=False, meanwhile=meanwhile)
+        with using_api(url):
+            try:
+                yield
+            finally:
+                _flush()
+
+
+@contextmanager
+def using_api(url: str) -> Iterator[None]:
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    os.environ["PREFECT_API_URL"] = url
+    with temporary_settings({PREFECT_API_URL: url}):
+        with get_client(sync_client=True) as client:
+            if problem := client.api_healthcheck():
+                raise BadInput(scrub(f"The Prefect server at {url} does not answer: {problem}. See PREFECT_API_URL."))
+        yield
+
+
+def _flush() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=10)

@@ -1,0 +1,89 @@
+"""Dataset preparation, with the rest of the preflight. A run exists once it has passed."""
+
+import socket
+from importlib.metadata import distributions
+from pathlib import Path
+
+from prefect.runtime import flow_run
+
+from rl_core.config.secrets import scrub
+from rl_core.errors import BadInput
+from rl_core.files import atomic
+from rl_core.run.plan import Plan
+from rl_core.run.preflight import preflight
+from rl_core.run.resume import check_same_data, rewind
+from rl_core.store.manifest import Manifest
+from tasks.messages import say, warn
+from tasks.run import Run
+from tasks.stage import stage
+from tasks.tracking import Tracker
+
+_PACKAGES = ("winnow-rl", "torch", "megatron-core", "transformers", "vllm", "prefect", "mlflow", "math-verify")
+
+
+@stage()
+def prepare_dataset(run: Run) -> None:
+    """Reads, checks and tokenises the data, and tries the rewards and the gates."""
+    folder, source = run.folder, run.start.source
+    run.checked = preflight(run.recipe, run.loop, folder.logs)
+    plan = run.checked.plan
+    assert plan
+    if source:
+        check_same_data(source, run.checked.datasets.reports)
+        if source.manifest.reward_hashes != run.checked.environments.code_hashes:
+            warn("The reward code has changed since this run began.")
+    run.checkpoint = rewind(run.start)
+    run.progress = run.checkpoint.progress if run.checkpoint else run.progress
+    if run.start.changes and not run.has_steps_left:
+        raise BadInput(
+            f"The run has no step left after its checkpoint at step {run.progress.step}. Raise grpo.max_num_steps."
+        )
+    with atomic(folder.tokenizer) as partial:
+        plan.chat.tokenizer.save_pretrained(partial)
+    folder.write_recipe(run.recipe)
+    folder.write_manifest(_manifest(run, plan))
+    run.tracker = Tracker(folder, run.recipe.logger.mlflow.tracking_uri)
+    _announce(run, plan)
+
+
+def _manifest(run: Run, plan: Plan) -> Manifest:
+    start = run.start
+    manifest = Manifest(
+        run_id=run.folder.path.name,
+        name=Path(run.name).stem,
+        host=socket.gethostname(),
+        hardware=plan.hardware,
+        precision=plan.model.precision,
+        backend=plan.layout.backend,
+        versions={name: package.version for name in _PACKAGES for package in distributions(name=name)},
+        datasets=run.checked.datasets.reports,
+        reward_hashes=run.checked.environments.code_hashes,
+        parent=start.source.manifest.run_id if start.source else None,
+        first_step=run.progress.step + 1,
+        prefect_run_id=str(flow_run.id),
+        prefect_url=scrub(flow_run.ui_url) if flow_run.ui_url else None,
+    )
+    if start.is_new:
+        return manifest
+    kept = run.folder.manifest.model_dump(include={"run_id", "name", "created", "parent", "first_step"})
+    return manifest.model_copy(update=kept)
+
+
+def _announce(run: Run, plan: Plan) -> None:
+    say(
+        f"Run {run.folder.path.name}: {run.recipe.policy.model_name}, {plan.model.precision}, {plan.layout.backend} generator"
+    )
+    if run.start.source and run.start.changes:
+        say(
+            f"It goes on from step {run.progress.step} of {run.start.source.path.name}, with another {', '.join(run.start.changes)}."
+        )
+    elif run.start.source:
+        say(
+            f"Resuming after step {run.progress.step}."
+            if run.checkpoint
+            else "There is no checkpoint, so it starts again."
+        )
+    for report in run.checked.datasets.reports:
+        say(report.summary())
+    for warning in run.checked.warnings:
+        warn(warning)

@@ -1,0 +1,2 @@
+def pool_launcher(cluster):
+    return None

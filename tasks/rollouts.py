@@ -1,0 +1,23 @@
+"""Rollouts, for training and for validation."""
+
+from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
+from rl_core.rollout.collector import Rollouts
+from tasks.run import Run
+from tasks.stage import stage
+
+
+@stage("timing/train/generation")
+def generate_rollouts(run: Run, step: int, *, ahead: int) -> Rollouts:
+    """Submits this step's rollouts and those of the next `ahead` steps, and waits for this step's."""
+    run.engines.for_generation(version=step - 1)
+    run.rollouts.submit(range(step, step + ahead + 1))
+    return run.rollouts.take(step)
+
+
+@stage("timing/validation")
+def validate(run: Run, step: int) -> Metrics:
+    """Accuracy and pass@k on the validation prompts."""
+    run.engines.for_generation(version=step)
+    return prefixed(
+        "validation", validation_metrics(run.rollouts.validate(), run.recipe.grpo.val_num_generations_per_prompt)
+    )

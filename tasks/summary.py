@@ -1,0 +1,2 @@
+def publish_summary(folder, status):
+    return None
