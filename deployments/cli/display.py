@@ -11,10 +11,11 @@ from typing import IO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from deployments.cli.output import console, printable
+from deployments.cli.output import console
 from rl_core.errors import BadInput, RunFailed, WinnowError, describe
 from rl_core.machine import home
 from rl_core.store.folder import new_id
+from rl_core.wording import printable
 
 
 @contextmanager

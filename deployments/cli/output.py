@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
@@ -15,13 +14,9 @@ from rich.table import Table
 
 from rl_core.config.secrets import scrub
 from rl_core.errors import WinnowError
+from rl_core.wording import cell, printable
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPED_WIDTH = 160
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def console(file: IO[str]) -> Console:
@@ -38,14 +33,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     for row in listed:
         result.add_row(*(printable(cell(value)) for value in row))
     return result
-
-
-def cell(value: Any) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:

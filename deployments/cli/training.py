@@ -12,6 +12,7 @@ from rich.console import RenderableType
 from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run
 from deployments.cli.output import show, table
 from deployments.process import tune_allocator
+from rl_core.wording import shortened
 
 if TYPE_CHECKING:
     from rl_core.config import recipe as config
@@ -128,9 +129,8 @@ def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Prefl
 def _findings(checked: "Preflight") -> Iterator[RenderableType]:
     yield from (report.summary() for report in checked.datasets.reports)
     for example in checked.rehearsals:
-        cut = "…" if len(example.prompt) > _PROMPT_CHARACTERS else ""
         yield f"\nThe first prompt of {example.name} ({example.split}):"
-        yield "\n".join(f"  | {line}" for line in (cut + example.prompt[-_PROMPT_CHARACTERS:]).splitlines())
+        yield "\n".join(f"  | {line}" for line in shortened(example.prompt, _PROMPT_CHARACTERS).splitlines())
         if example.reward is not None:
             yield f"Its reference answer gets the reward {example.reward:g}."
     rows = [(g.name, g.key or "always on", g.enabled, g.threshold or None, g.catches) for g in checked.gates]

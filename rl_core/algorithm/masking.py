@@ -49,11 +49,13 @@ class MaskedBatch:
         return "dropped" if self.dropped[row] else "masked" if self.masked[row] else "trained"
 
 
-def mask_batch(samples: Sequence[Sample], config: Algorithm) -> MaskedBatch:
+def mask_batch(samples: Sequence[Sample], config: Algorithm, masked_upstream: Flags | None = None) -> MaskedBatch:
+    """Rows that another trainer has already masked stay so, for the reason `unknown`."""
     if not config.loss_fn.reference_policy_kl_penalty:  # a reference that nothing uses must not mask anything
         samples = [s if s.reference_logprobs is None else replace(s, reference_logprobs=None) for s in samples]
     rewards = shaped_rewards(samples, config.grpo)
-    gates = {gate.name: gate.read(samples, config) for gate in GATES}
+    gates = {} if masked_upstream is None else {"unknown": Reading(True, 0, masked_upstream.astype(np.float64))}
+    gates |= {gate.name: gate.read(samples, config) for gate in GATES}
     dropped = np.array([sample.dropped is not None for sample in samples], dtype=bool)
     masked = np.any([reading.masks for reading in gates.values()], axis=0) & ~dropped
     excluded = np.any(

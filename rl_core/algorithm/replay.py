@@ -67,7 +67,7 @@ def replay(given: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> R
 
 
 def _parse(number: int, sample: Mapping[str, Any], config: Algorithm) -> PlainSample:
-    plain = validate(PlainSample, sample, lambda key: f"sample {number}")
+    plain = validate(PlainSample, sample, f"sample {number}")
     if config.loss_fn.reference_policy_kl_penalty and plain.reference_logprobs is None and any(plain.token_mask):
         raise BadInput(f"sample {number}: give reference_logprobs, or set loss_fn.reference_policy_kl_penalty to 0.")
     return plain

@@ -1,9 +1,10 @@
-"""A run in a few lines, from its metrics alone."""
+"""A run in a few lines and rows, as the terminal, the report and Prefect all show it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_core.algorithm.gates import GATES
+from rl_core.analysis.explain import Explanation
 
 type Series = Mapping[str, Mapping[int, float]]
 
@@ -34,3 +35,19 @@ def accuracy_change(series: Series) -> Iterator[str]:
     accuracy = series.get("validation/accuracy", {})
     if ends := sorted({min(accuracy), max(accuracy)} if accuracy else ()):
         yield "Validation accuracy: " + " → ".join(f"{accuracy[step]:.3f} at step {step}" for step in ends)
+
+
+BIAS_HEADER = ("gate", "fired on", "their length", "others' length", "their accuracy", "others' accuracy")
+
+
+def bias_rows(explanation: Explanation) -> Iterator[tuple[Any, ...]]:
+    for gate in (gate for gate in explanation.gates if gate.fired):
+        yield gate.name, gate.fired, gate.length.fired, gate.length.rest, gate.correct.fired, gate.correct.rest
+
+
+def bias_notes(explanation: Explanation) -> Iterator[str]:
+    for gate in explanation.gates:
+        contrasts = (gate.length, "longer", "shorter"), (gate.correct, "more often correct", "less often correct")
+        if traits := [up if (c.fired or 0) > (c.rest or 0) else down for c, up, down in contrasts if c.differs]:
+            verb = "masks" if gate.enabled else "would mask"
+            yield f"Bias: {gate.name} {verb} samples that are {' and '.join(traits)} than the rest."

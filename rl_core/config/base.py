@@ -10,6 +10,8 @@ from rl_core.errors import BadInput, nearest
 
 type Key = tuple[str | int, ...]
 
+_MOST_FAULTS = 20
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -54,14 +56,22 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def validate[T: BaseModel](model: type[T], tree: Any, origin: Callable[[Key], str | None] = lambda key: None) -> T:
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """By dotted key. An empty value on one side is no change from an absent one on the other."""
+    old, new = flatten(before), flatten(after)
+    differing = [key for key in old | new if old.get(key) != new.get(key)]
+    return [key for key in differing if old.get(key) or new.get(key) or (key in old and key in new)]
+
+
+def validate[T: BaseModel](model: type[T], tree: Any, origin: Callable[[Key], str | None] | str | None = None) -> T:
     """Builds `model`, or raises one message with a line for each fault. `origin` says where a key was set."""
     try:
         return model.model_validate(tree)
     except ValidationError as error:
         faults = error.errors()
-    lines = [f"{where}: {_explain(model, f)}" if (where := origin(f["loc"])) else _explain(model, f) for f in faults]
-    raise BadInput("\n".join(dict.fromkeys(lines)))
+    places = [origin(fault["loc"]) if callable(origin) else origin for fault in faults]
+    lines = [": ".join(filter(None, [at, _explain(model, fault)])) for at, fault in zip(places, faults, strict=True)]
+    raise BadInput("\n".join(list(dict.fromkeys(lines))[:_MOST_FAULTS]))
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:

@@ -1,5 +1,6 @@
 """Loads a recipe. Later sources win: defaults, parent files, the file, `WINNOW_` variables, overrides."""
 
+import json
 import operator
 import os
 import re
@@ -171,6 +172,15 @@ def parse_yaml(text: str, label: str) -> Any:
         raise BadInput(f"{label}{line}: {error.problem}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError, AssertionError, RecursionError) as error:
         raise BadInput(f"{label}: not a YAML mapping that can be read. {str(error).partition(chr(10))[0]}") from None
+
+
+def split_values(setting: str, flag: str) -> tuple[str, list[str]]:
+    """`KEY=V1,V2` as the key and its values. A comma inside brackets or quotes belongs to its value."""
+    key, found, listed = setting.partition("=")
+    values = parse_yaml(f"values: [{listed}]", f"{flag} {key}")["values"] if found and key else []
+    if not values:
+        raise BadInput(f"Write {flag} as KEY=VALUE,VALUE, not as {setting!r}.")
+    return key, [json.dumps(value, ensure_ascii=False) for value in values]
 
 
 def literal(value: Any) -> Any:

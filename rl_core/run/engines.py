@@ -14,6 +14,7 @@ from rl_core.cluster.jobs import Jobs, Launcher
 from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
+from rl_core.model.source import Model
 from rl_core.rollout.generator import Completion, Generator, Request, Stops
 from rl_core.rollout.servers import await_servers, start_servers
 from rl_core.rollout.transfer import DirectTransfer, FolderTransfer, WeightTransfer, shared_memory
@@ -49,8 +50,8 @@ class Engines:
         if layout.takes_turns:  # vLLM measures the free memory as it starts, so it must start alone
             self._start_generator(urls)
             self.loop.run(self.generator.sleep)
-        spec = TrainerSpec(policy=self.recipe.policy, loss=self.recipe.loss_fn, total_updates=total_updates)
-        self._trainer = self._stack.enter_context(closing(start_trainer(spec, layout, self.jobs)))
+        trainer = start_trainer(self.recipe, self.plan.model, layout, self.jobs, total_updates)
+        self._trainer = self._stack.enter_context(closing(trainer))
         if checkpoint:
             self._trainer.load(checkpoint.trainer)
         if not layout.takes_turns:
@@ -138,7 +139,9 @@ class Engines:
         return error
 
 
-def start_trainer(spec: TrainerSpec, layout: Layout, jobs: Jobs) -> Trainer:
+def start_trainer(recipe: Recipe, model: Model, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
+    policy = recipe.policy.model_copy(update={"precision": model.precision})  # on another host, `auto` could differ
+    spec = TrainerSpec(policy=policy, loss=recipe.loss_fn, total_updates=total_updates)
     if layout.ranks == 1 and not jobs.cluster.trainer_pool:
         return MegatronTrainer(spec, check=jobs.watch.check)
     return Ranks(spec, layout.trainer, jobs)

@@ -3,11 +3,10 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from rl_core.config.base import flatten
+from rl_core.config.base import changed_keys, flatten
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import HIDDEN
@@ -54,15 +53,6 @@ def recipe_for(name: str | None, overrides: Sequence[str], resumed: RunFolder | 
     ]:
         raise BadInput(f"The run did not store the credential in {hidden[0]}. Name the recipe again, or set that key.")
     return recipe
-
-
-def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    old, new = flatten(before), flatten(after)
-    return [
-        key
-        for key in old | new
-        if old.get(key) != new.get(key) and (old.get(key) or new.get(key) or (key in old and key in new))
-    ]
 
 
 def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:

@@ -19,7 +19,7 @@ from rl_core.machine import home
 from rl_core.store.checkpoints import Checkpoints
 from rl_core.store.journal import Journal
 from rl_core.store.ledger import Ledger
-from rl_core.store.manifest import Manifest, MlflowLink, read_manifest
+from rl_core.store.manifest import Manifest, MlflowLink, read_versioned
 
 
 class NoSuchRun(BadInput):
@@ -39,7 +39,7 @@ class RunFolder:
 
     @property
     def manifest(self) -> Manifest:
-        return read_manifest(self.path / "manifest.json")
+        return read_versioned(Manifest, self.path / "manifest.json")
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_text(self.path / "manifest.json", manifest.model_dump_json(indent=1))
@@ -111,7 +111,7 @@ def all_runs() -> list[RunFolder]:
     runs = []
     for file in (home() / "runs").glob("*/manifest.json"):
         with suppress(BadInput):
-            runs.append((read_manifest(file).created, RunFolder(file.parent)))
+            runs.append((read_versioned(Manifest, file).created, RunFolder(file.parent)))
     return [run for _, run in sorted(runs, key=lambda pair: pair[0])]
 
 

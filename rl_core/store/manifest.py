@@ -47,7 +47,7 @@ class MlflowLink(BaseModel, frozen=True):
     """The run has ended, and MLflow has all of it."""
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_versioned[T: BaseModel](model: type[T], path: Path) -> T:
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
         if (version := fields["format_version"]) > FORMAT_VERSION:
@@ -55,9 +55,9 @@ def read_manifest(path: Path) -> Manifest:
                 f"{path.parent} has the format version {version}, and this Winnow reads up to {FORMAT_VERSION}. "
                 "A newer Winnow wrote it: upgrade to open it."
             )
-        return Manifest.model_validate(fields)
+        return model.model_validate(fields)
     except BadInput:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:
         detail = "a field is missing or wrong" if isinstance(error, ValidationError | LookupError) else error
-        raise BadInput(f"{path} is not a run's manifest: {detail}.") from None
+        raise BadInput(f"{path} is not a Winnow {model.__name__.lower()}: {detail}.") from None
