@@ -1,14 +1,15 @@
 """Makes MLflow mirror a run's folder. Any attempt may be cut off or repeated, and no step arrives twice."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import batched
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_core.config.base import flatten
 from rl_core.config.secrets import scrub
-from rl_core.store.folder import RunFolder
+from rl_core.store.folder import RunFolder, all_runs
 from rl_core.store.journal import metric_name
 from rl_core.store.manifest import Manifest, MlflowLink
 from tasks.mlflow_client import connect, experiment_id
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 RUN_TAG, FOLDER_TAG, HOST_TAG, HARDWARE_TAG = "winnow.run_id", "winnow.run_dir", "winnow.host", "winnow.hardware"
+PARENT_TAG = "mlflow.parentRunId"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "interrupted": "KILLED"}
 _MARKER = "step"  # sent last, so a step that has it is whole
 
@@ -94,21 +96,32 @@ class Delivery:
         if manifest.prefect_url:
             tags["mlflow.note.content"] = f"[The Prefect flow run]({manifest.prefect_url})"
         if manifest.parent and (parent := RunFolder(self.folder.path.with_name(manifest.parent)).mlflow):
-            tags["mlflow.parentRunId"] = parent.run_id or ""
+            tags[PARENT_TAG] = parent.run_id or ""
         return {metric_name(key): value for key, value in tags.items() if value}
 
     def _log(self, metrics: Mapping[str, float], step: int, time: float) -> None:
         log_metrics(self.client, self._id, metrics.items(), step, time)
 
     def _close(self, status: str) -> None:
-        for file in [self.folder.report, *self.folder.artifacts.glob("*")]:
-            if file.exists():
-                self.client.log_artifact(self._id, str(file))
-        if tables := [{"path": file.name, "type": "table"} for file in self.folder.artifacts.glob("*.json")]:
-            self.client.set_tag(self._id, "mlflow.loggedArtifacts", json.dumps(tables))
+        files = [self.folder.report, *self.folder.artifacts.glob("*")]
+        log_files(self.client, self._id, [file for file in files if file.exists()])
         self.client.set_tag(self._id, "winnow.outcome", (self.folder.manifest.error or status)[:5000])
         self.client.set_terminated(self._id, _STATUS[status])
         self.folder.write_mlflow(self.link.model_copy(update={"delivered": True}))
+
+
+def undelivered() -> Iterator[tuple[RunFolder, MlflowLink]]:
+    for folder in all_runs():
+        if (link := folder.mlflow) and not link.delivered and folder.status != "running":
+            yield folder, link
+
+
+def log_files(client: "MlflowClient", run_id: str, files: Sequence[Path]) -> None:
+    """The JSON files among them are tables, which MLflow shows as such."""
+    for file in files:
+        client.log_artifact(run_id, str(file))
+    if tables := [{"path": file.name, "type": "table"} for file in files if file.suffix == ".json"]:
+        client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(tables))
 
 
 def log_metrics(

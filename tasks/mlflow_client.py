@@ -78,9 +78,14 @@ def run_url(link: MlflowLink) -> str | None:
     return base and link.run_id and f"{base}/#/experiments/{link.experiment_id}/runs/{link.run_id}"
 
 
-def comparison_path(links: Sequence[MlflowLink]) -> str:
-    runs, experiments = [link.run_id for link in links], sorted({str(link.experiment_id) for link in links})
-    return f"/#/compare-runs?runs={quote(json.dumps(runs))}&experiments={quote(json.dumps(experiments))}"
+def comparison_address(links: Sequence[MlflowLink | None]) -> str | None:
+    """MLflow's page that compares these runs. For a database, it is where `mlflow ui` and `winnow up` serve it."""
+    known = [link for link in links if link and link.run_id]
+    if len(known) < len(links):
+        return None
+    base = next(filter(None, (_web_address(link.tracking_uri) for link in known)), "http://127.0.0.1:5000")
+    runs, experiments = [link.run_id for link in known], sorted({str(link.experiment_id) for link in known})
+    return f"{base}/#/compare-runs?runs={quote(json.dumps(runs))}&experiments={quote(json.dumps(experiments))}"
 
 
 def how_to_open(link: MlflowLink) -> str:

@@ -18,6 +18,7 @@ from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
 from tasks.clock import Clock
+from tasks.host import prepare_host
 from tasks.messages import copy_log_to
 from tasks.summary import publish_summary
 from tasks.tracking import Tracker
@@ -62,6 +63,7 @@ class Run:
 @contextmanager
 def open_run(recipe_name: str | None, overrides: Sequence[str], resume: str | None) -> Iterator[Run]:
     """However the block ends, every child is stopped and the folder and MLflow say how."""
+    prepare_host()
     retried = run_of(str(flow_run.id)) if flow_run.run_count > 1 else None
     resumed = retried or (find_run(resume) if resume else None)
     recipe = recipe_for(recipe_name, overrides, resumed)

@@ -3,16 +3,14 @@
 import contextvars
 import logging
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 
 from prefect.artifacts import create_link_artifact
 
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
-from rl_core.store.folder import RunFolder, all_runs
-from rl_core.store.manifest import MlflowLink
-from tasks.delivery import Delivery
+from rl_core.store.folder import RunFolder
+from tasks.delivery import Delivery, undelivered
 from tasks.messages import warn
 from tasks.mlflow_client import run_url, tracking_uri
 
@@ -77,9 +75,3 @@ class Tracker:
             if link.tracking_uri == self.delivery.link.tracking_uri:
                 with suppress(Exception):
                     Delivery(folder, self.delivery.uri).send(folder.status)
-
-
-def undelivered() -> Iterator[tuple[RunFolder, MlflowLink]]:
-    for folder in all_runs():
-        if (link := folder.mlflow) and not link.delivered and folder.status != "running":
-            yield folder, link

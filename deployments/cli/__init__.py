@@ -6,13 +6,18 @@ from typing import Annotated
 
 import typer
 
-from deployments.cli import training
+from deployments.cli import comparing, experimenting, explaining, importing, operating, replaying, training
 from deployments.cli.output import fail
 from rl_core.errors import WinnowError
 from rl_core.machine import turn_telemetry_off
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (training.train, training.check, training.export):
+for command in (
+    *(training.train, training.check, training.export),
+    *(explaining.runs, explaining.explain, replaying.replay, comparing.compare, comparing.report),
+    *(experimenting.ab, experimenting.nightly),
+    *(operating.up, operating.deploy, operating.deliver, importing.import_recipe),
+):
     app.command()(command)
 
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import IO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -19,9 +20,9 @@ from rl_core.wording import printable
 
 
 @contextmanager
-def quiet() -> Iterator[IO[str]]:
+def quiet(path: Path | None = None) -> Iterator[IO[str]]:
     """Yields the real standard error. An unexpected error becomes a message, with its traceback in the log."""
-    path = home() / "logs" / f"{new_id()}.log"
+    path = path or home() / "logs" / f"{new_id()}.log"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         log = path.open("ab")
@@ -40,8 +41,9 @@ def quiet() -> Iterator[IO[str]]:
             raise
         except Exception as error:
             traceback.print_exc()
-            raise RunFailed(f"{describe(error)}\nThe traceback is in {path}.") from error
-    if not path.stat().st_size:
+            where = f"\nThe traceback is in {path}." if path.is_file() else ""
+            raise RunFailed(describe(error) + where) from error
+    if path.is_file() and not path.stat().st_size:
         path.unlink()
 
 

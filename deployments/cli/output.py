@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import is_dataclass
 from typing import IO, Any, NoReturn
 
 from pydantic import BaseModel
@@ -48,6 +48,11 @@ def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:
             output.print("", part, "")
 
 
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(printable(f"Warning: {warning}"), file=sys.stderr)
+
+
 def fail(error: WinnowError, *, as_json: bool) -> NoReturn:
     message = scrub(str(error))
     print(printable(f"Error: {message}"), file=sys.stderr)
@@ -60,7 +65,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return _plain(value.model_dump(mode="json"))
     if is_dataclass(value) and not isinstance(value, type):
-        return _plain(asdict(value))
+        return _plain(vars(value))
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -61,11 +61,12 @@ def train(
     show(as_json, result, _ending(run))
 
 
-def warm_up(recipe: "config.Recipe") -> None:
+def warm_up(*recipes: "config.Recipe") -> None:
     """Finds bad input early, and leaves the data prepared, the weights downloaded and the engines' code loaded."""
-    plan = _preflight(recipe, model=True, servers=False).plan
-    assert plan
-    plan.model.weights_folder()
+    for recipe in recipes:
+        plan = _preflight(recipe, model=True, servers=False).plan
+        assert plan
+        plan.model.weights_folder()
     for module in ("flows.grpo", "rl_core.run.engines"):
         import_module(module)
 

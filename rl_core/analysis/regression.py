@@ -70,7 +70,9 @@ class Night:
 
 def baseline_key(recipe: Recipe) -> str:
     """Nights are comparable if this is the same. Seeds, places and changed defaults leave it alone."""
-    settings = flatten(recipe.model_dump(mode="json", exclude_defaults=True, exclude={"logger": True, "grpo": {"seed"}}))
+    settings = flatten(
+        recipe.model_dump(mode="json", exclude_defaults=True, exclude={"logger": True, "grpo": {"seed"}})
+    )
     named = {key: Path(value).name if str(value).startswith("/") else value for key, value in settings.items()}
     return hash_json({key: value for key, value in named.items() if value != {}})[:16]
 

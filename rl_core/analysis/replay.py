@@ -49,6 +49,11 @@ class ReplayedStep:
     largest_advantage_change: float
     metrics: Metrics
 
+    def counts(self) -> dict[str, int]:
+        """What adds up over steps."""
+        sizes = {name: len(value) if isinstance(value, list) else value for name, value in vars(self).items()}
+        return {name: size for name, size in sizes.items() if isinstance(size, int) and name != "step"}
+
 
 class RunSource:
     def __init__(self, run: RunFolder) -> None:

@@ -62,7 +62,10 @@ def masked_table(run: RunFolder) -> dict[str, Any]:
         return [sample.step, sample.id, ", ".join(sample.reasons), cell(sample.reward), sample.length, *texts]
 
     samples = islice(find_samples(run, run.ledger.steps()[::-1], "masked"), _TABLE_ROWS)
-    return {"columns": ["step", "id", "reasons", "reward", "length", "prompt", "reply"], "data": list(map(row, samples))}
+    return {
+        "columns": ["step", "id", "reasons", "reward", "length", "prompt", "reply"],
+        "data": list(map(row, samples)),
+    }
 
 
 def _render(**page: Any) -> str:

@@ -38,6 +38,8 @@ def ledger_step(ledger: Ledger, step: int) -> StoredStep:
 
 def find_dumps(path: Path) -> dict[int, Path]:
     """NeMo-RL's files by step: one that is named, or all in a folder."""
+    if not path.exists():
+        raise BadInput(f"{path}: no such file.")
     files = [path] if path.is_file() else sorted(path.glob(DUMPS)) or sorted(path.glob(f"*/{DUMPS}"))
     if not files:
         raise BadInput(

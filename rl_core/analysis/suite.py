@@ -63,10 +63,10 @@ class Suite(Section):
         return self
 
 
-def load_suite(name: str, overrides: Sequence[str] = ()) -> list[Entry]:
+def load_suite(name: str, overrides: Sequence[str] = (), project: Path | None = None) -> list[Entry]:
     """Each entry stands alone: with the suite's settings, `overrides`, and paths that no longer need the file."""
     draft = Draft(library=BUNDLED / "suites")
-    project = Places().project
+    project = project or Places().project
     draft.add_file(name, project)
     folder = draft.find(name, project).parent
     suite = validate(Suite, draft.tree, lambda key: at.label if (at := draft.origin(key)) else name)

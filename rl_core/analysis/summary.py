@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_core.algorithm.gates import GATES
 from rl_core.analysis.explain import Explanation
+from rl_core.store.folder import RunFolder
 
 type Series = Mapping[str, Mapping[int, float]]
 
@@ -15,7 +16,7 @@ def gate_rows(series: Series) -> Iterator[tuple[Any, ...]]:
     """What each gate masked over the run, or would have if it is off."""
 
     def total(name: str) -> int:
-        return int(sum(series.get(f"train/gates/{name}", {}).values()))
+        return _total(series, f"train/gates/{name}")
 
     for name in (gate.name for gate in GATES):
         threshold = max(series.get(f"train/gates/{name}/threshold", {}).values(), default=0)
@@ -26,12 +27,26 @@ def gate_rows(series: Series) -> Iterator[tuple[Any, ...]]:
             yield name, f"off{above}", None, total(f"{name}/fired"), total(f"{name}/fired_correct")
 
 
+def overview(run: RunFolder) -> dict[str, Any]:
+    manifest, series = run.manifest, run.journal.series()
+    last = {name: values[max(values)] for name, values in series.items()}
+    generated = _total(series, "train/samples/generated")
+    return {
+        **manifest.model_dump(include={"run_id", "name", "created", "host"}),
+        **{"status": run.status, "run_dir": run.path, "mlflow_run_id": run.mlflow and run.mlflow.run_id},
+        "steps": max(series.get("train/samples/generated", [0])),
+        "reward": last.get("train/reward"),
+        "accuracy": last.get("validation/accuracy"),
+        "masked_fraction": _total(series, "train/samples/masked") / generated if generated else None,
+    }
+
+
+def balance(trained: int, masked: int, dropped: int) -> str:
+    return f"{trained + masked + dropped:,} samples = {trained:,} trained + {masked:,} masked + {dropped:,} dropped"
+
+
 def accuracy_change(series: Series) -> Iterator[str]:
-    fates = [
-        int(sum(series.get(f"train/samples/{fate}", {}).values()))
-        for fate in ("generated", "trained", "masked", "dropped")
-    ]
-    yield "{:,} samples = {:,} trained + {:,} masked + {:,} dropped".format(*fates)
+    yield balance(*(_total(series, f"train/samples/{fate}") for fate in ("trained", "masked", "dropped")))
     accuracy = series.get("validation/accuracy", {})
     if ends := sorted({min(accuracy), max(accuracy)} if accuracy else ()):
         yield "Validation accuracy: " + " → ".join(f"{accuracy[step]:.3f} at step {step}" for step in ends)
@@ -51,3 +66,7 @@ def bias_notes(explanation: Explanation) -> Iterator[str]:
         if traits := [up if (c.fired or 0) > (c.rest or 0) else down for c, up, down in contrasts if c.differs]:
             verb = "masks" if gate.enabled else "would mask"
             yield f"Bias: {gate.name} {verb} samples that are {' and '.join(traits)} than the rest."
+
+
+def _total(series: Series, metric: str) -> int:
+    return int(sum(series.get(metric, {}).values()))

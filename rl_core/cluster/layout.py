@@ -37,16 +37,23 @@ class Layout:
 
 def plan_layout(recipe: Recipe, model_config: Any, gpus_here: int) -> Layout:
     cluster, generation = recipe.cluster, recipe.policy.generation
-    if 0 < gpus_here < cluster.gpus_per_node:
-        raise BadInput(f"cluster.gpus_per_node is {cluster.gpus_per_node}, but this host has {gpus_here}.")
+    if 0 < gpus_here < cluster.gpus_per_node and not cluster.trainer_pool:
+        raise BadInput(
+            f"cluster.gpus_per_node is {cluster.gpus_per_node}, but this run has {gpus_here} GPUs. On a work pool, "
+            "ask for more with the job variable `gpus`."
+        )
     nodes = [Slot(node, tuple(range(cluster.gpus_per_node))) for node in range(cluster.num_nodes)]
-    if gpus_here and cluster.num_nodes > 1 and cluster.on_one_host:
+    if gpus_here and cluster.num_nodes > 1 and not (cluster.launcher or cluster.trainer_pool):
         raise BadInput("cluster.num_nodes is above 1, so cluster.launcher must say how to reach the other nodes.")
     has_vllm = bool(generation.vllm_cfg.command or find_spec("vllm"))
     if generation.backend == "transformers":
         layout = Layout("transformers", nodes, [])
     elif generation.vllm_cfg.urls:
         layout = Layout("vllm", nodes, [])
+    elif cluster.generator_pool or (
+        cluster.trainer_pool and (generation.backend == "vllm" or (gpus_here and has_vllm))
+    ):
+        layout = _apart(recipe, nodes)
     elif generation.backend == "vllm" or (gpus_here and has_vllm):
         layout = _with_servers(
             recipe, nodes, gpus_here, warnings=() if has_vllm else (f"vLLM is missing. {INSTALL_VLLM}",)
@@ -57,6 +64,18 @@ def plan_layout(recipe: Recipe, model_config: Any, gpus_here: int) -> Layout:
     if problem := next(_misfits(recipe, model_config, layout), None):
         raise BadInput(problem)
     return layout
+
+
+def _apart(recipe: Recipe, nodes: list[Slot]) -> Layout:
+    """With a work pool, `cluster` describes the trainer alone, and generation's resources come on top."""
+    colocated, size = recipe.policy.generation.colocated, recipe.policy.generation.vllm_cfg.tensor_parallel_size
+    if colocated.enabled:
+        raise BadInput(f"An engine on a work pool has GPUs of its own, so {_COLOCATED}.enabled cannot be true.")
+    gpus = (colocated.resources.num_nodes or 1) * (colocated.resources.gpus_per_node or size)
+    if gpus % size:
+        raise BadInput(f"vllm_cfg.tensor_parallel_size ({size}) must divide generation's {gpus} GPUs.")
+    own_jobs = recipe.cluster.generator_pool  # each job counts its GPUs from 0
+    return Layout("vllm", nodes, [Slot(0, tuple(range(size)) if own_jobs else g) for g in batched(range(gpus), size)])
 
 
 def _with_servers(recipe: Recipe, nodes: list[Slot], gpus_here: int, warnings: tuple[str, ...]) -> Layout:

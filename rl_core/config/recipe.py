@@ -167,6 +167,9 @@ class Recipe(Algorithm, BaseSettings):
         for name in self.env.names:
             if name not in self.environments and dict(self.env)[name].changed():
                 yield f"env.{name}", "because no dataset has that env_name"
+        if self.policy.generation.backend == "transformers" or self.policy.generation.vllm_cfg.urls:
+            for key in self.cluster.changed("generator_pool"):
+                yield f"cluster.{key}", "unless Winnow starts vLLM servers"
         if not self.data.has_validation:
             for key in self.grpo.changed("max_val_samples", "val_num_generations_per_prompt"):
                 yield f"grpo.{key}", "without a validation set"

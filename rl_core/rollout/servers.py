@@ -46,7 +46,7 @@ def serve_command(generation: Generation, model: Model, *, sleeps: bool) -> list
         "disable_uvicorn_access_log": True,
     } | generation.vllm_kwargs
     command = [*(settings.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]), "serve"]
-    command.append(str(model.weights_folder()))
+    command.append(model.location)  # not the folder that a hub model has here: the server may be on another host
     for name, value in arguments.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):

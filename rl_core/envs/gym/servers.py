@@ -27,6 +27,8 @@ def start_servers(settings: NemoGym, policy_url: str, logs: Path, watch: Watch) 
     for name, section in config.items():
         for kind in set(_KINDS).intersection(section if isinstance(section, dict) else ()):
             ((implementation, server),) = section[kind].items()
+            if "entrypoint" not in server:  # settings for a server that no file defines
+                continue
             server.update(host="127.0.0.1", port=free_port(), num_workers=None)
             servers[name] = (
                 kind,

@@ -1,0 +1,49 @@
+"""`winnow import-recipe`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deployments.cli.arguments import Json
+from deployments.cli.output import show
+from rl_core.errors import BadInput
+from rl_core.wording import printable
+
+
+def import_recipe(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A NeMo-RL GRPO recipe.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new file. Without it, standard output.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Convert a NeMo-RL recipe. The exit status is 1 if it needs something that Winnow does not have.
+
+    Example: winnow import-recipe examples/configs/grpo_math_1B.yaml --output math.yaml
+    """
+    import yaml
+
+    from rl_core.config.base import flatten
+    from rl_core.config.nemo.convert import MANDATORY, convert
+
+    done = convert(file)
+    text = yaml.safe_dump(done.recipe, sort_keys=False, allow_unicode=True)
+    try:
+        if output:
+            with output.open("x", encoding="utf-8") as target:
+                target.write(text)
+    except OSError as error:
+        raise BadInput(f"Cannot write {output}: {error.strerror}.") from None
+    notes = [
+        f"Dropped ({reason}): {', '.join(key for key, why in done.dropped.items() if why == reason)}\n"
+        for reason in dict.fromkeys(done.dropped.values())
+    ]
+    notes += [f"To fill in: {key}" for key, value in flatten(done.recipe).items() if value == MANDATORY]
+    notes += [f"UNSUPPORTED {key} = {reason}" for key, reason in done.unsupported.items()]
+    result = {"recipe": done.recipe, "dropped": list(done.dropped), "unsupported": list(done.unsupported)}
+    show(as_json, result | {"reasons": done.dropped | done.unsupported}, [] if output else [text])
+    if not as_json:
+        print(printable("\n".join(notes)), file=sys.stderr)
+    raise typer.Exit(bool(done.unsupported))

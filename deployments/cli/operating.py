@@ -1,0 +1,147 @@
+"""`winnow up`, `deploy` and `deliver`."""
+
+import os
+import shlex
+import signal
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from deployments.cli.arguments import Json
+from deployments.cli.output import show, warn
+from rl_core.errors import BadInput, RunFailed, describe
+
+Project = Annotated[
+    str | None, typer.Option(metavar="DIR|GIT_URL", help="What recipes, data and reward code are relative to.")
+]
+Suite = Annotated[str | None, typer.Option(metavar="FILE", help="The nightly's suite.")]
+Cron = Annotated[str | None, typer.Option(help="The nightly's schedule, in UTC. Without it, 02:00 every day.")]
+OnGpu = Annotated[bool, typer.Option("--nightly-on-gpu", help="Schedule nightly/gpu instead of nightly/cpu.")]
+Notify = Annotated[
+    str | None, typer.Option(metavar="TYPE/NAME", help="A block to notify if a nightly fails, crashes or never starts.")
+]
+EnginePools = Annotated[
+    list[str] | None,
+    typer.Option("--engine-pool", metavar="NAME", help="A further GPU pool, for engines. May be given several times."),
+]
+_TRY = "prefect deployment run grpo/cpu -p recipe=smoke -p 'overrides=[\"grpo.overlong_filtering=true\"]' --watch"
+
+
+def up(
+    prefect_port: Annotated[int, typer.Option(help="0 takes a free one.")] = 4200,
+    mlflow_port: Annotated[int, typer.Option(help="0 takes a free one.")] = 5000,
+    project: Project = ".",
+    suite: Suite = None,
+    cron: Cron = None,
+    nightly_on_gpu: OnGpu = False,
+    notify: Notify = None,
+    engine_pools: EnginePools = None,
+    as_json: Json = False,
+) -> None:
+    """Start Prefect, MLflow and workers on this machine, until Ctrl-C.
+
+    Example: winnow up --prefect-port 4300
+    """
+    from deployments.cli.display import quiet
+    from deployments.register import Site, locate_project
+    from deployments.stack import local_stack
+    from rl_core.machine import home, program
+
+    nightly = {"suite": suite, "cron": cron, "nightly_on_gpu": nightly_on_gpu or suite == "gpu", "notify": notify}
+    site = Site(home(), locate_project(project), engine_pools=engine_pools or (), **nightly)  # type: ignore[arg-type]
+    site.check()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    with suppress(KeyboardInterrupt), ExitStack() as running:
+        with quiet():
+            stack = running.enter_context(local_stack(site, prefect_port, mlflow_port))
+        api = stack.prefect_api_url
+        command = _TRY.replace("prefect", shlex.quote(program("prefect")), 1)
+        lines = [f"Prefect: {api.removesuffix('/api')}", f"MLflow:  {stack.mlflow_url}", "In another terminal, try:"]
+        lines += [f"  export PREFECT_API_URL={api}", f"  {command}", "Ctrl-C stops all of it."]
+        show(as_json, {"prefect_api_url": api, "mlflow_url": stack.mlflow_url, "deployments": stack.deployments}, lines)
+        sys.stdout.flush()
+        while True:
+            stack.watch.check()
+            time.sleep(1)
+
+
+def deploy(
+    project: Project = None,
+    pool_type: Annotated[Literal["process", "docker", "kubernetes"], typer.Option(help="Of GPU pools.")] = "process",
+    image: Annotated[str | None, typer.Option(help="For Docker and Kubernetes.")] = None,
+    volume_claim: Annotated[str | None, typer.Option(help="For Kubernetes: mounted at WINNOW_HOME.")] = None,
+    engine_pools: EnginePools = None,
+    suite: Suite = None,
+    cron: Cron = None,
+    nightly_on_gpu: OnGpu = False,
+    notify: Notify = None,
+    as_json: Json = False,
+) -> None:
+    """Register pools, deployments and automations on the server at PREFECT_API_URL.
+
+    WINNOW_HOME must be the absolute path at which every worker has the shared folder.
+
+    Example: WINNOW_HOME=/shared/winnow winnow deploy --project /shared/project --suite suite.yaml
+    """
+    from deployments.cli.display import quiet
+    from deployments.prefect_server import configured_api, stack_api, using_api
+    from deployments.register import Site, locate_project, register
+    from deployments.work_pools import CPU_POOL, GPU_POOL
+
+    if not (home := Path(os.environ.get("WINNOW_HOME", "")).expanduser()).is_absolute():
+        raise BadInput("Set WINNOW_HOME to an absolute path that lasts, and that is the same on every worker.")
+    if not (api := configured_api() or stack_api()):
+        raise BadInput("Set PREFECT_API_URL, or choose a Prefect profile. `winnow up` starts a server of its own.")
+    if suite and not project and Path(suite).is_file():
+        suite = str(Path(suite).absolute())
+    site = Site(
+        home=home,
+        project=locate_project(project),
+        mlflow_uri=os.environ.get("MLFLOW_TRACKING_URI"),
+        pool_type=pool_type,
+        image=image,
+        volume_claim=volume_claim,
+        engine_pools=engine_pools or (),
+        suite=suite,
+        cron=cron,
+        nightly_on_gpu=nightly_on_gpu or suite == "gpu",
+        notify=notify,
+    )
+    site.check()
+    with quiet(Path(os.devnull)), using_api(api):  # WINNOW_HOME need not exist on this machine
+        names = register(site)
+    pools, warnings = [CPU_POOL, GPU_POOL, *site.engine_pools], list(site.warnings())
+    warn(warnings)
+    lines = [f"Registered {', '.join(names)}.", "Start a worker for each pool, where it has WINNOW_HOME:"]
+    lines += [*(f"  prefect worker start --pool {pool}" for pool in pools), "Then try:", f"  {_TRY}"]
+    show(as_json, {"deployments": names, "pools": pools, "warnings": warnings}, lines)
+
+
+def deliver(as_json: Json = False) -> None:
+    """Send MLflow whatever it missed while it was down, and close the runs whose process died.
+
+    Example: winnow deliver
+    """
+    from deployments.cli.display import quiet
+    from tasks.delivery import Delivery, undelivered
+    from tasks.mlflow_client import uri_of
+
+    delivered, problems = [], []
+    with quiet():
+        for folder, link in undelivered():
+            try:
+                Delivery(folder, uri_of(link)).send(folder.status)
+                delivered.append(folder.path.name)
+            except Exception as error:
+                problems.append(f"{folder.path.name} is still waiting for {link.tracking_uri}: {describe(error)[:300]}")
+    if problems:
+        raise RunFailed("\n".join([f"{len(delivered)} runs were delivered.", *problems]))
+    show(
+        as_json,
+        {"delivered": delivered},
+        [f"Delivered {', '.join(delivered)}." if delivered else "Nothing is waiting."],
+    )

@@ -1,0 +1,31 @@
+# Winnow's deployments. `winnow deploy` and `winnow up` register these and create their pools. Once the pools exist,
+#     WINNOW_HOME=/shared/winnow prefect deploy --all --prefect-file deployments/prefect.yaml
+# does the same. The flows come from the installed package, so nothing is pulled.
+name: winnow
+pull: []
+
+definitions:
+  cpu: &cpu
+    name: cpu
+    tags: [winnow]
+    work_pool:
+      name: winnow-cpu
+      job_variables: &job_variables
+        env: {WINNOW_HOME: "{{ $WINNOW_HOME }}"}
+  gpu: &gpu
+    name: gpu
+    tags: [winnow]
+    work_pool: {name: winnow-gpu, job_variables: *job_variables}
+
+deployments:
+  - {<<: *cpu, entrypoint: flows.grpo.grpo}
+  - {<<: *gpu, entrypoint: flows.grpo.grpo}
+  - {<<: *cpu, entrypoint: flows.ab.ab}
+  - {<<: *gpu, entrypoint: flows.ab.ab}
+  - <<: *cpu
+    entrypoint: flows.nightly.nightly
+    parameters: {suite: smoke}
+    schedules: [{cron: "0 2 * * *", slug: nightly}]
+  - <<: *gpu
+    entrypoint: flows.nightly.nightly
+    parameters: {suite: gpu}

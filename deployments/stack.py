@@ -1,0 +1,83 @@
+"""`winnow up`: Prefect, MLflow and workers on this machine's loopback, with their history in `WINNOW_HOME`."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from filelock import FileLock, Timeout
+from prefect import get_client
+
+from deployments.prefect_server import start_prefect, using_api
+from deployments.register import Site, register
+from deployments.work_pools import CPU_POOL, GPU_POOL
+from rl_core.cluster.children import Child, Watch, answers
+from rl_core.errors import BadInput
+from rl_core.machine import home, python_module
+from tasks.mlflow_client import connect, embedded_folder, embedded_uri
+
+_STARTUP_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Stack:
+    prefect_api_url: str
+    mlflow_url: str
+    deployments: list[str]
+    watch: Watch
+
+
+@contextmanager
+def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Stack]:
+    """A port of 0 takes a free one. Workers stop before the servers, so that their runs can still say so."""
+    home().mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(home() / "up.lock", timeout=0))
+        except Timeout:
+            raise BadInput(f"`winnow up` is already running on {home()}.") from None
+        prefect_port, mlflow_port = _reserve({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
+        watch, mlflow_url = held.enter_context(closing(Watch())), f"http://127.0.0.1:{mlflow_port}"
+        api = start_prefect(watch, prefect_port, lasting=True, meanwhile=lambda: watch.add(start_mlflow(mlflow_port)))
+        with using_api(api):
+            names = register(replace(site, mlflow_uri=mlflow_url))
+            pools = [CPU_POOL, GPU_POOL, *site.engine_pools]
+            for pool in pools:
+                watch.add(start_worker(pool, api))
+            watch.wait_for(partial(answers, f"{mlflow_url}/health"), _STARTUP_SECONDS, "the MLflow server")
+            for pool in pools:
+                watch.wait_for(partial(_has_worker, pool), _STARTUP_SECONDS, f"the worker of {pool}")
+        yield Stack(api, mlflow_url, names, watch)
+
+
+def start_mlflow(port: int) -> Child:
+    """On the database that `winnow train` fills without a server, so that it shows those runs too."""
+    connect(embedded_uri())  # creates the tables under the lock that runs use
+    command = [*python_module("mlflow"), "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", embedded_uri(), "--no-serve-artifacts"]
+    command += ["--default-artifact-root", (embedded_folder() / "artifacts").as_uri()]
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # several processes for features that runs never use
+    return Child("The MLflow server", command, home() / "logs" / "mlflow.log", environment, cwd=embedded_folder())
+
+
+def start_worker(pool: str, api: str) -> Child:
+    command = [*python_module("prefect"), "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
+    environment = {"PREFECT_API_URL": api, "PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
+    return Child(f"The worker of {pool}", command, home() / "logs" / f"worker-{pool}.log", environment, cwd=home())
+
+
+def _has_worker(pool: str) -> bool:
+    with get_client(sync_client=True) as client:
+        return any(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(pool))
+
+
+def _reserve(ports: dict[str, int]) -> list[int]:
+    with ExitStack() as listening:
+        chosen = []
+        for flag, port in ports.items():
+            try:
+                chosen.append(listening.enter_context(socket.create_server(("127.0.0.1", port))).getsockname()[1])
+            except (OSError, OverflowError):
+                raise BadInput(f"The port {port} cannot be used. Choose another with {flag}, or 0 for any.") from None
+        return chosen

@@ -1,0 +1,41 @@
+"""Runs the training flow as a subflow whose failure is a result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from json import dumps
+
+from flows.grpo import grpo
+from rl_core.config.loading import literal
+from rl_core.config.secrets import scrub
+from rl_core.errors import describe
+from rl_core.store.folder import RunFolder
+from tasks.run import run_of
+
+
+@dataclass(frozen=True)
+class Attempt:
+    run: RunFolder | None
+    """Null if it failed in its preflight."""
+    error: str | None
+
+
+def attempt(
+    name: str,
+    recipe: str,
+    overrides: Sequence[str],
+    tags: Mapping[str, str],
+    *,
+    resume: RunFolder | None = None,
+    timeout_s: float | None = None,
+) -> Attempt:
+    labels = {"run_name": name, "tags": dict(tags)}
+    overrides = [*overrides, f"logger.mlflow={dumps(literal(labels), ensure_ascii=False)}"]
+    subflow = grpo.with_options(flow_run_name=name.replace("{", "{{").replace("}", "}}"), timeout_seconds=timeout_s)
+    state = subflow(recipe, overrides, str(resume.path) if resume else None, return_state=True)
+    error = None
+    if state.name == "TimedOut":
+        error = f"It passed its time-out of {timeout_s:g} s."
+    elif not state.is_completed():
+        cause = state.result(raise_on_failure=False)
+        error = scrub(describe(cause) if isinstance(cause, BaseException) else str(state.message))
+    return Attempt(run_of(str(state.state_details.flow_run_id)), error)

@@ -1,0 +1,46 @@
+"""Shares a host's GPUs among the runs of a process pool. A claim is a file lock, so it ends with its process."""
+
+import fcntl
+import os
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+LOCKS = Path("/tmp/winnow-gpus")  # the same for every user and every WINNOW_HOME on the host
+
+
+def host_gpus() -> list[str]:
+    """Asks no CUDA library, because that would fix this process's devices before it has claimed any."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [device.strip() for device in visible.split(",") if device.strip()]
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
+def try_claim(devices: list[str], count: int, holder: ExitStack) -> list[str] | None:
+    """Takes `count` free devices or none, so that two waiting runs never hold a part each."""
+    with suppress(FileExistsError):
+        LOCKS.mkdir()
+        LOCKS.chmod(0o1777)
+    with ExitStack() as turn, ExitStack() as claims:
+        _lock("turn", turn, fcntl.LOCK_EX)
+        taken: list[str] = []
+        for device in devices:
+            if len(taken) < count:
+                with suppress(BlockingIOError):
+                    _lock(device.replace("/", "-"), claims, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    taken.append(device)
+        if len(taken) < count:
+            return None
+        holder.enter_context(claims.pop_all())
+        return taken
+
+
+def _lock(name: str, holder: ExitStack, mode: int) -> None:
+    with suppress(FileExistsError):
+        (LOCKS / name).touch(exist_ok=False)
+        (LOCKS / name).chmod(0o644)
+    fcntl.flock(holder.enter_context((LOCKS / name).open("rb")), mode)

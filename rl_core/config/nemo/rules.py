@@ -1,0 +1,82 @@
+"""What becomes of the NeMo-RL keys that Winnow does not have under the same name."""
+
+import re
+from typing import Any
+
+_MEGATRON, _GENERATION = r"policy\.megatron_cfg\.", r"policy\.generation\."
+
+# Whatever their value, these change how a run is carried out or recorded, and not what it learns.
+_NO_EFFECT = {
+    "Winnow logs to MLflow, and keeps its files in the run folder": [
+        r"logger\..*|checkpointing\.(checkpoint_dir|checkpoint_must_save_by|model_save_format|save_\w+)",
+        r"env\.should_log_nemo_gym_responses",
+    ],
+    "a batch size or a layout that leaves the gradient as it is": [
+        r"grpo\.val_batch_size|data\.num_workers|policy\.(\w+_batch_size|logprob_chunk_size|make_sequence_length_\w+)",
+        r"policy\.(dynamic_batching|sequence_packing|dtensor_cfg)\..*",
+        _MEGATRON + r"(context_parallel_size|sequence_parallel|num_layers_in_\w+|distributed_data_parallel_config\..*)",
+        _GENERATION + r"vllm_cfg\.(pipeline_parallel_size|expert_parallel_size)",
+    ],
+    "a switch for a kernel, for memory or for transport": [
+        r"policy\.(offload_\w+|refit_\w+|tokenizer\.use_fastokens)|cluster\.\w+|.*port_range_(low|high)",
+        _MEGATRON + r"(checkpoint\..*|env_vars.*|\w*(fus|cuda_graph|offload|recompute|gloo|memory|reconvert)\w*)",
+        _MEGATRON + r"(pipeline_dtype|defer_fp32_logits|train_iters|scheduler\.override_opt_param_scheduler)",
+        _MEGATRON
+        + r"optimizer\.(bf16|params_dtype|sgd_momentum|use_precision_aware_optimizer|\w*(offload|overlap)\w*)",
+        r"policy\.optimizer\.kwargs\.(foreach|fused)|grpo\.async_grpo\.recompute_kv_cache_after_weight_updates",
+        _GENERATION + r"(backend|refit_.*|real_quant_export\w*|(mcore_generation_config|sglang_cfg)\..*)",
+        _GENERATION
+        + r"vllm_cfg\.(async_engine|use_\w+|\w*(metrics|http|zmq|cache_after|tokenizer_init).*|logprobs_mode)",
+    ],
+    "it applies to mixtures of experts only": [_MEGATRON + r"\w*moe_\w+"],
+    "it follows from other keys in Winnow": [
+        r"grpo\.(normalize_rewards|use_leave_one_out_baseline|skip_reference_policy_logprobs_calculation)",
+        r"env\.should_use_nemo_gym|policy\.megatron_cfg\.enabled",
+    ],
+    "it applies to tool classes only": [r"grpo\.max_rollout_turns"],
+}
+
+# At these values, a key describes what Winnow does anyway.
+_AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
+    r"grpo\.val_start_at": (-1,),
+    _MEGATRON + r"expert_\w+_parallel_size": (1,),
+    _MEGATRON + r"optimizer\.optimizer": ("adam",),
+    _MEGATRON + r"scheduler\.weight_decay_incr_style": ("constant",),
+    r"policy\.optimizer\.name": ("torch.optim.AdamW", "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"),
+    _GENERATION + r"val_top_p": (1,),
+    _GENERATION + r"(val_)?top_k": (-1,),
+    _GENERATION + r"vllm_cfg\.(precision|kv_cache_dtype)": ("auto", "bfloat16", "float32"),
+    r"env\.math\.math_verify_impl": ("hf_math_verify",),
+    r"data\..*\.dataset_name": ("ResponseDataset", "NemoGymDataset"),
+    r"data\..*\.processor": ("math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor"),
+}
+
+_MISSING = {
+    r".*(lora|peft).*": "Winnow trains all weights, and has no LoRA",
+    r".*(fp8|quant|precision|kv_cache_dtype).*": "Winnow has bfloat16 and float32 only",
+    r".*expert_.*": "Winnow has no mixtures of experts",
+    r"data\..*\.dataset_name": "a dataset built into NeMo-RL: export it to a file, and set data_path",
+    r"data\.(use_multiple_dataloader|custom_dataloader|num_prompts_per_dataloader)": "give each dataset a `weight`",
+    r"env\..*|data\..*\.(env_name|processor)": "Winnow lacks this environment or verifier: give a reward function",
+    r"policy\.hf_config_overrides.*": "change config.json in a copy of the model",
+}
+
+OTHER_ARCHITECTURES = re.compile(
+    r"nemotron-(3-|h|nano-\d+b-v2)|gemma|mi[sx]tral|deepseek-v\d|phi-?\d|gpt-?(oss|2)|glm|moonlight|-a\d+b|llama-4",
+    re.I,
+)
+FEATURES = re.compile(r".*\.(lora_cfg|peft|fp8_cfg|draft)|data_plane")
+"""Sections that are unsupported as a whole when they are enabled."""
+
+
+def why_dropped(key: str, value: Any) -> str | None:
+    for reason, patterns in _NO_EFFECT.items():
+        if any(re.fullmatch(pattern, key) for pattern in patterns):
+            return reason
+    if any(re.fullmatch(pattern, key) and value in values for pattern, values in _AS_IN_WINNOW.items()):
+        return "it describes what Winnow does anyway"
+    return None if value else "it is off"
+
+
+def why_unsupported(key: str) -> str:
+    return next((why for pattern, why in _MISSING.items() if re.fullmatch(pattern, key)), "Winnow has no such setting")

@@ -1,0 +1,58 @@
+"""An A/B experiment's records in MLflow and Prefect."""
+
+from prefect import task
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+
+from rl_core.analysis.verdict import TRIAL_HEADER, in_words, trial_rows
+from rl_core.config.recipe import Mlflow
+from rl_core.files import write_text
+from rl_core.store.experiment import Experiment, Trial
+from rl_core.store.folder import RunFolder, all_runs
+from rl_core.wording import markdown
+from tasks.messages import warn
+from tasks.parent_run import finish_parent, nesting_tag, start_parent
+
+_TRIAL_TAG = "winnow.trial"
+
+
+def open_parent(experiment: Experiment, settings: Mlflow) -> None:
+    experiment.mlflow = experiment.mlflow or start_parent(f"A/B of {experiment.key}", settings)
+    experiment.save()
+
+
+def trial_tags(experiment: Experiment, trial: Trial) -> dict[str, str]:
+    tags = {_TRIAL_TAG: f"{experiment.id}/{trial.arm}/{trial.seed}", "winnow.arm": trial.arm}
+    return tags | nesting_tag(experiment.mlflow)
+
+
+def earlier_run(experiment: Experiment, trial: Trial) -> RunFolder | None:
+    """The run that an interrupted experiment made for this trial. Both kinds of id begin with their time."""
+    wanted, began = trial_tags(experiment, trial)[_TRIAL_TAG], experiment.id.removeprefix("ab-").rpartition("-")[0]
+    later = (run for run in reversed(all_runs()) if run.path.name >= began)
+    return next((run for run in later if run.settings["logger"]["mlflow"]["tags"].get(_TRIAL_TAG) == wanted), None)
+
+
+@task(cache_policy=NO_CACHE, persist_result=False)
+def publish_verdict(experiment: Experiment, settings: Mlflow) -> None:
+    from rl_core.analysis.report import experiment_report  # loads matplotlib
+
+    result, report = experiment.result, experiment.folder / "report.html"
+    assert result
+    write_text(report, experiment_report(experiment))
+    open_parent(experiment, settings)
+    for warning in result.warnings:
+        warn(warning)
+    summary = markdown([*in_words(experiment), *result.warnings], TRIAL_HEADER, trial_rows(experiment))
+    create_markdown_artifact(summary, description="The verdict")
+    low, high = result.interval or (None, None)
+    metrics = {"difference": result.difference, "interval_low": low, "interval_high": high, "pairs": result.pairs}
+    metrics |= {"seeds_needed": result.seeds_needed} | {f"collapses_{a}": n for a, n in result.collapses.items()}
+    finish_parent(
+        experiment.mlflow,
+        settings,
+        failed=any(trial.error for trial in experiment.trials),
+        tags={"winnow.verdict": result.verdict, "winnow.experiment": experiment.id, "mlflow.note.content": summary},
+        metrics={f"ab/{name}": value for name, value in metrics.items() if value is not None},
+        files=[report],
+    )
