@@ -70,19 +70,12 @@ def _manifest(run: Run, plan: Plan) -> Manifest:
 
 
 def _announce(run: Run, plan: Plan) -> None:
-    say(
-        f"Run {run.folder.path.name}: {run.recipe.policy.model_name}, {plan.model.precision}, {plan.layout.backend} generator"
-    )
-    if run.start.source and run.start.changes:
-        say(
-            f"It goes on from step {run.progress.step} of {run.start.source.path.name}, with another {', '.join(run.start.changes)}."
-        )
-    elif run.start.source:
-        say(
-            f"Resuming after step {run.progress.step}."
-            if run.checkpoint
-            else "There is no checkpoint, so it starts again."
-        )
+    model, source, step = run.recipe.policy.model_name, run.start.source, run.progress.step
+    say(f"Run {run.folder.path.name}: {model}, {plan.model.precision}, {plan.layout.backend} generator")
+    if source and run.start.changes:
+        say(f"It goes on from step {step} of {source.path.name}, with another {', '.join(run.start.changes)}.")
+    elif source:
+        say(f"Resuming after step {step}." if run.checkpoint else "There is no checkpoint, so it starts again.")
     for report in run.checked.datasets.reports:
         say(report.summary())
     for warning in run.checked.warnings:

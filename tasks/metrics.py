@@ -36,9 +36,7 @@ def log_step(run: Run, step: int, rollouts: Rollouts, batch: MaskedBatch, metric
         warn(f"In step {step}, {fault}.")
     ranking = recipe.checkpoint_metric
     if recipe.saves_at(step, last=rollouts.last) and recipe.checkpointing.metric_name and ranking not in metrics:
-        warn(
-            f"Step {step} has no {ranking}, so its checkpoint cannot be among the best.{nearest(ranking, metrics)[:200]}"
-        )
+        warn(f"Step {step} has no {ranking}, so its checkpoint is not ranked.{nearest(ranking, metrics)[:200]}")
     streaks = extend_streaks(run.progress.streaks, faults)
     run.progress = Progress(step=step, position=rollouts.position, streaks=streaks, score=metrics.get(ranking))
     return rollouts.shortfall or stop_cause(streaks, faults, recipe.guards)

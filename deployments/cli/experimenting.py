@@ -51,8 +51,8 @@ def ab(
     assert experiment.result
     report = experiment.folder / "report.html"
     result = experiment.result.model_dump() | experiment.model_dump(exclude={"result", "format_version", "plan_hash"})
-    parts = [table(TRIAL_HEADER, trial_rows(experiment)), *in_words(experiment), f"Report: {report}"]
-    show(as_json, result | {"report": report}, parts)
+    lines = [*in_words(experiment), f"Report: {report}"]
+    show(as_json, result | {"report": report}, [table(TRIAL_HEADER, trial_rows(experiment)), *lines])
     raise typer.Exit(any(trial.error for trial in experiment.trials))
 
 

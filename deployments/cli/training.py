@@ -43,7 +43,8 @@ def train(
 
     changes = overrides or []
     if recipe and ("=" in recipe or (recipe.startswith("~") and "/" not in recipe)) and not Path(recipe).exists():
-        recipe, changes = None, [recipe, *changes]
+        changes.insert(0, recipe)
+        recipe = None
     resumed = find_run(resume) if resume else None
     settings = recipe_for(recipe, changes, resumed)
     if resumed:
@@ -139,8 +140,9 @@ def _findings(checked: "Preflight") -> Iterator[RenderableType]:
     if plan := checked.plan:
         needs, layout = plan.estimate, plan.layout
         servers = f" on {len(layout.servers)} servers" if layout.servers else ""
-        yield f"{needs.parameters / 1e6:,.1f}M parameters in {plan.model.precision}; trainer ranks: {layout.ranks}; generator: {layout.backend}{servers}."
-        yield f"Estimated: {needs.trainer_gib_per_gpu:.1f} GiB of memory for each rank, and {needs.disk_gib:.1f} GiB of disk."
+        yield f"{needs.parameters / 1e6:,.1f}M parameters in {plan.model.precision}."
+        yield f"Trainer ranks: {layout.ranks}. Generator: {layout.backend}{servers}."
+        yield f"Estimated: {needs.trainer_gib_per_gpu:.1f} GiB of memory a rank, and {needs.disk_gib:.1f} GiB of disk."
     yield from (f"Warning: {warning}" for warning in checked.warnings)
     yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
 

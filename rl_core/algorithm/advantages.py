@@ -1,5 +1,6 @@
 """From rewards to advantages: the estimator, then the penalties for malformed turns, then the clip."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ def estimate_advantages(
     for group in group_rows(samples):
         if rows := [row for row in group if in_baseline[row]]:
             per_row[rows] = _against_group(rewards[rows], estimator)
-    values = np.repeat(per_row, counts)
+    values: Floats = np.repeat(per_row, counts)
     if config.loss_fn.kl_in_reward:
         kl = [_reward_kl(sample, config.loss_fn.reference_policy_kl_type) for sample in samples]
         values -= config.loss_fn.kl_in_reward * np.concatenate(kl)
@@ -90,8 +91,8 @@ def _whiten(values: Floats, weights: Ints) -> Floats:
     used = weights > 0
     shifted = values - values[used][0]  # so that equal values give exactly 0
     centred: Floats = shifted - np.average(shifted[used], weights=weights[used])
-    variance = np.average(centred[used] ** 2, weights=weights[used])
-    return centred / float(np.sqrt(max(variance, 1e-8)))
+    variance = float(np.average(centred[used] ** 2, weights=weights[used]))
+    return centred / math.sqrt(max(variance, 1e-8))
 
 
 def _reward_kl(sample: Sample, kind: str) -> Floats:

@@ -54,4 +54,4 @@ class PlainSample(BaseModel):
         )
 
     def _generated(self, logprobs: list[float]) -> Floats:
-        return np.array(logprobs)[np.array(self.token_mask, dtype=bool)].astype(np.float32)
+        return np.compress(self.token_mask, logprobs).astype(np.float32)

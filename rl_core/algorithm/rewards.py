@@ -40,7 +40,8 @@ def shaped_rewards(samples: Sequence[Sample], grpo: Grpo) -> Floats:
     )
     assert limit and buffer and penalty is not None
     first_turns = np.array([sample.turns[0].end - sample.turns[0].start if sample.turns else 0 for sample in samples])
-    return rewards - penalty * np.maximum(0, first_turns - (limit - buffer)) / buffer
+    excess: Floats = np.maximum(0, first_turns - (limit - buffer)) / buffer
+    return rewards - penalty * excess
 
 
 def select_groups(samples: Sequence[Sample], grpo: Grpo) -> list[Sample]:

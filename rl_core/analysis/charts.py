@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -20,7 +21,7 @@ from rl_core.store.ledger import Ledger
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
 _POINTS = 2000
 _EXCESS_EDGES = np.logspace(-8, 3, 56)
-_STYLE = {"font.size": 9, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"font.size": 9, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @dataclass
@@ -119,5 +120,5 @@ def _reward_against_length(axes: Axes, ledger: Ledger, explanation: Explanation)
             points.append(np.column_stack([table[name].to_numpy()[chosen] for name in ("length", "reward")]))
         shown = np.concatenate(points)
         shown = shown + random.uniform(-1, 1, shown.shape) * [0.3, 0.03]
-        axes.scatter(*shown.T, s=7, alpha=0.45, linewidths=0, label=f"{fate} ({count:,})")
+        axes.scatter(shown[:, 0], shown[:, 1], s=7, alpha=0.45, linewidths=0, label=f"{fate} ({count:,})")
     axes.set_ylabel("reward, jittered")

@@ -46,7 +46,7 @@ def require(condition: object, message: str) -> None:
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by dotted key. A list of mappings is numbered; any other list is one value."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if value and isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
             value = dict(enumerate(value))

@@ -108,6 +108,7 @@ class Draft:
     def _container(self, key: Key, label: str) -> Any:
         """The mapping or list that holds `key`, made if need be."""
         node: Any = self.tree
+        part: Any
         for depth, part in enumerate(key[:-1], start=1):
             child, following = node[part] if isinstance(node, list) else node.get(part), key[depth]
             if isinstance(child, str) and key[0] == "data":
@@ -144,7 +145,7 @@ class Draft:
         return dict(tree)
 
     def build[T: BaseModel](self, model: type[T]) -> T:
-        tree = anchor_paths(self.resolve(_defaults(model)), lambda key: (at := self.origin(key)) and at.folder)
+        tree = anchor_paths(self.resolve(_defaults(model)), lambda key: at.folder if (at := self.origin(key)) else None)
         # A rule that spans a section is no one line's fault.
         return validate(model, tree, lambda key: at.label if key[1:] and (at := self.origin(key)) else None)
 
@@ -205,7 +206,7 @@ def _defaults(model: type[BaseModel]) -> Tree:
     tree: Tree = {}
     for name, info in model.model_fields.items():
         section = section_of(info.annotation)
-        if section is not None and section is info.annotation:
+        if section and section == info.annotation:
             tree[name] = _defaults(section)
         elif not info.is_required():
             tree[name] = info.get_default(call_default_factory=True)

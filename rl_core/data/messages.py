@@ -79,7 +79,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "name" not in function:
         raise BadInput(f"a tool call has no name: {call!r:.80}.")
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     with suppress(TypeError, ValueError, RecursionError):
         arguments = json.loads(arguments)  # templates take a mapping
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -117,4 +117,5 @@ def _nothing_left(source: Source, tally: Tally, limit: int) -> str:
     advice = (
         f" A prompt must be under {limit} tokens: see policy.max_total_sequence_length and data.max_input_seq_length."
     )
-    return f"{source.label} has no usable row ({reasons or 'it has none at all'}).{advice * ('too_long' in tally.left_out)}"
+    advice = advice if "too_long" in tally.left_out else ""
+    return f"{source.label} has no usable row ({reasons or 'it has none at all'}).{advice}"

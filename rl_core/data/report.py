@@ -36,4 +36,4 @@ class DatasetReport(BaseModel, frozen=True):
             first = self.first_left_out[reason]
             yield f"{self.source}: {count:,} rows are left out ({reason.replace('_', ' ')}), the first at line {first}."
         if self.also_in_train:
-            yield f"{self.also_in_train:,} of the {self.rows:,} validation prompts in {self.source} are also trained on."
+            yield f"{self.also_in_train:,} of the {self.rows:,} validation prompts in {self.source} are trained on."

@@ -29,7 +29,8 @@ def _parameters(method: Any) -> dict[str, Any]:
         for name, parameter in inspect.signature(method).parameters.items()
         if name != "self"
     }
-    schema: dict[str, Any] = create_model("Arguments", **fields).model_json_schema()
+    model = create_model("Arguments", **fields)
+    schema: dict[str, Any] = model.model_json_schema()
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)
     return schema

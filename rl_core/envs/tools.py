@@ -1,4 +1,4 @@
-"""Several turns, with tools and a reward from the user's own class. Each rollout has an instance, in its own process."""
+"""Several turns, with tools and a reward from the user's own class. Each rollout has its own instance and process."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -143,7 +143,7 @@ class Wave:
             keys[rows, :, places], values[rows, :, places] = key, value
             grid[rows, :, :, seats] = query.unflatten(1, grid.shape[1:3])
             output = scaled_dot_product_attention(grid.flatten(2, 3), keys, values, bias)
-            return output.unflatten(2, grid.shape[2:4])[rows, :, :, seats].flatten(1, 2)
+            return torch.unflatten(output, 2, grid.shape[2:4])[rows, :, :, seats].flatten(1, 2)
 
         positions = [len(reply.request.prompt) + len(reply.token_ids) - 1 for reply in self.live]
         return self._forward([reply.token_ids[-1] for reply in self.live], positions, attend)

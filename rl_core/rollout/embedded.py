@@ -34,7 +34,7 @@ class EmbeddedGenerator(Generator):
 
     async def _generate(self, request: Request) -> Completion:
         reply = Reply(request)
-        future = self._waiting[reply] = asyncio.get_running_loop().create_future()
+        future = self._waiting[reply] = asyncio.Future[Completion]()
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         try:

@@ -68,9 +68,8 @@ def preflight(recipe: Recipe, loop: Loop, logs: Path, *, model: bool = True, ser
         from rl_core.run.plan import plan_run  # loads torch and transformers
 
         plan = plan_run(recipe)
-    datasets = prepare_datasets(
-        recipe, environments.tools, plan and plan.chat, plan.model.context if plan else _ANY_LENGTH
-    )
+    chat, context = (plan.chat, plan.model.context) if plan else (None, _ANY_LENGTH)
+    datasets = prepare_datasets(recipe, environments.tools, chat, context)
     prompts = PromptSampler(datasets.train, recipe)
     rehearsals = list(_rehearse(datasets, environments, plan, loop))
     warnings = [*recipe.warnings(), *(plan.layout.warnings if plan else ()), *_doubts(recipe, plan, prompts, servers)]

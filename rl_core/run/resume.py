@@ -79,8 +79,8 @@ def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> No
     if old != new:
         changed = [d.source for d in datasets if d.split == "train" and (d.content_hash, d.rows) not in old]
         raise BadInput(
-            f"The training data has changed since the run {resumed.path.name} ({', '.join(changed) or 'its list of datasets'}), "
-            "so the run's position in it means nothing. Restore the data, or start a new run from the exported model."
+            f"The training data has changed ({', '.join(changed) or 'its list of datasets'}), so the position of the "
+            f"run {resumed.path.name} in it means nothing. Restore the data, or start anew from the exported model."
         )
 
 

@@ -103,7 +103,8 @@ def _turns(samples: Sequence[Sample]) -> dict[str, Any]:
 
 
 def _verdicts(batch: MaskedBatch) -> dict[str, Any]:
-    advantages, columns = batch.advantages, {}
+    advantages = batch.advantages
+    columns: dict[str, Any] = {}
     for name, reading in batch.gates.items():
         columns |= {f"{name}_value": reading.values, f"{name}_fired": reading.fired}
     offsets = pa.array(advantages.offsets, pa.int32())

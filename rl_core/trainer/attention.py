@@ -108,6 +108,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket) -> Tenso
         heads.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
         for heads, index in ((query, bucket.queries), (key, bucket.keys), (value, bucket.keys))
     )
+    output: Tensor
     if query.dtype == torch.bfloat16 and bucket.bias is not None and key.shape[2] <= _PLAIN_PRODUCT_KEYS:
         # The CPU's SDPA gains nothing from bf16, and its matrix products do.
         count, heads, height, size = query.shape

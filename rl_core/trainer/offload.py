@@ -32,6 +32,6 @@ def unpark(parked: Iterable[Parked]) -> None:
     for item in parked:
         item.storage.resize_(item.size)
         if item.copy is None:
-            item.storage.fill_(0)
+            item.storage.fill_(0)  # type: ignore[attr-defined]
         else:
             item.storage.copy_(item.copy)

@@ -21,7 +21,7 @@ class Segment:
 
     @property
     def visible(self) -> Ints:
-        return np.r_[self.prefix.start : self.prefix.stop, self.own.start : self.own.stop]
+        return np.concatenate([np.arange(part.start, part.stop) for part in (self.prefix, self.own)])
 
 
 @dataclass(frozen=True)

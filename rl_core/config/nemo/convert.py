@@ -30,9 +30,9 @@ class Conversion:
     unsupported: dict[str, str] = field(default_factory=dict)
 
     def peek(self, key: str, default: Any = None) -> Any:
-        value = reduce(
-            lambda node, part: node.get(part) if isinstance(node, dict) else None, key.split("."), self.source
-        )
+        value: Any = self.source
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
         return default if value is None else value
 
     def take(self, key: str, default: Any = None) -> Any:
