@@ -1,13 +1,17 @@
 """Small recipes, samples and real models for tests."""
 
+import shutil
 from contextlib import closing
 from functools import cache
 
 import numpy as np
+from tokenizers import Tokenizer
 
+from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.samples import Sample, Turn
 from rl_core.config.loading import load_recipe
 from rl_core.machine import home
+from rl_core.store.folder import RunFolder
 
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
 ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -100,3 +104,16 @@ def hf_logprobs(model, token_ids, positions, temperature=1.0):
     ids, positions = torch.tensor(np.asarray(token_ids), dtype=torch.long), torch.tensor(np.asarray(positions))
     logits = model(ids[None]).logits[0].float() / temperature
     return logits.log_softmax(-1)[positions - 1, ids[positions]]
+
+
+HOSTILE = "<script>window.hit=1</script>[bold]x[/bold]\x1b[2J"
+
+
+def with_samples(run, folder, samples):
+    """A copy of a run whose ledger is one step of these samples. Text becomes a failed sample that says it."""
+    copy = RunFolder(shutil.copytree(run.path, folder / "copy", ignore=shutil.ignore_patterns("ledger")))
+    if isinstance(samples, str):
+        ids = Tokenizer.from_file(str(run.tokenizer / "tokenizer.json")).encode(samples).ids
+        samples = [sample(reply=ids, failure=samples)]
+    copy.ledger.write(1, mask_batch(samples, recipe()))
+    return copy

@@ -1,0 +1,78 @@
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from rl_core import BadInput
+from rl_core.cluster import gpus, layout, lease
+from rl_core.cluster.jobs import visible_gpus
+from rl_core.cluster.layout import Slot, plan_layout
+from tests.builders import recipe
+from tests.running import ASYNC
+
+SHAPE = SimpleNamespace(num_key_value_heads=8, num_attention_heads=32, intermediate_size=64, vocab_size=64, num_hidden_layers=4)
+VLLM = "policy.generation.backend=vllm"
+
+
+def plan(*overrides, here=8):
+    return plan_layout(recipe(*overrides), SHAPE, here)
+
+
+def test_engines_take_turns_unless_training_is_asynchronous():
+    shared = plan(VLLM, "cluster.gpus_per_node=4", "policy.generation.vllm_cfg.tensor_parallel_size=2")
+    assert (shared.takes_turns, shared.ranks, shared.servers) == (True, 4, [Slot(0, (0, 1)), Slot(0, (2, 3))])
+    apart = plan(VLLM, *ASYNC, "cluster.gpus_per_node=4")
+    assert (apart.takes_turns, apart.trainer, apart.servers) == (False, [Slot(0, (0, 1, 2))], [Slot(0, (3,))])
+
+
+def test_with_pools_the_cluster_is_the_trainers_and_each_server_is_a_job():
+    pools = "cluster={num_nodes: 2, gpus_per_node: 8, trainer_pool: a, generator_pool: b}"
+    placed = plan(pools, "policy.generation.colocated.resources.gpus_per_node=2", here=1)
+    assert (placed.takes_turns, placed.ranks, placed.servers) == (False, 16, [Slot(0, (0,))] * 2)
+
+
+def test_auto_takes_vllm_on_a_gpu_and_says_loudly_if_it_cannot(monkeypatch):
+    monkeypatch.setattr(layout, "find_spec", lambda name: True)
+    assert (plan().backend, plan(here=0).backend) == ("vllm", "transformers")
+    monkeypatch.setattr(layout, "find_spec", lambda name: None)
+    assert "FALLING BACK" in plan().warnings[0] and "[vllm]" in plan().warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["cluster.gpus_per_node=16"], "this run has 8 GPUs"),
+        (["policy.megatron_cfg.tensor_model_parallel_size=2"], "must divide the trainer's 1 ranks"),
+        (["cluster.gpus_per_node=3", "policy.megatron_cfg.tensor_model_parallel_size=3"], "num_key_value_heads"),
+        (["cluster.gpus_per_node=8", "policy.megatron_cfg.pipeline_model_parallel_size=8"], "4 layers"),
+        (["cluster.num_nodes=2"], "cluster.launcher"),
+        (ASYNC, "Generation takes all"),
+    ],
+)
+def test_an_impossible_layout_is_refused(overrides, message):
+    with pytest.raises(BadInput, match=message):
+        plan(VLLM, *overrides)
+
+
+def test_concurrent_runs_never_get_the_same_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "LOCKS", tmp_path / "locks")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    devices = gpus.host_gpus()
+    with ExitStack() as second:
+        with ExitStack() as first:
+            assert gpus.try_claim(devices, 2, first) == ["4", "5"]
+            assert gpus.try_claim(devices, 2, second) is None
+            assert gpus.try_claim(devices, 1, second) == ["6"]
+        assert gpus.try_claim(devices, 2, second) == ["4", "5"]
+    assert visible_gpus((0, 2)) == "4,6"
+
+
+def test_a_lease_ends_when_it_is_released_or_no_longer_renewed(tmp_path, monkeypatch):
+    held, watch = lease.Lease(tmp_path / "lease"), lease.LeaseWatch(tmp_path / "lease")
+    assert watch.held()
+    held.release()
+    assert not watch.held()
+    (tmp_path / "lease").write_text("left by a flow that was killed")
+    assert watch.held()
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
+    assert not watch.held()

@@ -1,0 +1,207 @@
+"""Real servers, real workers, and the commands that people type."""
+
+import json
+import subprocess
+from contextlib import closing
+from datetime import timedelta
+
+import psutil
+import pytest
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.states import Cancelling, Late
+
+from deployments import automations
+from deployments.prefect_server import using_api
+from deployments.register import DEFINITION
+from deployments.stack import start_mlflow
+from rl_core.cluster.children import Watch, answers, free_port
+from tasks import training
+from tests.deployments.stack import winnow_up
+from tests.engines.real_vllm import ON_CPU
+from tests.running import SHORT, alive, logged, mlflow_of, reward, until
+from tests.serving import serving
+
+pytestmark = pytest.mark.deployed
+
+ENDLESS = [*SHORT, reward("slow"), "grpo.max_num_steps=10000"]
+ON_POOLS = [*ON_CPU, "cluster={trainer_pool: trainers, generator_pool: generators}"]
+
+
+def runs_of(up, name):
+    deployment = up.client.read_deployment_by_name(name).id
+    return up.client.read_flow_runs(flow_run_filter=FlowRunFilter(deployment_id={"any_": [deployment]}))
+
+
+def training_of(up, flow_run):
+    """The run's folder, once it has finished a step."""
+    return until(lambda: (run := up.folder_of(flow_run)) and run.journal.history() and run, 400, 0.5)
+
+
+def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up):
+    overrides = 'overrides=["grpo.overlong_filtering=true"]'
+    done = up.prefect("deployment", "run", "grpo/cpu", "-p", "recipe=smoke", "-p", overrides, "--watch")
+    assert done.status == 0, done.out
+    (flow_run,) = [run.id for run in runs_of(up, "grpo/cpu") if "checkpointing" not in str(run.parameters) and "overlong_filtering" in str(run.parameters)]
+    run = up.folder_of(flow_run)
+    record = mlflow_of(run)[1]
+    assert run.mlflow.tracking_uri == up.mlflow_url and record.info.status == "FINISHED"
+    assert record.data.metrics["train/gates/overlong/enabled"] == 1
+    assert sum(count for _, count in logged(run, "train/gates/overlong/masked")) > 0
+    assert record.data.tags["prefect.url"] == f"{up.api.removesuffix('/api')}/runs/flow-run/{flow_run}"
+    links = [artifact.data for artifact in up.client.read_artifacts() if artifact.flow_run_id == flow_run]
+    assert any(f"{up.mlflow_url}/#/experiments/{run.mlflow.experiment_id}/runs/{run.mlflow.run_id}" in str(link) for link in links)
+
+
+def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path):
+    (tmp_path / "mine.csv").write_text("Question;Answer\n" + "".join(f"Say {n};{n}\n" for n in range(10)))
+    (tmp_path / "score.py").write_text(
+        f"import os\ndef score(completion, row):\n    assert os.path.exists('{tmp_path}/up')\n    return len(completion)\n"
+    )
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: smoke\ndata: {train: mine.csv, validation: null}\nenv: {mine: {function: 'score.py:score'}}\n"
+        "grpo: {max_num_steps: 3}\nguards: {patience: 2}\n"
+    )
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Add a project"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    flow_run = up.start("grpo/cpu", {"env": {"WINNOW_PROJECT": tmp_path.as_uri()}}, recipe="mine.yaml")
+    assert "64 of them by rollout_failed" in up.ending(flow_run).message
+    link = up.folder_of(flow_run).mlflow
+
+    (tmp_path / "up").touch()
+    assert up.prefect("flow-run", "retry", flow_run).status == 0
+    assert up.ending(flow_run).is_completed()
+    run = up.folder_of(flow_run)
+    assert run.mlflow == link and logged(run, "train/samples/trained") == [(1, 0), (2, 0), (3, 64)]
+
+
+def test_bad_input_fails_the_run_with_the_command_lines_message(up, cli):
+    (up.project / "here.yaml").write_text("defaults: smoke\n")
+    misspelt = up.start("grpo/cpu", recipe="here.yaml", overrides=["grpo.overlong_filterin=true"])
+    greedy = up.start("grpo/gpu", {"gpus": 999}, recipe="smoke")
+    message = cli("check", "smoke", "grpo.overlong_filterin=true", "--json").json["error"]
+    assert up.ending(misspelt).is_failed() and up.ending(misspelt).message.endswith(message)
+    assert "The job variable `gpus` is 999" in up.ending(greedy).message
+
+
+def test_cancelling_leaves_no_process_and_closes_the_mlflow_run(up):
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*ENDLESS, "cluster.gpus_per_node=2"])
+    run, processes = training_of(up, flow_run), up.processes_of(flow_run)
+    up.client.set_flow_run_state(flow_run, Cancelling())
+    assert up.ending(flow_run).is_cancelled() and len(processes) > 5
+    until(lambda: not alive(processes), 40)
+    assert (run.status, mlflow_of(run)[1].info.status) == ("cancelled", "KILLED")
+
+
+def children_of(up, flow_run):
+    runs = {pool: runs_of(up, f"engine/{pool}") for pool in ("trainers", "generators")}
+    return {pool: next(r.id for r in found if r.name.endswith(up.folder_of(flow_run).path.name)) for pool, found in runs.items()}
+
+
+@pytest.mark.vllm
+def test_engines_on_two_other_pools_train_and_are_cancelled_at_the_end(up):
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*SHORT, *ON_POOLS])
+    assert (state := up.ending(flow_run, 600)).is_completed(), state.message
+    assert all(error < 1.001 for _, error in logged(up.folder_of(flow_run), "train/token_mult_prob_error"))
+    for child in children_of(up, flow_run).values():
+        assert up.ending(child).name in ("Cancelled", "Completed")
+        until(lambda child=child: not up.processes_of(child), 40)
+
+
+def test_a_dead_child_run_fails_its_parent(up):
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*ENDLESS, "cluster.trainer_pool=trainers"])
+    name = training_of(up, flow_run).path.name
+    (child,) = [run.id for run in runs_of(up, "engine/trainers") if run.name.endswith(name)]
+    processes = up.processes_of(child)
+    min(processes, key=psutil.Process.create_time).kill()
+    assert (state := up.ending(flow_run, 90)).is_failed() and "trainer-0 on the pool trainers is Crashed" in state.message
+    until(lambda: not alive(processes), 40)
+
+
+def test_a_schedule_starts_a_nightly_and_a_failed_or_late_one_notifies(up, monkeypatch):
+    suite = {"recipes": [{"recipe": "smoke", "overrides": SHORT, "checks": ['min(data["train/reward"]) > 2']}]}
+    (up.project / "suite.yaml").write_text(json.dumps(suite))
+    heard = []
+    with serving(lambda method, path, body: (200, heard.append(body["subject"]))) as url, using_api(up.api):
+        hook = CustomWebhookNotificationBlock(name="team", url=url, json_data={"subject": "{{subject}}"})
+        hook.save("team", overwrite=True)
+        deploy = ["deploy", "--project", up.project, "--suite", "suite.yaml", "--notify", "custom-webhook/team"]
+        try:
+            assert up.winnow(*deploy, "--cron", "* * * * *").status == 0
+            started = until(lambda: [run for run in runs_of(up, "nightly/cpu") if not run.state.is_scheduled()], 200, 1)
+        finally:
+            assert up.winnow(*deploy, "--cron", "0 0 29 2 *").status == 0
+        assert started[0].auto_scheduled and "failed 1 of 2 checks" in up.ending(started[0].id).message
+        until(lambda: "Winnow's nightly failed or crashed" in heard, 60)
+        assert len(up.client.read_deployment_by_name("nightly/cpu").schedules) == 1
+        assert len(up.client.read_automations()) == 3
+
+        monkeypatch.setattr(automations, "LATENESS", timedelta(seconds=10))
+        deployment = up.client.read_deployment_by_name("nightly/cpu").id
+        automations.notify_of_bad_nights(up.client, deployment, automations.find_block(up.client, "custom-webhook/team"))
+        up.prefect("work-pool", "pause", "winnow-cpu")
+        late = up.start("nightly/cpu")
+        try:
+            up.client.set_flow_run_state(late, Late(), force=True)
+            until(lambda: "Winnow's nightly has not started" in heard, 120)
+        finally:
+            up.client.delete_flow_run(late)
+            up.prefect("work-pool", "resume", "winnow-cpu")
+
+
+def test_training_goes_on_while_mlflow_is_down_and_every_step_arrives_once(train, cli, monkeypatch):
+    port, steps = free_port(), []
+    with closing(Watch()) as watch:
+
+        def start():
+            watch.add(start_mlflow(port))
+            watch.wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 200, "MLflow")
+
+        def interfere(*arguments, real=training.train_batch):
+            steps.append(1)
+            {3: watch.close, 6: start, 11: watch.close}.get(len(steps), list)()
+            return real(*arguments)
+
+        start()
+        monkeypatch.setattr(training, "train_batch", interfere)
+        server = f"logger.mlflow.tracking_uri=http://127.0.0.1:{port}"
+        recovered = train(server, "grpo.max_num_steps=8")
+        assert [step for step, _ in logged(recovered, "train/reward")] == list(range(1, 9))
+        waiting = train(server, "grpo.max_num_steps=5")
+        assert waiting.status == "finished" and cli("deliver").status == 1
+        start()
+        assert waiting.path.name in cli("deliver", "--json").json["delivered"]
+        assert [step for step, _ in logged(waiting, "train/reward")] == [1, 2, 3, 4, 5]
+        assert mlflow_of(waiting)[1].info.status == "FINISHED"
+
+
+def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(tmp_path):
+    def registered(up):
+        fields = {"entrypoint", "work_pool_name", "tags", "parameters", "parameter_openapi_schema"}
+        found = up.client.read_deployments()
+        return {d.id: (d.model_dump(include=fields), d.job_variables["env"]["WINNOW_HOME"], len(d.schedules), d.pull_steps or []) for d in found}
+
+    with winnow_up(tmp_path / "home", tmp_path) as up:
+        ours = registered(up)
+        assert up.winnow("up").status == 2
+        assert (done := up.prefect("deploy", "--all", "--prefect-file", DEFINITION)).status == 0, done.out + done.err
+        assert registered(up) == ours and len(ours) == 6
+    with winnow_up(tmp_path / "home", tmp_path) as up:
+        assert registered(up) == ours
+
+
+@pytest.mark.verify
+def test_a_run_whose_worker_died_ends_as_crashed(up):
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=ENDLESS)
+    run, processes = training_of(up, flow_run), up.processes_of(flow_run)
+    flow = min(processes, key=psutil.Process.create_time)
+    worker = flow.parent()
+    worker.suspend()  # as good as dead, and the other tests can have it back
+    try:
+        flow.kill()
+        state = up.ending(flow_run, 300)
+    finally:
+        worker.resume()
+    assert state.is_crashed() and "heartbeats stopped" in state.message and not alive(processes)
+    assert up.winnow("deliver").status == 0 and mlflow_of(run)[1].info.status == "KILLED"

@@ -1,0 +1,89 @@
+"""Agents that misbehave, against the real policy endpoint."""
+
+import time
+
+import httpx
+import pytest
+
+from rl_core import BadInput
+from rl_core.cluster.children import free_port
+from tests.builders import recipe
+from tests.rollout.scripted import stage
+from tests.running import write_rows
+from tests.serving import serving
+
+ROW = {"responses_create_params": {"input": [{"role": "user", "content": "Hi"}]}, "own": {"x": [1, 2.5]}}
+
+
+@pytest.fixture(scope="module")
+def play(tmp_path_factory):
+    """Takes what the agent does, given a function that asks the policy. Returns the sample."""
+    port, state = free_port(), {}
+
+    def answer(method, path, row):
+        def ask(messages, **options):
+            body = {"messages": messages, "metadata": row["responses_create_params"]["metadata"], **options}
+            reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, verify=False).json()
+            return reply["choices"][0]["message"] if "choices" in reply else reply
+
+        if method == "GET":
+            return 200, {}
+        assert row["own"] == ROW["own"]
+        state["agent"](ask, row["responses_create_params"]["input"])
+        return 200, {"reward": 1.0}
+
+    data = f"data.train={{data_path: {write_rows(tmp_path_factory.mktemp('rows') / 'r.jsonl', [ROW])}, env_name: nemo_gym}}"
+    shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 1}", "policy.generation.max_new_tokens=6"
+    with (
+        serving(answer) as url,
+        stage(recipe(data, *shape, f"env.nemo_gym={{agents: {{a: '{url}'}}, port: {port}, timeout_s: 2}}")) as scene,
+    ):
+
+        def play(agent, said="Yes"):
+            state["agent"] = agent
+            return scene.play(lambda *_: said)[0]
+
+        yield play
+
+
+MORE = {"role": "user", "content": "More"}
+
+
+def test_a_repeated_request_is_one_turn_and_turns_join(play):
+    def agent(ask, opening):
+        ask(opening)
+        ask([*opening, ask(opening) | {"content": "text that the agent tidied"}, MORE])
+
+    sample = play(agent)
+    assert (len(sample.turns), sample.failure, sample.length) == (2, None, 8)
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda opening, reply: [MORE, reply, MORE],
+        lambda opening, reply: [*opening, MORE],
+        lambda opening, reply: [*opening, reply | {"generation_token_ids": [1, 2]}, MORE],
+    ],
+)
+def test_rewritten_history_fails_the_rollout_even_if_the_agent_hides_it(play, rewrite):
+    sample = play(lambda ask, opening: ask(rewrite(opening, ask(opening))))
+    assert "rewrote history" in sample.failure and not sample.has_reward
+
+
+@pytest.mark.parametrize(("asked", "length"), [(2, 2), (99, 6)])
+def test_the_smaller_token_limit_wins(play, asked, length):
+    sample = play(lambda ask, opening: ask(opening, max_tokens=asked), said="A long answer")
+    assert (sample.length, sample.truncated) == (length, True)
+
+
+def test_an_agent_that_hangs_or_never_asks_fails_its_rollout(play):
+    assert play(lambda *_: time.sleep(3)).failure == "the agent timed out after 2 s"
+    assert "made no request" in play(lambda *_: None).failure
+
+
+def test_an_agent_that_is_not_there_is_found_by_the_preflight(tmp_path):
+    data = f"data.train={{data_path: {write_rows(tmp_path / 'r.jsonl', [ROW])}, env_name: nemo_gym}}"
+    agents = f"env.nemo_gym={{agents: {{a: 'http://127.0.0.1:{free_port()}'}}, port: {free_port()}}}"
+    with pytest.raises(BadInput, match="no agent answers"):
+        stage(recipe(data, agents, "grpo.max_num_steps=1")).__enter__()

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+
+from rl_core import BadInput
+from rl_core.algorithm.masking import mask_batch
+from rl_core.envs import math as math_env
+from rl_core.envs import multiple_choice
+from tests.builders import recipe
+from tests.rollout.scripted import stage
+from tests.running import USER_CODE, reward, write_rows
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "expected"),
+    [
+        ("So it is \\boxed{0.5}.", "1/2", 1),
+        ("9 + 9 = 18", "18", 1),
+        ("She has $1,200 left.", "1200", 1),
+        ("It is 19.", "18", 0),
+        ("<think>18</think>No idea.", "18", 0),
+        ("", "18", 0),
+    ],
+)
+def test_math(completion, answer, expected):
+    assert math_env.reward(completion, {"expected_answer": answer}) == expected
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [("\\boxed{B}", 1), ("(b)", 1), ("A is wrong. The answer is B.", 1), ("The answer is B or C", 0), ("But no", 0)],
+)
+def test_multiple_choice(completion, expected):
+    assert multiple_choice.reward(completion, {"expected_answer": "B"}) == expected
+
+
+def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):
+    faults = ["hang", "raise", "exit", "nan", "text", "misspelt", "flag", "fine"]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Go", "bonus": 2}])
+    shape = f"grpo={{num_prompts_per_step: 1, num_generations_per_prompt: {len(faults)}}}"
+    config, replies = recipe(f"data.train={rows}", shape, reward("as_told"), "env.own.timeout_s=2"), iter(faults)
+    with stage(config) as scene:
+        samples = dict(zip(faults, scene.play(lambda *_: next(replies)), strict=True))
+    assert samples["hang"].failure == "timed out after 2 s"
+    assert samples["raise"].failure == "ValueError: no grader today"
+    assert "died" in samples["exit"].failure and "but got 'good'" in samples["text"].failure
+    assert math.isnan(samples["nan"].reward) and (samples["flag"].reward, samples["fine"].reward) == (0.5, 2)
+    reasons = [found[:1] for found in mask_batch(list(samples.values()), config).reasons]
+    assert reasons == [*[["rollout_failed"]] * 3, ["non_finite"], *[["rollout_failed"]] * 2, ["env_flag"], []]
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [(f"{USER_CODE}:digits", "Did you mean digit"), ("/absent.py:f", "no file /absent.py"), ("absent:f", "absent")],
+)
+def test_reward_code_that_cannot_be_loaded_is_bad_input(target, message):
+    with pytest.raises(BadInput, match=message), stage(recipe(f"env.own.function={target}")):
+        pass
