@@ -2,10 +2,10 @@
 
 import socket
 from importlib.metadata import distributions
-from pathlib import Path
 
 from prefect.runtime import flow_run
 
+from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
 from rl_core.files import atomic
@@ -50,7 +50,7 @@ def _manifest(run: Run, plan: Plan) -> Manifest:
     start = run.start
     manifest = Manifest(
         run_id=run.folder.path.name,
-        name=Path(run.name).stem,
+        name=recipe_label(run.name),
         host=socket.gethostname(),
         hardware=plan.hardware,
         precision=plan.model.precision,

@@ -8,37 +8,48 @@ from statistics import fmean, stdev
 import numpy as np
 from scipy.special import stdtrit
 
-CONFIDENCE, POWER = 0.95, 0.8
+CONFIDENCE = 0.95
+_LEVEL, _POWER = (1 + CONFIDENCE) / 2, 0.8
 SMOOTHING_STEPS = 5
 _MOST_SEEDS = 1000
 
 
 @dataclass(frozen=True)
 class Difference:
-    """B less A. The interval is Student's, and needs two pairs."""
+    """B less A, over pairs of runs."""
 
     pairs: int
     mean: float
-    low: float | None = None
-    high: float | None = None
-    seeds_needed: int | None = None
-    """To find a true difference of this size four times in five. Null if there is no telling, or over 1000."""
+    spread: float | None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's."""
+        if self.spread is None:
+            return None
+        margin = float(stdtrit(self.pairs - 1, _LEVEL)) * self.spread / math.sqrt(self.pairs)
+        return self.mean - margin, self.mean + margin
 
     @property
     def sign(self) -> int:
         """1 or -1 if the interval excludes zero."""
-        return 0 if self.low is None or self.high is None else (self.low > 0) - (self.high < 0)
+        low, high = self.interval or (0, 0)
+        return (low > 0) - (high < 0)
+
+    @property
+    def seeds_needed(self) -> int | None:
+        """To find a true difference of this size four times in five. Null if there is no telling, or over 1000."""
+        if self.spread is None:
+            return None
+        sizes = np.arange(self.pairs + 1, _MOST_SEEDS + 1)
+        detectable = (stdtrit(sizes - 1, _LEVEL) + stdtrit(sizes - 1, _POWER)) * self.spread / np.sqrt(sizes)
+        return next(map(int, sizes[detectable < abs(self.mean)]), None)
 
 
 def paired_difference(differences: Sequence[float]) -> Difference:
-    count, mean = len(differences), fmean(differences)
-    if count < 2 or (count == 2 and math.isclose(*differences)):  # two equal values say nothing of the spread
-        return Difference(count, mean)
-    spread, level = stdev(differences), (1 + CONFIDENCE) / 2
-    margin = float(stdtrit(count - 1, level)) * spread / math.sqrt(count)
-    sizes = np.arange(count + 1, _MOST_SEEDS + 1)
-    enough = sizes[(stdtrit(sizes - 1, level) + stdtrit(sizes - 1, POWER)) * spread < abs(mean) * np.sqrt(sizes)]
-    return Difference(count, mean, mean - margin, mean + margin, int(enough[0]) if len(enough) else None)
+    count = len(differences)
+    unknown = count < 2 or (count == 2 and math.isclose(*differences))  # two equal values say nothing of the spread
+    return Difference(count, fmean(differences), None if unknown else stdev(differences))
 
 
 def final_value(values: Mapping[int, float]) -> float:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, mod
 
 from rl_core.analysis.checks import parse_check
 from rl_core.config.base import Section, require, validate
-from rl_core.config.loading import BUNDLED, Draft, parse_yaml
+from rl_core.config.loading import BUNDLED, Draft, parse_yaml, recipe_label
 from rl_core.config.paths import anchor_paths
 from rl_core.machine import Places
 
@@ -44,7 +44,7 @@ class Entry(Section):
 
     @property
     def label(self) -> str:
-        return self.name or Path(self.recipe).stem
+        return self.name or recipe_label(self.recipe)
 
 
 class Suite(Section):

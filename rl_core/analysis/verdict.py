@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from rl_core.algorithm.gates import GATES
-from rl_core.analysis.compare import first_divergence, inputs_of
+from rl_core.analysis.compare import Divergence, first_divergence, inputs_of
 from rl_core.analysis.paired import CONFIDENCE, SMOOTHING_STEPS, final_value, largest_fall, paired_difference
 from rl_core.errors import nearest
-from rl_core.store.experiment import ARMS, Experiment, Trial, Verdict
+from rl_core.store.experiment import ARMS, Experiment, Outcome, Trial, Verdict
 from rl_core.store.folder import RunFolder
 
 _BEFORE_MASKING = ("prompts", "tokens", "rewards")
@@ -30,34 +30,39 @@ def judge(experiment: Experiment) -> Verdict:
     pairs = [(a, b) for a, b in experiment.pairs() if a.score is not None and b.score is not None]
     differences = [(b.score or 0) - (a.score or 0) for a, b in pairs]
     difference = paired_difference(differences) if pairs else None
-    complete = len(pairs) == len(experiment.seeds)
-    parted = {a.seed: first_divergence(a.run, b.run) for a, b in pairs}
-    fields = {"verdict": "inconclusive"}
-    if complete and not any(differences) and not any(parted.values()):
-        fields["verdict"] = "identical"
-    elif complete and difference and difference.sign:
-        fields["verdict"] = "b_better" if (difference.sign > 0) == experiment.higher_is_better else "a_better"
-
-    warnings = [f"Arm {t.arm} failed with seed {t.seed}. {t.error}" for t in experiment.trials if t.error]
-    if len({frozenset(inputs_of(t.run).values()) for t in experiment.trials if t.run_dir and t.arm == "a"}) > 1:
-        warnings.append("The data or the reward code changed between this experiment's runs.")
-    if gate := _varied_gate(experiment.key):
-        acted = {a.seed: _first_action(gate, a.run, b.run) for a, b in pairs}
-        if pairs and all(step == math.inf for step in acted.values()):
-            warnings.append(f"The varied gate never fired, so this experiment says nothing about {experiment.key}.")
-        warnings += [
-            f"With seed {seed} the arms parted at step {at.step} ({at.stage}), before the gate had acted. "
-            "Part of their difference is the engines' own noise."
-            for seed, at in parted.items()
-            if at and (at.step, at.stage not in _BEFORE_MASKING) < (acted[seed], True)
-        ]
-    return Verdict.model_validate(
-        fields
-        | {"difference": difference and difference.mean, "pairs": len(pairs), "warnings": warnings}
-        | {"interval": (difference.low, difference.high) if difference and difference.low is not None else None}
-        | {"seeds_needed": difference and difference.seeds_needed if fields["verdict"] == "inconclusive" else None}
-        | {"collapses": {arm: sum(t.collapsed for t in experiment.trials if t.arm == arm) for arm in ARMS}}
+    parted = {a.seed: at for a, b in pairs if (at := first_divergence(a.run, b.run))}
+    verdict: Outcome = "inconclusive"
+    if difference and len(pairs) == len(experiment.seeds):
+        if not any(differences) and not parted:
+            verdict = "identical"
+        elif difference.sign:
+            verdict = "b_better" if (difference.sign > 0) == experiment.higher_is_better else "a_better"
+    return Verdict(
+        verdict=verdict,
+        pairs=len(pairs),
+        difference=difference.mean if difference else None,
+        interval=difference.interval if difference else None,
+        seeds_needed=difference.seeds_needed if difference and verdict == "inconclusive" else None,
+        collapses={arm: sum(trial.collapsed for trial in experiment.trials if trial.arm == arm) for arm in ARMS},
+        warnings=list(_doubts(experiment, pairs, parted)),
     )
+
+
+def _doubts(experiment: Experiment, pairs: list[tuple[Trial, Trial]], parted: dict[int, Divergence]) -> Iterator[str]:
+    yield from (f"Arm {t.arm} failed with seed {t.seed}. {t.error}" for t in experiment.trials if t.error)
+    if len({frozenset(inputs_of(t.run).values()) for t in experiment.trials if t.run_dir and t.arm == "a"}) > 1:
+        yield "The data or the reward code changed between this experiment's runs."
+    if not (pairs and (gate := _varied_gate(experiment.key))):
+        return
+    acted = {a.seed: _first_action(gate, a.run, b.run) for a, b in pairs}
+    if all(step == math.inf for step in acted.values()):
+        yield f"The varied gate never fired, so this experiment says nothing about {experiment.key}."
+    for seed, at in parted.items():
+        if at.step < acted[seed] or (at.step == acted[seed] and at.stage in _BEFORE_MASKING):
+            yield (
+                f"With seed {seed} the arms parted at step {at.step} ({at.stage}), before the gate had acted. "
+                "Part of their difference is the engines' own noise."
+            )
 
 
 def in_words(experiment: Experiment) -> Iterator[str]:

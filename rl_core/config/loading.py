@@ -164,6 +164,11 @@ def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = ()) 
     return draft.build(Recipe)
 
 
+def recipe_label(source: str) -> str:
+    """A bundled name may hold a dot, so only a YAML suffix is cut."""
+    return re.sub(r"\.ya?ml$", "", Path(source).name)
+
+
 def parse_yaml(text: str, label: str) -> Any:
     """OmegaConf's YAML: `1e-5` is a number, and a key given twice is an error."""
     try:

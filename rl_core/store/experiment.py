@@ -14,6 +14,8 @@ from rl_core.machine import home
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import FORMAT_VERSION, MlflowLink, read_versioned
 
+type Outcome = Literal["a_better", "b_better", "identical", "inconclusive"]
+
 ARMS = ("a", "b")
 _FILE = "experiment.json"
 
@@ -36,7 +38,7 @@ class Trial(BaseModel, frozen=True):
 
 
 class Verdict(BaseModel, frozen=True):
-    verdict: Literal["a_better", "b_better", "identical", "inconclusive"]
+    verdict: Outcome
     pairs: int
     difference: float | None
     interval: tuple[float, float] | None

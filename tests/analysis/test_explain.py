@@ -28,7 +28,8 @@ def test_a_gate_that_is_off_shows_the_samples_that_it_would_mask(cli, gated_run)
     samples = cli("explain", gated_run.path, "--reason", "overlong", "--limit", 99, "--json").json["samples"]
     assert [item["id"] for item in samples] == [row["id"] for row in rows(gated_run) if row["truncated"]] != []
     text = cli("explain", gated_run.path, "--sample", samples[0]["id"]).out
-    assert "  > um um" in text and "<|user|>" in text and "seq_logprob_error" in text
+    prompt, reply = (passage["text"] for passage in samples[0]["passages"])
+    assert prompt.startswith("<|user|>") and f"  | {prompt}\n  > {reply}\n" in text and "seq_logprob_error" in text
 
 
 def test_one_bad_token_is_kept_and_shown_though_the_mean_hides_it(cli, gated_run, tmp_path):
@@ -53,7 +54,7 @@ def test_bias_is_named_only_where_there_is_some(tmp_path):
 
 def test_model_output_stays_text_in_the_terminal(cli, gated_run, tmp_path):
     text = cli("explain", with_samples(gated_run, tmp_path, HOSTILE).path, "--step", 1).out
-    assert text.count("<script>window.hit=1</script>[bold]x[/bold]\\x1b[2J") == 2 and "\x1b" not in text
+    assert "  > <script>window.hit=1</script>[bold]x[/bold]\\x1b[2J" in text and "\x1b" not in text
 
 
 def test_runs_are_found_by_prefix_and_by_mlflow_id_and_a_remote_one_names_its_host(cli, train, tmp_path):

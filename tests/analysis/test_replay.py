@@ -31,7 +31,9 @@ def test_a_changed_gate_gives_the_first_step_of_a_real_run_with_it(cli, gated_ru
     (step,) = cli("replay", gated_run.path, *changes, "--step", 1, "--json").json["steps"]
     before, after = rows(gated_run, 1), rows(real, 1)
     moved = [abs(old["advantages"][0] - new["advantages"][0]) for old, new in zip(before, after, strict=True)]
-    assert step["masked"] == masked(real, 1) and step["metrics"].items() <= real.journal.history()[0].items()
+    assert step["masked"] == masked(real, 1)
+    # Other masks mean other packs, so the trainer's logprobs differ in their last bit.
+    assert step["metrics"] == pytest.approx({name: real.journal.history()[0][name] for name in step["metrics"]})
     assert step["no_longer_trained"] == sorted(set(masked(real, 1)) - set(masked(gated_run, 1))) != []
     assert step["largest_advantage_change"] == max(moved) > 0
 
@@ -57,11 +59,12 @@ def test_compare_names_the_stage_at_which_runs_part(cli, gated_run, train, overr
 
 def test_through_the_trainer_packing_is_inert_and_a_gate_that_fires_is_not(cli, gated_run):
     def retrain(override):
-        return cli("replay", gated_run.path, "--step", 2, "--train", override, "--json").json
+        return cli("replay", gated_run.path, "--step", 3, "--train", override, "--json").json
 
     packing, gate = retrain("policy.sequence_packing.enabled=false"), retrain("env.should_mask_flagged_samples=false")
-    recorded = gated_run.journal.history()[1]
-    assert packing["same"] and packing["gradient_difference"] < 1e-5 and packing["weights_step"] == 1
+    recorded = gated_run.journal.history()[2]
+    assert recorded["train/gates/env_flag/masked"]
+    assert packing["same"] and packing["gradient_difference"] < 1e-5 and packing["weights_step"] == 2
     assert packing["original"]["grad_norm"] == pytest.approx(recorded["train/grad_norm"], rel=1e-5)
     assert not gate["same"] and gate["gradient_difference"] > 0.01 and gate["loss_difference"]
 

@@ -67,7 +67,7 @@ def test_two_runs_at_once_on_an_empty_home_share_no_folder(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("home", "arguments", "message"),
+    ("folder", "arguments", "message"),
     [
         ("relative", [], "absolute path"),
         ("/shared", ["--pool-type", "kubernetes", "--image", "i"], "needs --volume-claim"),
@@ -76,6 +76,6 @@ def test_two_runs_at_once_on_an_empty_home_share_no_folder(tmp_path, monkeypatch
         ("/shared", ["--notify", "slack-webhook/absent"], "there is no block"),
     ],
 )
-def test_deploy_refuses_what_could_not_work(prefect_server, cli, monkeypatch, home, arguments, message):
-    monkeypatch.setenv("WINNOW_HOME", home)
+def test_deploy_refuses_what_could_not_work(prefect_server, cli, monkeypatch, folder, arguments, message):
+    monkeypatch.setenv("WINNOW_HOME", folder)
     assert message in (done := cli("deploy", *arguments)).err and done.status == 2

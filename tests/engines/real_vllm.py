@@ -26,7 +26,7 @@ def attached(*urls):
 
 @contextmanager
 def vllm_server(config, folder):
-    assert (BUILD / "kernels.so").exists(), "The CPU build of vLLM is missing: run `make test-all`."
+    assert (BUILD / "libvllm-cpu.so").exists(), "The CPU build of vLLM is missing: run `make test-all`."
     plan = plan_run(config)
     with closing(Watch()) as watch:
         jobs = Jobs(folder, folder, config.cluster, watch)

@@ -80,4 +80,4 @@ def build(work, library):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        build(Path(scratch), Path(sys.argv[1]).resolve() / "kernels.so")
+        build(Path(scratch), Path(sys.argv[1]).resolve() / "libvllm-cpu.so")

@@ -4,7 +4,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-KERNELS = Path(__file__).parent.parent / "kernels.so"
+KERNELS = Path(__file__).parent.parent / "libvllm-cpu.so"
 
 
 class TestPlatform(CpuPlatform):

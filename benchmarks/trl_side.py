@@ -1,0 +1,101 @@
+"""TRL's side: `python -m benchmarks.trl_side WORKLOAD PRECISION (tune | MICRO_BATCH [validate])` prints its result."""
+
+import json
+import sys
+import tempfile
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks import workloads
+from benchmarks.measure import seconds_of
+from benchmarks.workloads import GROUP, MODEL, WORKLOADS, Workload, chat
+
+tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+
+
+def fastest_micro_batch(workload: Workload, precision: str) -> dict[str, Any]:
+    """Times the pass that the size affects. The first round also warms the allocator up."""
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=precision)
+    length = (workload.prompt_tokens or 40) + workload.reply_tokens
+
+    def backward(size: int) -> None:
+        logits = model(torch.randint(1000, (size, length)), logits_to_keep=workload.reply_tokens + 1).logits
+        logits.float().logsumexp(-1).sum().backward()
+
+    backward(max(workload.micro_batches))
+    seconds = {size: seconds_of(partial(backward, size)) / size for size in workload.micro_batches}
+    return {"size": min(seconds, key=seconds.__getitem__), "seconds_a_sample": seconds}
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self, validates: bool) -> None:
+        self.validates, self.began = validates, 0.0
+        self.steps: list[float] = []
+        self.accuracy: dict[int, float] = {}
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **parts: Any) -> None:
+        self.steps.append(time.perf_counter() - self.began)
+        reached = max(self.accuracy.values(), default=0) >= workloads.TARGET_ACCURACY
+        if self.validates and not reached and len(self.steps) % workloads.VALIDATION_PERIOD == 0:
+            self.accuracy[len(self.steps)] = accuracy(parts["model"])
+        self.began = time.perf_counter()
+
+
+def accuracy(model: Any) -> float:
+    rows = workloads.read_rows("validation")
+    prompts = [chat(row["question"]) for row in rows]
+    inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=24, do_sample=True, temperature=1.0, top_k=0, top_p=1.0, use_cache=True)
+    replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return sum(map(workloads.last_integer, replies, rows)) / len(rows)
+
+
+def train(workload: Workload, precision: str, micro_batch: int, validates: bool) -> dict[str, Any]:
+    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
+        score = getattr(workloads, workload.reward)
+        return [score(reply[0]["content"], {"answer": right}) for reply, right in zip(completions, answer, strict=True)]
+
+    rows = [row | {"prompt": chat(row["question"])} for row in workloads.training_rows(workload, tokenizer)]
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            output_dir=folder,
+            use_cpu=True,
+            model_init_kwargs={"dtype": precision},  # bfloat16 weights are faster than autocast
+            bf16=False,
+            gradient_checkpointing=False,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=workload.prompts * GROUP // micro_batch,
+            num_generations=GROUP,
+            max_completion_length=workload.reply_tokens,
+            generation_kwargs={"min_new_tokens": workload.reply_tokens} if workload.forced else None,
+            shuffle_dataset=False,
+            loss_type="dapo",
+            beta=0.0,
+            learning_rate=workloads.LEARNING_RATE,
+            lr_scheduler_type="constant",
+            weight_decay=0.01,
+            max_steps=workload.steps,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        watch = Stopwatch(validates)
+        GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows), callbacks=[watch]).train()
+    return {"steps": watch.steps, "accuracy": watch.accuracy}
+
+
+if __name__ == "__main__":
+    name, precision, mode, *flags = sys.argv[1:]
+    if mode == "tune":
+        print(json.dumps(fastest_micro_batch(WORKLOADS[name], precision)))
+    else:
+        print(json.dumps(train(WORKLOADS[name], precision, int(mode), validates=bool(flags))))
