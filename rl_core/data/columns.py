@@ -44,7 +44,10 @@ class Columns:
         """The prompt's messages (none if it is blank), its tools, and the answer ("" if blank, None if absent)."""
         name = _choose(row, self.dataset.input_key, PROMPT_COLUMNS)
         if name is None and self.needs_prompt:
-            raise BadInput(f"no prompt among the columns {', '.join(row) or '(none)'}. Name yours with input_key.")
+            raise BadInput(
+                f"no prompt among the columns {', '.join(row) or '(none)'}. Name yours with input_key: rows without "
+                "one are not supported."
+            )
         prompt, tools = lookup(row, name) if name else "", row.get("tools")
         if isinstance(prompt, Mapping) and "input" in prompt:
             prompt, tools, instructions = prompt["input"], prompt.get("tools"), prompt.get("instructions")

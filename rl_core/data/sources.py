@@ -54,6 +54,8 @@ def _text(path: Path, wanted: Collection[str]) -> Rows:
     first = next((line.lstrip() for line in read_lines(path, split_long=True) if line.strip()), None)
     if first is None:
         raise BadInput(f"{path} is empty.")
+    if first.startswith("version https://git-lfs"):
+        raise BadInput(f"{path} is a Git LFS pointer, which is not supported. Fetch the file itself: git lfs pull.")
     if not suffixes & {".json", ".jsonl", ".ndjson"} and (suffixes & {".csv", ".tsv"} or first[0] not in "{["):
         yield from read_csv(path, wanted)
         return

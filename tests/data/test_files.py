@@ -96,6 +96,7 @@ REFUSED = {
     "columns.csv": ("question,answer,Answer\na,1,2\n", "line 1: the column answer appears twice"),
     "latin.csv": ("question,answer\nCafé?,1\n".encode("cp1252"), "line 2: not UTF-8"),
     "book.xlsx": (b"PK\x03\x04....", "is a workbook"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "empty.csv": ("\n", "is empty"),
     "long.jsonl": (LINES + '{"question": "' + "x" * MAX_ROW_CHARACTERS + '"}', "line 5: longer than the limit"),
     "deep.jsonl": (LINES + '{"a": ' + "[" * MAX_NESTING + "]" * MAX_NESTING + "}", "line 5: nested deeper"),

@@ -55,10 +55,10 @@ class Up:
 
 
 @contextmanager
-def winnow_up(home, project, *arguments):
+def winnow_up(home, project, *arguments, program=WINNOW):
     """On leaving, Ctrl-C must end every process that it started."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_API")} | {"WINNOW_HOME": str(home)}
-    start = [WINNOW, "up", "--prefect-port=0", "--mlflow-port=0", "--json", *arguments]
+    start = [program, "up", "--prefect-port=0", "--mlflow-port=0", "--json", *arguments]
     with subprocess.Popen(start, cwd=project, env=environment, stdout=subprocess.PIPE) as process:
         try:
             yield Up(process, home, project)

@@ -25,8 +25,8 @@ from tests.trainer.gradients import through
 
 pytestmark = pytest.mark.vllm
 
-LARGE_UPDATES = "policy.megatron_cfg.optimizer.lr=0.02"
-LONG = Request(tuple(range(40, 190)), 8, 0.8, seed=1)
+LARGE_UPDATES = "policy={megatron_cfg: {optimizer: {lr: 0.02}}, generation: {stop_token_ids: []}}"
+LONG = Request(tuple(range(40, 190)), 24, 0.8, seed=1)
 
 
 @pytest.fixture(scope="module")

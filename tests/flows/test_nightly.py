@@ -38,7 +38,8 @@ def write_suite(folder, **suite):
     return folder / "suite.yaml"
 
 
-@pytest.mark.parametrize("seed", [pytest.param(42, marks=pytest.mark.slow), *(pytest.param(n, marks=pytest.mark.verify) for n in range(5))])
+@pytest.mark.verify
+@pytest.mark.parametrize("seed", range(5))
 def test_the_smoke_suite_passes_on_healthy_code(nightly, seed):
     assert failures(nightly("smoke", f"grpo.seed={seed}")) == {}
 

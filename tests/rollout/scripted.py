@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing, contextmanager
-from functools import partial
 
 from rl_core.machine import home
 from rl_core.rollout.collector import Collector
@@ -32,7 +31,7 @@ class Scripted(Generator):
         pass
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
@@ -52,7 +51,7 @@ class Stage:
             environments, prompts = self.checked.environments.by_name, self.checked.prompts
             return await Collector(self.recipe, sampler, environments, prompts, step=0, position=0).collect(1)
 
-        return self.loop.run(partial(collect)).samples
+        return self.loop.run(collect).samples
 
     def generated(self, sample):
         return [self.chat.tokenizer.decode(sample.token_ids[turn.start : turn.end]) for turn in sample.turns]

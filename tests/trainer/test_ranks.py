@@ -27,7 +27,7 @@ from tests.trainer.gradients import assert_same, config_for, on_one_rank, publis
 pytestmark = pytest.mark.slow
 
 MEGATRON = "policy.megatron_cfg"
-SMALL_PACKS = "policy.sequence_packing.train_mb_tokens=60"
+SMALL_PACKS = "policy.sequence_packing.train_mb_tokens=40"
 KL = "loss_fn.reference_policy_kl_penalty=0.1"
 LAYOUTS = {
     "DP=2": (f"{MEGATRON}.optimizer.use_distributed_optimizer=true",),

@@ -15,7 +15,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from rl_core.data.messages import Message, Reply, chat_messages, chat_tools
-from rl_core.errors import BadInput, RunFailed
+from rl_core.errors import BadInput
 from rl_core.rollout.conversation import ContextOverflow, Conversation, derive_seed
 
 TICKET = "winnow_rollout"
@@ -28,7 +28,7 @@ class Rollout:
     conversation: Conversation
     ticket: str = field(default_factory=lambda: secrets.token_hex(16))
     failure: str | None = None
-    fatal: RunFailed | None = None
+    fatal: Exception | None = None
     """The generator's own failure, which is the run's and not the sample's."""
     asked: list[Message] = field(default_factory=list)
     answered: dict[str, Any] | None = None
@@ -85,7 +85,7 @@ class Endpoint:
                 )
             except BadInput as error:
                 rollout.failure = rollout.failure or str(error)
-            except RunFailed as error:
+            except Exception as error:  # as a 500, it would pass for the agent's fault
                 rollout.fatal = error
         return _refusal("Winnow has failed this rollout; its ledger has the cause.")
 

@@ -124,12 +124,12 @@ def test_both_flags_go_through_the_gate_and_an_agents_error_spares_its_siblings(
 
 
 def test_every_example_file_of_the_package_loads_whole_or_says_what_is_unsupported(package):
-    files, loaded = sorted(package.parent.glob("*/*/data/example.jsonl")), 0
+    files, loaded = sorted(package.parent.glob("*/*/data/example*.jsonl")), 0
     for file in files:
         try:
             (report,) = prepare_datasets(smoke(GYM[0], f"data={{train: {file}, validation: null}}"), {}, None, 2**30).reports
         except BadInput as error:
-            assert "supported" in str(error)
+            assert ("not valid JSON" if file.read_bytes().startswith(b"<PLACEHOLDER") else "supported") in str(error)
         else:
             assert report.rows == sum(bool(line.strip()) for line in file.read_bytes().splitlines()), file
             loaded += 1

@@ -1,0 +1,75 @@
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from docs.generate import pages
+from rl_core.analysis.suite import load_suite
+from rl_core.model.tiny import tiny_model
+from tests.builders import smoke
+from tests.deployments.stack import winnow_up
+from tests.running import ROOT, command
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+BRIEF = {"WINNOW_GRPO__MAX_NUM_STEPS": "1", "WINNOW_GRPO__NUM_PROMPTS_PER_STEP": "2", "WINNOW_GRPO__MAX_VAL_SAMPLES": "4"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def shell(script, folder, home, **environment):
+    """As in a terminal with the environment activated."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = command("bash", "-ec", script, cwd=folder, timeout=1200, PATH=path, WINNOW_HOME=str(home), **environment)
+    assert done.status == 0, done.out + done.err
+    return done.out
+
+
+@pytest.fixture
+def own_home(tmp_path, prefect_server):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/models").symlink_to(tiny_model().parent)
+    return tmp_path / "home"
+
+
+def test_the_generated_pages_are_up_to_date():
+    assert [page.name for page, text in pages().items() if page.read_text() != text] == [], "Run `make docs`."
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+
+
+def test_the_examples_of_settings_and_code_work(tmp_path):
+    methods = re.findall(r"^\| (?:GRPO|DAPO|GSPO|CISPO|REINFORCE\+\+) \|(.*)", (ROOT / "docs/gates.md").read_text(), re.MULTILINE)
+    assert len({repr(smoke(*re.findall(r"`([\w.]+=[^`]+)`", row))) for row in methods}) == 5
+    exec(blocks("docs/gates.md", "python")[0], {})
+    (tmp_path / "suite.yaml").write_text(blocks("docs/deploying.md", "yaml")[0])
+    assert len(load_suite(str(tmp_path / "suite.yaml"))[0].checks) == 2
+
+
+@pytest.mark.slow
+def test_make_demo(own_home):
+    assert blocks("README.md", "sh")[0].startswith("make demo")
+    assert "Validation accuracy:" in shell("make demo", ROOT, own_home, **BRIEF)
+
+
+@pytest.mark.slow
+def test_the_first_pages_commands(own_home, tmp_path):
+    assert "The weights of step 8" in shell(blocks("docs/training.md", "sh")[0], tmp_path, own_home)
+
+
+@pytest.mark.slow
+def test_the_readmes_commands(own_home, tmp_path):
+    _, own_data, experiments, start, deployment = blocks("README.md", "sh")
+    assert "Trained tokens:" in shell(own_data, tmp_path, own_home) and start == "winnow up\n"
+    assert re.search(r"(?s)Verdict: .*The suite smoke passed all", shell(experiments, tmp_path, own_home))
+    with winnow_up(own_home, tmp_path) as up:
+        assert "Completed" in shell(deployment.replace("http://127.0.0.1:4200/api", up.api), tmp_path, own_home)

@@ -1,0 +1,48 @@
+"""Installs as users make them. The dependencies are this environment's; `make verify` also installs them afresh."""
+
+import json
+import site
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.deployments.stack import winnow_up
+from tests.running import ROOT, command
+
+pytestmark = pytest.mark.verify
+
+UV = Path(sys.executable).with_name("uv")
+
+
+def succeed(*arguments, **options):
+    assert (done := command(*arguments, **options)).status == 0, done.err
+    return done
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("install"), f"git+{ROOT.as_uri()}"
+    if request.param == "wheel":
+        succeed(UV, "build", "--wheel", "--out-dir", folder, ROOT)
+        (source,) = folder.glob("*.whl")
+    succeed(UV, "venv", "--python", sys.executable, folder / "env")
+    succeed(UV, "pip", "install", "--python", folder / "env/bin/python", "--no-deps", source)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
+    where = succeed(folder / "env/bin/python", "-P", "-c", "import flows; print(flows.__file__)").out
+    assert where.startswith(str(packages))
+    return folder / "env/bin/winnow"
+
+
+@pytest.mark.parametrize("own_files", [[], ["flows/__init__.py", "tasks.py"]], ids=["empty", "own modules"])
+def test_training_and_a_deployment_run_from_any_folder(installed, own_files, tmp_path):
+    for name in own_files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("raise RuntimeError('not Winnow')")
+    assert succeed(installed, "--version").out.startswith("winnow 0.")
+    trained = succeed(installed, "train", "smoke", "--json", cwd=tmp_path, WINNOW_HOME="", PREFECT_API_URL="")
+    assert Path(json.loads(trained.out)["run_dir"], "report.html").is_relative_to(tmp_path / ".winnow")
+    assert Path(json.loads(trained.out)["run_dir"], "report.html").exists()
+    with winnow_up(tmp_path / ".winnow", tmp_path, program=installed) as up:
+        assert (state := up.ending(up.start("grpo/cpu", recipe="smoke"))).is_completed(), state.message
