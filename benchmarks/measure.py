@@ -32,7 +32,9 @@ def measure(
 ) -> Measured:
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         began, peak = time.perf_counter(), 0
-        with psutil.Popen(list(map(str, command)), env=os.environ | environment, stdout=output, stderr=errors) as process:
+        with psutil.Popen(
+            list(map(str, command)), env=os.environ | environment, stdout=output, stderr=errors
+        ) as process:
             while process.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))

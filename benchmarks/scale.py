@@ -57,7 +57,9 @@ def long_run(scratch: Path) -> dict[str, Any]:
         resident[len(list(home.glob("runs/*/ledger/step-*")))] = process.memory_info().rss / 2**20
 
     measure([WINNOW, "train", "smoke", _REWARD, "grpo.max_num_steps=300", "--json"], {"WINNOW_HOME": str(home)}, look)
-    return {f"mib_at_step_{end}": median(v for s, v in resident.items() if end - 20 <= s < end) for end in (100, 200, 300)}
+    return {
+        f"mib_at_step_{end}": median(v for s, v in resident.items() if end - 20 <= s < end) for end in (100, 200, 300)
+    }
 
 
 def ledger(scratch: Path) -> dict[int, Any]:
@@ -71,7 +73,9 @@ def ledger(scratch: Path) -> dict[int, Any]:
         for step in range(len(run.ledger.steps()) + 1, size // 4000 + 1):
             first.with_name(f"step-{step:06}.parquet").hardlink_to(first)
         commands = {"explain": [], "replay": _GATES_ON}
-        done = {name: measure([WINNOW, name, run.path, *more, "--json"], environment) for name, more in commands.items()}
+        done = {
+            name: measure([WINNOW, name, run.path, *more, "--json"], environment) for name, more in commands.items()
+        }
         assert done["explain"].result["total"]["generated"] == done["replay"].result["total"]["samples"] == size
         results[size] = {name: {"seconds": d.seconds, "peak_gib": d.peak_gib} for name, d in done.items()}
     shutil.rmtree(run.path)

@@ -54,7 +54,9 @@ def accuracy(model: Any) -> float:
     rows = workloads.read_rows("validation")
     prompts = [chat(row["question"]) for row in rows]
     inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
-    ids = model.generate(**inputs, max_new_tokens=24, do_sample=True, temperature=1.0, top_k=0, top_p=1.0, use_cache=True)
+    ids = model.generate(
+        **inputs, max_new_tokens=24, do_sample=True, temperature=1.0, top_k=0, top_p=1.0, use_cache=True
+    )
     replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return sum(map(workloads.last_integer, replies, rows)) / len(rows)
 

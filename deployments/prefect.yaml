@@ -1,8 +1,9 @@
 # Winnow's deployments. `winnow deploy` and `winnow up` register these and create their pools. Once the pools exist,
 #     WINNOW_HOME=/shared/winnow prefect deploy --all --prefect-file deployments/prefect.yaml
-# does the same. The flows come from the installed package, so nothing is pulled.
+# does the same. The flows come from the installed package.
 name: winnow
-pull: []
+pull:  # a step that does nothing: for an empty list, `prefect deploy` would put in one that needs this folder
+  - prefect.deployments.steps.set_working_directory: {directory: .}
 
 definitions:
   cpu: &cpu

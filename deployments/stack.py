@@ -63,7 +63,7 @@ def start_mlflow(port: int) -> Child:
 
 def start_worker(pool: str, api: str) -> Child:
     command = [*python_module("prefect"), "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
-    environment = {"PREFECT_API_URL": api, "PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
+    environment = {"PREFECT_API_URL": api, "PREFECT_WORKER_QUERY_SECONDS": "5", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
     return Child(f"The worker of {pool}", command, home() / "logs" / f"worker-{pool}.log", environment, cwd=home())
 
 

@@ -46,7 +46,9 @@ def _rows(model: type[BaseModel], prefix: str) -> Iterator[str]:
         key, meaning, inner = f"{prefix}.{name}", info.description or "", section_of(info.annotation)
         shown = f"`{key.partition('.')[2]}`"
         if not inner:
-            default = "required" if info.is_required() else f"`{json.dumps(info.get_default(call_default_factory=True))}`"
+            default = (
+                "required" if info.is_required() else f"`{json.dumps(info.get_default(call_default_factory=True))}`"
+            )
             yield f"| {shown} | {_values(info.annotation)}{_bounds(info)} | {default} | {meaning} |"
         elif key in _LIKE:
             yield f"| {shown} | as `{_LIKE[key].partition('.')[2]}` | | {meaning} |"
@@ -68,7 +70,9 @@ def _values(annotation: Any) -> str:
 
 
 def _bounds(info: FieldInfo) -> str:
-    found = [f" {sign} {getattr(rule, n):g}" for rule in info.metadata for n, sign in _BOUNDS.items() if hasattr(rule, n)]
+    found = [
+        f" {sign} {getattr(rule, n):g}" for rule in info.metadata for n, sign in _BOUNDS.items() if hasattr(rule, n)
+    ]
     return "," * bool(found and get_origin(info.annotation) is UnionType) + ",".join(found)
 
 

@@ -4,6 +4,7 @@ import socket
 from importlib.metadata import distributions
 
 from prefect.runtime import flow_run
+from prefect.utilities.urls import url_for
 
 from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
@@ -61,7 +62,7 @@ def _manifest(run: Run, plan: Plan) -> Manifest:
         parent=start.source.manifest.run_id if start.source else None,
         first_step=run.progress.step + 1,
         prefect_run_id=str(flow_run.id),
-        prefect_url=scrub(flow_run.ui_url) if flow_run.ui_url else None,
+        prefect_url=scrub(url) if (url := url_for("flow-run", obj_id=flow_run.id)) else None,
     )
     if start.is_new:
         return manifest

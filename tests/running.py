@@ -41,7 +41,12 @@ class Done:
 
 def command(*arguments, cwd=None, timeout=600, **environment):
     done = subprocess.run(
-        list(map(str, arguments)), cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
+        list(map(str, arguments)),
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     return Done(done.returncode, done.stdout, done.stderr)
 

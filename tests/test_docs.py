@@ -13,7 +13,11 @@ from tests.deployments.stack import winnow_up
 from tests.running import ROOT, command
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
-BRIEF = {"WINNOW_GRPO__MAX_NUM_STEPS": "1", "WINNOW_GRPO__NUM_PROMPTS_PER_STEP": "2", "WINNOW_GRPO__MAX_VAL_SAMPLES": "4"}
+BRIEF = {
+    "WINNOW_GRPO__MAX_NUM_STEPS": "1",
+    "WINNOW_GRPO__NUM_PROMPTS_PER_STEP": "2",
+    "WINNOW_GRPO__MAX_VAL_SAMPLES": "4",
+}
 
 
 def blocks(page, language):
@@ -48,7 +52,9 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_examples_of_settings_and_code_work(tmp_path):
-    methods = re.findall(r"^\| (?:GRPO|DAPO|GSPO|CISPO|REINFORCE\+\+) \|(.*)", (ROOT / "docs/gates.md").read_text(), re.MULTILINE)
+    methods = re.findall(
+        r"^\| (?:GRPO|DAPO|GSPO|CISPO|REINFORCE\+\+) \|(.*)", (ROOT / "docs/gates.md").read_text(), re.MULTILINE
+    )
     assert len({repr(smoke(*re.findall(r"`([\w.]+=[^`]+)`", row))) for row in methods}) == 5
     exec(blocks("docs/gates.md", "python")[0], {})
     (tmp_path / "suite.yaml").write_text(blocks("docs/deploying.md", "yaml")[0])

@@ -1,16 +1,24 @@
-"""Starts `vllm serve` where the layout says."""
+"""Starts `vllm serve` where the layout says, and watches its health."""
 
 import json
+import time
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
+import httpx
 import torch
 
-from rl_core.cluster.children import answers
+from rl_core.cluster.children import answers, last_error
 from rl_core.cluster.jobs import Job, Jobs
 from rl_core.cluster.layout import Layout
 from rl_core.config.policy import Generation
+from rl_core.config.secrets import scrub
+from rl_core.errors import RunFailed
 from rl_core.model.source import Model
+
+_HEALTH_SECONDS, _REFUSALS = 5, 4
 
 
 def start_servers(generation: Generation, model: Model, layout: Layout, jobs: Jobs) -> list[str]:
@@ -24,10 +32,37 @@ def start_servers(generation: Generation, model: Model, layout: Layout, jobs: Jo
 
 
 def await_servers(urls: list[str], generation: Generation, jobs: Jobs) -> None:
-    timeout = 10 if generation.vllm_cfg.urls else generation.vllm_cfg.startup_timeout_s
-    for url in urls:
-        health = f"{url.rstrip('/').removesuffix('/v1')}/health"
-        jobs.watch.wait_for(partial(answers, health), timeout, f"vLLM at {url} to answer")
+    """From then on, the run watches their health too."""
+    attached = bool(generation.vllm_cfg.urls)
+    for number, url in enumerate(urls):
+        health = Health(url, None if attached else jobs.logs / f"vllm-{number}.log")
+        timeout = 10 if attached else generation.vllm_cfg.startup_timeout_s
+        jobs.watch.wait_for(partial(answers, health.url), timeout, f"vLLM at {scrub(url)} to answer")
+        jobs.watch.add(health)
+
+
+class Health:
+    """A server whose engine has died stays up for as long as a request waits on it, and that request never ends."""
+
+    def __init__(self, url: str, log: Path | None) -> None:
+        self.url, self.log = f"{url.rstrip('/').removesuffix('/v1')}/health", log
+        self._asked, self._refusals = time.monotonic(), 0
+
+    def check(self) -> None:
+        if time.monotonic() - self._asked < _HEALTH_SECONDS:
+            return
+        self._asked = time.monotonic()
+        with suppress(httpx.TimeoutException):  # a busy server is slow, and not dead
+            try:
+                healthy = httpx.get(self.url, timeout=2, verify=self.url.startswith("https")).is_success
+            except (httpx.NetworkError, httpx.ProtocolError):
+                healthy = False
+            self._refusals = 0 if healthy else self._refusals + 1
+        if self._refusals >= _REFUSALS:
+            raise RunFailed(scrub(f"vLLM no longer answers {self.url}. {last_error(self.log) if self.log else ''}"))
+
+    def stop(self) -> None:
+        pass
 
 
 def serve_command(generation: Generation, model: Model, *, sleeps: bool) -> list[str]:

@@ -174,8 +174,14 @@ def test_dynamic_sampling_keeps_whole_groups_and_accounts_for_the_rest():
 
 
 def test_a_malformed_turn_alone_gets_the_penalty_and_then_the_clip():
-    turns = (Turn(3, 4, invalid_tool_call=True, malformed_thinking=True), Turn(4, 5, malformed_thinking=True), Turn(5, 6))
-    config = recipe("grpo={invalid_tool_call_advantage: -5.0, malformed_thinking_advantage: -2.0, advantage_clip_low: -3.0}")
+    turns = (
+        Turn(3, 4, invalid_tool_call=True, malformed_thinking=True),
+        Turn(4, 5, malformed_thinking=True),
+        Turn(5, 6),
+    )
+    config = recipe(
+        "grpo={invalid_tool_call_advantage: -5.0, malformed_thinking_advantage: -2.0, advantage_clip_low: -3.0}"
+    )
     batch = mask_batch([sample(1.0, reply=(1, 2, 3), turns=turns), sample(0.0)], config)
     assert batch.advantages.per_token(0).tolist() == [-3, -2, 1]
     assert batch_metrics(batch, config)["invalid_tool_call_rate"] == 1 / 4

@@ -49,7 +49,9 @@ def test_bias_is_named_only_where_there_is_some(tmp_path):
         for length in random.integers(1, 20, 400).tolist()
     ]
     ledger.write(1, mask_batch(samples, recipe()))
-    assert list(bias_notes(explain(ledger, [1]))) == ["Bias: overlong would mask samples that are longer than the rest."]
+    assert list(bias_notes(explain(ledger, [1]))) == [
+        "Bias: overlong would mask samples that are longer than the rest."
+    ]
 
 
 def test_model_output_stays_text_in_the_terminal(cli, gated_run, tmp_path):

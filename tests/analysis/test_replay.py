@@ -83,7 +83,11 @@ def test_thresholds_on_a_nemo_rl_dump(cli, threshold, expected):
 
 def test_a_sweep_tabulates_a_threshold(cli):
     arguments = "replay", DUMP, "--sweep", "grpo.seq_logprob_error_threshold=1.2,2,null"
-    assert [(row["value"], row["masked"]) for row in cli(*arguments, "--json").json["sweep"]] == [(1.2, 2), (2, 1), (None, 0)]
+    assert [(row["value"], row["masked"]) for row in cli(*arguments, "--json").json["sweep"]] == [
+        (1.2, 2),
+        (2, 1),
+        (None, 0),
+    ]
     assert "16.7%" in (done := cli(*arguments)).out and "do not divide into groups of 16" in done.err
 
 

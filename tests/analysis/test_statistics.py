@@ -20,7 +20,10 @@ def test_with_no_true_effect_about_5_percent_of_experiments_name_a_winner(accura
     random, winners = np.random.default_rng(0), 0
     for number in range(10_000):  # a single thousand lands anywhere from 3.5% to 7%
         level = random.uniform(0.3, 0.7, 3 + number % 3)  # what the two arms of a seed share
-        a, b = (random.binomial(accuracy_of, level) / accuracy_of if accuracy_of else random.normal(level, 0.05) for _ in "ab")
+        a, b = (
+            random.binomial(accuracy_of, level) / accuracy_of if accuracy_of else random.normal(level, 0.05)
+            for _ in "ab"
+        )
         winners += paired_difference((b - a).tolist()).sign != 0
     assert 400 < winners < 550
 
@@ -69,7 +72,8 @@ def test_a_nan_or_something_missing_fails(check, why):
 
 
 @pytest.mark.parametrize(
-    "check", ['__import__("os") == data', 'data.keys() == 1', '[x for x in data] == 1', "1 < 2", 'max(data["x"])', "1 <"]
+    "check",
+    ['__import__("os") == data', "data.keys() == 1", "[x for x in data] == 1", "1 < 2", 'max(data["x"])', "1 <"],
 )
 def test_anything_else_is_refused_and_never_executed(check):
     with pytest.raises(BadInput):

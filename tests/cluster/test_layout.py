@@ -10,7 +10,9 @@ from rl_core.cluster.layout import Slot, plan_layout
 from tests.builders import recipe
 from tests.running import ASYNC
 
-SHAPE = SimpleNamespace(num_key_value_heads=8, num_attention_heads=32, intermediate_size=64, vocab_size=64, num_hidden_layers=4)
+SHAPE = SimpleNamespace(
+    num_key_value_heads=8, num_attention_heads=32, intermediate_size=64, vocab_size=64, num_hidden_layers=4
+)
 VLLM = "policy.generation.backend=vllm"
 
 

@@ -123,4 +123,9 @@ def test_values_split_at_top_level_commas_only():
 def test_credentials_are_hidden_by_name_by_value_and_in_addresses(monkeypatch):
     monkeypatch.setenv("GRADER_API_KEY", "sk-123456789")
     settings = {"api_key": "k", "note": "use sk-123456789", "uri": "postgresql://me:pw@db/x", "eos_token": "</s>"}
-    assert redact(settings) == {"api_key": "***", "note": "use ***", "uri": "postgresql://***@db/x", "eos_token": "</s>"}
+    assert redact(settings) == {
+        "api_key": "***",
+        "note": "use ***",
+        "uri": "postgresql://***@db/x",
+        "eos_token": "</s>",
+    }

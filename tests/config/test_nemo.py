@@ -47,7 +47,9 @@ def convert(cli, tmp_path):
 
 
 def test_gates_loss_and_optimizer_carry_over_into_a_recipe_that_loads(convert, tmp_path):
-    done = convert("grpo: {overlong_filtering: true, seq_logprob_error_threshold: 1.5}\nenv: {should_mask_flagged_samples: false}")
+    done = convert(
+        "grpo: {overlong_filtering: true, seq_logprob_error_threshold: 1.5}\nenv: {should_mask_flagged_samples: false}"
+    )
     (tmp_path / "out.yaml").write_text(done.out)
     config = load_recipe(str(tmp_path / "out.yaml"))
     grpo, megatron = config.grpo, config.policy.megatron_cfg

@@ -36,7 +36,9 @@ def test_the_split_comes_before_the_repeat(tmp_path):
 
 
 def test_every_row_is_accounted_for(tmp_path):
-    rows = [{"question": q, "answer": a} for q, a in [("Say 1", 1), ("x" * 99, 1), (" ", 1), ("Say 2", None), ("Hi", 3)]]
+    rows = [
+        {"question": q, "answer": a} for q, a in [("Say 1", 1), ("x" * 99, 1), (" ", 1), ("Say 2", None), ("Hi", 3)]
+    ]
     train, validation = write_rows(tmp_path / "train.jsonl", rows), numbered(tmp_path / "validation.jsonl", 2)
     _, data = prepare(f"data={{train: {train}, validation: {validation}, max_input_seq_length: 50}}", tokenise=True)
     first, second = data.reports
@@ -48,7 +50,12 @@ def test_every_row_is_accounted_for(tmp_path):
 def test_preparation_is_cached_by_content_and_settings(tmp_path, monkeypatch):
     writes, write = [], cache.Preparation._write
     monkeypatch.setattr(cache.Preparation, "_write", lambda *arguments: writes.append(write(*arguments)))
-    for name, count, setting in [("a", 3, "seed=1"), ("b", 3, "seed=2"), ("b", 4, "seed=2"), ("b", 4, "input_key=answer")]:
+    for name, count, setting in [
+        ("a", 3, "seed=1"),
+        ("b", 3, "seed=2"),
+        ("b", 4, "seed=2"),
+        ("b", 4, "input_key=answer"),
+    ]:
         rows = numbered(tmp_path / f"{name}.jsonl", count, start=7000)
         assert len(prepare(f"data.train.data_path={rows}", f"data.train.{setting}")[1].train[0]) == count
     assert len(writes) == 3
@@ -63,8 +70,12 @@ def test_files_of_the_same_name_get_distinct_tasks(tmp_path):
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 50))
 def test_weights_set_each_datasets_share_of_every_step(tmp_path_factory, first, second, step):
     folder, size = tmp_path_factory.getbasetemp(), first + second
-    sets = [f"{{data_path: {numbered(folder / f'{n}.jsonl', 5)}, weight: {w}}}" for n, w in (("a", first), ("b", second))]
-    config, data = prepare(f"data.train=[{', '.join(sets)}]", f"grpo={{num_prompts_per_step: {size}, max_num_steps: 99}}")
+    sets = [
+        f"{{data_path: {numbered(folder / f'{n}.jsonl', 5)}, weight: {w}}}" for n, w in (("a", first), ("b", second))
+    ]
+    config, data = prepare(
+        f"data.train=[{', '.join(sets)}]", f"grpo={{num_prompts_per_step: {size}, max_num_steps: 99}}"
+    )
     drawn = PromptSampler(data.train, config).draw(step * size)
     assert Counter(prompt.task for prompt in drawn) == {"a": first, "b": second}
 

@@ -23,7 +23,11 @@ class Up:
         ready = json.loads(process.stdout.readline())
         self.api, self.mlflow_url = ready["prefect_api_url"], ready["mlflow_url"]
         self.client = SyncPrefectClient(self.api)
-        self.environment = {"PREFECT_API_URL": self.api, "WINNOW_HOME": str(home), "MLFLOW_TRACKING_URI": self.mlflow_url}
+        self.environment = {
+            "PREFECT_API_URL": self.api,
+            "WINNOW_HOME": str(home),
+            "MLFLOW_TRACKING_URI": self.mlflow_url,
+        }
 
     def prefect(self, *arguments):
         return command(PREFECT, "--no-prompt", *arguments, **self.environment)
@@ -33,7 +37,9 @@ class Up:
 
     def start(self, name, job_variables=None, **parameters):
         deployment = self.client.read_deployment_by_name(name)
-        return self.client.create_flow_run_from_deployment(deployment.id, parameters=parameters, job_variables=job_variables).id
+        return self.client.create_flow_run_from_deployment(
+            deployment.id, parameters=parameters, job_variables=job_variables
+        ).id
 
     def ending(self, flow_run, timeout=400):
         return until(lambda: (state := self.client.read_flow_run(flow_run).state).is_final() and state, timeout, 1)

@@ -31,7 +31,9 @@ def test_help_and_the_library_load_nothing_heavy():
     ],
 )
 @pytest.mark.parametrize("name", ["train", "check"])
-def test_bad_input_is_status_2_and_one_line_before_any_weights_load(prefect_server, cli, monkeypatch, tmp_path, name, override, message):
+def test_bad_input_is_status_2_and_one_line_before_any_weights_load(
+    prefect_server, cli, monkeypatch, tmp_path, name, override, message
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLIBC_TUNABLES", "")
     monkeypatch.setattr("rl_core.model.source.Model.weights_folder", None)
@@ -44,7 +46,9 @@ def test_check_reports_the_data_the_gates_and_a_reward_that_rejects_its_own_answ
     rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Say 1", "answer": "1", "bonus": 0}] * 9)
     result = cli("check", "smoke", f"data.train={rows}", "data.validation=null", reward("as_told"), "--json").json
     assert [(d["name"], d["split"], d["rows"]) for d in result["datasets"]] == [("rows", "train", 9)]
-    assert {gate["name"]: gate["catches"] for gate in result["gates"]} == dict(zip(GATE_NAMES, [True, True, False, True, False], strict=True))
+    assert {gate["name"]: gate["catches"] for gate in result["gates"]} == dict(
+        zip(GATE_NAMES, [True, True, False, True, False], strict=True)
+    )
     assert result["examples"][0]["prompt"] == "<|user|>Say 1<|end|><|assistant|>"
     assert result["warnings"] == ["In rows (train), env.own gives the reference answer of rows:1 a reward of 0."]
     assert result["estimate"]["parameters"] == pytest.approx(115_000, rel=0.02)
@@ -59,10 +63,15 @@ def test_two_runs_at_once_on_an_empty_home_share_no_folder(tmp_path, monkeypatch
     monkeypatch.delenv("PREFECT_API_URL", raising=False)
     monkeypatch.setenv("WINNOW_HOME", str(tmp_path))
     start = [WINNOW, "train", "smoke", *SHORT, "--json"]
-    with subprocess.Popen(start, stdout=subprocess.PIPE) as first, subprocess.Popen(start, stdout=subprocess.PIPE) as second:
+    with (
+        subprocess.Popen(start, stdout=subprocess.PIPE) as first,
+        subprocess.Popen(start, stdout=subprocess.PIPE) as second,
+    ):
         results = [json.load(process.stdout) for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0)
-    assert len({result["run_dir"] for result in results}) == len({result["mlflow"]["run_id"] for result in results}) == 2
+    assert (
+        len({result["run_dir"] for result in results}) == len({result["mlflow"]["run_id"] for result in results}) == 2
+    )
     assert [[step["step"] for step in result["history"]] for result in results] == [[1, 2], [1, 2]]
 
 

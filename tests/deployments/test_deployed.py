@@ -42,7 +42,11 @@ def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up
     overrides = 'overrides=["grpo.overlong_filtering=true"]'
     done = up.prefect("deployment", "run", "grpo/cpu", "-p", "recipe=smoke", "-p", overrides, "--watch")
     assert done.status == 0, done.out
-    (flow_run,) = [run.id for run in runs_of(up, "grpo/cpu") if "checkpointing" not in str(run.parameters) and "overlong_filtering" in str(run.parameters)]
+    (flow_run,) = [
+        run.id
+        for run in runs_of(up, "grpo/cpu")
+        if "checkpointing" not in str(run.parameters) and "overlong_filtering" in str(run.parameters)
+    ]
     run = up.folder_of(flow_run)
     record = mlflow_of(run)[1]
     assert run.mlflow.tracking_uri == up.mlflow_url and record.info.status == "FINISHED"
@@ -50,7 +54,10 @@ def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up
     assert sum(count for _, count in logged(run, "train/gates/overlong/masked")) > 0
     assert record.data.tags["prefect.url"] == f"{up.api.removesuffix('/api')}/runs/flow-run/{flow_run}"
     links = [artifact.data for artifact in up.client.read_artifacts() if artifact.flow_run_id == flow_run]
-    assert any(f"{up.mlflow_url}/#/experiments/{run.mlflow.experiment_id}/runs/{run.mlflow.run_id}" in str(link) for link in links)
+    assert any(
+        f"{up.mlflow_url}/#/experiments/{run.mlflow.experiment_id}/runs/{run.mlflow.run_id}" in str(link)
+        for link in links
+    )
 
 
 def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path):
@@ -96,7 +103,10 @@ def test_cancelling_leaves_no_process_and_closes_the_mlflow_run(up):
 
 def children_of(up, flow_run):
     runs = {pool: runs_of(up, f"engine/{pool}") for pool in ("trainers", "generators")}
-    return {pool: next(r.id for r in found if r.name.endswith(up.folder_of(flow_run).path.name)) for pool, found in runs.items()}
+    return {
+        pool: next(r.id for r in found if r.name.endswith(up.folder_of(flow_run).path.name))
+        for pool, found in runs.items()
+    }
 
 
 @pytest.mark.vllm
@@ -115,7 +125,9 @@ def test_a_dead_child_run_fails_its_parent(up):
     (child,) = [run.id for run in runs_of(up, "engine/trainers") if run.name.endswith(name)]
     processes = up.processes_of(child)
     min(processes, key=psutil.Process.create_time).kill()
-    assert (state := up.ending(flow_run, 90)).is_failed() and "trainer-0 on the pool trainers is Crashed" in state.message
+    assert (
+        state := up.ending(flow_run, 90)
+    ).is_failed() and "trainer-0 on the pool trainers is Crashed" in state.message
     until(lambda: not alive(processes), 40)
 
 
@@ -139,7 +151,9 @@ def test_a_schedule_starts_a_nightly_and_a_failed_or_late_one_notifies(up, monke
 
         monkeypatch.setattr(automations, "LATENESS", timedelta(seconds=10))
         deployment = up.client.read_deployment_by_name("nightly/cpu").id
-        automations.notify_of_bad_nights(up.client, deployment, automations.find_block(up.client, "custom-webhook/team"))
+        automations.notify_of_bad_nights(
+            up.client, deployment, automations.find_block(up.client, "custom-webhook/team")
+        )
         up.prefect("work-pool", "pause", "winnow-cpu")
         late = up.start("nightly/cpu")
         try:
@@ -180,15 +194,20 @@ def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(
     def registered(up):
         fields = {"entrypoint", "work_pool_name", "tags", "parameters", "parameter_openapi_schema"}
         found = up.client.read_deployments()
-        return {d.id: (d.model_dump(include=fields), d.job_variables["env"]["WINNOW_HOME"], len(d.schedules), d.pull_steps or []) for d in found}
+        return {
+            d.id: (d.model_dump(include=fields), d.job_variables["env"]["WINNOW_HOME"], len(d.schedules)) for d in found
+        }
 
     with winnow_up(tmp_path / "home", tmp_path) as up:
         ours = registered(up)
         assert up.winnow("up").status == 2
         assert (done := up.prefect("deploy", "--all", "--prefect-file", DEFINITION)).status == 0, done.out + done.err
         assert registered(up) == ours and len(ours) == 6
+        assert (
+            state := up.ending(up.start("grpo/cpu", recipe="absent"))
+        ).is_failed() and "absent is not a file" in state.message
     with winnow_up(tmp_path / "home", tmp_path) as up:
-        assert registered(up) == ours
+        assert registered(up) == ours and len(runs_of(up, "grpo/cpu")) > 0
 
 
 @pytest.mark.verify

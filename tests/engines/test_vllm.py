@@ -139,7 +139,9 @@ def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, 
     with proxy(url) as (address, calls), engines_on(address, tmp_path, LARGE_UPDATES, takes_turns=True) as engines:
         trainer = engines.for_training()
         for name in ("offload", "restore", "step"):
-            monkeypatch.setattr(trainer, name, lambda n=name, real=getattr(trainer, name): calls.append((n, None)) or real())
+            monkeypatch.setattr(
+                trainer, name, lambda n=name, real=getattr(trainer, name): calls.append((n, None)) or real()
+            )
         engines.for_generation(0)
         calls.clear()
         update(engines)
@@ -155,7 +157,9 @@ def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, 
 
 
 def test_a_sync_fails_none_of_the_requests_in_flight(url, tmp_path):
-    with engines_on(url, tmp_path, *ASYNC, "grpo.async_grpo.in_flight_weight_updates=true", "policy.generation.stop_token_ids=[]") as engines:
+    with engines_on(
+        url, tmp_path, *ASYNC, "grpo.async_grpo.in_flight_weight_updates=true", "policy.generation.stop_token_ids=[]"
+    ) as engines:
         update(engines)
 
         async def generate():
@@ -198,7 +202,10 @@ def test_retries_are_bounded(url, tmp_path):
     def flaky(path, body, forward):
         return (failures.pop(), {"error": "busy"}) if failures else forward()
 
-    with proxy(url, flaky) as (address, _), engines_on(address, tmp_path, "policy.generation.vllm_cfg.max_retries=1") as engines:
+    with (
+        proxy(url, flaky) as (address, _),
+        engines_on(address, tmp_path, "policy.generation.vllm_cfg.max_retries=1") as engines,
+    ):
         failures += [503]
         assert error_on(engines, replace(LONG, temperature=1.0), 0) < 1.001
         failures += [503, 500]
@@ -208,7 +215,11 @@ def test_retries_are_bounded(url, tmp_path):
 
 def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
     """On a Qwen3, whose norms and fused projections the checksums must get right too."""
-    settings = f"policy.model_name={random_model('qwen3')}", "policy.precision=bfloat16", "policy.megatron_cfg.optimizer.lr=1e-6"
+    settings = (
+        f"policy.model_name={random_model('qwen3')}",
+        "policy.precision=bfloat16",
+        "policy.megatron_cfg.optimizer.lr=1e-6",
+    )
     skipping = []
 
     def skip(path, body, forward):
@@ -237,6 +248,6 @@ def test_a_dead_server_fails_the_run_within_a_minute_with_its_last_error(train, 
         return real(*arguments)
 
     monkeypatch.setattr(training, "train_batch", kill_the_engine)
-    with pytest.raises(RunFailed, match=r"(?s)vllm-0 ended.*(EngineDeadError|died unexpectedly)"):
+    with pytest.raises(RunFailed, match=r"(?s)vllm-0.log.*(EngineDeadError|died unexpectedly)"):
         train(*ON_CPU)
     assert time.monotonic() - seen["time"] < 60 and not alive(seen["children"])

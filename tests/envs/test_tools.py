@@ -15,7 +15,9 @@ FORGETFUL = "<|pad|>" + TEMPLATE.replace("message.content", "message.content.spl
 def scene(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
     (folder / "chat.jinja").write_text(FORGETFUL)
-    chat = [{"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Hello"), ("user", "Make 5")]]
+    chat = [
+        {"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Hello"), ("user", "Make 5")]
+    ]
     config = recipe(
         f"data.train={write_rows(folder / 'rows.jsonl', [{'messages': chat, 'answer': 5}])}",
         f"env.own={{tools: '{USER_CODE}:Counter', timeout_s: 3}}",
@@ -46,7 +48,10 @@ def test_each_rollout_has_its_own_tools_and_trains_on_the_sampled_tokens_alone(s
 
 def test_tools_are_described_by_their_hints_and_docstrings(scene):
     add = scene.checked.environments.tools["own"][0]["function"]
-    assert (add["description"], add["parameters"]["properties"]) == ("Adds to the total.", {"amount": {"type": "integer"}})
+    assert (add["description"], add["parameters"]["properties"]) == (
+        "Adds to the total.",
+        {"amount": {"type": "integer"}},
+    )
     assert json.dumps(add["description"]) in scene.checked.rehearsals[0].prompt
 
 

@@ -94,7 +94,12 @@ def test_two_environments_mix_in_their_shares_and_any_task_name_reaches_mlflow(t
 
 def test_a_tool_environment_trains_with_a_reference_and_several_updates_a_step(train):
     tools = f"env.own={{function: null, tools: '{USER_CODE}:Counter'}}"
-    run = train(tools, "grpo.num_prompts_per_step=2", "policy.train_global_batch_size=8", "loss_fn.reference_policy_kl_penalty=0.1")
+    run = train(
+        tools,
+        "grpo.num_prompts_per_step=2",
+        "policy.train_global_batch_size=8",
+        "loss_fn.reference_policy_kl_penalty=0.1",
+    )
     assert all(row["reference_logprobs"] and not row["failure"] for row in rows(run))
     assert [value for _, value in logged(run, "train/num_valid_samples")] == [8, 8]
 
@@ -125,7 +130,9 @@ def test_a_run_that_masks_everything_stops_with_the_cause_and_a_checkpoint(train
     run = named_run("masked")
     assert (run.status, mlflow_of(run)[1].info.status) == ("failed", "FAILED")
     assert [checkpoint.progress.step for checkpoint in run.checkpoints.all()] == [2]
-    assert logged(run, "train/skipped_empty_updates") == [(1, 1), (2, 1)] and not logged(run, "train/token_mult_prob_error")
+    assert logged(run, "train/skipped_empty_updates") == [(1, 1), (2, 1)] and not logged(
+        run, "train/token_mult_prob_error"
+    )
     assert set(alive(psutil.Process().children(recursive=True))) <= set(before)
 
 
@@ -161,7 +168,9 @@ def test_another_architecture_is_refused_by_name_and_leaves_no_run(train, tmp_pa
 
 def test_secrets_reach_neither_the_folder_nor_mlflow(train, monkeypatch, tmp_path):
     monkeypatch.setenv("GRADER_TOKEN", secret := "hunter2-hunter2")
-    code = "import os\ndef f(completion, row):\n    assert row['answer'] > '4', os.environ['GRADER_TOKEN']\n    return 1"
+    code = (
+        "import os\ndef f(completion, row):\n    assert row['answer'] > '4', os.environ['GRADER_TOKEN']\n    return 1"
+    )
     (tmp_path / "leaky.py").write_text(code)
     run = train(f"env.own.function={tmp_path}/leaky.py:f", "logger.mlflow.tags={note: '${oc.env:GRADER_TOKEN}'}")
     assert {row["failure"] for row in rows(run)} == {None, "AssertionError: ***"}

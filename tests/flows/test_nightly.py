@@ -111,7 +111,9 @@ def test_a_crash_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_stil
 def test_only_passing_nights_make_a_baseline_and_a_run_can_be_pinned(nightly, monkeypatch, tmp_path):
     def night(**watched):
         entry = {"recipe": "smoke", "compare": [{"metric": "train/grad_norm", **watched}]}
-        return nightly(write_suite(tmp_path, recipes=[entry]), *SHORT, "grpo={max_num_steps: 1, num_prompts_per_step: 3}")
+        return nightly(
+            write_suite(tmp_path, recipes=[entry]), *SHORT, "grpo={max_num_steps: 1, num_prompts_per_step: 3}"
+        )
 
     healthy = [night() for _ in range(5)]
     assert all("no baseline" in earlier.checks[-1].detail for earlier in healthy)

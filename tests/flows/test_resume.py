@@ -32,7 +32,9 @@ grpo("smoke", sys.argv[2:])
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_rows(tmp_path_factory.mktemp("resume") / "four.jsonl", [{"question": f"Say {n}", "answer": str(n)} for n in range(4)])
+    return write_rows(
+        tmp_path_factory.mktemp("resume") / "four.jsonl", [{"question": f"Say {n}", "answer": str(n)} for n in range(4)]
+    )
 
 
 @pytest.fixture(scope="module")

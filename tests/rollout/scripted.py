@@ -45,7 +45,9 @@ class Stage:
         """The first step's samples."""
         generation, context = self.recipe.policy.generation, context or self.checked.plan.model.context
         self.generator = Scripted(self.chat, script)
-        sampler = Sampler(self.generator, self.chat, context, generation.max_new_tokens or context, generation.temperature)
+        sampler = Sampler(
+            self.generator, self.chat, context, generation.max_new_tokens or context, generation.temperature
+        )
 
         async def collect():
             environments, prompts = self.checked.environments.by_name, self.checked.prompts

@@ -19,7 +19,9 @@ PROMPTS = [(5, 6, 7), (9,) * 20, (5, 6, 7), (1, 2)]
 def generate(requests, architecture="llama", stops=(), strings=(), weights=None):
     async def work():
         model = describe_model(recipe(model=random_model(architecture)).policy)
-        generator = EmbeddedGenerator(model, Stops(frozenset(stops), strings), lambda ids: "".join(f"<{n}>" for n in ids))
+        generator = EmbeddedGenerator(
+            model, Stops(frozenset(stops), strings), lambda ids: "".join(f"<{n}>" for n in ids)
+        )
         if weights:
             await generator.load_weights(weights)
         completions = await asyncio.gather(*map(generator.generate, requests))

@@ -35,7 +35,9 @@ def test_it_is_explained_replayed_and_reported(cli, stored):
 
 def test_its_checkpoint_holds_its_final_weights(cli, stored, tmp_path):
     assert cli("export", stored.path, tmp_path / "model", "--step", 2).status == 0
-    exported, final = (AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (tmp_path / "model", stored.final))
+    exported, final = (
+        AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (tmp_path / "model", stored.final)
+    )
     assert all(exported[name].equal(tensor) for name, tensor in final.items())
 
 

@@ -29,7 +29,10 @@ def test_gradients_equal_transformers(architecture):
 def test_the_fused_kernel_is_causal_from_the_bottom_right():
     segments = [Segment(range(9)), Segment(range(9, 14), range(9)), Segment(range(14, 16), range(9))]
     cos = torch.ones(16, 64, device="cuda")
-    layout, heads = attention.PackLayout(segments, cos, 0 * cos), [torch.randn(16, n, 64, device="cuda") for n in (4, 2, 2)]
+    layout, heads = (
+        attention.PackLayout(segments, cos, 0 * cos),
+        [torch.randn(16, n, 64, device="cuda") for n in (4, 2, 2)],
+    )
     expected = attention.PackedAttention()(*heads, packed_seq_params=layout)
     fused = attention.attend_fused(*(tensor.bfloat16() for tensor in heads), layout)
     torch.testing.assert_close(fused.float(), expected, rtol=0, atol=0.05)

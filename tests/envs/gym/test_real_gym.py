@@ -32,7 +32,10 @@ def package():
 @pytest.fixture(scope="module")
 def agents(package, tmp_path_factory):
     """Running agents, and the override that attaches to them. Gym's reasoning parser is on."""
-    files = [str(Path(__file__).with_name("flagging.yaml")), "resources_servers/workplace_assistant/configs/workplace_assistant.yaml"]
+    files = [
+        str(Path(__file__).with_name("flagging.yaml")),
+        "resources_servers/workplace_assistant/configs/workplace_assistant.yaml",
+    ]
     settings, port = NemoGym(config_paths=files, python=str(PYTHON)), free_port()
     with closing(Watch()) as watch:
         urls = start_servers(settings, f"http://127.0.0.1:{port}/v1", tmp_path_factory.mktemp("gym"), watch)
@@ -67,7 +70,12 @@ def solver(scene):
 
 def test_a_training_step_on_multiple_choice_with_servers_that_winnow_starts(train, package):
     servers = f"env.nemo_gym={{python: {PYTHON}, config_paths: [resources_servers/mcqa/configs/mcqa.yaml]}}"
-    run = train(*GYM, servers, f"data.train={package}/mcqa/data/example.jsonl", "grpo={num_prompts_per_step: 2, max_num_steps: 1}")
+    run = train(
+        *GYM,
+        servers,
+        f"data.train={package}/mcqa/data/example.jsonl",
+        "grpo={num_prompts_per_step: 2, max_num_steps: 1}",
+    )
     assert [(row["fate"], row["failure"], row["reward"]) for row in rows(run)] == [("trained", None, 0)] * 16
     assert logged(run, "train/token_mult_prob_error")[0][1] < 1.001 and logged(run, "train/lr")
 
@@ -127,7 +135,9 @@ def test_every_example_file_of_the_package_loads_whole_or_says_what_is_unsupport
     files, loaded = sorted(package.parent.glob("*/*/data/example*.jsonl")), 0
     for file in files:
         try:
-            (report,) = prepare_datasets(smoke(GYM[0], f"data={{train: {file}, validation: null}}"), {}, None, 2**30).reports
+            (report,) = prepare_datasets(
+                smoke(GYM[0], f"data={{train: {file}, validation: null}}"), {}, None, 2**30
+            ).reports
         except BadInput as error:
             assert ("not valid JSON" if file.read_bytes().startswith(b"<PLACEHOLDER") else "supported") in str(error)
         else:
