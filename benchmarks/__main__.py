@@ -45,10 +45,8 @@ def main(scratch: Path) -> None:
         print(name, json.dumps(details[name], indent=1), flush=True)
         RESULTS.write_text(json.dumps(headline(details) | {"details": details}, indent=1))
     for name, ratio in headline(details).items():
-        met = ratio <= TARGETS[name] if name in AT_MOST else ratio >= TARGETS[name]
-        print(
-            f"{name:12} {ratio:7.3f}  target {'≤' if name in AT_MOST else '≥'} {TARGETS[name]:g}: {'met' if met else 'MISSED'}"
-        )
+        sign, met = ("≤", ratio <= TARGETS[name]) if name in AT_MOST else ("≥", ratio >= TARGETS[name])
+        print(f"{name:12} {ratio:7.3f}  target {sign} {TARGETS[name]:g}: {'met' if met else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ UV = Path(sys.executable).with_name("uv")
 
 
 def succeed(*arguments, **options):
-    assert (done := command(*arguments, **options)).status == 0, done.err
+    done = command(*arguments, **options)
+    assert done.status == 0, done.err
     return done
 
 

@@ -29,7 +29,7 @@ def plan_run(recipe: Recipe) -> Plan:
     model, gpus = describe_model(recipe.policy), torch.cuda.device_count()
     layout = plan_layout(recipe, model.config, gpus)
     device = torch.cuda.get_device_properties(0) if gpus else None
-    hardware = f"{gpus} × {device.name}" if device else f"{os.cpu_count()} × {cpu_name()}"
+    hardware = f"{gpus} × {device.name}" if device else f"{os.cpu_count()} cores of {cpu_name()}"
     estimate = estimate_needs(recipe, model, layout)
     return Plan(
         model, Chat(recipe.policy, model), layout, estimate, hardware, device.total_memory / 2**30 if device else None

@@ -77,7 +77,8 @@ def test_what_the_run_does_not_have_is_bad_input(cli, gated_run, arguments):
 
 @pytest.mark.parametrize("name", ["explain", "replay"])
 def test_reading_a_run_loads_no_engine_and_no_prefect(gated_run, name):
-    program = "import atexit, json, sys; from deployments.cli import main; atexit.register(lambda: print(json.dumps(list(sys.modules)))); main()"
+    program = "import atexit, json, sys; atexit.register(lambda: print(json.dumps(list(sys.modules))))"
+    program += "; import deployments.cli.__main__"
     done = command(sys.executable, "-c", program, name, gated_run.path, "--step", 1)
     assert done.status == 0
     assert not {"prefect", "megatron", "torch", "transformers", "mlflow"} & set(json.loads(done.out.splitlines()[-1]))

@@ -63,7 +63,7 @@ def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up
 def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path):
     (tmp_path / "mine.csv").write_text("Question;Answer\n" + "".join(f"Say {n};{n}\n" for n in range(10)))
     (tmp_path / "score.py").write_text(
-        f"import os\ndef score(completion, row):\n    assert os.path.exists('{tmp_path}/up')\n    return len(completion)\n"
+        f"def score(completion, row):\n    open('{tmp_path}/up').close()\n    return len(completion)\n"
     )
     (tmp_path / "mine.yaml").write_text(
         "defaults: smoke\ndata: {train: mine.csv, validation: null}\nenv: {mine: {function: 'score.py:score'}}\n"

@@ -136,12 +136,14 @@ def test_a_cached_prefix_does_not_outlive_its_weights_and_only_two_versions_are_
 
 
 def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, tmp_path, monkeypatch):
+    def noting(name, method):
+        calls.append((name, None))
+        return method()
+
     with proxy(url) as (address, calls), engines_on(address, tmp_path, LARGE_UPDATES, takes_turns=True) as engines:
         trainer = engines.for_training()
         for name in ("offload", "restore", "step"):
-            monkeypatch.setattr(
-                trainer, name, lambda n=name, real=getattr(trainer, name): calls.append((n, None)) or real()
-            )
+            monkeypatch.setattr(trainer, name, partial(noting, name, getattr(trainer, name)))
         engines.for_generation(0)
         calls.clear()
         update(engines)
@@ -209,7 +211,7 @@ def test_retries_are_bounded(url, tmp_path):
         failures += [503]
         assert error_on(engines, replace(LONG, temperature=1.0), 0) < 1.001
         failures += [503, 500]
-        with pytest.raises(RunFailed, match="2 times. HTTP 503"):
+        with pytest.raises(RunFailed, match=r"2 times\. HTTP 503"):
             error_on(engines, LONG, 0)
 
 

@@ -25,10 +25,10 @@ def stored(request, tmp_path):
 
 def test_it_is_explained_replayed_and_reported(cli, stored):
     books = cli("explain", stored.path, "--reason", "masked", "--json").json
-    assert books["total"] == {"generated": 128, "trained": TRAINED, "masked": {"overlong": MASKED}, "dropped": {}}
+    assert books["total"] == {"generated": 128, "trained": 122, "masked": {"overlong": 6}, "dropped": {}}
     assert books["samples"][0]["passages"][0]["text"].startswith("<|user|>")
     steps = cli("replay", stored.path, "--json").json["steps"]
-    assert sum(len(step["masked"]) for step in steps) == MASKED
+    assert sum(len(step["masked"]) for step in steps) == 6
     assert max(step["largest_advantage_change"] for step in steps) < 1e-12
     assert cli("report", stored.path).status == 0
 

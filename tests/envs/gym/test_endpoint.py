@@ -15,6 +15,10 @@ from tests.serving import serving
 ROW = {"responses_create_params": {"input": [{"role": "user", "content": "Hi"}]}, "own": {"x": [1, 2.5]}}
 
 
+def gym_rows(folder):
+    return f"data.train={{data_path: {write_rows(folder / 'rows.jsonl', [ROW])}, env_name: nemo_gym}}"
+
+
 @pytest.fixture(scope="module")
 def play(tmp_path_factory):
     """Takes what the agent does, given a function that asks the policy. Returns the sample."""
@@ -32,7 +36,7 @@ def play(tmp_path_factory):
         state["agent"](ask, row["responses_create_params"]["input"])
         return 200, {"reward": 1.0}
 
-    data = f"data.train={{data_path: {write_rows(tmp_path_factory.mktemp('rows') / 'r.jsonl', [ROW])}, env_name: nemo_gym}}"
+    data = gym_rows(tmp_path_factory.mktemp("rows"))
     shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 1}", "policy.generation.max_new_tokens=6"
     with (
         serving(answer) as url,
@@ -83,7 +87,6 @@ def test_an_agent_that_hangs_or_never_asks_fails_its_rollout(play):
 
 
 def test_an_agent_that_is_not_there_is_found_by_the_preflight(tmp_path):
-    data = f"data.train={{data_path: {write_rows(tmp_path / 'r.jsonl', [ROW])}, env_name: nemo_gym}}"
     agents = f"env.nemo_gym={{agents: {{a: 'http://127.0.0.1:{free_port()}'}}, port: {free_port()}}}"
     with pytest.raises(BadInput, match="no agent answers"):
-        stage(recipe(data, agents, "grpo.max_num_steps=1")).__enter__()
+        stage(recipe(gym_rows(tmp_path), agents, "grpo.max_num_steps=1")).__enter__()

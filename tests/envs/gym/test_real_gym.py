@@ -44,15 +44,15 @@ def agents(package, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def workplace(agents, package):
-    config = recipe(
+    return recipe(
         agents,
-        f"data.train={{data_path: {package}/workplace_assistant/data/example.jsonl, agent: workplace_assistant_simple_agent}}",
+        f"data.train={package}/workplace_assistant/data/example.jsonl",
+        "data.train.agent=workplace_assistant_simple_agent",
         "data={shuffle: false, default: {env_name: nemo_gym}}",
         "policy={max_total_sequence_length: 32768, generation: {temperature: 0.6}}",
         f"policy.tokenizer.chat_template={json.dumps(FORGETFUL)}",
         "grpo={num_prompts_per_step: 5, num_generations_per_prompt: 3}",
     )
-    return config
 
 
 def solver(scene):
