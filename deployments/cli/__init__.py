@@ -2,6 +2,7 @@
 
 import sys
 from importlib.metadata import version
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -41,6 +42,8 @@ def _options(
 
 def main() -> None:
     turn_telemetry_off()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show
     try:
         app(prog_name="winnow")
     except WinnowError as error:

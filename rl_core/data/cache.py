@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ _SCHEMA = pa.schema(
     }
 )
 _NEED_ANSWERS = ("math", "multiple_choice")
+_LOCAL_NUMBER = re.compile(r"-?(\d+(\.\d{3})*,(\d{1,2}|\d{4,})|\d{1,3}(\s\d{3})+(,\d+)?)")
 
 
 class Tally(BaseModel):
@@ -42,6 +44,7 @@ class Tally(BaseModel):
     left_out: Counter[str] = Counter()
     first_left_out: dict[str, int] = {}
     """For each reason, the first line that it applied to."""
+    first_ambiguous_answer: int | None = None
     agents: set[str | None] = set()
 
     def leave_out(self, reason: str, line: int) -> None:
@@ -121,6 +124,8 @@ class Preparation:
         if not (messages or gym) or (self.environment in _NEED_ANSWERS and not answer):
             self.tally.leave_out("blank_answer" if messages else "blank_prompt", line)
             return None
+        if self.environment == "math" and _LOCAL_NUMBER.fullmatch(answer or ""):
+            self.tally.first_ambiguous_answer = self.tally.first_ambiguous_answer or line
         reference = row.get("agent_ref")
         agent = (reference.get("name") if isinstance(reference, dict) else None) or self.dataset.agent
         self.tally.agents.add(agent and str(agent))

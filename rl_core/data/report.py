@@ -19,6 +19,7 @@ class DatasetReport(BaseModel, frozen=True):
     prompt_tokens: dict[str, int]
     """The minimum, median and maximum. Empty if the prompts were not tokenised."""
     also_in_train: int
+    first_ambiguous_answer: int | None = None
 
     def metrics(self) -> dict[str, float]:
         counts = {"rows": self.rows, "rows_read": self.rows_read, "rows_left_out": sum(self.left_out.values())}
@@ -35,5 +36,10 @@ class DatasetReport(BaseModel, frozen=True):
         for reason, count in self.left_out.items():
             first = self.first_left_out[reason]
             yield f"{self.source}: {count:,} rows are left out ({reason.replace('_', ' ')}), the first at line {first}."
+        if self.first_ambiguous_answer:
+            yield (
+                f"{self.source}, line {self.first_ambiguous_answer}: an answer such as 0,5 or 1 200 may be read as two "
+                "numbers. If it is one, write it with a decimal point and no spaces."
+            )
         if self.also_in_train:
             yield f"{self.also_in_train:,} of the {self.rows:,} validation prompts in {self.source} are trained on."

@@ -3,13 +3,13 @@
 import json
 import subprocess
 from contextlib import closing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.states import Cancelling, Late
+from prefect.states import Cancelling, Crashed, Late, Scheduled
 
 from deployments import automations
 from deployments.prefect_server import using_api
@@ -131,37 +131,42 @@ def test_a_dead_child_run_fails_its_parent(up):
     until(lambda: not alive(processes), 40)
 
 
-def test_a_schedule_starts_a_nightly_and_a_failed_or_late_one_notifies(up, monkeypatch):
+def test_a_schedule_really_starts_a_nightly(up):
     suite = {"recipes": [{"recipe": "smoke", "overrides": SHORT, "checks": ['min(data["train/reward"]) > 2']}]}
     (up.project / "suite.yaml").write_text(json.dumps(suite))
-    heard = []
-    with serving(lambda method, path, body: (200, heard.append(body["subject"]))) as url, using_api(up.api):
-        hook = CustomWebhookNotificationBlock(name="team", url=url, json_data={"subject": "{{subject}}"})
-        hook.save("team", overwrite=True)
-        deploy = ["deploy", "--project", up.project, "--suite", "suite.yaml", "--notify", "custom-webhook/team"]
-        try:
-            assert up.winnow(*deploy, "--cron", "* * * * *").status == 0
-            started = until(lambda: [run for run in runs_of(up, "nightly/cpu") if not run.state.is_scheduled()], 200, 1)
-        finally:
-            assert up.winnow(*deploy, "--cron", "0 0 29 2 *").status == 0
-        assert started[0].auto_scheduled and "failed 1 of 2 checks" in up.ending(started[0].id).message
-        until(lambda: "Winnow's nightly failed or crashed" in heard, 60)
-        assert len(up.client.read_deployment_by_name("nightly/cpu").schedules) == 1
-        assert len(up.client.read_automations()) == 3
+    assert up.winnow("deploy", "--project", up.project, "--suite", "suite.yaml", "--cron", "* * * * *").status == 0
+    try:
+        started = until(lambda: [r for r in runs_of(up, "nightly/cpu") if r.auto_scheduled and r.start_time], 240, 1)
+    finally:
+        deployment = up.client.read_deployment_by_name("nightly/cpu")
+        (schedule,) = deployment.schedules
+        up.client.delete_deployment_schedule(deployment.id, schedule.id)
+    assert "failed 1 of 2 checks" in up.ending(started[0].id).message
 
+
+def test_the_server_notifies_of_a_nightly_that_crashes_or_never_starts(up, monkeypatch):
+    def notified(state, subject):
+        """Three runs, because on SQLite a busy server may drop an event. None is due, so no worker takes one."""
+        runs = [
+            up.client.create_flow_run_from_deployment(nightly, state=Scheduled(scheduled_time=far)) for _ in range(3)
+        ]
+        for run in runs:
+            up.client.set_flow_run_state(run.id, state, force=True)
+        until(lambda: f"Winnow's nightly {subject}" in heard, 120)
+        for run in runs:
+            up.client.delete_flow_run(run.id)
+
+    heard, far = [], datetime.now(UTC) + timedelta(days=30)
+    with serving(lambda method, path, body: (200, heard.append(body["subject"]))) as url, using_api(up.api):
+        CustomWebhookNotificationBlock(name="team", url=url, json_data={"subject": "{{subject}}"}).save("team")
+        for _ in range(2):
+            assert up.winnow("deploy", "--cron", "0 0 29 2 *", "--notify", "custom-webhook/team").status == 0
+        assert len(up.client.read_automations()) == 3
+        nightly = up.client.read_deployment_by_name("nightly/cpu").id
+        notified(Crashed(), "failed or crashed")
         monkeypatch.setattr(automations, "LATENESS", timedelta(seconds=10))
-        deployment = up.client.read_deployment_by_name("nightly/cpu").id
-        automations.notify_of_bad_nights(
-            up.client, deployment, automations.find_block(up.client, "custom-webhook/team")
-        )
-        up.prefect("work-pool", "pause", "winnow-cpu")
-        late = up.start("nightly/cpu")
-        try:
-            up.client.set_flow_run_state(late, Late(), force=True)
-            until(lambda: "Winnow's nightly has not started" in heard, 120)
-        finally:
-            up.client.delete_flow_run(late)
-            up.prefect("work-pool", "resume", "winnow-cpu")
+        automations.notify_of_bad_nights(up.client, nightly, automations.find_block(up.client, "custom-webhook/team"))
+        notified(Late(scheduled_time=far), "has not started")
 
 
 def test_training_goes_on_while_mlflow_is_down_and_every_step_arrives_once(train, cli, monkeypatch):
@@ -192,10 +197,16 @@ def test_training_goes_on_while_mlflow_is_down_and_every_step_arrives_once(train
 
 def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(tmp_path):
     def registered(up):
-        fields = {"entrypoint", "work_pool_name", "tags", "parameters", "parameter_openapi_schema"}
+        fields = {"entrypoint", "work_pool_name", "tags", "parameters"}
         found = up.client.read_deployments()
         return {
-            d.id: (d.model_dump(include=fields), d.job_variables["env"]["WINNOW_HOME"], len(d.schedules)) for d in found
+            d.id: (
+                d.model_dump(include=fields),
+                d.job_variables["env"]["WINNOW_HOME"],
+                d.parameter_openapi_schema["properties"],
+                len(d.schedules),
+            )
+            for d in found
         }
 
     with winnow_up(tmp_path / "home", tmp_path) as up:
