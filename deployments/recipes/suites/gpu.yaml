@@ -14,7 +14,7 @@ compare:
   - {metric: timing/train/total_step_time, statistic: median, higher_is_better: false, relative_tolerance: 0.15}
 
 recipes:
-  - {recipe: qwen3-0.6b, overrides: &short [grpo.max_num_steps=20, checkpointing.enabled=false]}
+  - {recipe: qwen3-0.6b, overrides: &short [grpo.max_num_steps=20]}
   - {recipe: qwen3-0.6b-async, overrides: *short, checks: ['max(data["train/avg_trajectory_age"]) <= 1']}
   - {recipe: qwen3-8b, overrides: *short}
   - {recipe: workplace-assistant, overrides: *short, checks: ['mean(data["train/gates/rollout_failed/fired"]) < 10']}
