@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from itertools import compress
 from typing import Literal, Self
 
 import numpy as np
@@ -54,4 +55,4 @@ class PlainSample(BaseModel):
         )
 
     def _generated(self, logprobs: list[float]) -> Floats:
-        return np.compress(self.token_mask, logprobs).astype(np.float32)
+        return np.array(list(compress(logprobs, self.token_mask)), dtype=np.float32)

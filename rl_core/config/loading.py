@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import BaseModel
 
-from rl_core.config.base import Key, section_of, validate
+from rl_core.config.base import Key, validate
 from rl_core.config.paths import anchor_paths
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, nearest
@@ -210,9 +210,8 @@ def _defaults(model: type[BaseModel]) -> Tree:
     """The schema's defaults, so that `${…}` can name a key that no file sets."""
     tree: Tree = {}
     for name, info in model.model_fields.items():
-        section = section_of(info.annotation)
-        if section and section == info.annotation:
-            tree[name] = _defaults(section)
+        if isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):
+            tree[name] = _defaults(info.annotation)
         elif not info.is_required():
             tree[name] = info.get_default(call_default_factory=True)
     return tree
