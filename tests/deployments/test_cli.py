@@ -7,6 +7,7 @@ from typer.main import get_command
 
 from deployments.cli import app
 from rl_core.algorithm.gates import GATE_NAMES
+from rl_core.model.tiny import tiny_model
 from tests.running import SHORT, WINNOW, command, reward, write_rows
 
 
@@ -34,6 +35,7 @@ def test_help_and_the_library_load_nothing_heavy():
 def test_bad_input_is_status_2_and_one_line_before_any_weights_load(
     prefect_server, cli, monkeypatch, tmp_path, name, override, message
 ):
+    tiny_model()  # building it shows progress, which only a real standard error would send to the log
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLIBC_TUNABLES", "")
     monkeypatch.setattr("rl_core.model.source.Model.weights_folder", None)
