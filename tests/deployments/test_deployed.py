@@ -19,7 +19,7 @@ from rl_core.cluster.children import Watch, answers, free_port
 from tasks import training
 from tests.deployments.stack import winnow_up
 from tests.engines.real_vllm import ON_CPU
-from tests.running import SHORT, alive, logged, mlflow_of, reward, until
+from tests.running import ASYNC, SHORT, alive, logged, mlflow_of, reward, rows, until
 from tests.serving import serving
 
 pytestmark = pytest.mark.deployed
@@ -81,6 +81,13 @@ def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path)
     assert up.ending(flow_run).is_completed()
     run = up.folder_of(flow_run)
     assert run.mlflow == link and logged(run, "train/samples/trained") == [(1, 0), (2, 0), (3, 64)]
+
+
+def test_the_logprob_gate_masks_in_a_deployed_asynchronous_run(up):
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*SHORT, *ASYNC, "grpo.seq_logprob_error_threshold=1.02"])
+    assert up.ending(flow_run).is_completed()
+    fates = {(row["seq_logprob_error_value"] > 1.02, row["fate"]) for row in rows(up.folder_of(flow_run))}
+    assert fates == {(False, "trained"), (True, "masked")}
 
 
 def test_bad_input_fails_the_run_with_the_command_lines_message(up, cli):

@@ -4,9 +4,11 @@ import pytest
 
 from rl_core import BadInput
 from rl_core.algorithm.masking import mask_batch
+from rl_core.algorithm.updates import plan_updates
 from rl_core.envs import math as math_env
 from rl_core.envs import multiple_choice
-from tests.builders import recipe
+from rl_core.model.tiny import byte_tokenizer
+from tests.builders import recipe, smoke
 from tests.rollout.scripted import stage
 from tests.running import USER_CODE, reward, write_rows
 
@@ -56,3 +58,16 @@ def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):
 def test_reward_code_that_cannot_be_loaded_is_bad_input(target, message):
     with pytest.raises(BadInput, match=message), stage(recipe(f"env.own.function={target}")):
         pass
+
+
+def test_an_end_token_that_is_also_the_padding_is_trained_on(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(tmp_path)
+    config = smoke(reward("digit"), f"policy.tokenizer.name={tmp_path}")
+    with stage(config) as scene:
+        (update,) = plan_updates(mask_batch(scene.play(lambda *_: [5, 6]), config), 64)
+    tokens = update.rows[0].tokens
+    assert (
+        tokens.ids[tokens.positions].tolist() == [5, 6, tokenizer.pad_token_id] and update.denominators.tokens == 3 * 64
+    )
