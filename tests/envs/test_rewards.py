@@ -22,6 +22,13 @@ from tests.running import USER_CODE, reward, write_rows
         ("It is 19.", "18", 0),
         ("<think>18</think>No idea.", "18", 0),
         ("", "18", 0),
+        ("9 + 9 is a classic problem.", "18", 0),
+        ("9 + 9 = 19. So much for 9 + 9", "18", 0),
+        ("\\boxed{6 \\times 3}", "18", 0),
+        ("36 / 2, which is easy", "18", 0),
+        ("\\boxed{\\frac{1}{2}}", "0.5", 1),
+        ("\\boxed{1.2 \\times 10^3}", "1200", 1),
+        ("\\boxed{1 + \\sqrt{2}}", "\\sqrt{2} + 1", 1),
     ],
 )
 def test_math(completion, answer, expected):
