@@ -13,6 +13,7 @@ from rl_core.errors import RunFailed, describe
 from rl_core.model.source import Model
 from rl_core.rollout.decoding import ATTENTION, Reply, Wave, cache_shape
 from rl_core.rollout.generator import Completion, Generator, Request, Stops, Weights
+from rl_core.rollout.products import tune_for_decoding
 
 _CACHE_BYTES = 2**32
 _MAX_REPLIES = 256
@@ -27,6 +28,7 @@ class EmbeddedGenerator(Generator):
             model.weights_folder(), dtype=model.dtype, attn_implementation=ATTENTION
         )
         self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
+        tune_for_decoding(self.model)
         self._waiting: dict[Reply, asyncio.Future[Completion]] = {}
         self._server: asyncio.Task[None] | None = None
         # One thread does all that touches the model, so new weights go in between two tokens.
