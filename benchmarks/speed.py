@@ -35,13 +35,14 @@ class Race:
         tuning = self.trl(name, "tune").result
         ours, theirs = [], []
         for number in range(rounds):
-            validates = name == "short" and number == 0
+            validates = name == "short" and number == 0  # such a run goes on past the timed steps
             ours.append(self.winnow(name, validates=validates))
             theirs.append(self.trl(name, tuning["size"], *["validate"] * validates))
-        steps = [step for run in ours for step in run.result["history"]]
+        count = WORKLOADS[name].steps
+        steps = [step for run in ours for step in run.result["history"][:count]]
         for step in steps:
             step["timing/train/overhead"] = step[_STEP] - sum(step[f"timing/train/{stage}"] for stage in _WORK)
-        seconds = [step[_STEP] for step in steps], [step for run in theirs for step in run.result["steps"]]
+        seconds = [step[_STEP] for step in steps], [step for run in theirs for step in run.result["steps"][:count]]
         report = {
             "ratio": median(seconds[1]) / median(seconds[0]),
             "seconds_a_step": {"winnow": spread(seconds[0]), "trl": spread(seconds[1])},
@@ -73,7 +74,7 @@ class Race:
             "data.shuffle": False,
             "env.bench.function": f"{workloads.__file__}:{workload.reward}",
             "grpo.num_prompts_per_step": workload.prompts,
-            "grpo.max_num_steps": workload.steps,
+            "grpo.max_num_steps": workloads.STEPS_TO_LEARN if validates else workload.steps,
             "grpo.adv_estimator.use_leave_one_out_baseline": False,  # as TRL does
             "grpo.val_at_start": False,
             "grpo.val_at_end": False,

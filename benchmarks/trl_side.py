@@ -34,19 +34,22 @@ def fastest_micro_batch(workload: Workload, precision: str) -> dict[str, Any]:
 
 
 class Stopwatch(TrainerCallback):
-    def __init__(self, validates: bool) -> None:
-        self.validates, self.began = validates, 0.0
+    """A run that validates ends when it has both its timed steps and the target accuracy."""
+
+    def __init__(self, timed_steps: int, validates: bool) -> None:
+        self.timed_steps, self.validates, self.began = timed_steps, validates, 0.0
         self.steps: list[float] = []
         self.accuracy: dict[int, float] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.began = time.perf_counter()
 
-    def on_step_end(self, *_: Any, **parts: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.steps.append(time.perf_counter() - self.began)
-        reached = max(self.accuracy.values(), default=0) >= workloads.TARGET_ACCURACY
-        if self.validates and not reached and len(self.steps) % workloads.VALIDATION_PERIOD == 0:
+        if self.validates and len(self.steps) % workloads.VALIDATION_PERIOD == 0:
             self.accuracy[len(self.steps)] = accuracy(parts["model"])
+        if len(self.steps) >= self.timed_steps and max(self.accuracy.values(), default=0) >= workloads.TARGET_ACCURACY:
+            control.should_training_stop = True
         self.began = time.perf_counter()
 
 
@@ -85,12 +88,12 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
             learning_rate=workloads.LEARNING_RATE,
             lr_scheduler_type="constant",
             weight_decay=0.01,
-            max_steps=workload.steps,
+            max_steps=workloads.STEPS_TO_LEARN if validates else workload.steps,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
-        watch = Stopwatch(validates)
+        watch = Stopwatch(workload.steps, validates)
         GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows), callbacks=[watch]).train()
     return {"steps": watch.steps, "accuracy": watch.accuracy}
 

@@ -12,7 +12,7 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).parents[1] / "deployments" / "recipes" / "data"
 GROUP, LEARNING_RATE = 8, 2e-5
-TARGET_ACCURACY, VALIDATION_PERIOD = 0.5, 2
+TARGET_ACCURACY, VALIDATION_PERIOD, STEPS_TO_LEARN = 0.5, 4, 24
 _WORDS = ["tool", "name", "search", "file", "read", "write", "path", "query", "value", "returns", "string", "list"]
 
 
@@ -54,7 +54,7 @@ def read_rows(split: str) -> list[dict[str, str]]:
 
 def training_rows(workload: Workload, tokenizer: Any) -> list[dict[str, str]]:
     """In the order in which both trainers take them. A long prompt has its own list of tools, a token a word."""
-    rows = read_rows("train")[: workload.prompts * workload.steps]
+    rows = read_rows("train")[: workload.prompts * STEPS_TO_LEARN]
     for number, row in enumerate(rows if workload.prompt_tokens else []):
         room = (workload.prompt_tokens or 0) - prompt_length(f"Tools:\n{row['question']}", tokenizer)
         row["question"] = f"Tools: {' '.join(random.Random(number).choices(_WORDS, k=room))}\n{row['question']}"
