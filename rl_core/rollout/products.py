@@ -1,7 +1,5 @@
 """Matrix products for decoding on a CPU, where a few rows of input meet a large weight."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -10,20 +8,20 @@ _BLOCK = 64
 
 
 class FewRowsLinear(nn.Linear):
-    """For few rows, MKL is faster on a batch of the weight's blocks than on the whole. Nothing is copied for it."""
+    """For few rows, MKL is faster on a batch of the weight's blocks than on the whole. The blocks are views."""
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)
         if len(rows) > _FEW_ROWS:
             return super().forward(input)
-        blocks = self.weight.unflatten(0, (-1, math.gcd(self.out_features, _BLOCK)))
+        blocks = self.weight.unflatten(0, (-1, _BLOCK))
         output = torch.bmm(rows.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).reshape(*input.shape[:-1], -1)
         return output if self.bias is None else output + self.bias
 
 
 def tune_for_decoding(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and _uses_mkl(module.weight):
+        if type(module) is nn.Linear and _uses_mkl(module.weight) and module.out_features % _BLOCK == 0:
             module.__class__ = FewRowsLinear
 
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from rl_core.model.source import describe_model
 from rl_core.rollout.embedded import EmbeddedGenerator
 from rl_core.rollout.generator import Request, Stops, Weights
+from rl_core.rollout.products import FewRowsLinear, tune_for_decoding
 from rl_core.rollout.sampling import sample_tokens
 from rl_core.trainer.logprobs import token_logprobs
 from tests.builders import ARCHITECTURES, hf_logprobs, random_model, recipe
@@ -83,3 +84,14 @@ def test_tokens_are_drawn_with_their_probabilities():
     chances = torch.rand(draws, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     tokens, _ = sample_tokens(probabilities.log().repeat(draws, 1), torch.ones(draws), chances)
     torch.testing.assert_close(tokens.bincount() / draws, probabilities, rtol=0, atol=2 / math.sqrt(draws))
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (7,), (300,)])
+def test_products_by_blocks_equal_whole_ones(shape):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 192), torch.nn.Linear(192, 64, bias=False), torch.nn.Linear(64, 7))
+    rows = torch.randn(*shape, 8)
+    expected = layers(rows)
+    tune_for_decoding(layers)
+    assert [type(layer) is FewRowsLinear for layer in layers] == [True, True, False]
+    torch.testing.assert_close(layers(rows), expected)
