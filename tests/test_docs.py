@@ -43,6 +43,10 @@ def test_the_generated_pages_are_up_to_date():
     assert [page.name for page, text in pages().items() if page.read_text() != text] == [], "Run `make docs`."
 
 
+def test_the_reference_explains_every_key():
+    assert re.findall(r"^\| `(\S+)` .*\|  \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE) == []
+
+
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

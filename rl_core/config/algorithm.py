@@ -22,9 +22,13 @@ class RewardScaling(Section):
     enabled: bool = False
     """Clamp rewards to the source interval, then map it linearly onto the target."""
     source_min: float = 0.0
+    """The lower end of the source interval."""
     source_max: float = 1.0
+    """Its upper end."""
     target_min: float = 0.0
+    """What `source_min` becomes."""
     target_max: float = 1.0
+    """What `source_max` becomes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -49,6 +53,7 @@ class RewardShaping(Section):
     overlong_buffer_length: PositiveInt | None = None
     """The penalty starts this many tokens before `max_response_length`."""
     overlong_buffer_penalty: NonNegativeFloat | None = None
+    """What is taken from the reward at `max_response_length`. It grows linearly."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -67,6 +72,7 @@ class RewardShaping(Section):
 
 class Estimator(Section):
     name: Literal["grpo", "reinforce_plus_plus"] = "grpo"
+    """How rewards become advantages."""
     normalize_rewards: bool = True
     """`grpo`: divide by the standard deviation of the sample's peers."""
     use_leave_one_out_baseline: bool = True
@@ -93,7 +99,9 @@ class AsyncGrpo(Section):
 
 class Grpo(Section):
     num_prompts_per_step: PositiveInt = 32
+    """The groups that a step trains on."""
     num_generations_per_prompt: PositiveInt = 16
+    """The samples in a group."""
     max_num_steps: PositiveInt | None = None
     """The run ends at this or at `max_num_epochs`, whichever comes first. With neither, after one epoch."""
     max_num_epochs: PositiveInt | None = None
@@ -103,6 +111,7 @@ class Grpo(Section):
     max_rollout_turns: PositiveInt = 8
     """The most turns that a tool environment lets the model take."""
     max_concurrent_rollouts: PositiveInt = 1024
+    """Further rollouts wait until one ends."""
 
     val_period: NonNegativeInt = 0
     """Validate every so many steps; 0 means never."""
@@ -122,7 +131,9 @@ class Grpo(Section):
     exclude_from_baseline: list[str] = Field(default_factory=list)
     """Gates whose masked samples also leave their group's baseline, and get advantage 0."""
     advantage_clip_low: float | None = None
+    """Lower advantages are raised to this."""
     advantage_clip_high: float | None = None
+    """Higher advantages are lowered to this."""
     invalid_tool_call_advantage: float | None = None
     """Replaces the advantage of a turn whose tool-call markup does not parse."""
     malformed_thinking_advantage: float | None = None
@@ -212,8 +223,11 @@ class Loss(Section):
     reference_policy_kl_penalty: NonNegativeFloat = 0.01
     """β. At 0 no reference policy is kept or scored."""
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = "k3"
+    """With g as the reference's logprob less the policy's: −g, g²/2, or exp(g) − 1 − g."""
     kl_input_clamp_value: PositiveFloat | None = 20.0
+    """Bounds g on both sides."""
     kl_output_clamp_value: PositiveFloat | None = 10.0
+    """Bounds each token's KL on both sides."""
     use_on_policy_kl_approximation: bool = False
     """Weight the KL by the policy's probability over the generator's."""
     use_kl_in_reward: bool = False

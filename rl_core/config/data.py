@@ -34,6 +34,7 @@ class DatasetOptions(Section):
     system_prompt_file: str | None = None
     """A system prompt for rows that have none."""
     repeat: PositiveInt = 1
+    """How many times each row counts in an epoch."""
     split_validation_size: NonNegativeFloat = 0.0
     """Rows to hold out for validation: a fraction if below 1, else a count."""
     seed: NonNegativeInt = 42
@@ -70,9 +71,11 @@ class Data(Section):
     train: list[Dataset] = Field(min_length=1)
     """One dataset or a list. A plain string is a `data_path`."""
     validation: list[Dataset] = Field(default_factory=list)
+    """Measured, and never trained on."""
     default: DatasetOptions = DatasetOptions()
     """Fills the keys that a dataset leaves out."""
     shuffle: bool = True
+    """Take the rows in a new order each time through."""
     max_input_seq_length: PositiveInt | None = None
     """Prompts of this many tokens or more are left out. Null means the context length."""
 
@@ -180,6 +183,7 @@ class Env(Section):
     """The `env_flag` gate."""
     math: Scoring = Scoring()
     multiple_choice: Scoring = Scoring()
+    """The same for the `multiple_choice` reward."""
     nemo_gym: NemoGym = NemoGym()
 
     @property

@@ -48,23 +48,30 @@ class SequencePacking(Section):
 
 class Optimizer(Section):
     lr: NonNegativeFloat = 5e-6
+    """AdamW's rate, after the warm-up and before any decay."""
     min_lr: NonNegativeFloat = 0.0
     """Where a decay ends."""
     weight_decay: NonNegativeFloat = 0.01
     """Applies to matrices, not to norms and biases."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay of the gradient's running mean."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of its square's."""
     adam_eps: PositiveFloat = 1e-8
+    """Added to the update's denominator."""
     use_distributed_optimizer: bool = False
     """Shard the master weights and Adam's state over data-parallel ranks."""
 
 
 class Scheduler(Section):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
+    """How the rate falls after the warm-up."""
     lr_decay_iters: PositiveInt | None = None
     """Counted in updates, warm-up included. Null means the whole run."""
     lr_warmup_iters: NonNegativeInt = 0
+    """Updates over which the rate rises linearly."""
     lr_warmup_init: NonNegativeFloat = 0.0
+    """The rate at which the warm-up starts."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -79,7 +86,9 @@ class Scheduler(Section):
 
 class Megatron(Section):
     tensor_model_parallel_size: PositiveInt = 1
+    """Ranks that split each layer's weights."""
     pipeline_model_parallel_size: PositiveInt = 1
+    """Stages among which the layers are divided."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     optimizer: Optimizer = Optimizer()
@@ -104,9 +113,13 @@ class Vllm(Section):
     tensor_parallel_size: PositiveInt = 1
     """GPUs for each server."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
+    """The share of each GPU's memory that vLLM takes."""
     enforce_eager: bool = False
+    """No compilation or CUDA graphs: vLLM starts sooner and runs slower."""
     startup_timeout_s: PositiveFloat = 1800.0
+    """How long to wait for a server to answer."""
     request_timeout_s: PositiveFloat = 1800.0
+    """The limit for one request."""
     max_retries: NonNegativeInt = 3
     """Further tries of a request after a time-out, a lost connection or a server error."""
 
@@ -137,6 +150,7 @@ class Generation(Section):
     max_new_tokens: PositiveInt | None = None
     """The limit for one turn. Null means whatever the context has room for."""
     temperature: PositiveFloat = 1.0
+    """For sampling. The trainer scores at the same one."""
     val_temperature: NonNegativeFloat | None = None
     """Null means `temperature`; 0 is greedy."""
     top_p: float = 1.0
@@ -146,6 +160,7 @@ class Generation(Section):
     stop_token_ids: list[NonNegativeInt] | None = None
     """Null means the model's end-of-sequence tokens."""
     stop_strings: list[str] | None = None
+    """Text that also ends a turn, and stays in it."""
     weights_dir: str | None = None
     """Where weights pass from trainer to generator. Null means shared memory on one host, else the run folder."""
     vllm_cfg: Vllm = Vllm()
@@ -191,6 +206,7 @@ class Policy(Section):
     max_total_sequence_length: PositiveInt | None = None
     """Prompt and all turns. Null means the model's context, up to 4096."""
     max_grad_norm: PositiveFloat | None = 1.0
+    """A longer gradient is scaled down to this. Null means no clipping."""
     train_global_batch_size: PositiveInt | None = None
     """Samples in one update. Null means the whole step."""
     tokenizer: Tokenizer = Tokenizer()
@@ -201,6 +217,7 @@ class Policy(Section):
 
 class Cluster(Section):
     num_nodes: PositiveInt = 1
+    """Hosts, each with `gpus_per_node` GPUs."""
     gpus_per_node: PositiveInt = 1
     """Without a GPU, the number of CPU ranks."""
     address: str = "127.0.0.1"

@@ -24,6 +24,7 @@ class Checkpointing(Section):
     metric_name: str | None = None
     """What ranks them. Null means `validation/accuracy` if there is a validation set, else `train/reward`."""
     higher_is_better: bool = True
+    """Of that metric."""
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         keys = ("save_period", "keep_top_k", "metric_name", "higher_is_better")
@@ -41,11 +42,13 @@ class Guards(Section):
 
 class Mlflow(Section):
     experiment_name: str = "winnow"
+    """It is created if need be."""
     run_name: str | None = None
     """Null means the run's id."""
     tracking_uri: str | None = None
     """Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
     tags: dict[str, str] = Field(default_factory=dict)
+    """Added to Winnow's own."""
 
 
 class Logger(Section):
