@@ -79,7 +79,7 @@ def convert(file: str) -> Conversion:
         if value != {}:
             work.judge(key, value)
     _refuse_invalid(work, file)
-    work.recipe = literal({name: work.recipe[name] for name in Recipe.model_fields if name in work.recipe})
+    work.recipe = literal(_in_schema_order(work.recipe, Recipe))
     return work
 
 
@@ -214,6 +214,13 @@ def _carry(work: Conversion, model: type[BaseModel], prefix: str) -> None:
             _carry(work, section, f"{key}.")
         elif (value := holder.pop(name)) != info.get_default(call_default_factory=True):
             work.put(key, value)
+
+
+def _in_schema_order(tree: Any, model: type[BaseModel] | None) -> Any:
+    if not (model and isinstance(tree, dict)):
+        return tree
+    fields = model.model_fields
+    return {name: _in_schema_order(tree[name], section_of(fields[name].annotation)) for name in fields if name in tree}
 
 
 def _refuse_invalid(work: Conversion, file: str) -> None:
