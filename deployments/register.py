@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -25,6 +25,29 @@ DEFINITION = Path(__file__).with_name("prefect.yaml")
 
 
 @dataclass(frozen=True)
+class Nightly:
+    """What is null stays as in `prefect.yaml`."""
+
+    suite: str | None = None
+    cron: str | None = None
+    on_gpu: bool = False
+    notify: str | None = None
+
+    @property
+    def deployment(self) -> str:
+        return "nightly/gpu" if self.on_gpu or self.suite == "gpu" else "nightly/cpu"
+
+    def check(self, project: str | None) -> None:
+        if self.cron:
+            try:
+                CronSchedule(cron=self.cron)
+            except ValueError:
+                raise BadInput(f"--cron: {self.cron!r} is not a cron schedule, such as '0 2 * * *'.") from None
+        if self.suite and not (project and is_git_url(project)):
+            load_suite(self.suite, project=Path(project or "."))
+
+
+@dataclass(frozen=True)
 class Site:
     """Where and how a team runs Winnow."""
 
@@ -35,10 +58,7 @@ class Site:
     image: str | None = None
     volume_claim: str | None = None
     engine_pools: Sequence[str] = ()
-    suite: str | None = None
-    cron: str | None = None
-    nightly_on_gpu: bool = False
-    notify: str | None = None
+    nightly: Nightly = field(default_factory=Nightly)
 
     def check(self) -> None:
         needed = {"--image": self.pool_type != "process", "--volume-claim": self.pool_type == "kubernetes"}
@@ -49,13 +69,7 @@ class Site:
             raise BadInput(
                 "--project must hold no credentials. Give the workers a git credential helper or an ssh key."
             )
-        if self.cron:
-            try:
-                CronSchedule(cron=self.cron)
-            except ValueError:
-                raise BadInput(f"--cron: {self.cron!r} is not a cron schedule, such as '0 2 * * *'.") from None
-        if self.suite and not (self.project and is_git_url(self.project)):
-            load_suite(self.suite, project=Path(self.project or "."))
+        self.nightly.check(self.project)
 
     def environment(self) -> dict[str, str]:
         """An address with a password stays out: anyone who can see a deployment can read this."""
@@ -65,6 +79,8 @@ class Site:
         return {name: value for name, value in variables.items() if value}
 
     def warnings(self) -> Iterator[str]:
+        if not self.project:
+            yield "Without --project, runs can name only bundled recipes and absolute paths."
         if self.mlflow_uri and "MLFLOW_TRACKING_URI" not in self.environment():
             yield "MLFLOW_TRACKING_URI holds credentials, so it was not registered. Set it on the workers."
         elif not self.mlflow_uri:
@@ -81,9 +97,9 @@ def locate_project(project: str | None) -> str | None:
 
 def register(site: Site) -> list[str]:
     """Returns the deployments' names. Doing it again changes only what has changed."""
-    names, nightly = [], f"nightly/{'gpu' if site.nightly_on_gpu else 'cpu'}"
+    names, nightly = [], site.nightly
     with get_client(sync_client=True) as client:
-        block = automations.find_block(client, site.notify) if site.notify else None
+        block = automations.find_block(client, nightly.notify) if nightly.notify else None
         defaults = {"home": str(site.home), "image": site.image, "volume_claim": site.volume_claim}
         for pool in (GPU_POOL, *site.engine_pools):
             ensure_pool(client, pool, site.pool_type, template(site.pool_type, defaults), defaults)
@@ -93,11 +109,11 @@ def register(site: Site) -> list[str]:
         (schedule,) = [s for definition in definitions for s in definition.pop("schedules", [])]
         for definition in definitions:
             names.append(f"{resolve_name(definition['entrypoint']).name}/{definition['name']}")
-            if names[-1] == nightly:
-                definition["schedule"] = schedule | {"cron": site.cron or schedule["cron"]}
-                definition["parameters"] = {"suite": site.suite or definition["parameters"]["suite"]}
+            if names[-1] == nightly.deployment:
+                definition["schedule"] = schedule | {"cron": nightly.cron or schedule["cron"]}
+                definition["parameters"] = {"suite": nightly.suite or definition["parameters"]["suite"]}
             deployment = _create(client, definition, site)
-            if block and names[-1] == nightly:
+            if block and names[-1] == nightly.deployment:
                 automations.notify_of_bad_nights(client, deployment, block)
         automations.mark_silent_runs_crashed(client)
     return names

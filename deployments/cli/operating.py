@@ -47,12 +47,12 @@ def up(
     Example: winnow up --prefect-port 4300
     """
     from deployments.cli.display import quiet
-    from deployments.register import Site, locate_project
+    from deployments.register import Nightly, Site, locate_project
     from deployments.stack import local_stack
     from rl_core.machine import home, program
 
-    nightly = {"suite": suite, "cron": cron, "nightly_on_gpu": nightly_on_gpu or suite == "gpu", "notify": notify}
-    site = Site(home(), locate_project(project), engine_pools=engine_pools or (), **nightly)  # type: ignore[arg-type]
+    nightly = Nightly(suite, cron, nightly_on_gpu, notify)
+    site = Site(home(), locate_project(project), engine_pools=engine_pools or (), nightly=nightly)
     site.check()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     with suppress(KeyboardInterrupt), ExitStack() as running:
@@ -89,7 +89,7 @@ def deploy(
     """
     from deployments.cli.display import quiet
     from deployments.prefect_server import configured_api, stack_api, using_api
-    from deployments.register import Site, locate_project, register
+    from deployments.register import Nightly, Site, locate_project, register
     from deployments.work_pools import CPU_POOL, GPU_POOL
 
     if not (home := Path(os.environ.get("WINNOW_HOME", "")).expanduser()).is_absolute():
@@ -106,10 +106,7 @@ def deploy(
         image=image,
         volume_claim=volume_claim,
         engine_pools=engine_pools or (),
-        suite=suite,
-        cron=cron,
-        nightly_on_gpu=nightly_on_gpu or suite == "gpu",
-        notify=notify,
+        nightly=Nightly(suite, cron, nightly_on_gpu, notify),
     )
     site.check()
     with quiet(Path(os.devnull)), using_api(api):  # WINNOW_HOME need not exist on this machine

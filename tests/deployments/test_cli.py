@@ -6,6 +6,7 @@ import pytest
 from typer.main import get_command
 
 from deployments.cli import app
+from deployments.register import Site
 from rl_core.algorithm.gates import GATE_NAMES
 from rl_core.model.tiny import tiny_model
 from tests.running import SHORT, WINNOW, command, reward, write_rows
@@ -90,3 +91,8 @@ def test_two_runs_at_once_on_an_empty_home_share_no_folder(tmp_path, monkeypatch
 def test_deploy_refuses_what_could_not_work(prefect_server, cli, monkeypatch, folder, arguments, message):
     monkeypatch.setenv("WINNOW_HOME", folder)
     assert message in (done := cli("deploy", *arguments)).err and done.status == 2
+
+
+def test_deploying_without_a_project_says_what_runs_can_name(tmp_path):
+    without, given = (list(Site(tmp_path, project, "http://mlflow").warnings()) for project in (None, "/project"))
+    assert given == [] and "only bundled recipes and absolute paths" in without[0]
