@@ -33,8 +33,9 @@ class Trial(BaseModel, frozen=True):
 
     @property
     def run(self) -> RunFolder:
+        """Where it was written, or else in this `WINNOW_HOME`, which may have moved since."""
         assert self.run_dir
-        return RunFolder(self.run_dir)
+        return RunFolder(self.run_dir if self.run_dir.exists() else home() / "runs" / self.run_dir.name)
 
 
 class Verdict(BaseModel, frozen=True):

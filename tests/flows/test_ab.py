@@ -1,7 +1,7 @@
 import pytest
 
 from rl_core import BadInput
-from rl_core.store.experiment import all_experiments
+from rl_core.store.experiment import Trial, all_experiments
 from rl_core.store.folder import all_runs
 from tasks import training
 from tests.running import SHORT, mlflow_of, reward
@@ -12,6 +12,10 @@ def flow(prefect_server):
     from flows import ab
 
     return ab
+
+
+def test_an_experiment_finds_its_runs_in_a_home_that_has_moved(gated_run):
+    assert Trial(arm="a", seed=0, run_dir=f"/gone/runs/{gated_run.path.name}").run.path == gated_run.path
 
 
 def test_a_gate_that_never_fires_is_identical_and_the_runs_nest_under_the_verdict(flow, cli):
