@@ -11,7 +11,7 @@ from prefect.runtime import flow_run
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
-from rl_core.run.loop import Loop
+from rl_core.run.event_loop import EventLoop
 from rl_core.run.preflight import Preflight
 from rl_core.run.resume import Start, choose_start, recipe_for
 from rl_core.store.checkpoints import Checkpoint, Progress
@@ -41,7 +41,7 @@ class Run:
         self.progress, self.clock = Progress(), Clock()
         self.tracker: Tracker | None = None
         """Set once the run has passed its preflight."""
-        self.loop = Loop()
+        self.loop = EventLoop()
         self.resources = ExitStack()
 
     def steps(self) -> Iterator[int]:

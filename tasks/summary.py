@@ -5,7 +5,7 @@ import logging
 
 from prefect.artifacts import create_markdown_artifact
 
-from rl_core.analysis.summary import GATE_HEADER, accuracy_change, gate_rows
+from rl_core.analysis.summary import GATE_HEADER, gate_rows, outcome_lines
 from rl_core.errors import describe
 from rl_core.files import write_text
 from rl_core.store.folder import RunFolder
@@ -21,7 +21,7 @@ def publish_summary(folder: RunFolder, status: str) -> None:
         write_text(folder.report, run_report(folder, status))
         write_text(folder.artifacts / "masked_samples.json", json.dumps(masked_table(folder)))
         series = folder.journal.series()
-        lines = [f"Run {folder.path.name}: {status}", *accuracy_change(series), f"Folder: {folder.path}"]
+        lines = [f"Run {folder.path.name}: {status}", *outcome_lines(series), f"Folder: {folder.path}"]
         create_markdown_artifact(markdown(lines, GATE_HEADER, gate_rows(series)), description="What the gates did")
     except Exception as error:
         logging.getLogger(__name__).warning("The summary failed:", exc_info=True)

@@ -121,10 +121,10 @@ def export(
 
 def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Preflight":
     from rl_core.machine import home
-    from rl_core.run.loop import Loop
+    from rl_core.run.event_loop import EventLoop
     from rl_core.run.preflight import preflight
 
-    with closing(Loop()) as loop:
+    with closing(EventLoop()) as loop:
         return preflight(recipe, loop, home() / "logs", model=model, servers=servers)
 
 
@@ -148,13 +148,13 @@ def _findings(checked: "Preflight") -> Iterator[RenderableType]:
 
 
 def _ending(run: "RunFolder") -> Iterator[RenderableType]:
-    from rl_core.analysis.summary import GATE_HEADER, accuracy_change, gate_rows
+    from rl_core.analysis.summary import GATE_HEADER, gate_rows, outcome_lines
     from rl_core.machine import program
     from tasks.mlflow_client import how_to_open
 
     series = run.journal.series()
     yield table(GATE_HEADER, gate_rows(series))
-    yield from accuracy_change(series)
+    yield from outcome_lines(series)
     yield f"Weights: {run.final}"
     yield f"Samples: {program('winnow')} explain {run.manifest.run_id}"
     if run.mlflow:

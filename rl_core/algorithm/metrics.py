@@ -74,14 +74,12 @@ def combine_updates(updates: Sequence[Metrics]) -> Metrics:
         values = [update[name] for update in updates if name in update]
         if name.startswith("skipped_"):
             combined[name] = sum(values)
+        elif name.endswith("_min"):
+            combined[name] = min(values)
+        elif name.endswith("_max"):
+            combined[name] = max(values)
         else:
-            combined[name] = (
-                min(values)
-                if name.endswith("_min")
-                else max(values)
-                if name.endswith("_max")
-                else sum(values) / len(values)
-            )
+            combined[name] = sum(values) / len(values)
     return combined
 
 

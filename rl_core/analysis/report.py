@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rl_core.analysis.charts import Chart, arm_chart, run_charts
 from rl_core.analysis.details import SampleDetail, find_samples
 from rl_core.analysis.explain import explain
-from rl_core.analysis.summary import BIAS_HEADER, GATE_HEADER, accuracy_change, bias_notes, bias_rows, gate_rows
+from rl_core.analysis.summary import BIAS_HEADER, GATE_HEADER, bias_notes, bias_rows, gate_rows, outcome_lines
 from rl_core.analysis.verdict import TRIAL_HEADER, in_words, trial_rows
 from rl_core.store.experiment import ARMS, Experiment
 from rl_core.store.folder import RunFolder
@@ -28,7 +28,7 @@ def run_report(run: RunFolder, status: str | None = None) -> str:
         lines=[
             f"{manifest.name}: {run.settings['policy']['model_name']} on {manifest.hardware}; {status or run.status}",
             *filter(None, [manifest.error]),
-            *accuracy_change(series),
+            *outcome_lines(series),
             *bias_notes(explanation),
         ],
         charts=run_charts(run.ledger, series, explanation),

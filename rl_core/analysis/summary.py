@@ -45,7 +45,8 @@ def balance(trained: int, masked: int, dropped: int) -> str:
     return f"{trained + masked + dropped:,} samples = {trained:,} trained + {masked:,} masked + {dropped:,} dropped"
 
 
-def accuracy_change(series: Series) -> Iterator[str]:
+def outcome_lines(series: Series) -> Iterator[str]:
+    """The books, and how validation accuracy moved."""
     yield balance(*(_total(series, f"train/samples/{fate}") for fate in ("trained", "masked", "dropped")))
     accuracy = series.get("validation/accuracy", {})
     if ends := sorted({min(accuracy), max(accuracy)} if accuracy else ()):

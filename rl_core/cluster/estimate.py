@@ -30,10 +30,8 @@ def estimate_needs(recipe: Recipe, model: Model, layout: Layout) -> Estimate:
 
     copies = 2 if recipe.loss_fn.reference_policy_kl_penalty else 1
     sharers = layout.ranks // (tensor * pipeline) if megatron.optimizer.use_distributed_optimizer else 1
-    optimizer = (
-        8 if width == 4 else 12
-    ) / sharers  # Adam's two moments, and master weights unless they are the weights
-    state = parameters / (tensor * pipeline) * (copies * width + 4 + optimizer)
+    adam = 8 if width == 4 else 12  # its two moments, and master weights unless they are the weights
+    state = parameters / (tensor * pipeline) * (copies * width + 4 + adam / sharers)
 
     # The first pipeline stage holds as many packs as there are stages, so splitting by layer saves no activations.
     packing = recipe.policy.sequence_packing
@@ -43,17 +41,14 @@ def estimate_needs(recipe: Recipe, model: Model, layout: Layout) -> Estimate:
     activations = tokens * width * (config.num_hidden_layers * kept + one_layer)
     head = 6 * config.vocab_size * config.hidden_size / tensor  # its gradient, while chunks are summed
 
-    checkpoint = parameters * (width + 12 if width == 2 else 12)
+    weights, checkpoint = parameters * width, parameters * (width + adam)
     checkpoints = recipe.checkpointing.keep_top_k + 2 if recipe.checkpointing.enabled else 0
     through_files = layout.backend == "vllm" or layout.ranks > 1
     return Estimate(
         parameters=parameters,
         trainer_gib_per_gpu=(state + activations + head) / _GIB,
-        generator_weights_gib_per_gpu=parameters
-        * width
-        / recipe.policy.generation.vllm_cfg.tensor_parallel_size
-        / _GIB,
+        generator_weights_gib_per_gpu=weights / recipe.policy.generation.vllm_cfg.tensor_parallel_size / _GIB,
         checkpoint_gib=checkpoint / _GIB,
-        disk_gib=(checkpoints * checkpoint + parameters * width) / _GIB,
-        weight_transfer_gib=2 * parameters * width * through_files / _GIB,
+        disk_gib=(checkpoints * checkpoint + weights) / _GIB,
+        weight_transfer_gib=2 * weights * through_files / _GIB,
     )

@@ -17,6 +17,7 @@ from rl_core.config.policy import Generation
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
 from rl_core.model.source import Model
+from rl_core.rollout.vllm import server_root
 
 _HEALTH_SECONDS, _REFUSALS = 5, 4
 
@@ -45,7 +46,7 @@ class Health:
     """A server whose engine has died stays up for as long as a request waits on it, and that request never ends."""
 
     def __init__(self, url: str, log: Path | None) -> None:
-        self.url, self.log = f"{url.rstrip('/').removesuffix('/v1')}/health", log
+        self.url, self.log = f"{server_root(url)}/health", log
         self._asked, self._refusals = time.monotonic(), 0
 
     def check(self) -> None:

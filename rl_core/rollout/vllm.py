@@ -23,7 +23,7 @@ class VllmGenerator(Generator):
     ) -> None:
         """`check` raises if a server's process has died, which says more than the lost connection does."""
         super().__init__()
-        self.urls = [url.rstrip("/").removesuffix("/v1") for url in urls]
+        self.urls = list(map(server_root, urls))
         self.model, self.stops, self.settings, self.check = model, stops, settings, check
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx.AsyncClient(timeout=httpx.Timeout(settings.request_timeout_s, connect=10), limits=limits)
@@ -119,6 +119,11 @@ class VllmGenerator(Generator):
                     break
             self.check()
         raise RunFailed(scrub(f"vLLM at {url} failed on {route}, {attempt + 1} times. {problem}"))
+
+
+def server_root(url: str) -> str:
+    """Users often give the address of a server's OpenAI routes."""
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def _completion(choice: dict[str, Any]) -> Completion:

@@ -19,7 +19,7 @@ from rl_core.rollout.generator import Completion, Generator, Request, Stops
 from rl_core.rollout.servers import await_servers, start_servers
 from rl_core.rollout.transfer import DirectTransfer, FolderTransfer, WeightTransfer, shared_memory
 from rl_core.rollout.vllm import VllmGenerator
-from rl_core.run.loop import Loop
+from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import Plan
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.trainer.megatron import MegatronTrainer
@@ -34,7 +34,9 @@ _PROBE_TOKENS = 16
 class Engines:
     generator: Generator
 
-    def __init__(self, recipe: Recipe, plan: Plan, loop: Loop, folder: Path, launcher: Launcher | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, plan: Plan, loop: EventLoop, folder: Path, launcher: Launcher | None = None
+    ) -> None:
         self.recipe, self.plan, self.loop = recipe, plan, loop
         self.jobs = Jobs(folder / "exchange", folder / "logs", recipe.cluster, loop.watch, launcher)
         self._training = True

@@ -19,7 +19,7 @@ from rl_core.data.sampler import PromptSampler
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.envs.registry import Environments, start_environments
 from rl_core.machine import home
-from rl_core.run.loop import Loop
+from rl_core.run.event_loop import EventLoop
 
 if TYPE_CHECKING:
     from rl_core.run.plan import Plan
@@ -60,7 +60,7 @@ class Preflight:
     warnings: list[str]
 
 
-def preflight(recipe: Recipe, loop: Loop, logs: Path, *, model: bool = True, servers: bool = True) -> Preflight:
+def preflight(recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True, servers: bool = True) -> Preflight:
     """The environments stay up until the loop is closed. Without `model`, prompts are not rendered or measured."""
     environments = loop.enter(start_environments(recipe, logs, gym=servers))
     plan = None
@@ -90,7 +90,9 @@ def probe_gates(config: Algorithm) -> list[GateProbe]:
     ]
 
 
-def _rehearse(datasets: Datasets, environments: Environments, plan: "Plan | None", loop: Loop) -> Iterator[Rehearsal]:
+def _rehearse(
+    datasets: Datasets, environments: Environments, plan: "Plan | None", loop: EventLoop
+) -> Iterator[Rehearsal]:
     if gym := environments.gym:
         for agent in datasets.agents:
             loop.run(partial(gym.reach, agent))

@@ -78,15 +78,9 @@ class Ranks:
         flow = f"{self.jobs.cluster.address}:{self.listener.getsockname()[1]}"
         host, port = "{host}", "{port}"
         for number, node in enumerate(nodes):
-            command = [
-                "{python}",
-                "-P",
-                "-m",
-                "torch.distributed.run",
-                f"--nnodes={len(nodes)}",
-                f"--node-rank={number}",
-            ]
-            command += [f"--nproc-per-node={len(node.gpus)}", f"--master-addr={host}", f"--master-port={port}"]
+            command = ["{python}", "-P", "-m", "torch.distributed.run", f"--nproc-per-node={len(node.gpus)}"]
+            command += [f"--nnodes={len(nodes)}", f"--node-rank={number}"]
+            command += [f"--master-addr={host}", f"--master-port={port}"]
             command += ["-m", "rl_core.trainer.rank", str(self.folder), flow]
             environment = {"PYTHONSAFEPATH": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
             name = f"trainer-{number}"

@@ -14,7 +14,7 @@ from rl_core import RunFailed
 from rl_core.algorithm.updates import Tokens
 from rl_core.rollout.generator import Request
 from rl_core.run.engines import Engines
-from rl_core.run.loop import Loop
+from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from tasks import training
 from tests.builders import hf_logprobs, random_model, random_samples, smoke
@@ -69,7 +69,7 @@ def engines_on(url, folder, *overrides, takes_turns=False):
     config = smoke(*attached(url), *overrides)
     plan = plan_run(config)
     plan = replace(plan, layout=replace(plan.layout, takes_turns=takes_turns))
-    with closing(Loop()) as loop, closing(Engines(config, plan, loop, folder)) as engines:
+    with closing(EventLoop()) as loop, closing(Engines(config, plan, loop, folder)) as engines:
         engines.start(10, None)
         yield engines
 

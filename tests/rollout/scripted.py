@@ -7,7 +7,7 @@ from rl_core.machine import home
 from rl_core.rollout.collector import Collector
 from rl_core.rollout.conversation import Sampler
 from rl_core.rollout.generator import Completion, Generator
-from rl_core.run.loop import Loop
+from rl_core.run.event_loop import EventLoop
 from rl_core.run.preflight import preflight
 
 
@@ -66,5 +66,5 @@ class Stage:
 
 @contextmanager
 def stage(recipe):
-    with closing(Loop()) as loop:
+    with closing(EventLoop()) as loop:
         yield Stage(recipe, loop)

@@ -10,7 +10,7 @@ from anyio.from_thread import start_blocking_portal
 from rl_core.cluster.children import Watch
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self.watch = Watch()
         """Waiting on the loop also watches these processes."""
