@@ -14,6 +14,7 @@ from rl_core.model.source import Model
 from rl_core.rollout.decoding import ATTENTION, Reply, Wave, cache_shape
 from rl_core.rollout.generator import Completion, Generator, Request, Stops, Weights
 from rl_core.rollout.products import tune_for_decoding
+from rl_core.threads import dismiss_workers
 
 _CACHE_BYTES = 2**32
 _MAX_REPLIES = 256
@@ -70,6 +71,7 @@ class EmbeddedGenerator(Generator):
                 for future in futures.values():
                     if not future.done():
                         future.set_exception(failure)
+            self._thread.submit(dismiss_workers)
 
     async def _requests_settled(self) -> bool:
         """Lets requests that were made together all arrive, so that they form the same batch every time."""

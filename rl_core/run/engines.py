@@ -22,6 +22,7 @@ from rl_core.rollout.vllm import VllmGenerator
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import Plan
 from rl_core.store.checkpoints import Checkpoint
+from rl_core.threads import dismiss_workers
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import Trainer, TrainerSpec
 from rl_core.trainer.ranks import Ranks
@@ -70,6 +71,7 @@ class Engines:
         return self._trainer
 
     def for_generation(self, version: int) -> None:
+        dismiss_workers()
         if self._leave_gpus():
             self.loop.run(self.generator.wake)
         if self.generator.version != version:

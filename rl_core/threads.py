@@ -1,0 +1,14 @@
+"""Lets the trainer and the embedded generator, each on a thread of its own, take turns on the CPU's cores."""
+
+import ctypes
+
+_SOFT = 1
+
+
+def dismiss_workers() -> None:
+    """Ends this thread's OpenMP workers, until it next computes.
+
+    With more workers than cores, even idle ones, GNU OpenMP puts them to sleep between any two operations.
+    """
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_SOFT)
