@@ -2,6 +2,7 @@
 
 from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
 from rl_core.rollout.collector import Rollouts
+from tasks.messages import warn
 from tasks.run import Run
 from tasks.stage import stage
 
@@ -18,6 +19,8 @@ def generate_rollouts(run: Run, step: int, *, ahead: int) -> Rollouts:
 def validate(run: Run, step: int) -> Metrics:
     """Accuracy and pass@k on the validation prompts."""
     run.engines.for_generation(version=step)
-    return prefixed(
-        "validation", validation_metrics(run.rollouts.validate(), run.recipe.grpo.val_num_generations_per_prompt)
-    )
+    samples = run.rollouts.validate()
+    if failed := [sample for sample in samples if not sample.has_reward]:
+        cause = failed[0].failure or "its reward is not finite"
+        warn(f"{len(failed)} of {len(samples)} validation samples have no reward, and count as wrong: {cause}")
+    return prefixed("validation", validation_metrics(samples, run.recipe.grpo.val_num_generations_per_prompt))

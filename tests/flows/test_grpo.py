@@ -136,6 +136,13 @@ def test_a_run_that_masks_everything_stops_with_the_cause_and_a_checkpoint(train
     assert set(alive(psutil.Process().children(recursive=True))) <= set(before)
 
 
+def test_a_validation_that_fails_says_why_its_accuracy_is_zero(train, tmp_path, caplog):
+    held_out = write_rows(tmp_path / "held-out.jsonl", [{"question": "Say 1", "target": "1"}])
+    run = train(f"data.validation={{data_path: {held_out}}}", "grpo={max_num_steps: 1, val_at_start: false}")
+    assert logged(run, "validation/accuracy") == [(1, 0)]
+    assert any("validation samples have no reward" in line and "KeyError" in line for line in caplog.messages)
+
+
 def test_a_non_finite_gradient_is_skipped_and_counted(train, monkeypatch):
     still = train("policy.megatron_cfg.optimizer.lr=0.0")
     monkeypatch.setattr(megatron.PolicyLoss, "_surrogate", lambda self: self.current * np.nan)
