@@ -22,6 +22,7 @@ from rl_core.trainer.packing import plan_packs
 
 _STEP = "timing/train/total_step_time"
 _WORK = ("generation", "logprobs", "masking", "policy_training", "weight_sync")
+_FAILURES = ("train/gates/rollout_failed/fired", "validation/num_failed")
 EVERY_GATE = ("grpo.overlong_filtering=true", "grpo.seq_logprob_error_threshold=2.0", "guards.max_masked_fraction=null")
 
 
@@ -66,11 +67,10 @@ class Race:
         }
 
     def winnow(self, name: str, *overrides: str, validates: bool = False) -> Measured:
-        workload, data = WORKLOADS[name], self.scratch / f"{name}.jsonl"
-        rows = workloads.training_rows(workload, self.plan.chat.tokenizer)
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        workload = WORKLOADS[name]
         settings = {
-            "data.train.data_path": str(data),
+            "data.train.data_path": self._file(name, workloads.training_rows(workload, self.plan.chat.tokenizer)),
+            "data.validation.data_path": self._file("validation", workloads.read_rows("validation")),
             "data.shuffle": False,
             "env.bench.function": f"{workloads.__file__}:{workload.reward}",
             "grpo.num_prompts_per_step": workload.prompts,
@@ -83,7 +83,10 @@ class Race:
             "policy.generation.stop_token_ids": [] if workload.forced else None,
         }
         changes = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-        return measure([WINNOW, "train", "demo", *changes, *overrides, "--json"], self.environment)
+        run = measure([WINNOW, "train", "demo", *changes, *overrides, "--json"], self.environment)
+        if any(step.get(key) for step in run.result["history"] for key in _FAILURES):
+            sys.exit(f"Rollouts failed in {name}, so its figures would mean nothing.")
+        return run
 
     def trl(self, name: str, *mode: object) -> Measured:
         command = [sys.executable, "-m", "benchmarks.trl_side", name, self.plan.model.precision, *mode]
@@ -92,6 +95,11 @@ class Race:
     def matrix_peak_gflops(self) -> float:
         square = torch.randn(2048, 2048).to(self.plan.model.dtype)
         return 2 * 2048**3 / min(seconds_of(lambda: square @ square) for _ in range(10)) / 1e9
+
+    def _file(self, name: str, rows: Sequence[Mapping[str, str]]) -> str:
+        path = self.scratch / f"{name}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(path)
 
     def _operations(self, run: Measured) -> float:
         """In the weights' products that Winnow really did. Attention's own are left out."""
