@@ -76,7 +76,7 @@ def in_words(experiment: Experiment) -> Iterator[str]:
         yield f"{experiment.metric}, b less a, over {result.pairs} pairs: {result.difference:+.3f}{bounds}."
     if result.verdict == "inconclusive":
         needed = f"About {result.seeds_needed} seeds would settle a difference of this size."
-        yield needed if result.seeds_needed else "These pairs give no estimate under 1,000 of the seeds needed."
+        yield needed if result.seeds_needed else "These pairs cannot say how many seeds would settle it."
     yield (
         f"Collapses (train/reward, averaged over {SMOOTHING_STEPS} steps, more than {experiment.collapse:g} below the "
         f"run's best): {result.collapses['a']} in arm a, {result.collapses['b']} in arm b."
