@@ -175,9 +175,18 @@ def parse_yaml(text: str, label: str) -> Any:
         return OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        raise BadInput(f"{label}{line}: {error.problem}.") from None
+        raise BadInput(f"{label}{line}: {error.problem}.{_likely_slip(text)}") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError, AssertionError, RecursionError) as error:
         raise BadInput(f"{label}: not a YAML mapping that can be read. {str(error).partition(chr(10))[0]}") from None
+
+
+def _likely_slip(text: str) -> str:
+    """What pasting leaves behind is often invisible, and the parser may trip only on a later line."""
+    slips = {r"^ *\t": "is indented with a tab", "\xa0": "has a non-breaking space", "^```": "is a Markdown fence"}
+    for pattern, slip in slips.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            return f" Line {text.count(chr(10), 0, found.start()) + 1} {slip}."
+    return ""
 
 
 def split_values(setting: str, flag: str) -> tuple[str, list[str]]:

@@ -129,3 +129,17 @@ def test_credentials_are_hidden_by_name_by_value_and_in_addresses(monkeypatch):
         "uri": "postgresql://***@db/x",
         "eos_token": "</s>",
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "slip"),
+    [
+        ("grpo:\n\tseed: 1\n", "Line 2 is indented with a tab"),
+        ("defaults:\xa0smoke\ngrpo: {}\n", "Line 1 has a non-breaking space"),
+        ("```yaml\ndefaults: smoke\n```\n", "Line 1 is a Markdown fence"),
+    ],
+)
+def test_what_pasting_left_in_a_file_is_named(tmp_path, text, slip):
+    (tmp_path / "pasted.yaml").write_text(text)
+    with pytest.raises(BadInput, match=slip):
+        load_recipe(str(tmp_path / "pasted.yaml"))
