@@ -52,7 +52,9 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ], (page, anchor)
 
 
 def test_the_examples_of_settings_and_code_work(tmp_path):
