@@ -69,9 +69,9 @@ $(BIN)/uv:
 	$(PINNED) --editable '.[vllm]' --group engines
 	@touch $@
 
-$(VLLM_CPU)/libvllm-cpu.so: $(shell find tests/engines/vllm_cpu -name '*.py') | .venv/.engines
-	$(PINNED) --reinstall --target $(VLLM_CPU) tests/engines/vllm_cpu/plugin
-	$(BIN)/python tests/engines/vllm_cpu/build.py $(VLLM_CPU)
+$(VLLM_CPU)/libvllm-cpu.so: $(shell find tests/generator/vllm/cpu_build -name '*.py') | .venv/.engines
+	$(PINNED) --reinstall --target $(VLLM_CPU) tests/generator/vllm/cpu_build/plugin
+	$(BIN)/python tests/generator/vllm/cpu_build/build.py $(VLLM_CPU)
 
 # NeMo Gym needs a newer Python than vLLM allows beside it, so it has an environment of its own.
 $(GYM)/.installed: | $(BIN)/uv

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_core.machine import turn_telemetry_off
+from rl_core.system.machine import turn_telemetry_off
 
 RESULTS = Path(__file__).with_name("results.json")
 TARGETS = {"short": 3.0, "long_prompt": 5.5, "long_reply": 1.5, "memory": 1.0, "overhead": 0.05, "masking": 5.0}

@@ -13,8 +13,8 @@ import psutil
 from benchmarks import workloads
 from benchmarks.measure import WINNOW, measure, seconds_of
 from rl_core.algorithm.masking import mask_batch
-from rl_core.algorithm.samples import Sample, Turn
 from rl_core.config.loading import load_recipe
+from rl_core.samples.sample import Sample, Turn
 from rl_core.store.folder import RunFolder
 
 _GATES_ON = ["grpo.overlong_filtering=true", "grpo.seq_logprob_error_threshold=1.1"]

@@ -9,7 +9,7 @@ from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
 
 from rl_core.errors import BadInput
-from tasks.pools import TAG
+from tasks.runtime.pools import TAG
 
 SILENCE = timedelta(seconds=120)
 """Four missed heartbeats."""

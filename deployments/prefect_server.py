@@ -10,7 +10,7 @@ from filelock import FileLock
 from rl_core.cluster.children import Child, Watch, answers, free_port
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
-from rl_core.machine import home, python_module
+from rl_core.system.machine import home, python_module
 
 _STARTUP_SECONDS = 300
 

@@ -16,10 +16,10 @@ from prefect.client.schemas.schedules import CronSchedule
 
 from deployments import automations
 from deployments.work_pools import CPU_POOL, GPU_POOL, cpu_template, ensure_pool, template
-from rl_core.analysis.suite import load_suite
 from rl_core.cluster.project import is_git_url
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
+from rl_core.experiments.nightly.suite import load_suite
 
 DEFINITION = Path(__file__).with_name("prefect.yaml")
 

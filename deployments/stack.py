@@ -14,8 +14,8 @@ from deployments.register import Site, register
 from deployments.work_pools import CPU_POOL, GPU_POOL
 from rl_core.cluster.children import Child, Watch, answers
 from rl_core.errors import BadInput
-from rl_core.machine import home, python_module
-from tasks.mlflow_client import connect, embedded_folder, embedded_uri
+from rl_core.system.machine import home, python_module
+from tasks.tracking.mlflow_client import connect, embedded_folder, embedded_uri
 
 _STARTUP_SECONDS = 300
 

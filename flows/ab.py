@@ -5,13 +5,13 @@ from itertools import product
 from prefect import flow
 
 from flows.attempt import Attempt, attempt
-from rl_core.analysis.verdict import judge, measure
 from rl_core.errors import RunFailed
-from rl_core.run.experiment import plan_experiment, trial_overrides
+from rl_core.experiments.ab.plan import plan_experiment, trial_overrides
+from rl_core.experiments.ab.verdict import judge, measure
 from rl_core.store.experiment import ARMS, Experiment, Trial, open_experiment
 from tasks.experiment import earlier_run, open_parent, publish_verdict, trial_tags
-from tasks.host import prepare_host
-from tasks.messages import say
+from tasks.runtime.host import prepare_host
+from tasks.runtime.messages import say
 
 
 class TrialsFailed(RunFailed):

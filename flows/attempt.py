@@ -9,7 +9,7 @@ from rl_core.config.loading import literal
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
 from rl_core.store.folder import RunFolder
-from tasks.run import run_of
+from tasks.runtime.run import run_of
 
 
 @dataclass(frozen=True)

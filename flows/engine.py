@@ -10,8 +10,8 @@ from rl_core.cluster.children import Child, Watch
 from rl_core.cluster.jobs import job_command
 from rl_core.cluster.lease import LeaseWatch
 from rl_core.errors import BadInput
-from tasks.host import prepare_host
-from tasks.pools import ENGINE_FLOW
+from tasks.runtime.host import prepare_host
+from tasks.runtime.pools import ENGINE_FLOW
 
 
 @flow(name=ENGINE_FLOW, persist_result=False)

@@ -10,7 +10,7 @@ from tasks.logprobs import score_logprobs
 from tasks.masking import mask_batch, write_ledger
 from tasks.metrics import log_start, log_step
 from tasks.rollouts import generate_rollouts, validate
-from tasks.run import Run, open_run
+from tasks.runtime.run import Run, open_run
 from tasks.training import sync_weights, train_policy
 
 

@@ -5,17 +5,17 @@ from contextlib import suppress
 from prefect import flow
 
 from flows.attempt import attempt
-from rl_core.analysis.regression import CheckResult, Night
-from rl_core.analysis.suite import load_suite
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
 from rl_core.errors import BadInput, RunFailed
-from rl_core.machine import home
+from rl_core.experiments.nightly.regression import CheckResult, Night
+from rl_core.experiments.nightly.suite import load_suite
 from rl_core.store.folder import new_id
-from tasks.host import prepare_host
-from tasks.messages import say
+from rl_core.system.machine import home
 from tasks.nightly import check_run, publish_night
-from tasks.parent_run import nesting_tag, start_parent
+from tasks.runtime.host import prepare_host
+from tasks.runtime.messages import say
+from tasks.tracking.parent_run import nesting_tag, start_parent
 
 
 class NightFailed(RunFailed):

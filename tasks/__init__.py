@@ -1,1 +1,1 @@
-"""Prefect tasks, one file a stage, and the MLflow tracking that they feed."""
+"""The Prefect tasks. Each file at this level defines the tasks of one stage."""

@@ -1,8 +1,8 @@
 """What a run leaves of its weights."""
 
 from rl_core.run.export import write_model
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 
 @stage("timing/checkpoint")

@@ -9,15 +9,15 @@ from prefect.utilities.urls import url_for
 from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
-from rl_core.files import atomic
 from rl_core.run.plan import Plan
 from rl_core.run.preflight import preflight
 from rl_core.run.resume import check_same_data, rewind
 from rl_core.store.manifest import Manifest
-from tasks.messages import say, warn
-from tasks.run import Run
-from tasks.stage import stage
-from tasks.tracking import Tracker
+from rl_core.system.files import atomic
+from tasks.runtime.messages import say, warn
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
+from tasks.tracking.tracker import Tracker
 
 _PACKAGES = ("winnow-rl", "torch", "megatron-core", "transformers", "vllm", "prefect", "mlflow", "math-verify")
 

@@ -3,16 +3,16 @@
 import logging
 from contextlib import closing
 
-from tasks.pools import pool_launcher
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.pools import pool_launcher
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 
 @stage()
 def start_engines(run: Run) -> None:
     """Loads the weights, or the checkpoint, into both engines and proves that they agree."""
     from rl_core.run.engines import Engines  # loads Megatron, which registering a deployment does not need
-    from rl_core.run.steps import RolloutQueue
+    from rl_core.run.rollout_queue import RolloutQueue
 
     assert run.checked.plan
     engines = Engines(run.recipe, run.checked.plan, run.loop, run.folder.path, pool_launcher(run.recipe.cluster))

@@ -4,14 +4,14 @@ from prefect import task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
-from rl_core.analysis.verdict import TRIAL_HEADER, in_words, trial_rows
 from rl_core.config.recipe import Mlflow
-from rl_core.files import write_text
+from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
+from rl_core.reports.formatting import markdown
 from rl_core.store.experiment import Experiment, Trial
 from rl_core.store.folder import RunFolder, all_runs
-from rl_core.wording import markdown
-from tasks.messages import warn
-from tasks.parent_run import finish_parent, nesting_tag, start_parent
+from rl_core.system.files import write_text
+from tasks.runtime.messages import warn
+from tasks.tracking.parent_run import finish_parent, nesting_tag, start_parent
 
 _TRIAL_TAG = "winnow.trial"
 
@@ -35,7 +35,7 @@ def earlier_run(experiment: Experiment, trial: Trial) -> RunFolder | None:
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def publish_verdict(experiment: Experiment, settings: Mlflow) -> None:
-    from rl_core.analysis.report import experiment_report  # loads matplotlib
+    from rl_core.reports.report import experiment_report  # loads matplotlib
 
     result, report = experiment.result, experiment.folder / "report.html"
     assert result

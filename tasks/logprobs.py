@@ -2,8 +2,8 @@
 
 from rl_core.rollout.collector import Rollouts
 from rl_core.trainer.stages import Scored, score_samples
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 
 @stage("timing/train/logprobs")

@@ -2,8 +2,8 @@
 
 from rl_core.algorithm import masking
 from rl_core.trainer.stages import Scored
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 
 @stage("timing/train/masking")

@@ -6,9 +6,9 @@ from rl_core.algorithm.metrics import Metrics, age_metrics, batch_metrics, prefi
 from rl_core.errors import nearest
 from rl_core.rollout.collector import Rollouts
 from rl_core.store.checkpoints import Progress
-from tasks.messages import StepDone, say, warn
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.messages import StepDone, say, warn
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 _SHOWN = {
     "train/reward": "reward {:.3f}",

@@ -8,19 +8,19 @@ from prefect import task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
-from rl_core.analysis.checks import Outcome, Values, run_check
-from rl_core.analysis.regression import CheckResult, Night, against_baseline, baseline_key
-from rl_core.analysis.suite import Entry, Watched
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow, Recipe
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
-from rl_core.files import hash_json, write_text
+from rl_core.experiments.nightly.checks import Outcome, Values, run_check
+from rl_core.experiments.nightly.regression import CheckResult, Night, against_baseline, baseline_key
+from rl_core.experiments.nightly.suite import Entry, Watched
+from rl_core.reports.formatting import markdown
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import MlflowLink
-from rl_core.wording import markdown
-from tasks.mlflow_client import connect, experiment_id, tracking_uri
-from tasks.parent_run import finish_parent, unless_mlflow_is_down
+from rl_core.system.files import hash_json, write_text
+from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
+from tasks.tracking.parent_run import finish_parent, unless_mlflow_is_down
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

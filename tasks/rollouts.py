@@ -2,9 +2,9 @@
 
 from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
 from rl_core.rollout.collector import Rollouts
-from tasks.messages import warn
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.messages import warn
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 
 @stage("timing/train/generation")

@@ -3,8 +3,8 @@
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, prefixed
 from rl_core.trainer.stages import Scored, train_batch
-from tasks.run import Run
-from tasks.stage import stage
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
 
 
 @stage("timing/train/policy_training")

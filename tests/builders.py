@@ -8,10 +8,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from rl_core.algorithm.masking import mask_batch
-from rl_core.algorithm.samples import Sample, Turn
 from rl_core.config.loading import load_recipe
-from rl_core.machine import home
+from rl_core.samples.sample import Sample, Turn
 from rl_core.store.folder import RunFolder
+from rl_core.system.machine import home
 
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
 ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import settings
 
 from rl_core.cluster.children import Watch, free_port
-from rl_core.machine import turn_telemetry_off
 from rl_core.store.folder import RunFolder
+from rl_core.system.machine import turn_telemetry_off
 from tests.running import SHORT, UNRELIABLE, Done
 
 turn_telemetry_off()

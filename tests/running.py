@@ -88,7 +88,7 @@ def weights(run):
 
 
 def mlflow_of(run):
-    from tasks.mlflow_client import connect
+    from tasks.tracking.mlflow_client import connect
 
     client = connect(run.mlflow.tracking_uri)
     return client, client.get_run(run.mlflow.run_id)

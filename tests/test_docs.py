@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from docs.generate import pages
-from rl_core.analysis.suite import load_suite
+from rl_core.experiments.nightly.suite import load_suite
 from rl_core.model.tiny import tiny_model
 from tests.builders import smoke
 from tests.deployments.stack import winnow_up

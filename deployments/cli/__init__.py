@@ -10,7 +10,7 @@ import typer
 from deployments.cli import comparing, experimenting, explaining, importing, operating, replaying, training
 from deployments.cli.output import fail
 from rl_core.errors import WinnowError
-from rl_core.machine import turn_telemetry_off
+from rl_core.system.machine import turn_telemetry_off
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

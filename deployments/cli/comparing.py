@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from deployments.cli.arguments import Json, Run
 from deployments.cli.output import show, table
 from rl_core.errors import BadInput
-from rl_core.wording import shortened
+from rl_core.reports.formatting import shortened
 
 if TYPE_CHECKING:
     from rl_core.analysis.compare import Comparison
@@ -28,8 +28,8 @@ def compare(first: Run, second: Run, as_json: Json = False) -> None:
     Example: winnow compare 20260114-0931 latest
     """
     from rl_core.analysis.compare import compare
-    from tasks.lookup import locate_run
-    from tasks.mlflow_client import comparison_address
+    from tasks.tracking.lookup import locate_run
+    from tasks.tracking.mlflow_client import comparison_address
 
     folders = locate_run(first), locate_run(second)
     comparison, names = compare(*folders), [folder.path.name for folder in folders]
@@ -47,10 +47,10 @@ def report(
 
     Example: winnow report latest --output report.html
     """
-    from rl_core.analysis.report import experiment_report, run_report
-    from rl_core.files import write_text
+    from rl_core.reports.report import experiment_report, run_report
     from rl_core.store.experiment import find_experiment
-    from tasks.lookup import locate_run
+    from rl_core.system.files import write_text
+    from tasks.tracking.lookup import locate_run
 
     if experiment := find_experiment(run):
         page, target = experiment_report(experiment), output or experiment.folder / "report.html"

@@ -14,9 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from deployments.cli.output import console
 from rl_core.errors import BadInput, RunFailed, WinnowError, describe
-from rl_core.machine import home
+from rl_core.reports.formatting import printable
 from rl_core.store.folder import new_id
-from rl_core.wording import printable
+from rl_core.system.machine import home
 
 
 @contextmanager
@@ -78,7 +78,7 @@ class _Display(logging.Handler):
     def __init__(self, progress: Progress) -> None:
         self.progress, self.bar = progress, progress.add_task("starting", total=None)
         self.step: int | None = None
-        from tasks.messages import MARK  # after the bar is up, because it loads Prefect
+        from tasks.runtime.messages import MARK  # after the bar is up, because it loads Prefect
 
         super().__init__()
         self.mark = MARK

@@ -36,7 +36,7 @@ def ab(
     tune_allocator()
     from deployments.cli.display import running_flows
     from rl_core.config.loading import load_recipe
-    from rl_core.run.experiment import plan_experiment
+    from rl_core.experiments.ab.plan import plan_experiment
 
     plan = plan_experiment(recipe, overrides or [], vary, seeds, metric, not lower_is_better, collapse)
     with running_flows(meanwhile=lambda: warm_up(*(load_recipe(recipe, arm) for arm in plan.arms))):
@@ -46,7 +46,7 @@ def ab(
             experiment = flow.ab(recipe, vary, seeds, overrides, metric, not lower_is_better, collapse)
         except flow.TrialsFailed as failure:
             experiment = failure.experiment
-    from rl_core.analysis.verdict import TRIAL_HEADER, in_words, trial_rows
+    from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
 
     assert experiment.result
     report = experiment.folder / "report.html"
@@ -68,7 +68,7 @@ def nightly(
     """
     tune_allocator()
     from deployments.cli.display import running_flows
-    from rl_core.analysis.suite import load_suite
+    from rl_core.experiments.nightly.suite import load_suite
 
     load_suite(suite, overrides or [])
     if junit and (junit.is_dir() or not junit.parent.is_dir()):

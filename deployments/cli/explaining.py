@@ -11,7 +11,7 @@ from rich.table import Table
 from deployments.cli.arguments import Json, Run
 from deployments.cli.output import show, table
 from rl_core.errors import BadInput
-from rl_core.wording import cell, shortened
+from rl_core.reports.formatting import cell, shortened
 
 if TYPE_CHECKING:
     from rl_core.analysis.details import SampleDetail
@@ -26,9 +26,9 @@ def runs(as_json: Json = False) -> None:
 
     Example: winnow runs
     """
-    from rl_core.analysis.summary import overview
-    from rl_core.machine import home
+    from rl_core.reports.summary import overview
     from rl_core.store.folder import all_runs
+    from rl_core.system.machine import home
 
     rows = [overview(run) for run in all_runs()]
     columns = ["run_id", "name", "status", "steps", "reward", "accuracy", "masked_fraction"]
@@ -52,7 +52,7 @@ def explain(
     """
     from rl_core.analysis.details import find_samples
     from rl_core.analysis.explain import explain
-    from tasks.lookup import locate_run
+    from tasks.tracking.lookup import locate_run
 
     folder = locate_run(run)
     steps = folder.ledger.steps() if step is None else [step]
@@ -69,7 +69,7 @@ def explain(
 
 
 def _account(explanation: "Explanation", *, by_step: bool) -> Iterator[RenderableType]:
-    from rl_core.analysis.summary import BIAS_HEADER, balance, bias_notes, bias_rows
+    from rl_core.reports.summary import BIAS_HEADER, balance, bias_notes, bias_rows
 
     total = explanation.total
     yield balance(total.trained, sum(total.masked.values()), sum(total.dropped.values()))

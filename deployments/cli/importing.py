@@ -9,7 +9,7 @@ import typer
 from deployments.cli.arguments import Json
 from deployments.cli.output import show
 from rl_core.errors import BadInput
-from rl_core.wording import printable
+from rl_core.reports.formatting import printable
 
 
 def import_recipe(

@@ -49,7 +49,7 @@ def up(
     from deployments.cli.display import quiet
     from deployments.register import Nightly, Site, locate_project
     from deployments.stack import local_stack
-    from rl_core.machine import home, program
+    from rl_core.system.machine import home, program
 
     nightly = Nightly(suite, cron, nightly_on_gpu, notify)
     site = Site(home(), locate_project(project), engine_pools=engine_pools or (), nightly=nightly)
@@ -124,8 +124,8 @@ def deliver(as_json: Json = False) -> None:
     Example: winnow deliver
     """
     from deployments.cli.display import quiet
-    from tasks.delivery import Delivery, undelivered
-    from tasks.mlflow_client import uri_of
+    from tasks.tracking.delivery import Delivery, undelivered
+    from tasks.tracking.mlflow_client import uri_of
 
     delivered, problems = [], []
     with quiet():

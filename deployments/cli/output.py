@@ -14,7 +14,7 @@ from rich.table import Table
 
 from rl_core.config.secrets import scrub
 from rl_core.errors import WinnowError
-from rl_core.wording import cell, printable
+from rl_core.reports.formatting import cell, printable
 
 _PIPED_WIDTH = 160
 

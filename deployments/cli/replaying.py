@@ -37,7 +37,7 @@ def replay(
     """
     from rl_core.analysis.replay import DumpSource, RunSource, replay
     from rl_core.config.loading import split_values
-    from tasks.lookup import locate_run
+    from tasks.tracking.lookup import locate_run
 
     path, changes = Path(source).expanduser(), overrides or []
     is_dump = not (path / "manifest.json").exists() and source != "latest" and (path.exists() or ".jsonl" in path.name)
@@ -65,12 +65,12 @@ def replay(
 def _retrain(source: str, step: int, overrides: Sequence[str], as_json: bool) -> None:
     from deployments.cli.display import quiet
     from rl_core.config.loading import load_recipe
-    from tasks.lookup import locate_run
+    from tasks.tracking.lookup import locate_run
 
     run = locate_run(source)
     load_recipe(run.settings, overrides)  # refuses a bad override before the trainer's code loads
     with quiet():
-        from rl_core.analysis.retrain import retrain
+        from rl_core.run.retrain import retrain
 
         result = retrain(run, step, overrides)
     warn(result.warnings)

@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run
 from deployments.cli.output import show, table
 from deployments.process import tune_allocator
-from rl_core.wording import shortened
+from rl_core.reports.formatting import shortened
 
 if TYPE_CHECKING:
     from rl_core.config import recipe as config
@@ -111,7 +111,7 @@ def export(
     """
     from deployments.cli.display import quiet
     from rl_core.run.export import export_run
-    from tasks.lookup import locate_run
+    from tasks.tracking.lookup import locate_run
 
     source, target = locate_run(run), folder.expanduser().resolve()
     with quiet():
@@ -120,9 +120,9 @@ def export(
 
 
 def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Preflight":
-    from rl_core.machine import home
     from rl_core.run.event_loop import EventLoop
     from rl_core.run.preflight import preflight
+    from rl_core.system.machine import home
 
     with closing(EventLoop()) as loop:
         return preflight(recipe, loop, home() / "logs", model=model, servers=servers)
@@ -148,9 +148,9 @@ def _findings(checked: "Preflight") -> Iterator[RenderableType]:
 
 
 def _ending(run: "RunFolder") -> Iterator[RenderableType]:
-    from rl_core.analysis.summary import GATE_HEADER, gate_rows, outcome_lines
-    from rl_core.machine import program
-    from tasks.mlflow_client import how_to_open
+    from rl_core.reports.summary import GATE_HEADER, gate_rows, outcome_lines
+    from rl_core.system.machine import program
+    from tasks.tracking.mlflow_client import how_to_open
 
     series = run.journal.series()
     yield table(GATE_HEADER, gate_rows(series))

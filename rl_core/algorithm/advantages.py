@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl_core.algorithm.rewards import group_rows
-from rl_core.algorithm.samples import Flags, Floats, Ints, Sample, Turn
 from rl_core.config.algorithm import Estimator, Grpo
 from rl_core.config.recipe import Algorithm
+from rl_core.samples.sample import Flags, Floats, Ints, Sample, Turn
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_core.algorithm.samples import Floats
 from rl_core.algorithm.updates import Denominators, Row, Update
 from rl_core.config.algorithm import Loss
+from rl_core.samples.sample import Floats
 
 _EPSILON = 1e-8
 

@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from rl_core.algorithm.advantages import Advantages, estimate_advantages
-from rl_core.algorithm.gates import GATES, Reading
 from rl_core.algorithm.rewards import shaped_rewards
-from rl_core.algorithm.samples import Flags, Floats, Sample
 from rl_core.config.recipe import Algorithm
+from rl_core.samples.gates import GATES, Reading
+from rl_core.samples.sample import Flags, Floats, Sample
 
 type Fate = Literal["trained", "masked", "dropped"]
 

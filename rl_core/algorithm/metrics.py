@@ -7,8 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch
-from rl_core.algorithm.samples import Flags, Floats, Sample
 from rl_core.config.recipe import Algorithm
+from rl_core.samples.sample import Flags, Floats, Sample
 
 type Metrics = dict[str, float]
 

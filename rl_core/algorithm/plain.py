@@ -8,8 +8,8 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, StrictBool, model_validator
 
-from rl_core.algorithm.samples import Floats, Sample, Turn
 from rl_core.config.base import require
+from rl_core.samples.sample import Floats, Sample, Turn
 
 
 class PlainSample(BaseModel):

@@ -11,11 +11,11 @@ from rl_core.algorithm.loss import PolicyLoss, update_metrics
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.metrics import batch_metrics
 from rl_core.algorithm.plain import PlainSample
-from rl_core.algorithm.samples import Floats, Sample
 from rl_core.algorithm.updates import plan_updates
 from rl_core.config.base import validate
 from rl_core.config.recipe import Algorithm
 from rl_core.errors import BadInput
+from rl_core.samples.sample import Floats, Sample
 
 # What NeMo-RL reports for an empty set, where a run's own metrics leave the name out.
 _WHEN_EMPTY = {

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl_core.algorithm.samples import Floats, Sample
 from rl_core.config.algorithm import Grpo, RewardScaling
+from rl_core.samples.sample import Floats, Sample
 
 
 def group_rows(samples: Sequence[Sample]) -> list[list[int]]:

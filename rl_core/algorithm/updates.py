@@ -7,7 +7,7 @@ from itertools import batched
 import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch
-from rl_core.algorithm.samples import Floats, Ints, Sample
+from rl_core.samples.sample import Floats, Ints, Sample
 
 
 @dataclass(frozen=True, eq=False)

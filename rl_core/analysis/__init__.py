@@ -1,1 +1,1 @@
-"""Questions about stored runs. Only `retrain` needs a model; the rest read the ledger a step at a time."""
+"""Explains, replays and compares stored runs. It reads the ledger a step at a time, and needs no model."""

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from rl_core.algorithm.gates import GATE_NAMES
-from rl_core.algorithm.samples import Sample
 from rl_core.errors import BadInput, nearest
+from rl_core.samples.gates import GATE_NAMES
+from rl_core.samples.sample import Sample
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import gate_settings, samples_of
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from rl_core.algorithm.gates import GATE_NAMES
-from rl_core.algorithm.samples import Floats
+from rl_core.samples.gates import GATE_NAMES
+from rl_core.samples.sample import Floats
 from rl_core.store.ledger import Ledger, gate_settings
 
 _COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", *(f"{n}_fired" for n in GATE_NAMES)]

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_core.algorithm.gates import GATES
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, batch_metrics, prefixed
 from rl_core.algorithm.rewards import select_groups
-from rl_core.algorithm.samples import Floats, Sample
 from rl_core.analysis.stored import StoredStep, dump_step, find_dumps, ledger_step
 from rl_core.config.base import changed_keys
 from rl_core.config.loading import Draft, load_recipe
 from rl_core.config.recipe import Algorithm
 from rl_core.errors import BadInput
+from rl_core.samples.gates import GATES
+from rl_core.samples.sample import Floats, Sample
 from rl_core.store.folder import RunFolder
 
 _GATE_KEYS = "|".join(re.escape(gate.key) for gate in GATES if gate.key)

@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import BaseModel, field_validator
 
 from rl_core.algorithm.plain import PlainSample
-from rl_core.algorithm.samples import Flags, Floats, Sample
 from rl_core.config.base import validate
 from rl_core.errors import BadInput, describe
+from rl_core.samples.sample import Flags, Floats, Sample
 from rl_core.store.ledger import Ledger, arrays_of, samples_of
-from rl_core.text import read_lines
+from rl_core.system.text import read_lines
 
 DUMPS = "train_data_step*.jsonl*"
 

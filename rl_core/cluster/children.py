@@ -15,7 +15,7 @@ import httpx
 from rl_core.cluster.supervisor import GRACE_SECONDS
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
-from rl_core.machine import python_module
+from rl_core.system.machine import python_module
 
 _ERROR_LINE = re.compile(r"\w*(Error|Exception)(: |$)|error: |Signal \d+|died unexpectedly")
 

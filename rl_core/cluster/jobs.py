@@ -16,8 +16,8 @@ from pydantic import BaseModel
 
 from rl_core.cluster.children import Child, Process, Watch, free_port
 from rl_core.config.policy import Cluster
-from rl_core.files import write_text
-from rl_core.machine import NO_TELEMETRY, python_module
+from rl_core.system.files import write_text
+from rl_core.system.machine import NO_TELEMETRY, python_module
 
 
 class Job(BaseModel, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
-from rl_core.machine import home
+from rl_core.system.machine import home
 
 
 def is_git_url(project: str) -> bool:

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from rl_core.algorithm.gates import GATE_NAMES
 from rl_core.config.base import Section, require
 from rl_core.errors import nearest
+from rl_core.samples.gates import GATE_NAMES
 
 
 class RewardScaling(Section):

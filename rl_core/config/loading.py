@@ -18,8 +18,8 @@ from rl_core.config.base import Key, validate
 from rl_core.config.paths import anchor_paths
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, nearest
-from rl_core.machine import Places
-from rl_core.text import read_text
+from rl_core.system.machine import Places
+from rl_core.system.text import read_text
 
 type Tree = dict[str, Any]
 

@@ -6,12 +6,12 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from rl_core.algorithm.gates import GATES
 from rl_core.config.algorithm import Grpo, Loss
 from rl_core.config.base import Section, require
 from rl_core.config.data import Data, Env
 from rl_core.config.policy import Cluster, Policy
 from rl_core.errors import nearest
+from rl_core.samples.gates import GATES
 
 
 class Checkpointing(Section):

@@ -15,11 +15,11 @@ from pydantic import BaseModel
 
 from rl_core.config.data import Dataset
 from rl_core.data.columns import ANSWER_COLUMNS, Columns
-from rl_core.data.messages import Tool
 from rl_core.data.sources import Source
 from rl_core.errors import BadInput
-from rl_core.files import atomic, hash_json
-from rl_core.machine import home
+from rl_core.model.messages import Tool
+from rl_core.system.files import atomic, hash_json
+from rl_core.system.machine import home
 
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.config.data import Dataset
-from rl_core.data.messages import Message, Tool, chat_messages, chat_tools
 from rl_core.errors import BadInput, nearest
-from rl_core.text import read_text
+from rl_core.model.messages import Message, Tool, chat_messages, chat_tools
+from rl_core.system.text import read_text
 
 GYM_COLUMN = "responses_create_params"
 # Where a row has several, the first wins.

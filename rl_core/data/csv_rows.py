@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rl_core.data.columns import fold
 from rl_core.errors import BadInput
-from rl_core.text import MAX_ROW_CHARACTERS, read_lines
+from rl_core.system.text import MAX_ROW_CHARACTERS, read_lines
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 30

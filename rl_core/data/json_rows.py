@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rl_core.errors import BadInput
-from rl_core.text import MAX_ROW_CHARACTERS, read_lines
+from rl_core.system.text import MAX_ROW_CHARACTERS, read_lines
 
 MAX_NESTING = 64
 _BETWEEN_VALUES = re.compile(r"[\s,]*")

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rl_core.algorithm.samples import Flags, Ints
 from rl_core.config.data import Dataset
 from rl_core.config.recipe import Recipe
 from rl_core.data.cache import Preparation, Tally
-from rl_core.data.messages import Tool
 from rl_core.data.prompts import Prompt, PromptSet
 from rl_core.data.report import DatasetReport
 from rl_core.data.sources import Source, open_source
 from rl_core.errors import BadInput
+from rl_core.model.messages import Tool
+from rl_core.samples.sample import Flags, Ints
 
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rl_core.algorithm.samples import Ints
-from rl_core.data.messages import Message, Tool
+from rl_core.model.messages import Message, Tool
+from rl_core.samples.sample import Ints
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from math import ceil
 
 import numpy as np
 
-from rl_core.algorithm.samples import Ints
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import Prompt, PromptSet
 from rl_core.errors import BadInput
+from rl_core.samples.sample import Ints
 
 _HALF = Fraction(1, 2)
 

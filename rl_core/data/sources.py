@@ -14,8 +14,8 @@ from rl_core.data.columns import fold
 from rl_core.data.csv_rows import read_csv
 from rl_core.data.json_rows import read_json
 from rl_core.errors import BadInput, describe, install_hint, nearest
-from rl_core.files import hash_content, hash_json
-from rl_core.text import read_lines
+from rl_core.system.files import hash_content, hash_json
+from rl_core.system.text import read_lines
 
 type Rows = Iterator[tuple[int, Any]]
 

@@ -3,8 +3,8 @@
 import asyncio
 
 from rl_core.data.prompts import Prompt
+from rl_core.envs.conversation import Conversation, Outcome
 from rl_core.envs.workers import Workers
-from rl_core.rollout.conversation import Conversation, Outcome
 
 
 class FunctionEnvironment:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from rl_core.data.prompts import Prompt
-from rl_core.rollout.conversation import Conversation, Outcome
+from rl_core.envs.conversation import Conversation, Outcome
 
 
 class RolloutFailed(Exception):

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_core.config.recipe import Recipe
-from rl_core.data.messages import Tool
 from rl_core.envs.function import FunctionEnvironment
 from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
 from rl_core.envs.workers import Workers
 from rl_core.errors import BadInput
-from rl_core.files import hash_content
+from rl_core.model.messages import Tool
+from rl_core.system.files import hash_content
 
 if TYPE_CHECKING:
     from rl_core.envs.gym.environment import GymEnvironment

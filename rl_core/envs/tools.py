@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rl_core.data.messages import Message, Tool, ToolCall
 from rl_core.data.prompts import Prompt
+from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome
 from rl_core.envs.workers import Worker, Workers
-from rl_core.rollout.conversation import ContextOverflow, Conversation, Outcome
+from rl_core.model.messages import Message, Tool, ToolCall
 
 
 class ToolEnvironment:

@@ -14,7 +14,7 @@ from typing import Any
 from rl_core.cluster.children import Child, Watch
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, RunFailed
-from rl_core.machine import Places, python_module
+from rl_core.system.machine import Places, python_module
 
 _IMPORT_TIMEOUT_SECONDS = 600
 _MAX_REPLY_BYTES = 2**26

@@ -11,11 +11,11 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from rl_core.config.policy import Policy
-from rl_core.data.messages import Message, Reply, Tool, ToolCall
 from rl_core.errors import BadInput
-from rl_core.files import hash_json
+from rl_core.model.messages import Message, Reply, Tool, ToolCall
 from rl_core.model.source import Model, loading, locate
-from rl_core.text import read_text
+from rl_core.system.files import hash_json
+from rl_core.system.text import read_text
 
 _MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)

@@ -13,8 +13,8 @@ import transformers
 from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rl_core.files import atomic
-from rl_core.machine import home
+from rl_core.system.files import atomic
+from rl_core.system.machine import home
 
 TEMPLATE = (
     "{% if tools %}<|system|>{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}"

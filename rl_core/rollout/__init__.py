@@ -1,1 +1,1 @@
-"""Generating samples: the two engines, conversations with them, and a step's worth of rollouts."""
+"""Runs rollouts concurrently, and collects the samples of a step."""

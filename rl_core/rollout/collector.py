@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rl_core.algorithm.rewards import select_groups
-from rl_core.algorithm.samples import Sample
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
+from rl_core.envs.conversation import Conversation, Outcome, Sampler, derive_seed
 from rl_core.envs.protocol import Environment, RolloutFailed
 from rl_core.errors import BadInput
-from rl_core.rollout.conversation import Conversation, Outcome, Sampler, derive_seed
+from rl_core.samples.sample import Sample
 
 _TRAINING, _VALIDATION = 0, 1
 

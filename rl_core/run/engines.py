@@ -8,24 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_core.algorithm.samples import Sample, Turn
 from rl_core.algorithm.updates import Tokens
 from rl_core.cluster.jobs import Jobs, Launcher
 from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
+from rl_core.generator.protocol import Completion, Generator, Request, Stops
+from rl_core.generator.vllm.client import VllmGenerator
+from rl_core.generator.vllm.servers import await_servers, start_servers
 from rl_core.model.source import Model
-from rl_core.rollout.generator import Completion, Generator, Request, Stops
-from rl_core.rollout.servers import await_servers, start_servers
-from rl_core.rollout.transfer import DirectTransfer, FolderTransfer, WeightTransfer, shared_memory
-from rl_core.rollout.vllm import VllmGenerator
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import Plan
+from rl_core.samples.sample import Sample, Turn
 from rl_core.store.checkpoints import Checkpoint
-from rl_core.threads import dismiss_workers
+from rl_core.system.threads import dismiss_workers
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import Trainer, TrainerSpec
-from rl_core.trainer.ranks import Ranks
+from rl_core.trainer.remote import Ranks
+from rl_core.weight_sync.transports import DirectTransfer, FolderTransfer, WeightTransfer, shared_memory
 
 # Rounding stays far below these, and a tensor in the wrong place goes far above.
 _PROBE_LIMITS = {"float32": 1.02, "bfloat16": 1.5}
@@ -103,7 +103,7 @@ class Engines:
             await_servers(urls, generation, self.jobs)
             self.generator = VllmGenerator(urls, model, stops, generation.vllm_cfg, self.loop.watch.check)
         else:
-            from rl_core.rollout.embedded import EmbeddedGenerator  # loads transformers' modelling code
+            from rl_core.generator.embedded.engine import EmbeddedGenerator  # loads transformers' modelling code
 
             self.generator = EmbeddedGenerator(model, stops, chat.decode)
         self.loop.enter(aclosing(self.generator))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from rl_core.config.loading import load_recipe
 from rl_core.errors import BadInput
-from rl_core.files import atomic
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
+from rl_core.system.files import atomic
 
 if TYPE_CHECKING:
     from rl_core.model.source import Model

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from rl_core.cluster.estimate import Estimate, estimate_needs
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.chat import Chat
 from rl_core.model.source import Model, describe_model
+from rl_core.run.estimate import Estimate, estimate_needs
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rl_core.algorithm.gates import GATES
 from rl_core.algorithm.masking import mask_batch
-from rl_core.algorithm.samples import Sample, Turn
 from rl_core.config.recipe import Algorithm, Recipe
 from rl_core.data.prepare import Datasets, prepare_datasets
 from rl_core.data.sampler import PromptSampler
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.envs.registry import Environments, start_environments
-from rl_core.machine import home
 from rl_core.run.event_loop import EventLoop
+from rl_core.samples.gates import GATES
+from rl_core.samples.sample import Sample, Turn
+from rl_core.system.machine import home
 
 if TYPE_CHECKING:
     from rl_core.run.plan import Plan

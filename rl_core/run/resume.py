@@ -12,9 +12,9 @@ from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import HIDDEN
 from rl_core.data.report import DatasetReport
 from rl_core.errors import BadInput
-from rl_core.files import atomic, remove_partials
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder, new_id, new_run, stored_settings
+from rl_core.system.files import atomic, remove_partials
 
 # These say how long a run lasts, where it runs and what it records, and not what it learns.
 _SAME_RUN = re.compile(

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from rl_core.config.recipe import Checkpointing
 from rl_core.errors import BadInput
-from rl_core.files import atomic, remove
+from rl_core.system.files import atomic, remove
 
 
 class Progress(BaseModel, frozen=True):

@@ -9,10 +9,10 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from rl_core.errors import BadInput
-from rl_core.files import write_text
-from rl_core.machine import home
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import FORMAT_VERSION, MlflowLink, read_versioned
+from rl_core.system.files import write_text
+from rl_core.system.machine import home
 
 type Outcome = Literal["a_better", "b_better", "identical", "inconclusive"]
 

@@ -14,12 +14,12 @@ import yaml
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import redact
 from rl_core.errors import BadInput, nearest
-from rl_core.files import write_text
-from rl_core.machine import home
 from rl_core.store.checkpoints import Checkpoints
 from rl_core.store.journal import Journal
 from rl_core.store.ledger import Ledger
 from rl_core.store.manifest import Manifest, MlflowLink, read_versioned
+from rl_core.system.files import write_text
+from rl_core.system.machine import home
 
 
 class NoSuchRun(BadInput):

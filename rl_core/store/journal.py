@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rl_core.errors import BadInput
-from rl_core.files import reporting_full_disk, write_text
+from rl_core.system.files import reporting_full_disk, write_text
 
 _REFUSED = re.compile(r"[^\w .:-]")
 _LONGEST_PART = 100

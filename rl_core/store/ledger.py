@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_core.algorithm.masking import MaskedBatch
-from rl_core.algorithm.samples import Sample, Turn
 from rl_core.errors import BadInput
-from rl_core.files import atomic
+from rl_core.samples.sample import Sample, Turn
+from rl_core.system.files import atomic
 
 _TURN = pa.struct(
     {"start": pa.int32(), "end": pa.int32(), "finish_reason": pa.string(), "weight_version": pa.int32()}

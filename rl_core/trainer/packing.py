@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from rl_core.algorithm.samples import Ints
 from rl_core.algorithm.updates import Tokens
 from rl_core.config.policy import SequencePacking
+from rl_core.samples.sample import Ints
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from pydantic import BaseModel
 
-from rl_core.algorithm.samples import Floats
 from rl_core.algorithm.updates import Tokens, Update
 from rl_core.config.algorithm import Loss
 from rl_core.config.policy import Policy
+from rl_core.samples.sample import Floats
 
 type Logprobs = dict[int, Floats]
 """By row number."""

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from rl_core.algorithm.loss import has_gradient, update_metrics
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, combine_updates
-from rl_core.algorithm.samples import Sample
 from rl_core.algorithm.updates import Tokens, Update, plan_updates
 from rl_core.config.recipe import Recipe
+from rl_core.samples.sample import Sample
 from rl_core.trainer.protocol import Logprobs, Trainer
 
 

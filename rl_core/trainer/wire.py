@@ -13,7 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
-from rl_core.files import atomic
+from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Logprobs
 
 _MAX_MESSAGE_BYTES = 2**20

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_core import BadInput, replay_samples
-from rl_core.algorithm.gates import GATE_NAMES, GATES
 from rl_core.algorithm.guards import extend_streaks, find_faults, stop_cause
 from rl_core.algorithm.loss import update_metrics
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.metrics import batch_metrics, validation_metrics
 from rl_core.algorithm.rewards import select_groups, shaped_rewards
-from rl_core.algorithm.samples import Turn
 from rl_core.algorithm.updates import Denominators, Row, Update
+from rl_core.samples.gates import GATE_NAMES, GATES
+from rl_core.samples.sample import Turn
 from tests.builders import recipe, sample
 
 ALL_ON = {"overlong_filtering": True, "seq_logprob_error_threshold": 2.0}

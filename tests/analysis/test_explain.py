@@ -9,7 +9,7 @@ import pytest
 
 from rl_core.algorithm.masking import mask_batch
 from rl_core.analysis.explain import explain
-from rl_core.analysis.summary import bias_notes
+from rl_core.reports.summary import bias_notes
 from rl_core.store.ledger import Ledger
 from tests.builders import HOSTILE, recipe, sample, with_samples
 from tests.running import command, mlflow_of, rows

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from rl_core.algorithm.gates import GATES
 from rl_core.config.base import schema_keys
 from rl_core.config.loading import load_recipe
 from rl_core.config.policy import Optimizer
 from rl_core.config.recipe import Recipe
+from rl_core.samples.gates import GATES
 from tests.builders import smoke
 from tests.running import ROOT
 

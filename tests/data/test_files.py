@@ -9,7 +9,7 @@ import pytest
 from rl_core import BadInput
 from rl_core.data.json_rows import MAX_NESTING
 from rl_core.data.prepare import prepare_datasets
-from rl_core.text import MAX_ROW_CHARACTERS
+from rl_core.system.text import MAX_ROW_CHARACTERS
 from tests.builders import recipe
 
 PAIRS = [("Agent?", "007"), ("Half, exactly?", "1/2"), ("二加二是多少？", "4"), ("Price?", "1.50")]

@@ -7,8 +7,8 @@ from typer.main import get_command
 
 from deployments.cli import app
 from deployments.register import Site
-from rl_core.algorithm.gates import GATE_NAMES
 from rl_core.model.tiny import tiny_model
+from rl_core.samples.gates import GATE_NAMES
 from tests.running import SHORT, WINNOW, command, reward, write_rows
 
 

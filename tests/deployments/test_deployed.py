@@ -18,7 +18,7 @@ from deployments.stack import start_mlflow
 from rl_core.cluster.children import Watch, answers, free_port
 from tasks import training
 from tests.deployments.stack import winnow_up
-from tests.engines.real_vllm import ON_CPU
+from tests.generator.vllm.real_vllm import ON_CPU
 from tests.running import ASYNC, SHORT, alive, logged, mlflow_of, reward, rows, until
 from tests.serving import serving
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from rl_core.algorithm.gates import GATE_NAMES, GATES
-from rl_core.rollout.conversation import Conversation
+from rl_core.envs.conversation import Conversation
+from rl_core.samples.gates import GATE_NAMES, GATES
 from tests.running import ASYNC, logged, mlflow_of, reward, rows, weights
 
 # No reply is cut off and every reward differs, so that only planted samples fire and each has a gradient.

@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from rl_core.algorithm import advantages, gates, updates
+from rl_core.algorithm import advantages, updates
 from rl_core.config.loading import BUNDLED
-from rl_core.rollout.embedded import EmbeddedGenerator
+from rl_core.generator.embedded.engine import EmbeddedGenerator
+from rl_core.samples import gates
 from rl_core.store.folder import RunFolder
 from tasks import training
 from tests.running import SHORT, mlflow_of

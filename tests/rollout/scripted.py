@@ -3,12 +3,12 @@
 import json
 from contextlib import closing, contextmanager
 
-from rl_core.machine import home
+from rl_core.envs.conversation import Sampler
+from rl_core.generator.protocol import Completion, Generator
 from rl_core.rollout.collector import Collector
-from rl_core.rollout.conversation import Sampler
-from rl_core.rollout.generator import Completion, Generator
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.preflight import preflight
+from rl_core.system.machine import home
 
 
 class Scripted(Generator):

@@ -12,11 +12,11 @@ import httpx
 from rl_core.cluster.children import Watch
 from rl_core.config.data import NemoGym
 from rl_core.data.prompts import Prompt
+from rl_core.envs.conversation import Conversation, Outcome
 from rl_core.envs.gym.endpoint import TICKET, Endpoint
 from rl_core.envs.gym.servers import start_servers
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, describe, nearest
-from rl_core.rollout.conversation import Conversation, Outcome
 
 
 class GymEnvironment:

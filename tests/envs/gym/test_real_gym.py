@@ -11,7 +11,7 @@ from rl_core.cluster.children import Watch, free_port
 from rl_core.config.data import NemoGym
 from rl_core.data.prepare import prepare_datasets
 from rl_core.envs.gym.servers import start_servers
-from rl_core.rollout.generator import Weights
+from rl_core.generator.protocol import Weights
 from tests.builders import recipe, smoke
 from tests.envs.test_tools import FORGETFUL
 from tests.rollout.scripted import call, stage

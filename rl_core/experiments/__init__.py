@@ -1,0 +1,1 @@
+"""Statistics and checks that span several runs."""

@@ -1,0 +1,1 @@
+"""The plan, the statistics and the verdict of an A/B experiment."""

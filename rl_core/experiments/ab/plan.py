@@ -1,0 +1,58 @@
+"""Turns the arguments of an A/B experiment into a plan, and refuses a bad one before anything runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rl_core.config.loading import load_recipe, split_values
+from rl_core.config.recipe import Mlflow
+from rl_core.errors import BadInput
+from rl_core.store.experiment import Experiment, Trial
+from rl_core.store.folder import new_id, stored_settings
+from rl_core.system.files import hash_json
+
+
+@dataclass(frozen=True)
+class ExperimentPlan:
+    experiment: Experiment
+    mlflow: Mlflow
+    arms: list[list[str]]
+    """The overrides of each arm."""
+
+
+def plan_experiment(
+    recipe: str,
+    overrides: Sequence[str],
+    vary: str,
+    seeds: int,
+    metric: str | None,
+    higher_is_better: bool,
+    collapse: float,
+) -> ExperimentPlan:
+    key, values = split_values(vary, "--vary")
+    if len(values) != 2:
+        raise BadInput(f"--vary takes two values, as in {key}=A,B, and got {len(values)}.")
+    if seeds < 1:
+        raise BadInput("--seeds must be at least 1.")
+    if key.lstrip("+") == "grpo.seed":
+        raise BadInput("The arms are paired by grpo.seed, so it cannot be what varies.")
+    arms = [[*overrides, f"{key}={value}"] for value in values]
+    first, second = (load_recipe(recipe, arm) for arm in arms)
+    validated = all(arm.validates_at(1, last=True) for arm in (first, second))
+    metric = metric or ("validation/accuracy" if validated else "train/reward")
+    experiment = Experiment(
+        id=f"ab-{new_id()}",
+        plan_hash=hash_json(
+            [stored_settings(first), stored_settings(second), seeds, metric, higher_is_better, collapse]
+        ),
+        key=key.lstrip("+"),
+        values=(values[0], values[1]),
+        seeds=[first.grpo.seed + number for number in range(seeds)],
+        metric=metric,
+        higher_is_better=higher_is_better,
+        collapse=collapse,
+    )
+    return ExperimentPlan(experiment, first.logger.mlflow, arms)
+
+
+def trial_overrides(experiment: Experiment, trial: Trial) -> list[str]:
+    return [experiment.setting(trial.arm), f"grpo.seed={trial.seed}"]

@@ -1,0 +1,1 @@
+"""The engines that sample tokens. `protocol` is their interface."""

@@ -1,0 +1,1 @@
+"""A generator that runs a transformers model in the process of the flow."""

@@ -1,0 +1,1 @@
+"""Tables, charts and HTML pages that present runs to people."""

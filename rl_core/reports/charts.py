@@ -1,0 +1,124 @@
+"""The report's pictures."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from rl_core.analysis.explain import Explanation
+from rl_core.reports.summary import Series
+from rl_core.store.ledger import Ledger
+
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
+_POINTS = 2000
+_EXCESS_EDGES = np.logspace(-8, 3, 56)
+_STYLE: Any = {"font.size": 9, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+
+
+@dataclass
+class Chart:
+    title: str
+    figure: Figure
+
+    @property
+    def data_uri(self) -> str:
+        image = io.BytesIO()
+        self.save(image)
+        return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+    def save(self, target: Path | io.BytesIO) -> None:
+        self.figure.savefig(target, format="png", dpi=150)
+
+
+def run_charts(ledger: Ledger, series: Series, explanation: Explanation) -> list[Chart]:
+    charts: list[Chart] = []
+    with _drawing(charts, "Reward and validation accuracy", "step") as axes:
+        for name, style in (("train/reward", "-"), ("validation/accuracy", "o--")):
+            if values := series.get(name):
+                axes.plot(list(values), list(values.values()), style, label=name)
+    with _drawing(charts, "Masked share, by first reason", "step") as axes:
+        _masked_shares(axes, explanation)
+    with _drawing(charts, "Logprob error of each sample", "error less 1") as axes:
+        _errors(axes, ledger, explanation)
+    with _drawing(charts, "Reward against length", "generated tokens") as axes:
+        _reward_against_length(axes, ledger, explanation)
+    return charts
+
+
+def arm_chart(metric: str, arms: Mapping[str, Sequence[Series]]) -> Chart:
+    """Each run is a thin line, and each arm's mean a thick one."""
+    charts: list[Chart] = []
+    with _drawing(charts, metric, "step") as axes:
+        axes.set_ylabel(metric)
+        for colour, (label, runs) in zip(_COLOURS, arms.items(), strict=False):
+            curves = [series[metric] for series in runs if metric in series]
+            for values in curves:
+                axes.plot(list(values), list(values.values()), color=colour, alpha=0.35, linewidth=0.8)
+            steps = sorted({step for values in curves for step in values})
+            means = [np.mean([values[step] for values in curves if step in values]) for step in steps]
+            axes.plot(steps, means, color=colour, linewidth=2.2, label=label)
+    return charts[0]
+
+
+@contextmanager
+def _drawing(charts: list[Chart], title: str, x_label: str) -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((5.4, 3.1))
+        axes = figure.add_axes((0.12, 0.15, 0.85, 0.82), xlabel=x_label)
+        axes.set_prop_cycle(color=_COLOURS)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        yield axes
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(frameon=False)
+    charts.append(Chart(title, figure))
+
+
+def _masked_shares(axes: Axes, explanation: Explanation) -> None:
+    steps, reasons = explanation.steps, list(explanation.total.masked)
+    edges, floor = [step - 0.5 for step in [*steps, max(steps, default=0) + 1]], np.zeros(len(steps))
+    for reason in reasons:
+        top = floor + [books.masked.get(reason, 0) / books.generated for books in steps.values()]
+        axes.stairs(top, edges, baseline=floor, fill=True, label=reason)
+        floor = top
+    if not reasons:
+        axes.text(0.5, 0.5, "No sample was masked", ha="center", transform=axes.transAxes)
+        axes.set_xlim(0, max(steps, default=1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylim(0, max(0.05, 1.4 * floor.max(initial=0)))
+
+
+def _errors(axes: Axes, ledger: Ledger, explanation: Explanation) -> None:
+    counts, (low, high) = np.zeros(len(_EXCESS_EDGES) - 1), _EXCESS_EDGES[[0, -1]]
+    for step in explanation.steps:
+        errors = ledger.table(step, ["seq_logprob_error_value"])[0].to_numpy()
+        counts += np.histogram((errors[~np.isnan(errors)] - 1).clip(low, high), _EXCESS_EDGES)[0]
+    axes.stairs(counts, _EXCESS_EDGES, fill=True)
+    axes.set(xscale="log", ylabel="samples")
+    axes.xaxis.set_major_formatter("{x:g}")
+    for gate in (gate for gate in explanation.gates if gate.name == "seq_logprob_error"):
+        label = f"threshold {gate.threshold:g}{'' if gate.enabled else ' (gate off)'}"
+        axes.axvline(max(low, gate.threshold - 1), color=_COLOURS[1], linestyle="--", label=label)
+
+
+def _reward_against_length(axes: Axes, ledger: Ledger, explanation: Explanation) -> None:
+    """Each fate is thinned to the same number of points, and spread a little so that equal samples show."""
+    random, total = np.random.default_rng(0), explanation.total
+    for fate, count in (("trained", total.trained), ("masked", sum(total.masked.values()))):
+        points = [np.empty((0, 2))]
+        for step in explanation.steps:
+            table = ledger.table(step, ["fate", "length", "reward"])
+            chosen = (table["fate"].to_numpy() == fate) & (random.random(len(table)) * count < _POINTS)
+            points.append(np.column_stack([table[name].to_numpy()[chosen] for name in ("length", "reward")]))
+        shown = np.concatenate(points)
+        shown = shown + random.uniform(-1, 1, shown.shape) * [0.3, 0.03]
+        axes.scatter(shown[:, 0], shown[:, 1], s=7, alpha=0.45, linewidths=0, label=f"{fate} ({count:,})")
+    axes.set_ylabel("reward, jittered")

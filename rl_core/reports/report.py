@@ -1,0 +1,78 @@
+"""One self-contained HTML page for a run or an experiment."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rl_core.analysis.details import SampleDetail, find_samples
+from rl_core.analysis.explain import explain
+from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
+from rl_core.reports.charts import Chart, arm_chart, run_charts
+from rl_core.reports.formatting import cell, printable, shortened
+from rl_core.reports.summary import BIAS_HEADER, GATE_HEADER, bias_notes, bias_rows, gate_rows, outcome_lines
+from rl_core.store.experiment import ARMS, Experiment
+from rl_core.store.folder import RunFolder
+
+_EXAMPLES = 3
+_TABLE_ROWS = 200
+
+
+def run_report(run: RunFolder, status: str | None = None) -> str:
+    steps, series, manifest = run.ledger.steps(), run.journal.series(), run.manifest
+    explanation, latest_first = explain(run.ledger, steps), steps[::-1]
+    reasons = [*(gate.name for gate in explanation.gates if gate.fired), "trained"]
+    return _render(
+        title=f"Run {manifest.run_id}",
+        lines=[
+            f"{manifest.name}: {run.settings['policy']['model_name']} on {manifest.hardware}; {status or run.status}",
+            *filter(None, [manifest.error]),
+            *outcome_lines(series),
+            *bias_notes(explanation),
+        ],
+        charts=run_charts(run.ledger, series, explanation),
+        tables={"Gates": (GATE_HEADER, list(gate_rows(series))), "Bias": (BIAS_HEADER, list(bias_rows(explanation)))},
+        examples={reason: list(islice(find_samples(run, latest_first, reason), _EXAMPLES)) for reason in reasons},
+    )
+
+
+def experiment_report(experiment: Experiment) -> str:
+    warnings = experiment.result.warnings if experiment.result else []
+    return _render(
+        title=f"Experiment {experiment.id}",
+        lines=[*in_words(experiment), *(f"Warning: {warning}" for warning in warnings)],
+        charts=experiment_charts(experiment, [experiment.metric, "train/reward", "train/masked_fraction"]),
+        tables={"Runs": (TRIAL_HEADER, list(trial_rows(experiment)))},
+        examples={},
+    )
+
+
+def experiment_charts(experiment: Experiment, metrics: Iterable[str]) -> list[Chart]:
+    trials = [trial for trial in experiment.trials if trial.run_dir]
+    arms = {f"{a}: {experiment.setting(a)}": [t.run.journal.series() for t in trials if t.arm == a] for a in ARMS}
+    return [arm_chart(metric, arms) for metric in dict.fromkeys(metrics)]
+
+
+def masked_table(run: RunFolder) -> dict[str, Any]:
+    """The latest masked samples, in the shape of an MLflow table."""
+
+    def row(sample: SampleDetail) -> list[Any]:
+        texts = [shortened(text, 2000) for text in (sample.passages[0].text if sample.passages else "", sample.reply)]
+        return [sample.step, sample.id, ", ".join(sample.reasons), cell(sample.reward), sample.length, *texts]
+
+    samples = islice(find_samples(run, run.ledger.steps()[::-1], "masked"), _TABLE_ROWS)
+    return {
+        "columns": ["step", "id", "reasons", "reward", "length", "prompt", "reply"],
+        "data": list(map(row, samples)),
+    }
+
+
+def _render(**page: Any) -> str:
+    templates = Environment(
+        loader=PackageLoader("rl_core.reports", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(cell(value)),
+    )
+    return templates.get_template("report.html.jinja").render(page, shortened=shortened)

@@ -1,0 +1,1 @@
+"""A sample, its per-token arrays, and the gates that measure it."""

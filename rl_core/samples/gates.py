@@ -1,0 +1,105 @@
+"""The gates. Each one's switch, metrics, ledger columns, preflight probe and docs follow from its entry here."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+import numpy as np
+from pydantic import BaseModel
+
+from rl_core.samples.sample import Flags, Floats, Sample
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Fires on a sample whose measure is above the threshold, and masks it if the gate is on."""
+
+    name: str
+    summary: str
+    measure: Callable[[Sample], float]
+    plant: Callable[[Sample], Sample]
+    """Spoils a healthy sample, so that this gate, and no other, fires on it."""
+    key: str | None = None
+    """The recipe key that holds its switch or its threshold. A gate without one is always on."""
+    default_threshold: float = 0.0
+    """The threshold when the key holds no number. It lets a gate that is off say what it would have masked."""
+
+    def enabled(self, config: BaseModel) -> bool:
+        return self.key is None or attrgetter(self.key)(config) not in (None, False)
+
+    def threshold(self, config: BaseModel) -> float:
+        setting = self.key and attrgetter(self.key)(config)
+        return setting if isinstance(setting, float) else self.default_threshold
+
+    def read(self, samples: Sequence[Sample], config: BaseModel) -> "Reading":
+        values = np.fromiter(map(self.measure, samples), np.float64, len(samples))
+        return Reading(self.enabled(config), self.threshold(config), values)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One gate's measure of every sample in a batch."""
+
+    enabled: bool
+    threshold: float
+    values: Floats
+
+    @property
+    def fired(self) -> Flags:
+        return self.values > self.threshold
+
+    @property
+    def masks(self) -> Flags:
+        return self.fired & self.enabled
+
+
+def _count_non_finite(sample: Sample) -> int:
+    # A finite disagreement has already shown that the first two are finite throughout.
+    unchecked = (
+        () if math.isfinite(sample.disagreement.worst_gap) else (sample.generation_logprobs, sample.policy_logprobs)
+    )
+    count = int(sample.failure is None and not math.isfinite(sample.reward))
+    for logprobs in (*unchecked, sample.reference_logprobs):
+        if logprobs is not None:
+            count += len(logprobs) - int(np.count_nonzero(np.isfinite(logprobs)))
+    return count
+
+
+GATES = (
+    Gate(
+        name="rollout_failed",
+        summary="The environment raised an error or timed out. The ledger keeps the cause.",
+        measure=lambda sample: sample.failure is not None,
+        plant=lambda sample: replace(sample, failure="planted failure", reward=math.nan),
+    ),
+    Gate(
+        name="non_finite",
+        summary="The reward, or a logprob of a generated token, is NaN or infinite.",
+        measure=_count_non_finite,
+        plant=lambda sample: replace(sample, generation_logprobs=sample.generation_logprobs + np.nan),
+    ),
+    Gate(
+        name="overlong",
+        key="grpo.overlong_filtering",
+        summary="A turn was cut off at its token limit, or the conversation overflowed the context.",
+        measure=attrgetter("truncated"),
+        plant=lambda sample: replace(sample, truncated=True),
+    ),
+    Gate(
+        name="env_flag",
+        key="env.should_mask_flagged_samples",
+        summary="The environment set `mask_sample`.",
+        measure=attrgetter("flagged"),
+        plant=lambda sample: replace(sample, flagged=True),
+    ),
+    Gate(
+        name="seq_logprob_error",
+        key="grpo.seq_logprob_error_threshold",
+        default_threshold=2.0,
+        summary="Generator and trainer disagree: the mean over tokens of exp(abs(logprob gap)) is above the threshold.",
+        measure=attrgetter("disagreement.error"),
+        plant=lambda sample: replace(sample, generation_logprobs=sample.generation_logprobs - 10),
+    ),
+)
+GATE_NAMES = tuple(gate.name for gate in GATES)

@@ -1,0 +1,1 @@
+"""The transports that carry weights from the trainer to the generator."""

@@ -1,0 +1,28 @@
+"""What a run leaves for people: the report and the masked samples for MLflow, and a summary in Prefect."""
+
+import json
+import logging
+
+from prefect.artifacts import create_markdown_artifact
+
+from rl_core.errors import describe
+from rl_core.reports.formatting import markdown
+from rl_core.reports.summary import GATE_HEADER, gate_rows, outcome_lines
+from rl_core.store.folder import RunFolder
+from rl_core.system.files import write_text
+from tasks.runtime.messages import warn
+
+
+def publish_summary(folder: RunFolder, status: str) -> None:
+    """A failure here must neither fail a finished run nor hide why another failed."""
+    try:
+        from rl_core.reports.report import masked_table, run_report  # loads matplotlib
+
+        write_text(folder.report, run_report(folder, status))
+        write_text(folder.artifacts / "masked_samples.json", json.dumps(masked_table(folder)))
+        series = folder.journal.series()
+        lines = [f"Run {folder.path.name}: {status}", *outcome_lines(series), f"Folder: {folder.path}"]
+        create_markdown_artifact(markdown(lines, GATE_HEADER, gate_rows(series)), description="What the gates did")
+    except Exception as error:
+        logging.getLogger(__name__).warning("The summary failed:", exc_info=True)
+        warn(f"The run's summary is incomplete: {describe(error)}")

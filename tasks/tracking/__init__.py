@@ -1,0 +1,1 @@
+"""Delivers runs to MLflow, and looks them up there."""

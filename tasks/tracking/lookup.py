@@ -1,0 +1,25 @@
+"""Finds a run for the commands that read one, and asks MLflow about an id that is not here."""
+
+import re
+from pathlib import Path
+
+from rl_core.errors import BadInput
+from rl_core.store.folder import NoSuchRun, RunFolder, find_run
+from tasks.tracking.delivery import FOLDER_TAG, HOST_TAG
+from tasks.tracking.mlflow_client import connect, tracking_uri
+
+
+def locate_run(name: str) -> RunFolder:
+    try:
+        return find_run(name)
+    except NoSuchRun as missing:
+        if not re.fullmatch("[0-9a-f]{32}", name):
+            raise
+        try:
+            tags = connect(tracking_uri()).get_run(name).data.tags
+            folder, host = tags[FOLDER_TAG], tags[HOST_TAG]
+        except Exception:
+            raise BadInput(f"{missing} MLflow knows no Winnow run with that id either.") from None
+    if (Path(folder) / "manifest.json").exists():
+        return find_run(folder)
+    raise BadInput(f"The folder of the MLflow run {name} is not here. It was written to {folder} on the host {host}.")

@@ -1,0 +1,57 @@
+"""The MLflow run under which an experiment's or a night's runs are nested."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from rl_core.config.recipe import Mlflow
+from rl_core.config.secrets import scrub
+from rl_core.errors import describe
+from rl_core.store.journal import metric_name
+from rl_core.store.manifest import MlflowLink
+from tasks.runtime.messages import warn
+from tasks.tracking.delivery import PARENT_TAG, log_files, log_metrics
+from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
+
+
+@contextmanager
+def unless_mlflow_is_down(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger(__name__).debug("MLflow failed.", exc_info=True)
+        warn(f"MLflow did not take {what}: {describe(error)[:300]}")
+
+
+def start_parent(name: str, settings: Mlflow) -> MlflowLink | None:
+    with unless_mlflow_is_down("the parent run"):
+        client = connect(uri := tracking_uri(settings.tracking_uri))
+        experiment = experiment_id(client, settings.experiment_name)
+        run = client.create_run(experiment, run_name=name)
+        return MlflowLink(tracking_uri=scrub(uri), run_id=run.info.run_id, experiment_id=experiment)
+    return None
+
+
+def nesting_tag(parent: MlflowLink | None) -> dict[str, str]:
+    return {PARENT_TAG: parent.run_id} if parent and parent.run_id else {}
+
+
+def finish_parent(
+    parent: MlflowLink | None,
+    settings: Mlflow,
+    *,
+    failed: bool,
+    tags: Mapping[str, str],
+    metrics: Mapping[str, float],
+    files: Iterable[Path],
+) -> None:
+    if parent and parent.run_id:
+        with unless_mlflow_is_down("the result"):
+            client = connect(tracking_uri(settings.tracking_uri))
+            for name, value in tags.items():
+                client.set_tag(parent.run_id, name, value[:5000])
+            log_metrics(client, parent.run_id, [(metric_name(n), v) for n, v in metrics.items()], 0, time.time())
+            log_files(client, parent.run_id, list(files))
+            client.set_terminated(parent.run_id, "FAILED" if failed else "FINISHED")

@@ -1,0 +1,255 @@
+import asyncio
+import time
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM
+
+from rl_core import RunFailed
+from rl_core.algorithm.updates import Tokens
+from rl_core.generator.protocol import Request
+from rl_core.run.engines import Engines
+from rl_core.run.event_loop import EventLoop
+from rl_core.run.plan import plan_run
+from tasks import training
+from tests.builders import hf_logprobs, random_model, random_samples, smoke
+from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
+from tests.running import ASYNC, alive, logged, rows
+from tests.serving import serving
+from tests.trainer.gradients import through
+
+pytestmark = pytest.mark.vllm
+
+LARGE_UPDATES = "policy={megatron_cfg: {optimizer: {lr: 0.02}}, generation: {stop_token_ids: []}}"
+LONG = Request(tuple(range(40, 190)), 24, 0.8, seed=1)
+
+
+@pytest.fixture(scope="module")
+def exported(train):
+    return train().final
+
+
+@pytest.fixture(scope="module")
+def server(exported, tmp_path_factory):
+    """It starts on an exported model. Yields its address, and what it made of a prompt before any sync."""
+    with vllm_server(smoke(*ON_CPU, f"policy.model_name={exported}"), tmp_path_factory.mktemp("vllm")) as url:
+        body = {"prompt": [5, 6, 7], "max_tokens": 6, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+        yield url, httpx.post(f"{url}/v1/completions", json=body, timeout=120).json()["choices"][0]
+
+
+@pytest.fixture
+def url(server):
+    return server[0]
+
+
+@contextmanager
+def proxy(url, interfere=lambda path, body, forward: forward()):
+    """Stands between Winnow and the real server. Yields its address, and the calls that it has seen."""
+    calls = []
+
+    def answer(method, path, body):
+        def forward():
+            response = httpx.request(method, url + path, json=body, timeout=120, verify=False)
+            return response.status_code, response.json() if response.content else {}
+
+        calls.append((path, body))
+        return interfere(path, body, forward)
+
+    with serving(answer) as address:
+        yield address, calls
+
+
+@contextmanager
+def engines_on(url, folder, *overrides, takes_turns=False):
+    config = smoke(*attached(url), *overrides)
+    plan = plan_run(config)
+    plan = replace(plan, layout=replace(plan.layout, takes_turns=takes_turns))
+    with closing(EventLoop()) as loop, closing(Engines(config, plan, loop, folder)) as engines:
+        engines.start(10, None)
+        yield engines
+
+
+def update(engines):
+    through(engines.for_training(), random_samples(), engines.recipe)
+    engines.for_training().step()
+
+
+def error_on(engines, request, version):
+    engines.for_generation(version)
+    completion = engines.loop.run(partial(engines.generator.generate, request))
+    ids = np.array([*request.prompt, *completion.token_ids])
+    scores = engines.for_training().score({0: Tokens(ids, np.arange(len(request.prompt), len(ids)), "a")})
+    return np.exp(np.abs(scores[0] - completion.logprobs)).mean()
+
+
+def test_an_exported_model_loads_in_vllm(server, exported):
+    choice, model = server[1], AutoModelForCausalLM.from_pretrained(exported)
+    expected = hf_logprobs(model, [5, 6, 7, *choice["token_ids"]], range(3, 9)).detach()
+    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-4)
+
+
+def test_smoke_learns_on_a_server_that_winnow_starts_and_stops(train):
+    before = set(psutil.Process().children(recursive=True))
+    series = train(*ON_CPU, recipe="smoke").journal.series()
+    assert series["validation/accuracy"][15] > series["validation/accuracy"][0] + 0.2
+    assert len(errors := series["train/token_mult_prob_error"]) == 15 and max(errors.values()) < 1.001
+    assert set(alive(psutil.Process().children(recursive=True))) <= before
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+def test_async_learns_and_fresh_samples_agree(train, url, in_flight):
+    run = train(*attached(url), *ASYNC, f"grpo.async_grpo.in_flight_weight_updates={in_flight}", recipe="smoke")
+    series = run.journal.series()
+    assert series["validation/accuracy"][15] > series["validation/accuracy"][0] + 0.2
+    assert max(series["train/seq_mult_prob_error_by_age/0"].values()) < 1.001
+    assert max(series["train/avg_trajectory_age"].values()) == 1 and not any(row["failure"] for row in rows(run))
+
+
+def test_groups_spread_over_servers_with_the_same_seeds_as_on_one(train, url):
+    def seeds(calls):
+        return [body["seed"] for path, body in calls if path == "/v1/completions" and body["max_tokens"] == 5]
+
+    with proxy(url) as (only, alone), proxy(url) as (first, left), proxy(url) as (second, right):
+        train(*attached(only))
+        run = train(*attached(first, second))
+    assert len(seeds(left)) == len(seeds(right)) == 64 and len(set(seeds(alone))) == 128
+    assert {*seeds(left), *seeds(right)} == set(seeds(alone)) == {row["seed"] for row in rows(run)}
+    assert all(error < 1.001 for _, error in logged(run, "train/token_mult_prob_error"))
+
+
+def test_a_cached_prefix_does_not_outlive_its_weights_and_only_two_versions_are_kept(url, tmp_path):
+    settings = LARGE_UPDATES, "policy.generation.temperature=0.8", f"policy.generation.weights_dir={tmp_path}/weights"
+    with engines_on(url, tmp_path, *settings) as engines:
+        assert error_on(engines, LONG, 0) < 1.001
+        for version in (1, 2, 3):
+            update(engines)
+            assert error_on(engines, LONG, version - 1) > 1.05
+            engines.sync(version)
+            assert error_on(engines, LONG, version) < 1.001
+        assert sorted(path.name for path in tmp_path.glob("weights/*/*")) == ["version-2", "version-3"]
+    assert not list(tmp_path.glob("weights/*"))
+
+
+def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, tmp_path, monkeypatch):
+    def noting(name, method):
+        calls.append((name, None))
+        return method()
+
+    with proxy(url) as (address, calls), engines_on(address, tmp_path, LARGE_UPDATES, takes_turns=True) as engines:
+        trainer = engines.for_training()
+        for name in ("offload", "restore", "step"):
+            monkeypatch.setattr(trainer, name, partial(noting, name, getattr(trainer, name)))
+        engines.for_generation(0)
+        calls.clear()
+        update(engines)
+        engines.sync(1)
+        order = [path for path, _ in calls if "weight_" not in path and path != "/resume"]
+        engines.for_training()
+        assert error_on(engines, replace(LONG, temperature=1.0), 1) < 1.001
+        engines.for_generation(1)
+    assert order == [
+        *("/sleep?level=1", "restore", "step", "offload", "/wake_up?tags=weights", "/collective_rpc"),
+        *("/wake_up?tags=kv_cache", "/reset_prefix_cache?reset_running_requests=true"),
+    ]
+
+
+def test_a_sync_fails_none_of_the_requests_in_flight(url, tmp_path):
+    with engines_on(
+        url, tmp_path, *ASYNC, "grpo.async_grpo.in_flight_weight_updates=true", "policy.generation.stop_token_ids=[]"
+    ) as engines:
+        update(engines)
+
+        async def generate():
+            return await asyncio.gather(*(engines.generator.generate(Request((5, 6), 500, 1.0, n)) for n in range(16)))
+
+        running = engines.loop.submit(generate)
+        time.sleep(0.3)
+        engines.sync(1)
+        assert not running.done()
+        assert {(len(c.token_ids), c.weight_version) for c in engines.loop.wait(running)} == {(500, 0)}
+
+
+def test_a_refused_cache_reset_stops_the_run(url, tmp_path):
+    def refuse(path, body, forward):
+        return (200, {"success": False}) if "reset_prefix_cache" in path else forward()
+
+    with proxy(url, refuse) as (address, _), pytest.raises(RunFailed, match="refused to reset its prefix cache"):
+        engines_on(address, tmp_path).__enter__()
+    httpx.post(f"{url}/resume")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [("tokens", "token_id:999", "not those of the sampled tokens"), ("token_logprobs", None, "has no logprob")],
+)
+def test_a_wrong_or_missing_logprob_is_an_error(url, tmp_path, field, value, message):
+    def spoil(path, body, forward):
+        status, reply = forward()
+        if path == "/v1/completions":
+            reply["choices"][0]["logprobs"][field][0] = value
+        return status, reply
+
+    with proxy(url, spoil) as (address, _), pytest.raises(RunFailed, match=message):
+        engines_on(address, tmp_path).__enter__()
+
+
+def test_retries_are_bounded(url, tmp_path):
+    failures = []
+
+    def flaky(path, body, forward):
+        return (failures.pop(), {"error": "busy"}) if failures else forward()
+
+    with (
+        proxy(url, flaky) as (address, _),
+        engines_on(address, tmp_path, "policy.generation.vllm_cfg.max_retries=1") as engines,
+    ):
+        failures += [503]
+        assert error_on(engines, replace(LONG, temperature=1.0), 0) < 1.001
+        failures += [503, 500]
+        with pytest.raises(RunFailed, match=r"2 times\. HTTP 503"):
+            error_on(engines, LONG, 0)
+
+
+def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
+    """On a Qwen3, whose norms and fused projections the checksums must get right too."""
+    settings = (
+        f"policy.model_name={random_model('qwen3')}",
+        "policy.precision=bfloat16",
+        "policy.megatron_cfg.optimizer.lr=1e-6",
+    )
+    skipping = []
+
+    def skip(path, body, forward):
+        return (200, {}) if skipping and path == "/collective_rpc" else forward()
+
+    with (
+        vllm_server(smoke(*ON_CPU, *settings), tmp_path) as url,
+        proxy(url, skip) as (address, _),
+        engines_on(address, tmp_path, *settings) as engines,
+    ):
+        update(engines)
+        engines.sync(1)
+        update(engines)
+        skipping.append(True)
+        with pytest.raises(RunFailed, match=r"Weight sync 2 failed.*other checksums"):
+            engines.sync(2)
+
+
+def test_a_dead_server_fails_the_run_within_a_minute_with_its_last_error(train, monkeypatch):
+    before, seen = set(psutil.Process().children(recursive=True)), {}
+
+    def kill_the_engine(*arguments, real=training.train_batch):
+        seen["children"] = set(psutil.Process().children(recursive=True)) - before
+        next(child for child in seen["children"] if "EngineCor" in child.name()).kill()
+        seen["time"] = time.monotonic()
+        return real(*arguments)
+
+    monkeypatch.setattr(training, "train_batch", kill_the_engine)
+    with pytest.raises(RunFailed, match=r"(?s)vllm-0.log.*(EngineDeadError|died unexpectedly)"):
+        train(*ON_CPU)
+    assert time.monotonic() - seen["time"] < 60 and not alive(seen["children"])
