@@ -7,7 +7,7 @@ from functools import partial
 
 from filelock import FileLock
 
-from rl_core.cluster.children import Child, Watch, answers, free_port
+from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
 from rl_core.system.machine import home, python_module
@@ -15,7 +15,9 @@ from rl_core.system.machine import home, python_module
 _STARTUP_SECONDS = 300
 
 
-def start_prefect(watch: Watch, port: int, *, lasting: bool, meanwhile: Callable[[], object] = lambda: None) -> str:
+def start_prefect(
+    monitor: ProcessMonitor, port: int, *, lasting: bool, meanwhile: Callable[[], object] = lambda: None
+) -> str:
     """Returns the API's address. Only a `lasting` server has the UI, the scheduler and automations."""
     folder, url = home() / "prefect", f"http://127.0.0.1:{port}/api"
     folder.mkdir(parents=True, exist_ok=True)
@@ -28,9 +30,9 @@ def start_prefect(watch: Watch, port: int, *, lasting: bool, meanwhile: Callable
     else:
         environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
     with FileLock(folder / "lock"):  # two servers must not both create the tables
-        watch.add(Child("The Prefect server", command, home() / "logs" / "prefect.log", environment))
+        monitor.add(Child("The Prefect server", command, home() / "logs" / "prefect.log", environment))
         meanwhile()
-        watch.wait_for(partial(answers, f"{url}/health"), _STARTUP_SECONDS, "the Prefect server")
+        monitor.wait_for(partial(answers, f"{url}/health"), _STARTUP_SECONDS, "the Prefect server")
     if lasting:
         (folder / "address").write_text(url)
     return url
@@ -54,11 +56,11 @@ def stack_api() -> str | None:
 @contextmanager
 def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Flows in the block report to a server. `meanwhile` runs while that starts."""
-    with closing(Watch()) as watch:
+    with closing(ProcessMonitor()) as monitor:
         if url := configured_api() or stack_api():
             meanwhile()
         else:
-            url = start_prefect(watch, free_port(), lasting=False, meanwhile=meanwhile)
+            url = start_prefect(monitor, free_port(), lasting=False, meanwhile=meanwhile)
         with using_api(url):
             try:
                 yield

@@ -12,7 +12,7 @@ from prefect import get_client
 from deployments.prefect_server import start_prefect, using_api
 from deployments.register import Site, register
 from deployments.work_pools import CPU_POOL, GPU_POOL
-from rl_core.cluster.children import Child, Watch, answers
+from rl_core.cluster.children import Child, ProcessMonitor, answers
 from rl_core.errors import BadInput
 from rl_core.system.machine import home, python_module
 from tasks.tracking.mlflow_client import connect, embedded_folder, embedded_uri
@@ -25,7 +25,7 @@ class Stack:
     prefect_api_url: str
     mlflow_url: str
     deployments: list[str]
-    watch: Watch
+    monitor: ProcessMonitor
 
 
 @contextmanager
@@ -38,17 +38,19 @@ def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Sta
         except Timeout:
             raise BadInput(f"`winnow up` is already running on {home()}.") from None
         prefect_port, mlflow_port = _reserve({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
-        watch, mlflow_url = held.enter_context(closing(Watch())), f"http://127.0.0.1:{mlflow_port}"
-        api = start_prefect(watch, prefect_port, lasting=True, meanwhile=lambda: watch.add(start_mlflow(mlflow_port)))
+        monitor, mlflow_url = held.enter_context(closing(ProcessMonitor())), f"http://127.0.0.1:{mlflow_port}"
+        api = start_prefect(
+            monitor, prefect_port, lasting=True, meanwhile=lambda: monitor.add(start_mlflow(mlflow_port))
+        )
         with using_api(api):
             names = register(replace(site, mlflow_uri=mlflow_url))
             pools = [CPU_POOL, GPU_POOL, *site.engine_pools]
             for pool in pools:
-                watch.add(start_worker(pool, api))
-            watch.wait_for(partial(answers, f"{mlflow_url}/health"), _STARTUP_SECONDS, "the MLflow server")
+                monitor.add(start_worker(pool, api))
+            monitor.wait_for(partial(answers, f"{mlflow_url}/health"), _STARTUP_SECONDS, "the MLflow server")
             for pool in pools:
-                watch.wait_for(partial(_has_worker, pool), _STARTUP_SECONDS, f"the worker of {pool}")
-        yield Stack(api, mlflow_url, names, watch)
+                monitor.wait_for(partial(_has_worker, pool), _STARTUP_SECONDS, f"the worker of {pool}")
+        yield Stack(api, mlflow_url, names, monitor)
 
 
 def start_mlflow(port: int) -> Child:

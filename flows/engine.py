@@ -6,9 +6,9 @@ from pathlib import Path
 
 from prefect import flow
 
-from rl_core.cluster.children import Child, Watch
+from rl_core.cluster.children import Child, ProcessMonitor
 from rl_core.cluster.jobs import job_command
-from rl_core.cluster.lease import LeaseWatch
+from rl_core.cluster.lease import LeaseMonitor
 from rl_core.errors import BadInput
 from tasks.runtime.host import prepare_host
 from tasks.runtime.pools import ENGINE_FLOW
@@ -20,10 +20,10 @@ def engine(job: str, log: str, lease: str) -> None:
     if not Path(log).parent.is_dir():
         raise BadInput(f"{Path(log).parent} is not on this host. Every pool must mount WINNOW_HOME at the same path.")
     prepare_host(cpu_will_do=True)
-    parent = LeaseWatch(Path(lease))
-    with closing(Watch()) as watch:
+    parent = LeaseMonitor(Path(lease))
+    with closing(ProcessMonitor()) as monitor:
         if parent.held():
-            watch.add(Child(Path(job).stem, job_command(Path(job)), Path(log)))
+            monitor.add(Child(Path(job).stem, job_command(Path(job)), Path(log)))
         while parent.held():
-            watch.check()
+            monitor.check()
             time.sleep(0.5)

@@ -8,7 +8,7 @@ from flows.attempt import attempt
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
 from rl_core.errors import BadInput, RunFailed
-from rl_core.experiments.nightly.regression import CheckResult, Night
+from rl_core.experiments.nightly.regression import CheckResult, NightlyResult
 from rl_core.experiments.nightly.suite import load_suite
 from rl_core.store.folder import new_id
 from rl_core.system.machine import home
@@ -19,13 +19,13 @@ from tasks.tracking.parent_run import nesting_tag, start_parent
 
 
 class NightFailed(RunFailed):
-    def __init__(self, night: Night) -> None:
+    def __init__(self, night: NightlyResult) -> None:
         super().__init__(night.summary())
         self.night = night
 
 
 @flow(name="nightly", persist_result=False)
-def nightly(suite: str = "smoke", overrides: list[str] | None = None) -> Night:
+def nightly(suite: str = "smoke", overrides: list[str] | None = None) -> NightlyResult:
     """Runs every recipe of a suite, and fails if any of them or any check does.
 
     Args:
@@ -36,7 +36,7 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None) -> Night:
     entries, settings = load_suite(suite, overrides or []), Mlflow()
     with suppress(BadInput):  # that recipe's own run will say what is wrong
         settings = load_recipe(entries[0].recipe, entries[0].overrides).logger.mlflow
-    night = Night(suite, home() / "nights" / new_id())
+    night = NightlyResult(suite, home() / "nights" / new_id())
     parent = start_parent(f"nightly {suite}", settings)
     for entry in entries:
         say(f"Recipe {entry.label}")

@@ -12,9 +12,9 @@ from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow, Recipe
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
-from rl_core.experiments.nightly.checks import Outcome, Values, run_check
-from rl_core.experiments.nightly.regression import CheckResult, Night, against_baseline, baseline_key
-from rl_core.experiments.nightly.suite import Entry, Watched
+from rl_core.experiments.nightly.checks import CheckOutcome, Values, run_check
+from rl_core.experiments.nightly.regression import CheckResult, NightlyResult, against_baseline, baseline_key
+from rl_core.experiments.nightly.suite import BaselineComparison, Entry
 from rl_core.reports.formatting import markdown
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import MlflowLink
@@ -43,7 +43,7 @@ def check_run(entry: Entry, run: RunFolder) -> list[CheckResult]:
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-def publish_night(night: Night, parent: MlflowLink | None, settings: Mlflow) -> None:
+def publish_night(night: NightlyResult, parent: MlflowLink | None, settings: Mlflow) -> None:
     junit, table = night.folder / "junit.xml", night.folder / "checks.json"
     write_text(junit, night.junit())
     write_text(table, json.dumps({"columns": night.HEADER, "data": night.rows()}))
@@ -60,20 +60,20 @@ def publish_night(night: Night, parent: MlflowLink | None, settings: Mlflow) -> 
 
 
 def _compare(
-    metrics: Sequence[Watched], recipe: Recipe, key: str, series: dict[str, dict[int, float]]
-) -> Iterator[tuple[str, Outcome]]:
+    metrics: Sequence[BaselineComparison], recipe: Recipe, key: str, series: dict[str, dict[int, float]]
+) -> Iterator[tuple[str, CheckOutcome]]:
     """A comparison that could not be made has not passed."""
     for watched in metrics:
         try:
             earlier = _history(connect(tracking_uri(recipe.logger.mlflow.tracking_uri)), recipe, key, watched)
         except Exception as error:
-            outcome = Outcome(False, scrub(f"MLflow gave no baseline: {describe(error)[:300]}"))
+            outcome = CheckOutcome(False, scrub(f"MLflow gave no baseline: {describe(error)[:300]}"))
         else:
             outcome = against_baseline(watched, series, earlier)
         yield f"{watched.statistic} {watched.metric} holds", outcome
 
 
-def _history(client: "MlflowClient", recipe: Recipe, key: str, watched: Watched) -> list[Values]:
+def _history(client: "MlflowClient", recipe: Recipe, key: str, watched: BaselineComparison) -> list[Values]:
     if watched.pinned_run:
         runs = [client.get_run(watched.pinned_run)]
     else:

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 import pytest
 from hypothesis import settings
 
-from rl_core.cluster.children import Watch, free_port
+from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.store.folder import RunFolder
 from rl_core.system.machine import turn_telemetry_off
 from tests.running import SHORT, UNRELIABLE, Done
@@ -36,8 +36,8 @@ def prefect_server(home):
     from deployments.prefect_server import start_prefect, using_api
 
     os.environ["PREFECT_HOME"] = str(home / "prefect")
-    with closing(Watch()) as watch:
-        url = start_prefect(watch, free_port(), lasting=False, meanwhile=lambda: import_module("rl_core.run.engines"))
+    with closing(ProcessMonitor()) as monitor:
+        url = start_prefect(monitor, free_port(), lasting=False, meanwhile=lambda: import_module("rl_core.run.engines"))
         with using_api(url):
             yield url
             for worker in ("prefect.events.worker.EventsWorker", "prefect.logging.handlers.APILogWorker"):

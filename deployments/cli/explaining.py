@@ -15,7 +15,7 @@ from rl_core.reports.formatting import cell, shortened
 
 if TYPE_CHECKING:
     from rl_core.analysis.details import SampleDetail
-    from rl_core.analysis.explain import Books, Explanation
+    from rl_core.analysis.explain import Explanation, SampleCounts
 
 _STEP_ROWS = 40
 _PASSAGE_CHARACTERS = 1200
@@ -87,7 +87,7 @@ def _account(explanation: "Explanation", *, by_step: bool) -> Iterator[Renderabl
     yield from (f"{count:,} failed: {shortened(cause, 300)}" for cause, count in explanation.failures.items())
 
 
-def _books(name: str, entries: Mapping[Any, "Books"], total: "Books") -> Table:
+def _books(name: str, entries: Mapping[Any, "SampleCounts"], total: "SampleCounts") -> Table:
     header = [name, "generated", "trained", *total.masked, *(f"dropped: {cause}" for cause in total.dropped)]
     rows = (
         [key, b.generated, b.trained, *(b.masked.get(c, 0) for c in total.masked)]

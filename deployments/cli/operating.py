@@ -65,7 +65,7 @@ def up(
         show(as_json, {"prefect_api_url": api, "mlflow_url": stack.mlflow_url, "deployments": stack.deployments}, lines)
         sys.stdout.flush()
         while True:
-            stack.watch.check()
+            stack.monitor.check()
             time.sleep(1)
 
 

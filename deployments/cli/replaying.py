@@ -55,7 +55,7 @@ def replay(
         steps.append(results[0])
         for total, result in zip(totals, results, strict=True):
             total.update(result.counts())
-    warnings = list(dict.fromkeys(w for pair in zip(configs, variants, strict=True) for w in stored.doubts(*pair)))
+    warnings = list(dict.fromkeys(w for pair in zip(configs, variants, strict=True) for w in stored.warnings(*pair)))
     warn(warnings)
     swept = [{"value": json.loads(v), **total} for v, total in zip(values, totals[1:], strict=True)]
     parts = [_sweep_table(key, values, totals[1:])] if sweep else _changes(steps, totals[0])

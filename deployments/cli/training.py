@@ -91,7 +91,7 @@ def check(
     result = {"datasets": checked.datasets.reports, "gates": checked.gates, "warnings": checked.warnings}
     plan, steps = checked.plan, checked.prompts.total_steps
     details = {
-        "examples": checked.rehearsals,
+        "examples": checked.reward_probes,
         "steps": steps,
         "layout": plan and plan.layout,
         "estimate": plan and plan.estimate,
@@ -130,7 +130,7 @@ def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Prefl
 
 def _findings(checked: "Preflight") -> Iterator[RenderableType]:
     yield from (report.summary() for report in checked.datasets.reports)
-    for example in checked.rehearsals:
+    for example in checked.reward_probes:
         yield f"\nThe first prompt of {example.name} ({example.split}):"
         yield "\n".join(f"  | {line}" for line in shortened(example.prompt, _PROMPT_CHARACTERS).splitlines())
         if example.reward is not None:

@@ -19,7 +19,7 @@ _CAUSES_KEPT = 1000
 
 
 @dataclass
-class Books:
+class SampleCounts:
     generated: int = 0
     trained: int = 0
     masked: dict[str, int] = field(default_factory=dict)
@@ -57,18 +57,18 @@ class GateAccount:
 
 @dataclass(frozen=True)
 class Explanation:
-    total: Books
-    steps: dict[int, Books]
-    tasks: dict[str, Books]
+    total: SampleCounts
+    steps: dict[int, SampleCounts]
+    tasks: dict[str, SampleCounts]
     gates: list[GateAccount]
     failures: dict[str, int]
     """The commonest causes of `rollout_failed`."""
 
 
 def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
-    total, failures, settings = Books(), Counter[str](), {}
-    by_step: dict[int, Books] = defaultdict(Books)
-    by_task: dict[str, Books] = defaultdict(Books)
+    total, failures, settings = SampleCounts(), Counter[str](), {}
+    by_step: dict[int, SampleCounts] = defaultdict(SampleCounts)
+    by_task: dict[str, SampleCounts] = defaultdict(SampleCounts)
     moments = {name: np.zeros((2, 2, 3)) for name in GATE_NAMES}  # [length, correct] × [fired, rest]
     for step in steps:
         table = ledger.table(step, _COLUMNS)

@@ -66,7 +66,7 @@ class RunSource:
     def read(self, step: int, config: Algorithm) -> StoredStep:
         return ledger_step(self.run.ledger, step)
 
-    def doubts(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
+    def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
         was, now = self.original, config
         yield from _unreplayed(was, now, "Add --train to see what it does to the gradient.")
         if now.loss_fn.kl_in_reward and not was.loss_fn.reference_policy_kl_penalty:
@@ -97,7 +97,7 @@ class DumpSource:
             self._uneven[self.files[step]] = len(stored.samples)
         return stored
 
-    def doubts(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
+    def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
         size = config.grpo.num_generations_per_prompt
         sized = self.configure([f"grpo.num_generations_per_prompt={size}"])
         yield from _unreplayed(sized, config, "It needs a model.")

@@ -69,7 +69,7 @@ class Child:
             self.process.kill()
 
 
-class Watch:
+class ProcessMonitor:
     """A run's processes. Whoever waits for one of them checks all, so no death goes unnoticed for long."""
 
     def __init__(self) -> None:

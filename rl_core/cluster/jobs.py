@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rl_core.cluster.children import Child, Process, Watch, free_port
+from rl_core.cluster.children import Child, Process, ProcessMonitor, free_port
 from rl_core.config.policy import Cluster
 from rl_core.system.files import write_text
 from rl_core.system.machine import NO_TELEMETRY, python_module
@@ -43,9 +43,9 @@ type Launcher = Callable[[Job, Path, Path], Process | None]
 
 class Jobs:
     def __init__(
-        self, folder: Path, logs: Path, cluster: Cluster, watch: Watch, launcher: Launcher | None = None
+        self, folder: Path, logs: Path, cluster: Cluster, monitor: ProcessMonitor, launcher: Launcher | None = None
     ) -> None:
-        self.folder, self.logs, self.cluster, self.watch = folder, logs, cluster, watch
+        self.folder, self.logs, self.cluster, self.monitor = folder, logs, cluster, monitor
         self.launcher = launcher
 
     def start(self, job: Job) -> None:
@@ -53,12 +53,12 @@ class Jobs:
         file.with_suffix(".address").unlink(missing_ok=True)
         write_text(file, _Order(job=job, flow_address=self.cluster.address).model_dump_json())
         log = self.logs / f"{job.name}.log"
-        self.watch.add((self.launcher and self.launcher(job, file, log)) or self._launch_child(job, file, log))
+        self.monitor.add((self.launcher and self.launcher(job, file, log)) or self._launch_child(job, file, log))
 
     def address(self, name: str) -> str:
         """`host:port`, once the job has chosen them."""
         file = self.folder / f"{name}.address"
-        self.watch.wait_for(file.exists, self.cluster.startup_timeout_s, f"{name} to start")
+        self.monitor.wait_for(file.exists, self.cluster.startup_timeout_s, f"{name} to start")
         return file.read_text()
 
     def _launch_child(self, job: Job, file: Path, log: Path) -> Process:

@@ -53,7 +53,7 @@ def plan_layout(recipe: Recipe, model_config: Any, gpus_here: int) -> Layout:
     elif cluster.generator_pool or (
         cluster.trainer_pool and (generation.backend == "vllm" or (gpus_here and has_vllm))
     ):
-        layout = _apart(recipe, nodes)
+        layout = _pool_layout(recipe, nodes)
     elif generation.backend == "vllm" or (gpus_here and has_vllm):
         layout = _with_servers(
             recipe, nodes, gpus_here, warnings=() if has_vllm else (f"vLLM is missing. {INSTALL_VLLM}",)
@@ -61,12 +61,12 @@ def plan_layout(recipe: Recipe, model_config: Any, gpus_here: int) -> Layout:
     else:
         warning = f"FALLING BACK to the transformers generator, which is far slower on a GPU than vLLM. {INSTALL_VLLM}"
         layout = Layout("transformers", nodes, [], warnings=(warning,) if gpus_here else ())
-    if problem := next(_misfits(recipe, model_config, layout), None):
+    if problem := next(_parallelism_errors(recipe, model_config, layout), None):
         raise BadInput(problem)
     return layout
 
 
-def _apart(recipe: Recipe, nodes: list[Slot]) -> Layout:
+def _pool_layout(recipe: Recipe, nodes: list[Slot]) -> Layout:
     """With a work pool, `cluster` describes the trainer alone, and generation's resources come on top."""
     colocated, size = recipe.policy.generation.colocated, recipe.policy.generation.vllm_cfg.tensor_parallel_size
     if colocated.enabled:
@@ -104,7 +104,7 @@ def _with_servers(recipe: Recipe, nodes: list[Slot], gpus_here: int, warnings: t
     return Layout("vllm", trainer, servers, takes_turns, warnings)
 
 
-def _misfits(recipe: Recipe, model: Any, layout: Layout) -> Iterator[str]:
+def _parallelism_errors(recipe: Recipe, model: Any, layout: Layout) -> Iterator[str]:
     megatron = recipe.policy.megatron_cfg
     tensor, pipeline = megatron.tensor_model_parallel_size, megatron.pipeline_model_parallel_size
     if layout.ranks % (tensor * pipeline):

@@ -28,7 +28,7 @@ class Lease:
                 self.path.write_text(str(time.time()))
 
 
-class LeaseWatch:
+class LeaseMonitor:
     """The job's side. It looks for changes and compares no clocks, because two hosts' may differ."""
 
     def __init__(self, path: Path) -> None:

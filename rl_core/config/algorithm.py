@@ -36,8 +36,8 @@ class RewardScaling(Section):
         require(self.target_min < self.target_max, "target_min must be below target_max.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(self.enabled, "unless `enabled` is true")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.enabled, "unless `enabled` is true")
 
 
 _DAPO_KEYS = ("max_response_length", "overlong_buffer_length", "overlong_buffer_penalty")
@@ -62,10 +62,10 @@ class RewardShaping(Section):
             require(not missing, f"set stop_properly_penalty_coef, or else {' and '.join(missing)}.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        yield from self.idle_unless(self.enabled, "unless `enabled` is true")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from self.unused_unless(self.enabled, "unless `enabled` is true")
         if self.enabled:
-            yield from self.idle_unless(
+            yield from self.unused_unless(
                 self.stop_properly_penalty_coef is None, "beside stop_properly_penalty_coef", *_DAPO_KEYS
             )
 
@@ -80,9 +80,9 @@ class Estimator(Section):
     minus_baseline: bool = True
     """`reinforce_plus_plus`: subtract the group's mean before whitening."""
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         others = ["minus_baseline"] if self.name == "grpo" else ["normalize_rewards", "use_leave_one_out_baseline"]
-        return self.idle_unless(False, f"with the {self.name} estimator", *others)
+        return self.unused_unless(False, f"with the {self.name} estimator", *others)
 
 
 class AsyncGrpo(Section):
@@ -93,8 +93,8 @@ class AsyncGrpo(Section):
     in_flight_weight_updates: bool = False
     """Change weights under running requests, instead of letting them finish first."""
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(self.enabled, "unless `enabled` is true")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.enabled, "unless `enabled` is true")
 
 
 class Grpo(Section):
@@ -184,8 +184,8 @@ class Grpo(Section):
             require(self.batch_multiplier == 1, "batch_multiplier must be 1 unless use_dynamic_sampling is true.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(
             self.use_dynamic_sampling, "without use_dynamic_sampling", "dynamic_sampling_max_gen_batches"
         )
 
@@ -267,18 +267,18 @@ class Loss(Section):
             )
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         key = "truncated_importance_sampling"
-        yield from self.idle_unless(
+        yield from self.unused_unless(
             self.truncated_importance_sampling_type, f"without {key}_type", f"{key}_ratio", f"{key}_ratio_min"
         )
-        yield from self.idle_unless(
+        yield from self.unused_unless(
             self.reference_policy_kl_penalty,
             "while the KL penalty is 0",
             "reference_policy_kl_type",
             "use_kl_in_reward",
         )
         in_loss = ("kl_input_clamp_value", "kl_output_clamp_value", "use_on_policy_kl_approximation")
-        yield from self.idle_unless(self.kl_in_loss, "without a KL term in the loss", *in_loss)
+        yield from self.unused_unless(self.kl_in_loss, "without a KL term in the loss", *in_loss)
         clipped = not (self.disable_ppo_ratio or self.force_on_policy_ratio)
-        yield from self.idle_unless(clipped, "while the ratio is not clipped", "ratio_clip_min", "ratio_clip_max")
+        yield from self.unused_unless(clipped, "while the ratio is not clipped", "ratio_clip_min", "ratio_clip_max")

@@ -23,16 +23,16 @@ class Section(BaseModel):
         fields = type(self).model_fields
         return [n for n in names or fields if getattr(self, n) != fields[n].get_default(call_default_factory=True)]
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         """Yields each key that was set but can have no effect, with the reason."""
         yield from ()
 
-    def idle_unless(self, condition: object, reason: str, *names: str) -> Iterator[tuple[str, str]]:
+    def unused_unless(self, condition: object, reason: str, *names: str) -> Iterator[tuple[str, str]]:
         if not condition:
             yield from ((name, reason) for name in self.changed(*names))
 
     def warnings(self, prefix: str = "") -> Iterator[str]:
-        for name, reason in self.idle_keys():
+        for name, reason in self.unused_keys():
             yield f"{prefix}{name} has no effect {reason}."
         for name, value in self:
             if isinstance(value, Section):

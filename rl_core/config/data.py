@@ -103,7 +103,7 @@ class Data(Section):
         require(len(weighted) == 1, "give every training dataset a weight, or none.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         for number, dataset in enumerate(self.validation):
             for key in dataset.changed("weight", "split_validation_size"):
                 if getattr(dataset, key) != getattr(self.default, key):
@@ -142,8 +142,8 @@ class CustomEnv(Scoring):
         require(":" in self.target, f"write {self.target} as file.py:name or module:name.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(self.function, "with tools, where each rollout has its own process", "num_workers")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.function, "with tools, where each rollout has its own process", "num_workers")
 
 
 class NemoGym(Section):
@@ -169,8 +169,8 @@ class NemoGym(Section):
         require(self.port or not self.agents, "set `port` to the one at which these agents expect the policy.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(self.config_paths, "without config_paths", "python", "overrides")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.config_paths, "without config_paths", "python", "overrides")
 
 
 class Env(Section):

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rl_core.config.base import Section, require
+from rl_core.config.parallelism import Parallelism
 
 type Precision = Literal["bfloat16", "float32"]
 
@@ -42,8 +43,8 @@ class SequencePacking(Section):
     share_prompts: bool = True
     """Hold each group's common prefix once in a pack."""
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(self.enabled, "unless `enabled` is true", "train_mb_tokens", "share_prompts")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.enabled, "unless `enabled` is true", "train_mb_tokens", "share_prompts")
 
 
 class Optimizer(Section):
@@ -79,9 +80,9 @@ class Scheduler(Section):
             require(self.lr_warmup_iters < self.lr_decay_iters, "lr_warmup_iters must be below lr_decay_iters.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        yield from self.idle_unless(self.lr_decay_style != "constant", "at a constant rate", "lr_decay_iters")
-        yield from self.idle_unless(self.lr_warmup_iters, "without lr_warmup_iters", "lr_warmup_init")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from self.unused_unless(self.lr_decay_style != "constant", "at a constant rate", "lr_decay_iters")
+        yield from self.unused_unless(self.lr_warmup_iters, "without lr_warmup_iters", "lr_warmup_init")
 
 
 class Megatron(Section):
@@ -94,13 +95,17 @@ class Megatron(Section):
     optimizer: Optimizer = Optimizer()
     scheduler: Scheduler = Scheduler()
 
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tensor_model_parallel_size, self.pipeline_model_parallel_size)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.optimizer.min_lr <= self.optimizer.lr, "optimizer.min_lr is above optimizer.lr.")
         require(self.scheduler.lr_warmup_init <= self.optimizer.lr, "scheduler.lr_warmup_init is above optimizer.lr.")
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         if self.optimizer.min_lr and self.scheduler.lr_decay_style == "constant":
             yield "optimizer.min_lr", "at a constant rate"
 
@@ -123,9 +128,9 @@ class Vllm(Section):
     max_retries: NonNegativeInt = 3
     """Further tries of a request after a time-out, a lost connection or a server error."""
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         launch = ("command", "tensor_parallel_size", "gpu_memory_utilization", "enforce_eager")
-        return self.idle_unless(not self.urls, "on servers that are already running", *launch)
+        return self.unused_unless(not self.urls, "on servers that are already running", *launch)
 
 
 class Resources(Section):
@@ -140,8 +145,8 @@ class Colocated(Section):
     """vLLM and the trainer take turns on the same GPUs. Null means yes, unless training is asynchronous."""
     resources: Resources = Resources()
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        return self.idle_unless(not self.enabled, "while the engines share GPUs", "resources")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(not self.enabled, "while the engines share GPUs", "resources")
 
 
 class Generation(Section):
@@ -193,9 +198,9 @@ class Generation(Section):
         )
         return arguments
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        yield from self.idle_unless(self.backend != "transformers", "with this backend", "vllm_cfg", "vllm_kwargs")
-        yield from self.idle_unless(not self.vllm_cfg.urls, "on servers that are already running", "vllm_kwargs")
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from self.unused_unless(self.backend != "transformers", "with this backend", "vllm_cfg", "vllm_kwargs")
+        yield from self.unused_unless(not self.vllm_cfg.urls, "on servers that are already running", "vllm_kwargs")
 
 
 class Policy(Section):

@@ -26,9 +26,9 @@ class Checkpointing(Section):
     higher_is_better: bool = True
     """Of that metric."""
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         keys = ("save_period", "keep_top_k", "metric_name", "higher_is_better")
-        return self.idle_unless(self.enabled, "unless `enabled` is true", *keys)
+        return self.unused_unless(self.enabled, "unless `enabled` is true", *keys)
 
 
 class Guards(Section):
@@ -76,7 +76,7 @@ class Algorithm(Section):
             )
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
         for gate in GATES:
             if gate.name in self.grpo.exclude_from_baseline and not gate.enabled(self):
                 yield "grpo.exclude_from_baseline", f"on {gate.name}, because {gate.key} leaves that gate off"
@@ -165,8 +165,8 @@ class Recipe(Algorithm, BaseSettings):
             )
         return self
 
-    def idle_keys(self) -> Iterator[tuple[str, str]]:
-        yield from super().idle_keys()
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused_keys()
         for name in self.env.names:
             if name not in self.environments and dict(self.env)[name].changed():
                 yield f"env.{name}", "because no dataset has that env_name"

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplingContext:
     """A generator, and the recipe's settings for sampling from it."""
 
     generator: Generator
@@ -39,7 +39,7 @@ class ContextOverflow(Exception):
 
 
 class Conversation:
-    def __init__(self, sampler: Sampler, prompt: Prompt, seed: int, affinity: int = 0) -> None:
+    def __init__(self, sampler: SamplingContext, prompt: Prompt, seed: int, affinity: int = 0) -> None:
         self.sampler, self.prompt, self.seed, self.affinity = sampler, prompt, seed, affinity
         self.token_ids = list(prompt.token_ids)
         self.messages, self.tools = list(prompt.messages), list(prompt.tools)

@@ -4,18 +4,18 @@ import asyncio
 
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
-from rl_core.envs.workers import Workers
+from rl_core.envs.workers import WorkerPool
 
 
 class FunctionEnvironment:
-    def __init__(self, workers: Workers, count: int, *, built_in: bool) -> None:
+    def __init__(self, workers: WorkerPool, count: int, *, built_in: bool) -> None:
         self.workers, self.built_in = workers, built_in
         self._slots = asyncio.Semaphore(count)
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         return await self._score((await conversation.reply()).text, conversation.prompt)
 
-    async def rehearse(self, prompt: Prompt) -> float | None:
+    async def score_reference_answer(self, prompt: Prompt) -> float | None:
         reference = f"\\boxed{{{prompt.answer}}}" if self.built_in else prompt.answer
         outcome = await self._score(reference or "", prompt)
         return None if prompt.answer is None else outcome.reward

@@ -13,5 +13,5 @@ class RolloutFailed(Exception):
 class Environment(Protocol):
     async def roll_out(self, conversation: Conversation) -> Outcome: ...
 
-    async def rehearse(self, prompt: Prompt) -> float | None:
+    async def score_reference_answer(self, prompt: Prompt) -> float | None:
         """For the preflight: the reward of the prompt's reference answer, or None if there is no way to tell."""

@@ -10,7 +10,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.envs.function import FunctionEnvironment
 from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
-from rl_core.envs.workers import Workers
+from rl_core.envs.workers import WorkerPool
 from rl_core.errors import BadInput
 from rl_core.model.messages import Tool
 from rl_core.system.files import hash_content
@@ -57,8 +57,8 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
         yield environments
 
 
-def _start_workers(name: str, recipe: Recipe, logs: Path) -> Workers:
+def _start_workers(name: str, recipe: Recipe, logs: Path) -> WorkerPool:
     custom = recipe.env.custom.get(name)
     target = custom.target if custom else f"rl_core.envs.{name}:reward"
     settings = custom or getattr(recipe.env, name)
-    return Workers(f"env.{name}", target, settings.timeout_s, logs / f"env-{name.replace('/', '_')}.log")
+    return WorkerPool(f"env.{name}", target, settings.timeout_s, logs / f"env-{name.replace('/', '_')}.log")

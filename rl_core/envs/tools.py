@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome
-from rl_core.envs.workers import Worker, Workers
+from rl_core.envs.workers import WorkerClient, WorkerPool
 from rl_core.model.messages import Message, Tool, ToolCall
 
 
 class ToolEnvironment:
-    def __init__(self, workers: Workers, tools: Sequence[Tool], max_turns: int) -> None:
+    def __init__(self, workers: WorkerPool, tools: Sequence[Tool], max_turns: int) -> None:
         self.workers, self.max_turns = workers, max_turns
         self.names = [tool["function"]["name"] for tool in tools]
 
@@ -27,13 +27,13 @@ class ToolEnvironment:
                     reply = await conversation.reply()
             return Outcome(**await worker.call(do="finish", completion=reply.content))
 
-    async def rehearse(self, prompt: Prompt) -> float | None:
+    async def score_reference_answer(self, prompt: Prompt) -> float | None:
         async with self.workers.worker() as worker:
             await worker.call(do="begin", row=prompt.row)
             outcome = Outcome(**await worker.call(do="finish", completion=prompt.answer or ""))
         return None if prompt.answer is None else outcome.reward
 
-    async def _use(self, worker: Worker, call: ToolCall) -> Message:
+    async def _use(self, worker: WorkerClient, call: ToolCall) -> Message:
         if call.name in self.names:
             output = await worker.call(do="tool", name=call.name, arguments=call.arguments)
         else:

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rl_core.cluster.children import Child, Watch
+from rl_core.cluster.children import Child, ProcessMonitor
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, RunFailed
 from rl_core.system.machine import Places, python_module
@@ -20,7 +20,7 @@ _IMPORT_TIMEOUT_SECONDS = 600
 _MAX_REPLY_BYTES = 2**26
 
 
-class Worker:
+class WorkerClient:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> None:
         self.reader, self.writer, self.timeout = reader, writer, timeout
         self.pid: int | None = None
@@ -56,7 +56,7 @@ class Worker:
         self.writer.close()
 
 
-class Workers:
+class WorkerPool:
     """The processes that run one environment's code."""
 
     def __init__(self, key: str, target: str, timeout: float, log: Path) -> None:
@@ -66,13 +66,13 @@ class Workers:
             raise BadInput(f"{key}: there is no file {file}.")
         self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
         command = [*python_module("rl_core.envs.worker"), target, str(self._socket)]
-        self._watch = Watch()
-        self._watch.add(Child(f"The process of {key}", command, log, cwd=Places().project))
-        self._idle: list[Worker] = []
+        self._monitor = ProcessMonitor()
+        self._monitor.add(Child(f"The process of {key}", command, log, cwd=Places().project))
+        self._idle: list[WorkerClient] = []
 
     async def describe(self) -> dict[str, Any]:
         try:
-            await asyncio.to_thread(self._watch.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
+            await asyncio.to_thread(self._monitor.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
             await asyncio.sleep(0.01)  # the socket exists an instant before it listens
             async with self.worker() as worker:
                 return dict(await worker.call(do="describe"))
@@ -80,7 +80,7 @@ class Workers:
             raise BadInput(f"{self.key} cannot be loaded. {error}") from None
 
     @asynccontextmanager
-    async def worker(self, *, reuse: bool = False) -> AsyncIterator[Worker]:
+    async def worker(self, *, reuse: bool = False) -> AsyncIterator[WorkerClient]:
         worker = self._idle.pop() if reuse and self._idle else await self._connect()
         try:
             yield worker
@@ -93,12 +93,12 @@ class Workers:
     def close(self) -> None:
         for worker in self._idle:
             worker.writer.close()
-        self._watch.close()
+        self._monitor.close()
         shutil.rmtree(self._socket.parent, ignore_errors=True)
 
-    async def _connect(self) -> Worker:
+    async def _connect(self) -> WorkerClient:
         try:
-            return Worker(*await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES), self.timeout)
+            return WorkerClient(*await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES), self.timeout)
         except OSError as error:
-            self._watch.check()
+            self._monitor.check()
             raise RunFailed(f"Cannot reach the process of {self.key}: {error}") from None

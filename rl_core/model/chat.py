@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
 from rl_core.model.messages import Message, Reply, Tool, ToolCall
-from rl_core.model.source import Model, loading, locate
+from rl_core.model.source import ModelSpec, loading, locate
 from rl_core.system.files import hash_json
 from rl_core.system.text import read_text
 
@@ -23,7 +23,7 @@ _PLACEHOLDER = "winnow-5d1c9e-reply"
 
 
 class Chat:
-    def __init__(self, policy: Policy, model: Model) -> None:
+    def __init__(self, policy: Policy, model: ModelSpec) -> None:
         settings = policy.tokenizer
         location = locate(settings.name) if settings.name else model.location
         with loading("policy.tokenizer.name" if settings.name else "policy.model_name", location):
@@ -98,7 +98,7 @@ class Chat:
             return Reply(text, text, (), invalid_tool_call=True, malformed_thinking=malformed)
         return Reply(text, thinking + end + rest, tuple(calls), invalid_tool_call=False, malformed_thinking=malformed)
 
-    def _end_tokens(self, model: Model) -> set[int]:
+    def _end_tokens(self, model: ModelSpec) -> set[int]:
         configured = model.generation_config().eos_token_id
         listed = configured if isinstance(configured, list) else [configured]
         return {token for token in [*listed, self.tokenizer.eos_token_id] if token is not None}

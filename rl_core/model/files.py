@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rl_core.errors import BadInput
-from rl_core.model.source import Model, weight_files
+from rl_core.model.source import ModelSpec, weight_files
 
 _SHARD_BYTES = 2**31
 
@@ -49,7 +49,7 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str
         save_file(shard, folder / f"{stem}-{number:03}.safetensors", {"format": "pt"})
 
 
-def write_description(model: Model, folder: Path) -> None:
+def write_description(model: ModelSpec, folder: Path) -> None:
     """Adds what makes a folder of tensors a model that transformers and vLLM can load."""
     files = TensorFolder(folder).files
     size = sum(path.stat().st_size for path in set(files.values()))

@@ -21,7 +21,7 @@ _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     """A model's description. Making one downloads no weights."""
 
     location: str
@@ -62,7 +62,7 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors"))
 
 
-def describe_model(policy: Policy) -> Model:
+def describe_model(policy: Policy) -> ModelSpec:
     location = locate(policy.model_name)
     with loading("policy.model_name", location):
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
@@ -72,7 +72,7 @@ def describe_model(policy: Policy) -> Model:
     if (policy.max_total_sequence_length or 0) > limit:
         raise BadInput(f"policy.max_total_sequence_length is above the {limit} positions of {policy.model_name}.")
     precision = _fastest_precision() if policy.precision == "auto" else policy.precision
-    return Model(location, config, precision, policy.max_total_sequence_length or min(limit, DEFAULT_CONTEXT))
+    return ModelSpec(location, config, precision, policy.max_total_sequence_length or min(limit, DEFAULT_CONTEXT))
 
 
 def locate(name: str) -> str:

@@ -10,7 +10,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
-from rl_core.envs.conversation import Conversation, Outcome, Sampler, derive_seed
+from rl_core.envs.conversation import Conversation, Outcome, SamplingContext, derive_seed
 from rl_core.envs.protocol import Environment, RolloutFailed
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Sample
@@ -32,7 +32,7 @@ class Collector:
     def __init__(
         self,
         recipe: Recipe,
-        sampler: Sampler,
+        sampler: SamplingContext,
         environments: Mapping[str, Environment],
         prompts: PromptSampler,
         *,
@@ -93,7 +93,7 @@ class Collector:
         return Rollouts(dropped, position, last=True, shortfall=shortfall if self.prompts.can_draw(position) else None)
 
     async def _roll_out(
-        self, groups: Mapping[str, tuple[int, Prompt]], size: int, sampler: Sampler, split: int
+        self, groups: Mapping[str, tuple[int, Prompt]], size: int, sampler: SamplingContext, split: int
     ) -> list[Sample]:
         async def one(group: str, number: int, prompt: Prompt, member: int) -> Sample:
             async with self._slots:

@@ -16,15 +16,15 @@ from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Completion, Generator, Request, Stops
 from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.generator.vllm.servers import await_servers, start_servers
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import Plan
 from rl_core.samples.sample import Sample, Turn
 from rl_core.store.checkpoints import Checkpoint
-from rl_core.system.threads import dismiss_workers
+from rl_core.system.threads import release_openmp_threads
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import Trainer, TrainerSpec
-from rl_core.trainer.remote import Ranks
+from rl_core.trainer.remote import RemoteTrainer
 from rl_core.weight_sync.transports import DirectTransfer, FolderTransfer, WeightTransfer, shared_memory
 
 # Rounding stays far below these, and a tensor in the wrong place goes far above.
@@ -39,7 +39,7 @@ class Engines:
         self, recipe: Recipe, plan: Plan, loop: EventLoop, folder: Path, launcher: Launcher | None = None
     ) -> None:
         self.recipe, self.plan, self.loop = recipe, plan, loop
-        self.jobs = Jobs(folder / "exchange", folder / "logs", recipe.cluster, loop.watch, launcher)
+        self.jobs = Jobs(folder / "exchange", folder / "logs", recipe.cluster, loop.monitor, launcher)
         self._training = True
         self._stack = ExitStack()
         self._stack.callback(shutil.rmtree, self.jobs.folder, ignore_errors=True)
@@ -71,7 +71,7 @@ class Engines:
         return self._trainer
 
     def for_generation(self, version: int) -> None:
-        dismiss_workers()
+        release_openmp_threads()
         if self._leave_gpus():
             self.loop.run(self.generator.wake)
         if self.generator.version != version:
@@ -101,7 +101,7 @@ class Engines:
         stops = Stops(chat.stop_ids, tuple(generation.stop_strings or ()))
         if urls:
             await_servers(urls, generation, self.jobs)
-            self.generator = VllmGenerator(urls, model, stops, generation.vllm_cfg, self.loop.watch.check)
+            self.generator = VllmGenerator(urls, model, stops, generation.vllm_cfg, self.loop.monitor.check)
         else:
             from rl_core.generator.embedded.engine import EmbeddedGenerator  # loads transformers' modelling code
 
@@ -143,12 +143,12 @@ class Engines:
         return error
 
 
-def start_trainer(recipe: Recipe, model: Model, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
+def start_trainer(recipe: Recipe, model: ModelSpec, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
     policy = recipe.policy.model_copy(update={"precision": model.precision})  # on another host, `auto` could differ
     spec = TrainerSpec(policy=policy, loss=recipe.loss_fn, total_updates=total_updates)
     if layout.ranks == 1 and not jobs.cluster.trainer_pool:
-        return MegatronTrainer(spec, check=jobs.watch.check)
-    return Ranks(spec, layout.trainer, jobs)
+        return MegatronTrainer(spec, check=jobs.monitor.check)
+    return RemoteTrainer(spec, layout.trainer, jobs)
 
 
 def _as_sample(prompt: tuple[int, ...], completion: Completion) -> Sample:

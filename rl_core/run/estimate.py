@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 
 _GIB = 2**30
 
@@ -20,7 +20,7 @@ class Estimate:
     weight_transfer_gib: float
 
 
-def estimate_needs(recipe: Recipe, model: Model, layout: Layout) -> Estimate:
+def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate:
     config, megatron, width = model.config, recipe.policy.megatron_cfg, model.dtype.itemsize
     tensor, pipeline = megatron.tensor_model_parallel_size, megatron.pipeline_model_parallel_size
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * model.head_size

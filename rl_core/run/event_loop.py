@@ -7,12 +7,12 @@ from typing import Any
 
 from anyio.from_thread import start_blocking_portal
 
-from rl_core.cluster.children import Watch
+from rl_core.cluster.children import ProcessMonitor
 
 
 class EventLoop:
     def __init__(self) -> None:
-        self.watch = Watch()
+        self.monitor = ProcessMonitor()
         """Waiting on the loop also watches these processes."""
         self._stack = ExitStack()
         self._portal = self._stack.enter_context(start_blocking_portal(name="rollouts"))
@@ -26,7 +26,7 @@ class EventLoop:
 
     def wait[T](self, future: Future[T]) -> T:
         while not wait([future], timeout=0.5).done:
-            self.watch.check()
+            self.monitor.check()
         return future.result()
 
     def run[T](self, work: Callable[[], Awaitable[T]]) -> T:
@@ -42,4 +42,4 @@ class EventLoop:
         try:
             self._stack.close()
         finally:
-            self.watch.close()
+            self.monitor.close()

@@ -12,13 +12,13 @@ from rl_core.store.folder import RunFolder
 from rl_core.system.files import atomic
 
 if TYPE_CHECKING:
-    from rl_core.model.source import Model
+    from rl_core.model.source import ModelSpec
     from rl_core.trainer.protocol import Trainer
 
 _ONE_RANK = [f"policy.megatron_cfg.{kind}_model_parallel_size=1" for kind in ("tensor", "pipeline")]
 
 
-def write_model(trainer: "Trainer", model: "Model", tokenizer: Path, target: Path) -> None:
+def write_model(trainer: "Trainer", model: "ModelSpec", tokenizer: Path, target: Path) -> None:
     from rl_core.model.files import write_description
 
     with atomic(target) as partial:

@@ -11,13 +11,13 @@ import torch
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.chat import Chat
-from rl_core.model.source import Model, describe_model
+from rl_core.model.source import ModelSpec, describe_model
 from rl_core.run.estimate import Estimate, estimate_needs
 
 
 @dataclass(frozen=True)
 class Plan:
-    model: Model
+    model: ModelSpec
     chat: Chat
     layout: Layout
     estimate: Estimate

@@ -38,7 +38,7 @@ class GateProbe:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class RewardProbe:
     """The first prompt of a dataset, and what its environment gives the reference answer."""
 
     name: str
@@ -56,7 +56,7 @@ class Preflight:
     datasets: Datasets
     prompts: PromptSampler
     gates: list[GateProbe]
-    rehearsals: list[Rehearsal]
+    reward_probes: list[RewardProbe]
     warnings: list[str]
 
 
@@ -71,12 +71,12 @@ def preflight(recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True
     chat, context = (plan.chat, plan.model.context) if plan else (None, _ANY_LENGTH)
     datasets = prepare_datasets(recipe, environments.tools, chat, context)
     prompts = PromptSampler(datasets.train, recipe)
-    rehearsals = list(_rehearse(datasets, environments, plan, loop))
-    warnings = [*recipe.warnings(), *(plan.layout.warnings if plan else ()), *_doubts(recipe, plan, prompts, servers)]
+    reward_probes = list(_probe_rewards(datasets, environments, plan, loop))
+    warnings = [*recipe.warnings(), *(plan.layout.warnings if plan else ()), *_warnings(recipe, plan, prompts, servers)]
     warnings += [warning for report in datasets.reports for warning in report.warnings()]
-    warnings += [f"In {r.name} ({r.split}), {r.problem}." for r in rehearsals if r.problem]
+    warnings += [f"In {r.name} ({r.split}), {r.problem}." for r in reward_probes if r.problem]
     return Preflight(
-        plan, environments, datasets, prompts, probe_gates(recipe), rehearsals, list(dict.fromkeys(warnings))
+        plan, environments, datasets, prompts, probe_gates(recipe), reward_probes, list(dict.fromkeys(warnings))
     )
 
 
@@ -90,9 +90,9 @@ def probe_gates(config: Algorithm) -> list[GateProbe]:
     ]
 
 
-def _rehearse(
+def _probe_rewards(
     datasets: Datasets, environments: Environments, plan: "Plan | None", loop: EventLoop
-) -> Iterator[Rehearsal]:
+) -> Iterator[RewardProbe]:
     if gym := environments.gym:
         for agent in datasets.agents:
             loop.run(partial(gym.reach, agent))
@@ -101,7 +101,7 @@ def _rehearse(
             reward = problem = None
             try:
                 if environment := environments.by_name.get(prompt.environment):
-                    reward = loop.run(partial(environment.rehearse, prompt))
+                    reward = loop.run(partial(environment.score_reference_answer, prompt))
             except RolloutFailed as error:
                 problem = f"env.{prompt.environment} failed on the reference answer of {prompt.id}: {error}"
             if reward is not None and not (reward > 0 and math.isfinite(reward)):
@@ -110,10 +110,10 @@ def _rehearse(
                 text = plan.chat.render(prompt.messages, prompt.tools)
             else:
                 text = "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
-            yield Rehearsal(prompt.task, split, text, reward, problem)
+            yield RewardProbe(prompt.task, split, text, reward, problem)
 
 
-def _doubts(recipe: Recipe, plan: "Plan | None", prompts: PromptSampler, servers: bool) -> Iterator[str]:
+def _warnings(recipe: Recipe, plan: "Plan | None", prompts: PromptSampler, servers: bool) -> Iterator[str]:
     grpo, estimator, gym = recipe.grpo, recipe.grpo.adv_estimator, recipe.env.nemo_gym
     if prompts.epoch < grpo.prompts_per_draw:
         yield f"A step takes {grpo.prompts_per_draw} prompts and there are {prompts.epoch}, so some appear in it twice."

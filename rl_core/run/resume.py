@@ -31,7 +31,7 @@ _FIXED = re.compile(
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePlan:
     folder: RunFolder
     source: RunFolder | None = None
     """The run that is resumed. It is `folder` unless settings have changed."""
@@ -66,9 +66,9 @@ def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
     return changes
 
 
-def choose_start(recipe: Recipe, resumed: RunFolder | None) -> Start:
+def choose_start(recipe: Recipe, resumed: RunFolder | None) -> ResumePlan:
     changes = plan_changes(recipe, resumed) if resumed else []
-    return Start(resumed if resumed and not changes else new_run(), resumed, changes)
+    return ResumePlan(resumed if resumed and not changes else new_run(), resumed, changes)
 
 
 def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> None:
@@ -84,7 +84,7 @@ def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> No
         )
 
 
-def rewind(start: Start) -> Checkpoint | None:
+def rewind(start: ResumePlan) -> Checkpoint | None:
     """Brings the folder to the state of its latest checkpoint, and returns that."""
     folder = start.folder
     checkpoints = start.source.checkpoints.all() if start.source else []

@@ -13,7 +13,7 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.analysis.replay import reselect
 from rl_core.analysis.stored import ledger_step
-from rl_core.cluster.children import Watch
+from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.cluster.layout import plan_layout
 from rl_core.config.base import changed_keys
@@ -74,7 +74,7 @@ def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> Retrained:
         distance = _norm(*folders) / (max(first.grad_norm, second.grad_norm) or 1)
     tolerance = max(_ROUNDING[describe_model(recipe.policy).precision] for recipe in (original, changed))
     same = distance <= tolerance and first.trained == second.trained
-    warnings = list(_doubts(original, changed, step, start, first))
+    warnings = list(_warnings(original, changed, step, start, first))
     return Retrained(step, start, first, second, second.loss - first.loss, distance, tolerance, same, warnings)
 
 
@@ -82,8 +82,8 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
     """The whole step is one update here, so that every row is measured against the same weights."""
     model = describe_model(recipe.policy)
     layout = plan_layout(recipe, model.config, torch.cuda.device_count())
-    with closing(Watch()) as watch:
-        jobs = Jobs(folder / "exchange", home() / "logs", recipe.cluster, watch)
+    with closing(ProcessMonitor()) as monitor:
+        jobs = Jobs(folder / "exchange", home() / "logs", recipe.cluster, monitor)
         with closing(start_trainer(recipe, model, layout, jobs, total_updates=1)) as trainer:
             if checkpoint:
                 trainer.load(checkpoint.trainer, weights_only=True)
@@ -103,7 +103,7 @@ def _norm(folder: Path, less: Path | None = None) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
 
 
-def _doubts(original: Recipe, changed: Recipe, step: int, start: int, first: Pass) -> Iterator[str]:
+def _warnings(original: Recipe, changed: Recipe, step: int, start: int, first: Pass) -> Iterator[str]:
     if start != step - 1:
         yield (
             f"There is no checkpoint of step {step - 1}, so both passes use the weights of step {start}. They can be "

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 
-from rl_core.envs.conversation import Sampler
+from rl_core.envs.conversation import SamplingContext
 from rl_core.rollout.collector import Collector, Rollouts
 from rl_core.run.engines import Engines
 from rl_core.run.preflight import Preflight
@@ -16,7 +16,7 @@ class RolloutQueue:
     def __init__(self, engines: Engines, checked: Preflight, start: Progress) -> None:
         recipe, model, generation = engines.recipe, engines.plan.model, engines.recipe.policy.generation
         limit = generation.max_new_tokens or model.context
-        sampler = Sampler(engines.generator, engines.plan.chat, model.context, limit, generation.temperature)
+        sampler = SamplingContext(engines.generator, engines.plan.chat, model.context, limit, generation.temperature)
 
         async def collector() -> Collector:
             return Collector(

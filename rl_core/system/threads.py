@@ -5,7 +5,7 @@ import ctypes
 _SOFT = 1
 
 
-def dismiss_workers() -> None:
+def release_openmp_threads() -> None:
     """Ends this thread's OpenMP workers, until it next computes.
 
     With more workers than cores, even idle ones, GNU OpenMP puts them to sleep between any two operations.

@@ -14,13 +14,13 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from rl_core.config.policy import Megatron
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 from rl_core.trainer.attention import PackedAttention, PackLayout
 from rl_core.trainer.logprobs import token_logprobs
 from rl_core.trainer.packing import Pack
 
 
-def build_model(model: Model, settings: Megatron, device: torch.device) -> Any:
+def build_model(model: ModelSpec, settings: Megatron, device: torch.device) -> Any:
     """This rank's part, without weights. Megatron counts attention (*) and the MLP (-) as a layer each."""
     source = model.config
     each, extra = divmod(source.num_hidden_layers, settings.pipeline_model_parallel_size)
@@ -43,7 +43,7 @@ def build_model(model: Model, settings: Megatron, device: torch.device) -> Any:
 class Forward:
     """Gives a pack's logprobs on the last pipeline stage, and its hidden states on the others."""
 
-    def __init__(self, model: Model, temperature: float, device: torch.device) -> None:
+    def __init__(self, model: ModelSpec, temperature: float, device: torch.device) -> None:
         self.temperature, self.device = temperature, device
         self.rotary = LlamaRotaryEmbedding(model.config).to(device)  # Qwen's is the same
         self.like = torch.empty(0, dtype=model.dtype, device=device)
@@ -66,7 +66,7 @@ class Forward:
         return output
 
 
-def _config(model: Model, settings: Megatron) -> Any:
+def _config(model: ModelSpec, settings: Megatron) -> Any:
     source = model.config
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
     return TransformerConfig(

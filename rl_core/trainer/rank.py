@@ -29,7 +29,7 @@ def serve(folder: Path, address: str) -> int:
             )
             wire.send(flow, result=None)
             while True:
-                wire.send(flow, result=_obey(trainer, wire.receive(flow), folder / f"logprobs-{rank}.safetensors"))
+                wire.send(flow, result=_dispatch(trainer, wire.receive(flow), folder / f"logprobs-{rank}.safetensors"))
         except EOFError:
             trainer.close()
             return 0
@@ -39,7 +39,7 @@ def serve(folder: Path, address: str) -> int:
             return 1
 
 
-def _obey(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -> Any:
+def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -> Any:
     match command:
         case {"do": "score", "path": path, "reference": reference}:
             wire.write_logprobs(output, trainer.score(wire.read_sequences(Path(path)), reference=reference))

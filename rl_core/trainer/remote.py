@@ -22,7 +22,7 @@ from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerSpec
 _LAST_WORDS_SECONDS = 10
 
 
-class Ranks:
+class RemoteTrainer:
     def __init__(self, spec: TrainerSpec, nodes: Sequence[Slot], jobs: Jobs) -> None:
         """Returns once the nodes are started. The first command waits for their ranks."""
         self.jobs, self.size = jobs, sum(len(node.gpus) for node in nodes)
@@ -105,7 +105,9 @@ class Ranks:
     def _command(self, **command: Any) -> list[Any]:
         if not self._ready:
             timeout = self.jobs.cluster.startup_timeout_s
-            self.jobs.watch.wait_for(lambda: len(self.connections) == self.size, timeout, "the trainer's ranks to join")
+            self.jobs.monitor.wait_for(
+                lambda: len(self.connections) == self.size, timeout, "the trainer's ranks to join"
+            )
             self._results()
             self._ready = True
         for connection in self.connections.values():
@@ -127,15 +129,15 @@ class Ranks:
             if any("error" in reply for reply in replies.values()):
                 deadline = min(deadline, time.monotonic() + 2)  # the first to speak may only be a bystander
             elif not arrived:
-                self.jobs.watch.check()
+                self.jobs.monitor.check()
         if errors := [f"Trainer rank {rank} failed: {r['error']}" for rank, r in replies.items() if "error" in r]:
-            raise RunFailed("\n".join([*errors[:4], self._last_words()]))
+            raise RunFailed("\n".join([*errors[:4], self._torchrun_error()]))
         return [replies[rank]["result"] for rank in sorted(replies)]
 
-    def _last_words(self) -> str:
+    def _torchrun_error(self) -> str:
         """What torchrun says as it ends, which names a signal if there was one."""
         try:
-            self.jobs.watch.wait_for(lambda: False, _LAST_WORDS_SECONDS, "torchrun to end")
+            self.jobs.monitor.wait_for(lambda: False, _LAST_WORDS_SECONDS, "torchrun to end")
         except RunFailed as error:
             return str(error)
         return ""

@@ -11,7 +11,7 @@ import psutil
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Weights
 from rl_core.model.files import TensorFolder, write_description
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Trainer
 
@@ -43,7 +43,7 @@ class DirectTransfer:
 class FolderTransfer:
     """Through a folder of this run's own, which never holds more than two versions."""
 
-    def __init__(self, trainer: Trainer, model: Model, parent: Path) -> None:
+    def __init__(self, trainer: Trainer, model: ModelSpec, parent: Path) -> None:
         self.trainer, self.model = trainer, model
         self._published: list[Path] = []
         try:

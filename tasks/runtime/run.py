@@ -14,7 +14,7 @@ from rl_core.errors import describe
 from rl_core.run.clock import Clock
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.preflight import Preflight
-from rl_core.run.resume import Start, choose_start, recipe_for
+from rl_core.run.resume import ResumePlan, choose_start, recipe_for
 from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
@@ -36,7 +36,7 @@ class Run:
     engines: "Engines"
     rollouts: "RolloutQueue"
 
-    def __init__(self, name: str, recipe: Recipe, start: Start) -> None:
+    def __init__(self, name: str, recipe: Recipe, start: ResumePlan) -> None:
         self.name, self.recipe, self.start, self.folder = name, recipe, start, start.folder
         self.progress, self.clock = Progress(), Clock()
         self.tracker: Tracker | None = None

@@ -70,11 +70,11 @@ def test_concurrent_runs_never_get_the_same_gpu(tmp_path, monkeypatch):
 
 
 def test_a_lease_ends_when_it_is_released_or_no_longer_renewed(tmp_path, monkeypatch):
-    held, watch = lease.Lease(tmp_path / "lease"), lease.LeaseWatch(tmp_path / "lease")
-    assert watch.held()
+    held, monitor = lease.Lease(tmp_path / "lease"), lease.LeaseMonitor(tmp_path / "lease")
+    assert monitor.held()
     held.release()
-    assert not watch.held()
+    assert not monitor.held()
     (tmp_path / "lease").write_text("left by a flow that was killed")
-    assert watch.held()
+    assert monitor.held()
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
-    assert not watch.held()
+    assert not monitor.held()

@@ -21,7 +21,7 @@ def test_every_key_is_read_by_code_that_is_not_a_check_on_it():
     for file in (file for package in ("rl_core", "tasks", "flows") for file in (ROOT / package).rglob("*.py")):
         for function in ast.walk(ast.parse(file.read_text())):
             if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef) and not function.name.startswith(
-                ("_check", "idle")
+                ("_check", "unused_")
             ):
                 read |= {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)}
                 read |= {getattr(n.slice, "value", 0) for n in ast.walk(function) if isinstance(n, ast.Subscript)}

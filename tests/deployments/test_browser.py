@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from deployments.stack import start_mlflow
-from rl_core.cluster.children import Watch, answers, free_port
+from rl_core.cluster.children import ProcessMonitor, answers, free_port
 from tests.builders import HOSTILE, with_samples
 from tests.running import ROOT
 
@@ -46,9 +46,9 @@ def test_model_output_stays_text_in_the_report(cli, gated_run, tmp_path, page):
 def test_mlflows_comparison_page_shows_just_the_gate_that_differs(train, cli, page):
     runs, port = [train(f"grpo.overlong_filtering={on}") for on in (False, True)], free_port()
     address = cli("compare", *(run.path for run in runs), "--json").json["mlflow_comparison"]
-    with closing(Watch()) as watch:
-        watch.add(start_mlflow(port))
-        watch.wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 200, "MLflow")
+    with closing(ProcessMonitor()) as monitor:
+        monitor.add(start_mlflow(port))
+        monitor.wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 200, "MLflow")
         page.goto(address.replace(":5000", f":{port}"))
         parameters = page.locator("table").filter(has_text="grpo.overlong_filtering")
         parameters.wait_for()

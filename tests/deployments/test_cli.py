@@ -39,7 +39,7 @@ def test_bad_input_is_status_2_and_one_line_before_any_weights_load(
     tiny_model()  # building it shows progress, which only a real standard error would send to the log
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLIBC_TUNABLES", "")
-    monkeypatch.setattr("rl_core.model.source.Model.weights_folder", None)
+    monkeypatch.setattr("rl_core.model.source.ModelSpec.weights_folder", None)
     (tmp_path / "broken.jsonl").write_text('{"question": "a", "answer": 1}\n{"question"\n')
     done = cli(name, "smoke", reward("digit"), override, "--json")
     assert (done.status, done.err.count("\n")) == (2, 1) and message in done.err and message in done.json["error"]

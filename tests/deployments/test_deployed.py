@@ -15,7 +15,7 @@ from deployments import automations
 from deployments.prefect_server import using_api
 from deployments.register import DEFINITION
 from deployments.stack import start_mlflow
-from rl_core.cluster.children import Watch, answers, free_port
+from rl_core.cluster.children import ProcessMonitor, answers, free_port
 from tasks import training
 from tests.deployments.stack import winnow_up
 from tests.generator.vllm.real_vllm import ON_CPU
@@ -178,15 +178,15 @@ def test_the_server_notifies_of_a_nightly_that_crashes_or_never_starts(up, monke
 
 def test_training_goes_on_while_mlflow_is_down_and_every_step_arrives_once(train, cli, monkeypatch):
     port, steps = free_port(), []
-    with closing(Watch()) as watch:
+    with closing(ProcessMonitor()) as monitor:
 
         def start():
-            watch.add(start_mlflow(port))
-            watch.wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 200, "MLflow")
+            monitor.add(start_mlflow(port))
+            monitor.wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 200, "MLflow")
 
         def interfere(*arguments, real=training.train_batch):
             steps.append(1)
-            {3: watch.close, 6: start, 11: watch.close}.get(len(steps), list)()
+            {3: monitor.close, 6: start, 11: monitor.close}.get(len(steps), list)()
             return real(*arguments)
 
         start()

@@ -52,7 +52,7 @@ def test_tools_are_described_by_their_hints_and_docstrings(scene):
         "Adds to the total.",
         {"amount": {"type": "integer"}},
     )
-    assert json.dumps(add["description"]) in scene.checked.rehearsals[0].prompt
+    assert json.dumps(add["description"]) in scene.checked.reward_probes[0].prompt
 
 
 def test_running_out_of_turns_is_not_truncation(scene):

@@ -9,7 +9,7 @@ from rl_core.config.loading import load_recipe
 from rl_core.experiments.ab.paired import largest_fall, paired_difference
 from rl_core.experiments.nightly.checks import parse_check, run_check
 from rl_core.experiments.nightly.regression import against_baseline, baseline_key
-from rl_core.experiments.nightly.suite import Watched, load_suite
+from rl_core.experiments.nightly.suite import BaselineComparison, load_suite
 from tests.builders import smoke
 
 SERIES = {"x": {1: 1.0, 2: 2.0, 3: 3.0, 4: 10.0}, "bad": {1: 1.0, 2: math.nan, 3: 1.0}}
@@ -85,7 +85,9 @@ def test_a_night_is_compared_one_sidedly_with_a_prediction_interval_and_a_tolera
     limit = 0.7 - stats.t.ppf(0.99, 4) * np.std(nights, ddof=1) * math.sqrt(1.2)
 
     def passes(value, history=nights, **settings):
-        return against_baseline(Watched(metric="m", **settings), {"m": {1: value}}, [{1: n} for n in history]).passed
+        return against_baseline(
+            BaselineComparison(metric="m", **settings), {"m": {1: value}}, [{1: n} for n in history]
+        ).passed
 
     assert passes(limit + 1e-6) and not passes(limit - 1e-6) and passes(9.0) and not passes(math.nan)
     assert passes(0.0, higher_is_better=False) and not passes(9.0, higher_is_better=False)

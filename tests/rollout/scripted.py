@@ -3,7 +3,7 @@
 import json
 from contextlib import closing, contextmanager
 
-from rl_core.envs.conversation import Sampler
+from rl_core.envs.conversation import SamplingContext
 from rl_core.generator.protocol import Completion, Generator
 from rl_core.rollout.collector import Collector
 from rl_core.run.event_loop import EventLoop
@@ -45,7 +45,7 @@ class Stage:
         """The first step's samples."""
         generation, context = self.recipe.policy.generation, context or self.checked.plan.model.context
         self.generator = Scripted(self.chat, script)
-        sampler = Sampler(
+        sampler = SamplingContext(
             self.generator, self.chat, context, generation.max_new_tokens or context, generation.temperature
         )
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import torch
 
-from rl_core.system.threads import dismiss_workers
+from rl_core.system.threads import release_openmp_threads
 
 
 def test_dismissed_workers_end_and_as_many_return_when_there_is_work():
@@ -18,7 +18,7 @@ def test_dismissed_workers_end_and_as_many_return_when_there_is_work():
         try:
             workers_started()
             kept = workers_started()
-            dismiss_workers()
+            release_openmp_threads()
             return len(kept), len(workers_started())
         finally:
             torch.set_num_threads(usual)

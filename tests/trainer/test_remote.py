@@ -14,7 +14,7 @@ import torch
 
 from rl_core import RunFailed
 from rl_core.algorithm.updates import Tokens
-from rl_core.cluster.children import Watch
+from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.run.engines import start_trainer
 from rl_core.run.plan import plan_run
@@ -39,8 +39,8 @@ LAYOUTS = {
 @contextmanager
 def on_ranks(config, folder):
     plan = plan_run(config)
-    with closing(Watch()) as watch:
-        jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, watch)
+    with closing(ProcessMonitor()) as monitor:
+        jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, monitor)
         with closing(start_trainer(config, plan.model, plan.layout, jobs, total_updates=10)) as trainer:
             yield trainer
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from rl_core.cluster.children import Watch
+from rl_core.cluster.children import ProcessMonitor
 from rl_core.config.data import NemoGym
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
@@ -20,8 +20,10 @@ from rl_core.errors import BadInput, describe, nearest
 
 
 class GymEnvironment:
-    def __init__(self, agents: Mapping[str, str], endpoint: Endpoint, client: httpx.AsyncClient, watch: Watch) -> None:
-        self.agents, self.endpoint, self.client, self.watch = agents, endpoint, client, watch
+    def __init__(
+        self, agents: Mapping[str, str], endpoint: Endpoint, client: httpx.AsyncClient, monitor: ProcessMonitor
+    ) -> None:
+        self.agents, self.endpoint, self.client, self.monitor = agents, endpoint, client, monitor
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         prompt = conversation.prompt
@@ -47,7 +49,7 @@ class GymEnvironment:
         conversation.truncated |= details.get("reason") == "max_output_tokens"
         return outcome
 
-    async def rehearse(self, prompt: Prompt) -> None:
+    async def score_reference_answer(self, prompt: Prompt) -> None:
         """An agent scores only whole rollouts."""
 
     async def reach(self, agent: str | None) -> None:
@@ -71,7 +73,7 @@ class GymEnvironment:
         except (httpx.HTTPError, ValueError, TypeError) as error:
             raise RolloutFailed(f"the agent gave no result: {describe(error)}") from None
         finally:
-            self.watch.check()
+            self.monitor.check()
 
 
 def choose_agent(name: str | None, agents: list[str]) -> str:
@@ -91,9 +93,9 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
         endpoint.serving(settings.host, settings.port),
         httpx.AsyncClient(timeout=settings.timeout_s, limits=limits) as client,
     ):
-        with closing(Watch()) as watch:
-            agents = settings.agents or await asyncio.to_thread(start_servers, settings, endpoint.url, logs, watch)
-            yield GymEnvironment(agents, endpoint, client, watch)
+        with closing(ProcessMonitor()) as monitor:
+            agents = settings.agents or await asyncio.to_thread(start_servers, settings, endpoint.url, logs, monitor)
+            yield GymEnvironment(agents, endpoint, client, monitor)
 
 
 def _outcome(result: Mapping[str, Any]) -> Outcome:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_core.cluster.children import Child, Watch, answers, free_port
+from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.data import NemoGym
 from rl_core.config.loading import Draft, literal
 from rl_core.envs.gym.endpoint import MODEL_NAME
@@ -18,7 +18,7 @@ _STARTUP_SECONDS = 600
 _FIND_GYM = "import importlib.util; print(importlib.util.find_spec('nemo_gym').origin)"
 
 
-def start_servers(settings: NemoGym, policy_url: str, logs: Path, watch: Watch) -> dict[str, str]:
+def start_servers(settings: NemoGym, policy_url: str, logs: Path, monitor: ProcessMonitor) -> dict[str, str]:
     """Returns the agents' addresses by name, once every server answers."""
     assert settings.python
     package = _package_root(settings.python)
@@ -42,9 +42,9 @@ def start_servers(settings: NemoGym, policy_url: str, logs: Path, watch: Watch) 
         command = [settings.python, "-P", str(Path(__file__).with_name("without_ray.py")), str(root), str(entrypoint)]
         environment = {"NEMO_GYM_CONFIG_DICT": json.dumps(literal(config)), "NEMO_GYM_CONFIG_PATH": name}
         log, folder = logs / f"gym-{name}.log", root / entrypoint.parent
-        watch.add(Child(f"The Gym server {name}", command, log, environment, cwd=folder))
+        monitor.add(Child(f"The Gym server {name}", command, log, environment, cwd=folder))
     for name, (_, _, url) in servers.items():
-        watch.wait_for(partial(answers, url), _STARTUP_SECONDS, f"the Gym server {name} to answer")
+        monitor.wait_for(partial(answers, url), _STARTUP_SECONDS, f"the Gym server {name} to answer")
     agents = {name: url for name, (kind, _, url) in servers.items() if kind == "responses_api_agents"}
     if not agents:
         raise BadInput("env.nemo_gym.config_paths define no agent.")

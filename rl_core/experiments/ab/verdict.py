@@ -44,11 +44,11 @@ def judge(experiment: Experiment) -> Verdict:
         interval=difference.interval if difference else None,
         seeds_needed=difference.seeds_needed if difference and verdict == "inconclusive" else None,
         collapses={arm: sum(trial.collapsed for trial in experiment.trials if trial.arm == arm) for arm in ARMS},
-        warnings=list(_doubts(experiment, pairs, parted)),
+        warnings=list(_warnings(experiment, pairs, parted)),
     )
 
 
-def _doubts(experiment: Experiment, pairs: list[tuple[Trial, Trial]], parted: dict[int, Divergence]) -> Iterator[str]:
+def _warnings(experiment: Experiment, pairs: list[tuple[Trial, Trial]], parted: dict[int, Divergence]) -> Iterator[str]:
     yield from (f"Arm {t.arm} failed with seed {t.seed}. {t.error}" for t in experiment.trials if t.error)
     if len({frozenset(inputs_of(t.run).values()) for t in experiment.trials if t.run_dir and t.arm == "a"}) > 1:
         yield "The data or the reward code changed between this experiment's runs."

@@ -53,7 +53,7 @@ _NODES = (ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Call, ast.keyword
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckOutcome:
     passed: bool
     detail: str
 
@@ -78,16 +78,16 @@ def parse_check(text: str) -> ast.expr:
     return tree
 
 
-def run_check(text: str, series: Mapping[str, Values]) -> Outcome:
+def run_check(text: str, series: Mapping[str, Values]) -> CheckOutcome:
     """A missing metric or step fails the check, and so does a NaN or an infinity anywhere in a metric that it reads."""
     tree = parse_check(text)
     try:
         passed = bool(_evaluate(tree, series))
         sides = [tree.left, *tree.comparators] if isinstance(tree, ast.Compare) else []
         measured = [_evaluate(side, series) for side in sides if not isinstance(side, ast.Constant)]
-        return Outcome(passed, ", ".join(f"{value:.6g}" for value in measured))
+        return CheckOutcome(passed, ", ".join(f"{value:.6g}" for value in measured))
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        return Outcome(False, str(error) if type(error) is ValueError else describe(error))
+        return CheckOutcome(False, str(error) if type(error) is ValueError else describe(error))
 
 
 def finite_values(series: Mapping[str, Values], metric: str) -> Values:

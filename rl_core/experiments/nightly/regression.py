@@ -13,8 +13,8 @@ from scipy.special import stdtrit
 
 from rl_core.config.base import flatten
 from rl_core.config.recipe import Recipe
-from rl_core.experiments.nightly.checks import Outcome, Values, finite_values
-from rl_core.experiments.nightly.suite import Watched
+from rl_core.experiments.nightly.checks import CheckOutcome, Values, finite_values
+from rl_core.experiments.nightly.suite import BaselineComparison
 from rl_core.system.files import hash_json
 
 FEWEST_NIGHTS = 5
@@ -31,7 +31,7 @@ class CheckResult:
 
 
 @dataclass
-class Night:
+class NightlyResult:
     suite: str
     folder: Path
     checks: list[CheckResult] = field(default_factory=list)
@@ -77,27 +77,29 @@ def baseline_key(recipe: Recipe) -> str:
     return hash_json({key: value for key, value in named.items() if value != {}})[:16]
 
 
-def against_baseline(watched: Watched, series: Mapping[str, Values], earlier: Sequence[Values]) -> Outcome:
+def against_baseline(
+    watched: BaselineComparison, series: Mapping[str, Values], earlier: Sequence[Values]
+) -> CheckOutcome:
     """One-sided: a night fails only if it is worse than both the prediction interval and the tolerance allow."""
     try:
         value = _statistic(watched, finite_values(series, watched.metric))
     except ValueError as error:
-        return Outcome(False, str(error))
+        return CheckOutcome(False, str(error))
     history = [past for values in earlier if values and math.isfinite(past := _statistic(watched, values))]
     if watched.pinned_run and not history:
-        return Outcome(False, f"the pinned run has no finite {watched.metric}")
+        return CheckOutcome(False, f"the pinned run has no finite {watched.metric}")
     if not watched.pinned_run and len(history) < FEWEST_NIGHTS:
-        return Outcome(True, f"{value:.6g}; no baseline ({len(history)} of {FEWEST_NIGHTS} nights)")
+        return CheckOutcome(True, f"{value:.6g}; no baseline ({len(history)} of {FEWEST_NIGHTS} nights)")
     centre, count = fmean(history), len(history)
     interval = float(stdtrit(count - 1, _LEVEL)) * stdev(history) * math.sqrt(1 + 1 / count) if count > 1 else 0.0
     margin = max(interval, watched.tolerance, watched.relative_tolerance * abs(centre))
     limit = centre - margin if watched.higher_is_better else centre + margin
     source = "the pinned run" if watched.pinned_run else f"{count} nights"
     passed = value >= limit if watched.higher_is_better else value <= limit
-    return Outcome(passed, f"{value:.6g}; limit {limit:.6g}, from {source} at {centre:.6g}")
+    return CheckOutcome(passed, f"{value:.6g}; limit {limit:.6g}, from {source} at {centre:.6g}")
 
 
-def _statistic(watched: Watched, values: Values) -> float:
+def _statistic(watched: BaselineComparison, values: Values) -> float:
     if watched.statistic == "last":
         return values[max(values)]
     return fmean(values.values()) if watched.statistic == "mean" else median(values.values())

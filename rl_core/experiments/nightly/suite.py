@@ -22,7 +22,7 @@ def _parsed(check: str) -> str:
 type Check = Annotated[str, AfterValidator(_parsed)]
 
 
-class Watched(Section):
+class BaselineComparison(Section):
     metric: str
     statistic: Literal["mean", "median", "last"] = "mean"
     higher_is_better: bool = True
@@ -40,7 +40,7 @@ class Entry(Section):
     overrides: list[str] = Field(default_factory=list)
     timeout_s: PositiveFloat | None = None
     checks: list[Check] = Field(default_factory=list)
-    compare: list[Watched] = Field(default_factory=list)
+    compare: list[BaselineComparison] = Field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -53,7 +53,7 @@ class Suite(Section):
     recipes: list[Entry] = Field(min_length=1)
     timeout_s: PositiveFloat = 4 * 3600.0
     checks: list[Check] = Field(default_factory=list)
-    compare: list[Watched] = Field(default_factory=list)
+    compare: list[BaselineComparison] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:

@@ -34,7 +34,7 @@ AttentionInterface.register(ATTENTION, _attention)
 
 
 @dataclass(eq=False)
-class Reply:
+class DecodeState:
     request: Request
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -45,21 +45,21 @@ class Reply:
         self.random = np.random.default_rng(self.request.seed)
 
 
-def cache_shape(config: Any, head_size: int, lanes: Sequence[Sequence[Reply]]) -> tuple[int, ...]:
+def cache_shape(config: Any, head_size: int, lanes: Sequence[Sequence[DecodeState]]) -> tuple[int, ...]:
     prompt = max(len(lane[0].request.prompt) for lane in lanes)
     steps = max(reply.request.max_tokens for lane in lanes for reply in lane) - 1
     length = prompt + steps * max(map(len, lanes))
     return config.num_hidden_layers, 2, len(lanes), config.num_key_value_heads, length, head_size
 
 
-class Wave:
+class DecodeBatch:
     """Lanes that are decoded together. Call `advance` until `live` is empty."""
 
     def __init__(
         self,
         model: Any,
         head_size: int,
-        lanes: Sequence[Sequence[Reply]],
+        lanes: Sequence[Sequence[DecodeState]],
         stops: Stops,
         decode: Callable[[list[int]], str],
     ) -> None:
@@ -71,7 +71,7 @@ class Wave:
         self.end = 0
 
     @torch.inference_mode()
-    def advance(self) -> list[Reply]:
+    def advance(self) -> list[DecodeState]:
         """Samples one more token of every live reply, and returns the replies that it finished."""
         hidden = self._decode() if self.end else self._prefill()
         temperatures = self._tensor([reply.request.temperature for reply in self.live])

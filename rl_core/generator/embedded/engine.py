@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.embedded.cpu_linear import tune_for_decoding
-from rl_core.generator.embedded.decoding import ATTENTION, Reply, Wave, cache_shape
+from rl_core.generator.embedded.decoding import ATTENTION, DecodeBatch, DecodeState, cache_shape
 from rl_core.generator.protocol import Completion, Generator, Request, Stops, Weights
-from rl_core.model.source import Model
-from rl_core.system.threads import dismiss_workers
+from rl_core.model.source import ModelSpec
+from rl_core.system.threads import release_openmp_threads
 
 _CACHE_BYTES = 2**32
 _MAX_REPLIES = 256
@@ -22,7 +22,7 @@ _MAX_LANE = 16
 
 
 class EmbeddedGenerator(Generator):
-    def __init__(self, model: Model, stops: Stops, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, model: ModelSpec, stops: Stops, decode: Callable[[list[int]], str]) -> None:
         super().__init__()
         self.description, self.stops, self.decode = model, stops, decode
         self.model: Any = AutoModelForCausalLM.from_pretrained(
@@ -30,13 +30,13 @@ class EmbeddedGenerator(Generator):
         )
         self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
         tune_for_decoding(self.model)
-        self._waiting: dict[Reply, asyncio.Future[Completion]] = {}
+        self._waiting: dict[DecodeState, asyncio.Future[Completion]] = {}
         self._server: asyncio.Task[None] | None = None
         # One thread does all that touches the model, so new weights go in between two tokens.
         self._thread = ThreadPoolExecutor(1, "generator")
 
     async def _generate(self, request: Request) -> Completion:
-        reply = Reply(request)
+        reply = DecodeState(request)
         future = self._waiting[reply] = asyncio.Future[Completion]()
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
@@ -59,7 +59,7 @@ class EmbeddedGenerator(Generator):
         while await self._requests_settled():
             lanes = self._next_lanes()
             futures = {reply: self._waiting.pop(reply) for lane in lanes for reply in lane}
-            wave = Wave(self.model, self.description.head_size, lanes, self.stops, self.decode)
+            wave = DecodeBatch(self.model, self.description.head_size, lanes, self.stops, self.decode)
             try:
                 while wave.live:
                     for reply in await asyncio.wrap_future(self._thread.submit(wave.advance)):
@@ -71,7 +71,7 @@ class EmbeddedGenerator(Generator):
                 for future in futures.values():
                     if not future.done():
                         future.set_exception(failure)
-            self._thread.submit(dismiss_workers)
+            self._thread.submit(release_openmp_threads)
 
     async def _requests_settled(self) -> bool:
         """Lets requests that were made together all arrive, so that they form the same batch every time."""
@@ -81,11 +81,11 @@ class EmbeddedGenerator(Generator):
             await asyncio.sleep(0)
         return seen > 0
 
-    def _next_lanes(self) -> list[list[Reply]]:
-        by_prompt: dict[tuple[int, ...], list[Reply]] = {}
+    def _next_lanes(self) -> list[list[DecodeState]]:
+        by_prompt: dict[tuple[int, ...], list[DecodeState]] = {}
         for reply in self._waiting:
             by_prompt.setdefault(reply.request.prompt, []).append(reply)
-        lanes: list[list[Reply]] = []
+        lanes: list[list[DecodeState]] = []
         for replies in by_prompt.values():
             wider = [*lanes, replies[:_MAX_LANE]]
             size = (

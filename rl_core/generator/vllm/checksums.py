@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from rl_core.model.files import TensorFolder
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _VOCABULARY_MULTIPLE = 64
 
 
 def find_mismatches(
-    reported: Mapping[str, str], folder: Path, model: Model, known: dict[tuple[str, int], str]
+    reported: Mapping[str, str], folder: Path, model: ModelSpec, known: dict[tuple[str, int], str]
 ) -> list[str]:
     """The tensors that a server holds wrongly or not at all. `known` keeps the predictions for the next server.
 
@@ -37,7 +37,7 @@ def find_mismatches(
     return wrong + sorted(unseen)
 
 
-def shard(name: str, tensor: Tensor, rank: int, size: int, model: Model) -> Tensor:
+def shard(name: str, tensor: Tensor, rank: int, size: int, model: ModelSpec) -> Tensor:
     match name.split(".")[-2]:
         case "embed_tokens" | "lm_head":
             padding = tensor.new_zeros(-len(tensor) % _VOCABULARY_MULTIPLE, tensor.shape[1])

@@ -12,14 +12,14 @@ from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import Completion, Generator, Request, Stops, Weights
 from rl_core.generator.vllm.checksums import find_mismatches
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 
 _RETRY_PAUSE_SECONDS = 0.5
 
 
 class VllmGenerator(Generator):
     def __init__(
-        self, urls: Sequence[str], model: Model, stops: Stops, settings: Vllm, check: Callable[[], None]
+        self, urls: Sequence[str], model: ModelSpec, stops: Stops, settings: Vllm, check: Callable[[], None]
     ) -> None:
         """`check` raises if a server's process has died, which says more than the lost connection does."""
         super().__init__()

@@ -17,12 +17,12 @@ from rl_core.config.policy import Generation
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
 from rl_core.generator.vllm.client import server_root
-from rl_core.model.source import Model
+from rl_core.model.source import ModelSpec
 
 _HEALTH_SECONDS, _REFUSALS = 5, 4
 
 
-def start_servers(generation: Generation, model: Model, layout: Layout, jobs: Jobs) -> list[str]:
+def start_servers(generation: Generation, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
     """Returns their addresses at once; `await_servers` waits for them to be ready."""
     command = serve_command(generation, model, sleeps=layout.takes_turns and torch.cuda.is_available())
     names = [f"vllm-{number}" for number in range(len(layout.servers))]
@@ -38,8 +38,8 @@ def await_servers(urls: list[str], generation: Generation, jobs: Jobs) -> None:
     for number, url in enumerate(urls):
         health = Health(url, None if attached else jobs.logs / f"vllm-{number}.log")
         timeout = 10 if attached else generation.vllm_cfg.startup_timeout_s
-        jobs.watch.wait_for(partial(answers, health.url), timeout, f"vLLM at {scrub(url)} to answer")
-        jobs.watch.add(health)
+        jobs.monitor.wait_for(partial(answers, health.url), timeout, f"vLLM at {scrub(url)} to answer")
+        jobs.monitor.add(health)
 
 
 class Health:
@@ -66,7 +66,7 @@ class Health:
         pass
 
 
-def serve_command(generation: Generation, model: Model, *, sleeps: bool) -> list[str]:
+def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> list[str]:
     settings = generation.vllm_cfg
     arguments = {
         "host": "{host}",

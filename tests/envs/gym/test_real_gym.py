@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rl_core import BadInput
-from rl_core.cluster.children import Watch, free_port
+from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.config.data import NemoGym
 from rl_core.data.prepare import prepare_datasets
 from rl_core.envs.gym.servers import start_servers
@@ -37,8 +37,8 @@ def agents(package, tmp_path_factory):
         "resources_servers/workplace_assistant/configs/workplace_assistant.yaml",
     ]
     settings, port = NemoGym(config_paths=files, python=str(PYTHON)), free_port()
-    with closing(Watch()) as watch:
-        urls = start_servers(settings, f"http://127.0.0.1:{port}/v1", tmp_path_factory.mktemp("gym"), watch)
+    with closing(ProcessMonitor()) as monitor:
+        urls = start_servers(settings, f"http://127.0.0.1:{port}/v1", tmp_path_factory.mktemp("gym"), monitor)
         yield f"env.nemo_gym={json.dumps({'agents': urls, 'port': port})}"
 
 

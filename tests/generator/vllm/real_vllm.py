@@ -3,7 +3,7 @@
 import sys
 from contextlib import closing, contextmanager
 
-from rl_core.cluster.children import Watch
+from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.vllm.servers import await_servers, start_servers
 from rl_core.run.plan import plan_run
@@ -28,8 +28,8 @@ def attached(*urls):
 def vllm_server(config, folder):
     assert (BUILD / "libvllm-cpu.so").exists(), "The CPU build of vLLM is missing: run `make test-all`."
     plan = plan_run(config)
-    with closing(Watch()) as watch:
-        jobs = Jobs(folder, folder, config.cluster, watch)
+    with closing(ProcessMonitor()) as monitor:
+        jobs = Jobs(folder, folder, config.cluster, monitor)
         (url,) = start_servers(config.policy.generation, plan.model, plan.layout, jobs)
         await_servers([url], config.policy.generation, jobs)
         yield url
