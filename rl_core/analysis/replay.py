@@ -1,6 +1,5 @@
 """Applies other settings to stored batches, through the functions that training uses, and with no model."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,17 +12,12 @@ from rl_core.algorithm.rewards import select_groups
 from rl_core.analysis.stored import StoredStep, dump_step, find_dumps, ledger_step
 from rl_core.config.base import changed_keys
 from rl_core.config.loading import Draft, load_recipe
-from rl_core.config.recipe import Algorithm
+from rl_core.config.meaning import OnReplay
+from rl_core.config.recipe import Algorithm, on_replay
 from rl_core.errors import BadInput
-from rl_core.samples.gates import GATES
 from rl_core.samples.sample import Floats, Sample
 from rl_core.store.folder import RunFolder
 
-_GATE_KEYS = "|".join(re.escape(gate.key) for gate in GATES if gate.key)
-_REPLAYED = re.compile(
-    rf"{_GATE_KEYS}|grpo\.(exclude_from_baseline|advantage_clip_\w+|\w+_advantage|use_dynamic_sampling)"
-    r"|grpo\.(adv_estimator|reward_scaling|reward_shaping)\.\w+|loss_fn\.use_kl_in_reward"
-)
 _NOT_IN_DUMPS = {
     "truncation": ("grpo.overlong_filtering", "grpo.reward_shaping.stop_properly_penalty_coef"),
     "environment's flags": ("env.should_mask_flagged_samples",),
@@ -140,9 +134,14 @@ def reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm) 
 def _unreplayed(original: Algorithm, config: Algorithm, advice: str) -> Iterator[str]:
     in_reward = original.loss_fn.kl_in_reward or config.loss_fn.kl_in_reward
     for key in changed_keys(original.model_dump(), config.model_dump()):
-        if not (_REPLAYED.fullmatch(key) or (in_reward and key.startswith("loss_fn.reference_policy_kl_"))):
-            trains = key.startswith(("loss_fn.", "policy.", "cluster.")) and not key.startswith("policy.generation.")
-            yield f"{key} cannot change the masks or advantages of stored samples. {advice * trains}".strip()
+        effect = on_replay(key)
+        if effect is OnReplay.ADVANTAGES_IF_KL_IN_REWARD:
+            effect = OnReplay.MASKS_OR_ADVANTAGES if in_reward else OnReplay.GRADIENT
+        message = f"{key} cannot change the masks or advantages of stored samples."
+        if effect is OnReplay.GRADIENT:
+            yield f"{message} {advice}"
+        elif effect is OnReplay.NOT_MEASURED:
+            yield message
     known = set(original.warnings())
     yield from (warning for warning in config.warnings() if warning not in known)
 

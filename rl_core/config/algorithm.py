@@ -1,7 +1,7 @@
 """The `grpo` and `loss_fn` sections."""
 
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rl_core.config.base import Section, require
+from rl_core.config.meaning import OnReplay, OnResume
 from rl_core.errors import nearest
 from rl_core.samples.gates import GATE_NAMES
 
@@ -102,53 +103,53 @@ class Grpo(Section):
     """The groups that a step trains on."""
     num_generations_per_prompt: PositiveInt = 16
     """The samples in a group."""
-    max_num_steps: PositiveInt | None = None
+    max_num_steps: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
     """The run ends at this or at `max_num_epochs`, whichever comes first. With neither, after one epoch."""
-    max_num_epochs: PositiveInt | None = None
+    max_num_epochs: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
     """An epoch is as many prompts as the training sets have rows."""
     seed: NonNegativeInt = 42
     """Seeds the order of prompts and every sample."""
     max_rollout_turns: PositiveInt = 8
     """The most turns that a tool environment lets the model take."""
-    max_concurrent_rollouts: PositiveInt = 1024
+    max_concurrent_rollouts: Annotated[PositiveInt, OnResume.SAME_RUN] = 1024
     """Further rollouts wait until one ends."""
 
-    val_period: NonNegativeInt = 0
+    val_period: Annotated[NonNegativeInt, OnResume.SAME_RUN] = 0
     """Validate every so many steps; 0 means never."""
-    val_at_start: bool | None = None
+    val_at_start: Annotated[bool | None, OnResume.SAME_RUN] = None
     """Null means yes if there is a validation set."""
-    val_at_end: bool | None = None
+    val_at_end: Annotated[bool | None, OnResume.SAME_RUN] = None
     """Null means yes if there is a validation set."""
     max_val_samples: PositiveInt | None = None
     """The most validation prompts to use, taken evenly from all sets."""
     val_num_generations_per_prompt: PositiveInt = 1
     """The k of pass@k."""
 
-    overlong_filtering: bool = False
+    overlong_filtering: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = False
     """The `overlong` gate."""
-    seq_logprob_error_threshold: float | None = Field(None, ge=1)
+    seq_logprob_error_threshold: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = Field(None, ge=1)
     """The `seq_logprob_error` gate. The error is never below 1."""
-    exclude_from_baseline: list[str] = Field(default_factory=list)
+    exclude_from_baseline: Annotated[list[str], OnReplay.MASKS_OR_ADVANTAGES] = Field(default_factory=list)
     """Gates whose masked samples also leave their group's baseline, and get advantage 0."""
-    advantage_clip_low: float | None = None
+    advantage_clip_low: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
     """Lower advantages are raised to this."""
-    advantage_clip_high: float | None = None
+    advantage_clip_high: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
     """Higher advantages are lowered to this."""
-    invalid_tool_call_advantage: float | None = None
+    invalid_tool_call_advantage: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
     """Replaces the advantage of a turn whose tool-call markup does not parse."""
-    malformed_thinking_advantage: float | None = None
+    malformed_thinking_advantage: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
     """Replaces the advantage of a turn with unbalanced or repeated think tags."""
 
-    use_dynamic_sampling: bool = False
+    use_dynamic_sampling: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = False
     """Drop groups whose rewards are all equal, and draw more prompts until the step is full."""
     batch_multiplier: PositiveFloat = 1.0
     """Dynamic sampling draws this many times `num_prompts_per_step` at once."""
     dynamic_sampling_max_gen_batches: NonNegativeInt = 10
     """The run fails if a step is still short after this many further draws."""
 
-    adv_estimator: Estimator = Estimator()
-    reward_scaling: RewardScaling = RewardScaling()
-    reward_shaping: RewardShaping = RewardShaping()
+    adv_estimator: Annotated[Estimator, OnReplay.MASKS_OR_ADVANTAGES] = Estimator()
+    reward_scaling: Annotated[RewardScaling, OnReplay.MASKS_OR_ADVANTAGES] = RewardScaling()
+    reward_shaping: Annotated[RewardShaping, OnReplay.MASKS_OR_ADVANTAGES] = RewardShaping()
     async_grpo: AsyncGrpo = AsyncGrpo()
 
     @property
@@ -220,9 +221,9 @@ class Loss(Section):
     truncated_importance_sampling_ratio_min: NonNegativeFloat | None = None
     """The lower bound."""
 
-    reference_policy_kl_penalty: NonNegativeFloat = 0.01
+    reference_policy_kl_penalty: Annotated[NonNegativeFloat, OnReplay.ADVANTAGES_IF_KL_IN_REWARD] = 0.01
     """β. At 0 no reference policy is kept or scored."""
-    reference_policy_kl_type: Literal["k1", "k2", "k3"] = "k3"
+    reference_policy_kl_type: Annotated[Literal["k1", "k2", "k3"], OnReplay.ADVANTAGES_IF_KL_IN_REWARD] = "k3"
     """With g as the reference's logprob less the policy's: −g, g²/2, or exp(g) − 1 − g."""
     kl_input_clamp_value: PositiveFloat | None = 20.0
     """Bounds g on both sides."""
@@ -230,7 +231,7 @@ class Loss(Section):
     """Bounds each token's KL on both sides."""
     use_on_policy_kl_approximation: bool = False
     """Weight the KL by the policy's probability over the generator's."""
-    use_kl_in_reward: bool = False
+    use_kl_in_reward: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = False
     """Put the KL into the `reinforce_plus_plus` advantage, and not into the loss."""
 
     @property

@@ -1,7 +1,7 @@
 """The `data` and `env` sections."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     ConfigDict,
@@ -15,7 +15,11 @@ from pydantic import (
 )
 
 from rl_core.config.base import Section, require
+from rl_core.config.meaning import OnlyUnder, OnReplay, OnResume, PathKind
 from rl_core.errors import nearest
+
+# These keys decide the order of the training rows, and a checkpoint holds a position in that order.
+_FIXED_FOR_TRAINING = OnlyUnder("data.train", OnResume.FIXED)
 
 
 class DatasetOptions(Section):
@@ -29,17 +33,17 @@ class DatasetOptions(Section):
     """The prompt's column, if its name is not a usual one."""
     output_key: str | None = None
     """The reference answer's column, likewise."""
-    prompt_file: str | None = None
+    prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
     """A template for the last user message, in which `{}` is that message and `{column}` any column."""
-    system_prompt_file: str | None = None
+    system_prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
     """A system prompt for rows that have none."""
-    repeat: PositiveInt = 1
+    repeat: Annotated[PositiveInt, _FIXED_FOR_TRAINING] = 1
     """How many times each row counts in an epoch."""
-    split_validation_size: NonNegativeFloat = 0.0
+    split_validation_size: Annotated[NonNegativeFloat, _FIXED_FOR_TRAINING] = 0.0
     """Rows to hold out for validation: a fraction if below 1, else a count."""
-    seed: NonNegativeInt = 42
+    seed: Annotated[NonNegativeInt, _FIXED_FOR_TRAINING] = 42
     """Seeds the split."""
-    weight: PositiveFloat | None = None
+    weight: Annotated[PositiveFloat | None, _FIXED_FOR_TRAINING] = None
     """This dataset's share of a step, relative to the others'. Without weights, all rows are pooled."""
 
     @field_validator("split_validation_size")
@@ -50,7 +54,8 @@ class DatasetOptions(Section):
 
 
 class Dataset(DatasetOptions):
-    data_path: str | None = None
+    # A resumed run compares the file's content, so the file may move.
+    data_path: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
     """A JSON Lines, JSON, Parquet or CSV file, or a Hugging Face dataset's folder."""
     dataset_name: str | None = None
     """A dataset on the Hugging Face hub."""
@@ -68,13 +73,13 @@ class Dataset(DatasetOptions):
 
 
 class Data(Section):
-    train: list[Dataset] = Field(min_length=1)
+    train: Annotated[list[Dataset], PathKind.ALWAYS] = Field(min_length=1)
     """One dataset or a list. A plain string is a `data_path`."""
-    validation: list[Dataset] = Field(default_factory=list)
+    validation: Annotated[list[Dataset], PathKind.ALWAYS] = Field(default_factory=list)
     """Measured, and never trained on."""
     default: DatasetOptions = DatasetOptions()
     """Fills the keys that a dataset leaves out."""
-    shuffle: bool = True
+    shuffle: Annotated[bool, OnResume.FIXED] = True
     """Take the rows in a new order each time through."""
     max_input_seq_length: PositiveInt | None = None
     """Prompts of this many tokens or more are left out. Null means the context length."""
@@ -113,16 +118,16 @@ class Data(Section):
 
 
 class Scoring(Section):
-    num_workers: PositiveInt = 2
+    num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
     """Processes that score replies."""
     timeout_s: PositiveFloat = 30.0
     """A call that takes longer is killed, and its sample is `rollout_failed`."""
 
 
 class CustomEnv(Scoring):
-    function: str | None = None
+    function: Annotated[str | None, PathKind.CODE] = None
     """`file.py:name` or `module:name` of a reward function."""
-    tools: str | None = None
+    tools: Annotated[str | None, PathKind.CODE] = None
     """`file.py:name` or `module:name` of a tool class."""
 
     @property
@@ -149,15 +154,15 @@ class CustomEnv(Scoring):
 class NemoGym(Section):
     agents: dict[str, str] = Field(default_factory=dict)
     """Running agents, as `{name: url}`."""
-    config_paths: list[str] = Field(default_factory=list)
+    config_paths: Annotated[list[str], PathKind.IF_FOUND] = Field(default_factory=list)
     """Gym configuration files whose servers Winnow starts: paths here, or inside the Gym package."""
-    python: str | None = None
+    python: Annotated[str | None, OnResume.SAME_RUN, PathKind.IF_FOUND] = None
     """The interpreter of Gym's environment."""
     overrides: dict[str, Any] = Field(default_factory=dict)
     """Merged over the Gym configuration."""
-    host: str = "127.0.0.1"
+    host: Annotated[str, OnResume.SAME_RUN] = "127.0.0.1"
     """Where Winnow serves the policy to Gym."""
-    port: int = Field(0, ge=0, le=65535)
+    port: Annotated[int, OnResume.SAME_RUN] = Field(0, ge=0, le=65535)
     """0 takes a free one. Running agents need a fixed one."""
     timeout_s: PositiveFloat = 1800.0
     """The limit for one rollout."""
@@ -179,7 +184,7 @@ class Env(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, CustomEnv] = Field(init=False)
 
-    should_mask_flagged_samples: bool = True
+    should_mask_flagged_samples: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = True
     """The `env_flag` gate."""
     math: Scoring = Scoring()
     multiple_choice: Scoring = Scoring()

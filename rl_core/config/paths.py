@@ -1,40 +1,49 @@
-"""Makes a recipe's paths absolute, each against the folder of whatever named it."""
+"""Makes a recipe's paths absolute. Each is relative to the folder of the file or override that set it."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rl_core.config.base import Key
-
-_ALWAYS = re.compile(
-    r"data\.(train|validation|default)(\.\d+)?(\.(data_path|prompt_file|system_prompt_file))?"
-    r"|policy\.generation\.weights_dir"
-)
-# These may also be a hub name, a program on PATH, or a file inside the Gym package.
-_IF_FOUND = re.compile(
-    r"policy\.(model_name|tokenizer\.name|generation\.vllm_cfg\.command\.0)|env\.nemo_gym\.(python|config_paths\.\d+)"
-)
-_CODE = re.compile(r"env\.[^.]+\.(function|tools)")
+from rl_core.config.meaning import PathKind, path_kind
+from rl_core.config.recipe import Recipe
 
 
 def anchor_paths(node: Any, folder_of: Callable[[Key], Path | None], key: Key = ()) -> Any:
+    """Returns `node`, the settings at `key`, with every path in it made absolute.
+
+    `folder_of` gives the folder that a key's value is relative to, or None to leave the value as it is.
+    """
     if isinstance(node, dict):
         return {name: anchor_paths(value, folder_of, (*key, name)) for name, value in node.items()}
     if isinstance(node, list):
-        return [anchor_paths(value, folder_of, (*key, number)) for number, value in enumerate(node)]
-    if node and isinstance(node, str) and (folder := folder_of(key)) and _is_path(key, node, folder):
-        return os.path.normpath(folder / os.path.expanduser(node))  # noqa: PTH111  (Path's raises on an unknown user)
-    return node
+        return [anchor_paths(value, folder_of, (*key, index)) for index, value in enumerate(node)]
+    if not node or not isinstance(node, str):
+        return node
+    folder = folder_of(key)
+    if folder is None or not _is_path(key, node, folder):
+        return node
+    expanded = os.path.expanduser(node)  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+    return os.path.normpath(folder / expanded)
 
 
 def _is_path(key: Key, value: str, folder: Path) -> bool:
-    dotted = ".".join(map(str, key))
-    if _IF_FOUND.fullmatch(dotted):
-        return value.startswith((".", "~")) or (folder / value).exists()
-    if _CODE.fullmatch(dotted):
-        return ".py:" in value
-    if dotted == "policy.tokenizer.chat_template":
-        return value.endswith(".jinja")
-    return _ALWAYS.fullmatch(dotted) is not None
+    dotted_key = ".".join(map(str, key))
+    match path_kind(Recipe, dotted_key):
+        case PathKind.ALWAYS:
+            return True
+        case PathKind.IF_FOUND:
+            return _names_local_file(value, folder)
+        case PathKind.COMMAND:
+            return dotted_key.endswith(".0") and _names_local_file(value, folder)
+        case PathKind.CODE:
+            return ".py:" in value
+        case PathKind.TEMPLATE:
+            return value.endswith(".jinja")
+        case None:
+            return False
+
+
+def _names_local_file(value: str, folder: Path) -> bool:
+    return value.startswith((".", "~")) or (folder / value).exists()

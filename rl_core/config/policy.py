@@ -1,7 +1,7 @@
 """The `policy` and `cluster` sections: the model, its two engines, and where they run."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rl_core.config.base import Section, require
+from rl_core.config.meaning import OnReplay, OnResume, PathKind
 from rl_core.config.parallelism import Parallelism
 
 type Precision = Literal["bfloat16", "float32"]
@@ -27,9 +28,9 @@ RESERVED_VLLM_ARGUMENTS = frozenset(
 
 
 class Tokenizer(Section):
-    name: str | None = None
+    name: Annotated[str | None, OnResume.FIXED, PathKind.IF_FOUND] = None
     """A hub name or a folder. Null means the model's."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, PathKind.TEMPLATE] = None
     """A Jinja template, or a `.jinja` file. Null means the tokenizer's."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Passed to the template, such as `{enable_thinking: false}`."""
@@ -60,7 +61,7 @@ class Optimizer(Section):
     """The decay of its square's."""
     adam_eps: PositiveFloat = 1e-8
     """Added to the update's denominator."""
-    use_distributed_optimizer: bool = False
+    use_distributed_optimizer: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = False
     """Shard the master weights and Adam's state over data-parallel ranks."""
 
 
@@ -86,14 +87,14 @@ class Scheduler(Section):
 
 
 class Megatron(Section):
-    tensor_model_parallel_size: PositiveInt = 1
+    tensor_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
     """Ranks that split each layer's weights."""
-    pipeline_model_parallel_size: PositiveInt = 1
+    pipeline_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
     """Stages among which the layers are divided."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: Annotated[bool, OnResume.SAME_RUN] = False
     """Recompute each layer in the backward pass, to save memory."""
-    optimizer: Optimizer = Optimizer()
-    scheduler: Scheduler = Scheduler()
+    optimizer: Annotated[Optimizer, OnReplay.NOT_MEASURED] = Optimizer()
+    scheduler: Annotated[Scheduler, OnReplay.NOT_MEASURED] = Scheduler()
 
     @property
     def parallelism(self) -> Parallelism:
@@ -113,7 +114,7 @@ class Megatron(Section):
 class Vllm(Section):
     urls: list[str] = Field(default_factory=list)
     """Running servers to attach to. If empty, Winnow starts its own."""
-    command: list[str] | None = Field(None, min_length=1)
+    command: Annotated[list[str] | None, PathKind.COMMAND] = Field(None, min_length=1)
     """The `vllm` program, which may be in another environment. Null means this one's."""
     tensor_parallel_size: PositiveInt = 1
     """GPUs for each server."""
@@ -154,7 +155,7 @@ class Generation(Section):
     """`auto` takes vLLM if there is a GPU or `vllm_cfg.urls` is set."""
     max_new_tokens: PositiveInt | None = None
     """The limit for one turn. Null means whatever the context has room for."""
-    temperature: PositiveFloat = 1.0
+    temperature: Annotated[PositiveFloat, OnReplay.GRADIENT] = 1.0
     """For sampling. The trainer scores at the same one."""
     val_temperature: NonNegativeFloat | None = None
     """Null means `temperature`; 0 is greedy."""
@@ -166,12 +167,12 @@ class Generation(Section):
     """Null means the model's end-of-sequence tokens."""
     stop_strings: list[str] | None = None
     """Text that also ends a turn, and stays in it."""
-    weights_dir: str | None = None
+    weights_dir: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
     """Where weights pass from trainer to generator. Null means shared memory on one host, else the run folder."""
-    vllm_cfg: Vllm = Vllm()
+    vllm_cfg: Annotated[Vllm, OnResume.SAME_RUN] = Vllm()
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further arguments of `vllm serve`, such as `{max_num_seqs: 512}`."""
-    colocated: Colocated = Colocated()
+    colocated: Annotated[Colocated, OnResume.SAME_RUN] = Colocated()
 
     @field_validator("top_p", "top_k")
     @classmethod
@@ -204,20 +205,20 @@ class Generation(Section):
 
 
 class Policy(Section):
-    model_name: str
+    model_name: Annotated[str, OnResume.FIXED, PathKind.IF_FOUND]
     """A hub name, a folder, or `builtin:tiny`. Llama, Qwen2 or Qwen3."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` takes bfloat16 where the hardware multiplies it natively. Master weights are always float32."""
     max_total_sequence_length: PositiveInt | None = None
     """Prompt and all turns. Null means the model's context, up to 4096."""
-    max_grad_norm: PositiveFloat | None = 1.0
+    max_grad_norm: Annotated[PositiveFloat | None, OnReplay.NOT_MEASURED] = 1.0
     """A longer gradient is scaled down to this. Null means no clipping."""
     train_global_batch_size: PositiveInt | None = None
     """Samples in one update. Null means the whole step."""
-    tokenizer: Tokenizer = Tokenizer()
-    sequence_packing: SequencePacking = SequencePacking()
+    tokenizer: Annotated[Tokenizer, OnReplay.NOT_MEASURED] = Tokenizer()
+    sequence_packing: Annotated[SequencePacking, OnResume.SAME_RUN] = SequencePacking()
     megatron_cfg: Megatron = Megatron()
-    generation: Generation = Generation()
+    generation: Annotated[Generation, OnReplay.NOT_MEASURED] = Generation()
 
 
 class Cluster(Section):

@@ -1,7 +1,7 @@
 """The whole recipe, and the rules that span its sections."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from rl_core.config.algorithm import Grpo, Loss
 from rl_core.config.base import Section, require
 from rl_core.config.data import Data, Env
+from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
 from rl_core.config.policy import Cluster, Policy
 from rl_core.errors import nearest
 from rl_core.samples.gates import GATES
@@ -59,7 +60,7 @@ class Algorithm(Section):
     """The part of a recipe that decides masks, advantages and loss. It needs neither a model nor data."""
 
     grpo: Grpo = Grpo()
-    loss_fn: Loss = Loss()
+    loss_fn: Annotated[Loss, OnReplay.GRADIENT] = Loss()
     env: Env = Env()
 
     @model_validator(mode="after")
@@ -85,12 +86,12 @@ class Algorithm(Section):
 class Recipe(Algorithm, BaseSettings):
     model_config = SettingsConfigDict(case_sensitive=True)
 
-    policy: Policy
+    policy: Annotated[Policy, OnReplay.GRADIENT]
     data: Data
-    cluster: Cluster = Cluster()
-    checkpointing: Checkpointing = Checkpointing()
-    guards: Guards = Guards()
-    logger: Logger = Logger()
+    cluster: Annotated[Cluster, OnResume.SAME_RUN, OnReplay.GRADIENT] = Cluster()
+    checkpointing: Annotated[Checkpointing, OnResume.SAME_RUN] = Checkpointing()
+    guards: Annotated[Guards, OnResume.SAME_RUN] = Guards()
+    logger: Annotated[Logger, OnResume.SAME_RUN] = Logger()
 
     @classmethod
     def settings_customise_sources(
@@ -187,3 +188,13 @@ class Recipe(Algorithm, BaseSettings):
             gym = self.env.name_for(dataset) == "nemo_gym"
             for key in dataset.changed(*(["prompt_file", "system_prompt_file"] if gym else ["agent"])):
                 yield f"A dataset's {key}", "on rows for NeMo Gym" if gym else "outside NeMo Gym"
+
+
+def on_resume(key: str) -> OnResume:
+    """Returns what happens when a run is resumed with another value for this dotted key."""
+    return inherited_marker(Recipe, key, default=OnResume.NEW_RUN)
+
+
+def on_replay(key: str) -> OnReplay:
+    """Returns what another value for this dotted key does to a stored batch."""
+    return inherited_marker(Recipe, key, default=OnReplay.NOT_MEASURED)

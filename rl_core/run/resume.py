@@ -1,33 +1,20 @@
 """Where a run starts from, and whether it is the same run as before."""
 
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rl_core.config.base import changed_keys, flatten
 from rl_core.config.loading import load_recipe
-from rl_core.config.recipe import Recipe
+from rl_core.config.meaning import OnResume
+from rl_core.config.recipe import Recipe, on_resume
 from rl_core.config.secrets import HIDDEN
 from rl_core.data.report import DatasetReport
 from rl_core.errors import BadInput
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder, new_id, new_run, stored_settings
 from rl_core.system.files import atomic, remove_partials
-
-# These say how long a run lasts, where it runs and what it records, and not what it learns.
-_SAME_RUN = re.compile(
-    r"(checkpointing|logger|cluster|guards)\..*|grpo\.(max_num_(steps|epochs)|max_concurrent_rollouts|val_(period|at_.*))"
-    r"|policy\.(sequence_packing\..*|megatron_cfg\.(\w+_parallel_size|activation_checkpointing))"
-    r"|policy\.generation\.(weights_dir|vllm_cfg\..*|colocated\..*)|env\.[^.]+\.(num_workers|host|port|python)"
-    r"|data\.\w+\.\d+\.data_path"  # a file may move: its content is what is compared
-)
-# The checkpoint, or its position in the data, would mean something else.
-_FIXED = re.compile(
-    r"policy\.(model_name|tokenizer\.name|megatron_cfg\.optimizer\.use_distributed_optimizer)"
-    r"|data\.(shuffle|train\.\d+\.(weight|repeat|split_validation_size|seed))"
-)
 
 
 @dataclass(frozen=True)
@@ -58,8 +45,8 @@ def recipe_for(name: str | None, overrides: Sequence[str], resumed: RunFolder | 
 def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
     """The changed settings that make it another run. Those that cannot change at all are refused."""
     stored = stored_settings(Recipe.model_validate(resumed.settings))  # fills in keys that are newer than the run
-    changes = [key for key in changed_keys(stored, stored_settings(recipe)) if not _SAME_RUN.fullmatch(key)]
-    if fixed := list(filter(_FIXED.fullmatch, changes)):
+    changes = [key for key in changed_keys(stored, stored_settings(recipe)) if on_resume(key) is not OnResume.SAME_RUN]
+    if fixed := [key for key in changes if on_resume(key) is OnResume.FIXED]:
         raise BadInput(f"{', '.join(fixed)} cannot change when a run is resumed. Start a new run.")
     if not resumed.checkpoints.all() and (changes or resumed.status == "finished"):
         raise BadInput(f"The run {resumed.path.name} has no checkpoint to go on from. See checkpointing.enabled.")
