@@ -1,4 +1,4 @@
-"""Writes that leave the old content or the new, never a part; and content hashes."""
+"""Writes files atomically, so that a reader finds the old content or the new, and hashes content."""
 
 import errno
 import hashlib
@@ -14,11 +14,15 @@ from typing import Any
 from rl_core.errors import RunFailed
 
 PARTIAL = ".partial-"
+"""The prefix of a file or folder that is still being written, or is being deleted."""
 
 
 @contextmanager
 def atomic(target: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a path at which to write a file or a folder. It becomes `target` only if the block ends well."""
+    """Yields a path at which to write a file or a folder, and renames it to `target` if the block raises no error.
+
+    With `durable`, the content is flushed to the disk before the rename.
+    """
     partial = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{target.name}")
     try:
         with reporting_full_disk(target):
@@ -36,6 +40,7 @@ def atomic(target: Path, *, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def reporting_full_disk(target: Path) -> Iterator[None]:
+    """Turns an error that a full disk caused into a `RunFailed` that names `target`."""
     try:
         yield
     except BaseException as error:  # torch's CheckpointException is not an Exception
@@ -47,26 +52,29 @@ def reporting_full_disk(target: Path) -> Iterator[None]:
 
 
 def remove(path: Path) -> None:
-    """Takes a folder out of sight first, so that a kill half-way leaves nothing that looks whole."""
-    _delete(path.rename(path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")))
+    """Deletes a file or a folder. It renames it first, so that a kill half-way leaves nothing that looks whole."""
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
+    path.rename(partial)
+    _delete(partial)
 
 
 def remove_partials(folder: Path) -> None:
+    """Deletes what interrupted writes and deletions left under a folder."""
     for path in list(folder.rglob(f"{PARTIAL}*")):
         _delete(path)
 
 
 def write_text(target: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically."""
     with atomic(target) as path:
         path.write_text(text, encoding="utf-8")
 
 
 def hash_content(path: Path) -> str:
-    """The SHA-256 of a file, or of a folder's files."""
+    """Returns the SHA-256 of a file, or of a folder's files."""
     if path.is_dir():
-        return hash_json(
-            {str(file.relative_to(path)): hash_content(file) for file in path.rglob("*") if file.is_file()}
-        )
+        files = [file for file in path.rglob("*") if file.is_file()]
+        return hash_json({str(file.relative_to(path)): hash_content(file) for file in files})
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -91,7 +99,10 @@ def _flush(path: Path) -> None:
 
 
 def _is_disk_full(error: BaseException | None) -> bool:
-    """Goes by the text, because torch, safetensors and remote ranks each wrap the OSError in their own way."""
+    """Tells whether an error, or one of its causes, reports a full disk or an exhausted quota.
+
+    It compares the text, because torch, safetensors and remote ranks each wrap the OSError in their own way.
+    """
     while error is not None:
         if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
             return True

@@ -1,4 +1,4 @@
-"""Where Winnow keeps its state on this machine, and the environment that its processes run in."""
+"""Finds where Winnow keeps its state, and sets up the environment that its processes run in."""
 
 import os
 import shutil
@@ -19,7 +19,10 @@ NO_TELEMETRY = {
 
 
 class Places(BaseSettings):
-    """`WINNOW_HOME` holds runs, caches and databases. Relative paths resolve against `WINNOW_PROJECT`."""
+    """Reads Winnow's two folders from the environment.
+
+    `WINNOW_HOME` holds runs, caches and databases. Relative paths resolve against `WINNOW_PROJECT`.
+    """
 
     model_config = SettingsConfigDict(env_prefix="WINNOW_", env_ignore_empty=True)
 
@@ -37,19 +40,24 @@ def home() -> Path:
 
 
 def turn_telemetry_off() -> None:
-    """Must run before Prefect, MLflow or the hub client is imported. Child processes inherit it."""
+    """Turns off the telemetry of the libraries that Winnow uses, here and in child processes.
+
+    It must run before Prefect, MLflow or the hub client is imported.
+    """
     for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
 
 
 def program(name: str) -> str:
-    """How the user can call a program of this environment, which may not be activated."""
+    """Returns what the user can type to run a program of this Python environment, which may not be activated."""
     path = Path(sys.executable).with_name(name)
     if shutil.which(name) == str(path) or not path.exists():
         return name
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
 
 
 def python_module(module: str) -> list[str]:
-    """The command that runs a module. -P keeps a user's own `flows/` or `tasks.py` off the import path."""
+    """Returns the command that runs a module. -P keeps a user's own `flows/` or `tasks.py` off the import path."""
     return [sys.executable, "-P", "-m", module]

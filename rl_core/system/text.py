@@ -11,17 +11,27 @@ from pathlib import Path
 from rl_core.errors import BadInput
 
 MAX_ROW_CHARACTERS = 16 * 2**20
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# The "surrogateescape" error handler turns each byte that it cannot decode into one of these.
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_text(path: Path) -> str:
     return "".join(read_lines(path))
+
+
+def first_nonblank_line(path: Path) -> str:
+    """Returns the first line that is not blank, or "" if there is none. An overlong line is cut short."""
+    for line in read_lines(path, split_long=True):
+        if line.strip():
+            return line
+    return ""
 
 
 def read_lines(path: Path, *, split_long: bool = False) -> Iterator[str]:
@@ -37,7 +47,8 @@ def read_lines(path: Path, *, split_long: bool = False) -> Iterator[str]:
                 if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
                     raise BadInput(f"{path}, line {number}: not UTF-8 or UTF-16 text. Save the file as UTF-8.")
                 yield line.removeprefix("\ufeff")  # files joined with `cat` have a mark in the middle
-                number += line.endswith("\n")
+                if line.endswith("\n"):
+                    number += 1
     except FileNotFoundError:
         raise BadInput(f"{path}: no such file.") from None
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
@@ -46,15 +57,21 @@ def read_lines(path: Path, *, split_long: bool = False) -> Iterator[str]:
 
 def _open(path: Path) -> io.TextIOWrapper:
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    binary = gzip.GzipFile(path) if zipped else path.open("rb")
-    return io.TextIOWrapper(binary, encoding=_encoding(binary.peek(4)[:4]), errors="surrogateescape")
+        gzipped = file.read(2) == _GZIP_MAGIC
+    binary = gzip.GzipFile(path) if gzipped else path.open("rb")
+    encoding = _detect_encoding(binary.peek(4)[:4])
+    return io.TextIOWrapper(binary, encoding=encoding, errors="surrogateescape")
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
+def _detect_encoding(first_bytes: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if first_bytes.startswith(mark):
             return encoding
-    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(
-        (start[:1] == b"\0", start[1:2] == b"\0"), "utf-8"
-    )
+    # UTF-16 without a mark shows in the zero byte of an ASCII character.
+    first_is_zero = first_bytes[:1] == b"\0"
+    second_is_zero = first_bytes[1:2] == b"\0"
+    if second_is_zero and not first_is_zero:
+        return "utf-16-le"
+    if first_is_zero and not second_is_zero:
+        return "utf-16-be"
+    return "utf-8"

@@ -2,13 +2,14 @@
 
 import ctypes
 
-_SOFT = 1
+_OMP_PAUSE_SOFT = 1
 
 
 def release_openmp_threads() -> None:
     """Ends this thread's OpenMP workers, until it next computes.
 
-    With more workers than cores, even idle ones, GNU OpenMP puts them to sleep between any two operations.
+    With more workers than cores, even idle ones, GNU OpenMP puts them to sleep between any two operations,
+    which slows the thread that is computing.
     """
     if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-        pause(_SOFT)
+        pause(_OMP_PAUSE_SOFT)

@@ -6,7 +6,7 @@ import torch
 from rl_core.system.threads import release_openmp_threads
 
 
-def test_dismissed_workers_end_and_as_many_return_when_there_is_work():
+def test_released_workers_end_and_as_many_return_when_there_is_work():
     def workers_started():
         before = {thread.id for thread in psutil.Process().threads()}
         torch.ones(2**20).exp_()
