@@ -1,1 +1,1 @@
-"""From users' files to the prompts of each step."""
+"""Reads users' datasets, and chooses the prompts of each step."""

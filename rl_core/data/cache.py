@@ -17,7 +17,7 @@ from rl_core.config.data import Dataset
 from rl_core.data.columns import ANSWER_COLUMNS, Columns
 from rl_core.data.sources import Source
 from rl_core.errors import BadInput
-from rl_core.model.messages import Tool
+from rl_core.model.messages import Message, Tool
 from rl_core.system.files import atomic, hash_json
 from rl_core.system.machine import home
 
@@ -25,27 +25,34 @@ if TYPE_CHECKING:
     from rl_core.model.chat import Chat
 
 _VERSION = 1  # raise it when the same input would give other rows
-_BATCH_ROWS, _BATCH_CHARACTERS = 1024, 2**22
+_BATCH_ROWS = 1024
+_BATCH_CHARACTERS = 2**22
 _SCHEMA = pa.schema(
     {
         "line": pa.int64(),
-        "key": pa.int64(),
+        "key": pa.int64(),  # equal for rows with the same prompt
         "length": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
-        "facts": pa.string(),
+        "facts": pa.string(),  # the other fields of `Prompt`, as JSON
     }
 )
 _NEED_ANSWERS = ("math", "multiple_choice")
-_LOCAL_NUMBER = re.compile(r"-?(\d+(\.\d{3})*,(\d{1,2}|\d{4,})|\d{1,3}(\s\d{3})+(,\d+)?)")
+# A number with a decimal comma or with spaces between its thousands, such as 0,5 or 1 200.
+_AMBIGUOUS_NUMBER = re.compile(r"-?(\d+(\.\d{3})*,(\d{1,2}|\d{4,})|\d{1,3}(\s\d{3})+(,\d+)?)")
 
 
-class Tally(BaseModel):
+class ReadStats(BaseModel):
+    """Records what was found while reading a dataset. It is cached beside the rows."""
+
     rows_read: int = 0
     left_out: Counter[str] = Counter()
+    """The number of rows left out for each reason."""
     first_left_out: dict[str, int] = {}
     """For each reason, the first line that it applied to."""
     first_ambiguous_answer: int | None = None
+    """The first line whose answer could be read as one number or as two."""
     agents: set[str | None] = set()
+    """The Gym agents that rows ask for, with None for a row that names none."""
 
     def leave_out(self, reason: str, line: int) -> None:
         self.left_out[reason] += 1
@@ -54,90 +61,128 @@ class Tally(BaseModel):
 
 @dataclass
 class Preparation:
+    """Prepares one dataset for one environment and tokenizer, unless the cache already holds the result."""
+
     dataset: Dataset
     source: Source
     environment: str
     tools: Sequence[Tool]
-    """The environment's own, which replace a row's."""
+    """The environment's tools. If it has any, they replace a row's tools."""
     chat: "Chat | None"
-    """Without one, rows are read and checked but not tokenised."""
-    limit: int
-    tally: Tally = field(default_factory=Tally)
+    """The chat format. Without one, rows are read and checked but not tokenised."""
+    token_limit: int
+    """A prompt with this many tokens or more is left out."""
+    stats: ReadStats = field(default_factory=ReadStats)
 
-    def load(self) -> tuple[pa.Table, Tally]:
-        dataset, gym = self.dataset, self.environment == "nemo_gym"
-        columns = Columns(
-            dataset.model_copy(update={"prompt_file": None, "system_prompt_file": None}) if gym else dataset
-        )
-        settings = [dataset.input_key, dataset.output_key, dataset.agent, columns.template, columns.system]
-        rendering = [self.environment, self.tools, self.chat and self.chat.fingerprint, self.limit]
-        folder = home() / "datasets" / hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
+    def load(self) -> tuple[pa.Table, ReadStats]:
+        """Returns the prepared rows, mapped into memory, and their statistics. Fills the cache first if need be."""
+        columns = self._columns()
+        folder = home() / "datasets" / self._cache_key(columns)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
                 with atomic(folder) as partial:
                     self._write(partial, columns)
         table = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
-        return table, Tally.model_validate_json((folder / "tally.json").read_text())
+        stats = ReadStats.model_validate_json((folder / "tally.json").read_text())
+        return table, stats
+
+    def _columns(self) -> Columns:
+        """Returns the reader of the dataset's columns. Rows for Gym get no template and no system prompt."""
+        if self.environment == "nemo_gym":
+            return Columns(self.dataset.model_copy(update={"prompt_file": None, "system_prompt_file": None}))
+        return Columns(self.dataset)
+
+    def _cache_key(self, columns: Columns) -> str:
+        dataset = self.dataset
+        fingerprint = self.chat.fingerprint if self.chat else None
+        settings = [dataset.input_key, dataset.output_key, dataset.agent, columns.template, columns.system_prompt]
+        rendering = [self.environment, self.tools, fingerprint, self.token_limit]
+        return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 
     def _write(self, folder: Path, columns: Columns) -> None:
         folder.mkdir()
         with pa.ipc.new_file(str(folder / "rows.arrow"), _SCHEMA) as writer:
             for batch in self._batches(columns):
-                texts = [row.pop("text") for row in batch]
-                kept = []
-                for row, ids in zip(batch, self.chat.encode(texts) if self.chat else [[]] * len(batch), strict=True):
-                    if len(ids) < self.limit:
-                        kept.append(row | {"token_ids": ids, "length": len(ids)})
-                    else:
-                        self.tally.leave_out("too_long", row["line"])
-                writer.write(pa.RecordBatch.from_pylist(kept, _SCHEMA))
-        (folder / "tally.json").write_text(self.tally.model_dump_json())
+                writer.write(pa.RecordBatch.from_pylist(self._tokenise(batch), _SCHEMA))
+        (folder / "tally.json").write_text(self.stats.model_dump_json())
+
+    def _tokenise(self, batch: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Replaces each row's text with its token ids, and leaves out the rows that are too long."""
+        texts = [row.pop("text") for row in batch]
+        encoded = self.chat.encode(texts) if self.chat else [[]] * len(batch)
+        kept = []
+        for row, token_ids in zip(batch, encoded, strict=True):
+            if len(token_ids) < self.token_limit:
+                kept.append(row | {"token_ids": token_ids, "length": len(token_ids)})
+            else:
+                self.stats.leave_out("too_long", row["line"])
+        return kept
 
     def _batches(self, columns: Columns) -> Iterator[list[dict[str, Any]]]:
-        batch, size = [], 0
+        """Yields the prepared rows in batches, which are limited both in rows and in characters."""
+        batch = []
+        characters = 0
         for line, row in self.source.rows(columns.wanted):
-            self.tally.rows_read += 1
+            self.stats.rows_read += 1
             try:
-                prepared = self._prepare(line, row, columns)
+                prepared = self._prepare_row(line, row, columns)
             except BadInput as error:
                 raise BadInput(f"{self.source.label}, {self.source.unit} {line}: {error}") from None
             if prepared:
                 batch.append(prepared)
-                size += len(prepared["facts"])
-            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                characters += len(prepared["facts"])
+            if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                characters = 0
         if batch:
             yield batch
 
-    def _prepare(self, line: int, row: Any, columns: Columns) -> dict[str, Any] | None:
+    def _prepare_row(self, line: int, row: Any, columns: Columns) -> dict[str, Any] | None:
+        """Checks a row and renders its prompt. Returns None if the row is left out."""
         if not isinstance(row, dict):
             raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
-        messages, tools, answer = columns.read(row)
-        if self.environment in _NEED_ANSWERS and answer is None:
+        messages, row_tools, answer = columns.read(row)
+        needs_answer = self.environment in _NEED_ANSWERS
+        if needs_answer and answer is None:
             raise BadInput(
                 f"the {self.environment} environment needs a reference answer, and none of the columns "
                 f"{', '.join(row)} is called {' or '.join(ANSWER_COLUMNS[:2])}. Set output_key, or another env_name."
             )
-        gym = self.environment == "nemo_gym"  # its agent may write the prompt from the row's other fields
-        if not (messages or gym) or (self.environment in _NEED_ANSWERS and not answer):
-            self.tally.leave_out("blank_answer" if messages else "blank_prompt", line)
+        # A Gym agent may write the prompt from the row's other fields.
+        if not messages and self.environment != "nemo_gym":
+            self.stats.leave_out("blank_prompt", line)
             return None
-        if self.environment == "math" and _LOCAL_NUMBER.fullmatch(answer or ""):
-            self.tally.first_ambiguous_answer = self.tally.first_ambiguous_answer or line
-        reference = row.get("agent_ref")
-        agent = (reference.get("name") if isinstance(reference, dict) else None) or self.dataset.agent
-        self.tally.agents.add(agent and str(agent))
-        tools = list(self.tools) or tools
-        try:
-            identity = json.dumps([messages, tools] if messages else row, ensure_ascii=False, default=str).encode()
-        except UnicodeError:
-            raise BadInput("the prompt holds half of a surrogate pair, which is not text.") from None
-        facts = {"messages": messages, "tools": tools, "row": row, "answer": answer, "agent": agent}
+        if needs_answer and not answer:
+            self.stats.leave_out("blank_answer", line)
+            return None
+        if self.environment == "math" and _AMBIGUOUS_NUMBER.fullmatch(answer or ""):
+            self.stats.first_ambiguous_answer = self.stats.first_ambiguous_answer or line
+
+        agent = _agent_name(row) or self.dataset.agent
+        self.stats.agents.add(str(agent) if agent else agent)
+        tools = list(self.tools) or row_tools
+        prompt_fields = {"messages": messages, "tools": tools, "row": row, "answer": answer, "agent": agent}
         return {
             "line": line,
-            "key": int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), signed=True),
+            "key": _prompt_key(messages, tools, row),
             "text": self.chat.render(messages, tools) if self.chat and messages else "",
-            "facts": json.dumps(facts, default=str),
+            "facts": json.dumps(prompt_fields, default=str),
         }
+
+
+def _agent_name(row: dict[str, Any]) -> Any:
+    """Returns the name of the Gym agent that a row asks for, or None."""
+    reference = row.get("agent_ref")
+    return reference.get("name") if isinstance(reference, dict) else None
+
+
+def _prompt_key(messages: list[Message], tools: list[Tool], row: dict[str, Any]) -> int:
+    """Hashes a prompt to 64 bits. A row without messages is hashed whole."""
+    identity = [messages, tools] if messages else row
+    try:
+        encoded = json.dumps(identity, ensure_ascii=False, default=str).encode()
+    except UnicodeError:
+        raise BadInput("the prompt holds half of a surrogate pair, which is not text.") from None
+    return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), signed=True)

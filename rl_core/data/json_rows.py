@@ -4,19 +4,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 from rl_core.errors import BadInput
-from rl_core.system.text import MAX_ROW_CHARACTERS, read_lines
+from rl_core.system.text import MAX_ROW_CHARACTERS, first_nonblank_line, read_lines
 
 MAX_NESTING = 64
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
-class TypedFloat(float):
+class FloatWithText(float):
     """A number that remembers its spelling, so that the answer 1.50 stays 1.50."""
 
     text: str
@@ -29,65 +28,79 @@ class TypedFloat(float):
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
     """Yields each value with the line on which it starts."""
-    first = next((line.strip() for line in read_lines(path, split_long=True) if line.strip()), "")
-    if first.startswith("[") or first.endswith(("{", "[")):
-        yield from _Stream(path).values()
+    first_line = first_nonblank_line(path).strip()
+    if first_line.startswith("[") or first_line.endswith(("{", "[")):  # an array, or values that span lines
+        yield from _StreamParser(path).values()
         return
     for number, line in enumerate(read_lines(path), start=1):
         if text := line.strip():
             try:
-                yield number, _checked(_DECODER.decode(text), text)
+                value = _DECODER.decode(text)
+                _check_nesting(value, text)
+                yield number, value
             except (ValueError, RecursionError) as error:
-                raise _refusal(path, number, error) from None
+                raise _bad_input(path, number, error) from None
 
 
-class _Stream:
-    """Values that may span lines or share one, inside an array or one after another."""
+class _StreamParser:
+    """Parses values that may span lines or share one, inside an array or one after another."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.lines = path, read_lines(path, split_long=True)
-        self.text, self.start, self.line = "", 0, 1
+        self.path = path
+        self.lines = read_lines(path, split_long=True)
+        self.text = ""
+        """The part of the file that is in memory."""
+        self.start = 0
+        """The position in `text` of the first character that is not parsed yet."""
+        self.line = 1
+        """The line of the file that `start` is on."""
 
     def values(self) -> Iterator[tuple[int, Any]]:
         in_array = False
         while self._skip_separators():
-            if self.text[self.start] == ("]" if in_array else "["):
+            bracket = "]" if in_array else "["
+            if self.text[self.start] == bracket:
                 in_array = not in_array
                 self.start += 1
             else:
-                yield self.line, self._value()
+                yield self.line, self._parse_value()
         if in_array:
             raise BadInput(f"{self.path}, line {self.line}: the file ends before its array does. Was it cut short?")
 
-    def _value(self) -> Any:
+    def _parse_value(self) -> Any:
+        """Parses the value at `start`, and reads more of the file until the value is whole."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.start)
-                self._limit(end)
-                value = _checked(value, self.text[self.start : end])
+                self._check_length(end)
+                _check_nesting(value, self.text[self.start : end])
                 self._advance(end)
                 return value
             except json.JSONDecodeError as error:
+                # An error in the last few characters, or in an open string, may only mean that the value goes on.
                 unfinished = error.pos > len(self.text) - 8 or error.msg.startswith("Unterminated")
                 if unfinished:
-                    self._limit(len(self.text))
-                if not (unfinished and self._read_more()):
-                    raise _refusal(self.path, self.line + self.text.count("\n", self.start, error.pos), error) from None
+                    self._check_length(len(self.text))
+                    if self._read_more():
+                        continue
+                error_line = self.line + self.text.count("\n", self.start, error.pos)
+                raise _bad_input(self.path, error_line, error) from None
             except BadInput:
                 raise
             except (ValueError, RecursionError) as error:
-                raise _refusal(self.path, self.line, error) from None
+                raise _bad_input(self.path, self.line, error) from None
 
-    def _limit(self, end: int) -> None:
+    def _check_length(self, end: int) -> None:
         if end - self.start > MAX_ROW_CHARACTERS:
             raise BadInput(
                 f"{self.path}, line {self.line}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
             )
 
     def _skip_separators(self) -> bool:
+        """Moves past spaces and commas. Returns False at the end of the file."""
         while True:
-            gap = _BETWEEN_VALUES.match(self.text, self.start)
-            self._advance(gap.end() if gap else self.start)
+            if separators := _BETWEEN_VALUES.match(self.text, self.start):
+                self._advance(separators.end())
             if self.start < len(self.text):
                 return True
             if not self._read_more():
@@ -98,40 +111,57 @@ class _Stream:
         self.start = end
 
     def _read_more(self) -> bool:
-        """At least doubles the unread text, so that a long value is parsed only a few times."""
-        pieces, wanted = [self.text[self.start :]], max(2**16, len(self.text) - self.start)
+        """Reads more of the file into `text`. Returns False if there is no more.
+
+        It at least doubles the unparsed text, so that a long value is parsed only a few times.
+        """
+        unparsed = self.text[self.start :]
+        pieces = [unparsed]
+        still_wanted = max(2**16, len(unparsed))
         for line in self.lines:
             pieces.append(line)
-            if (wanted := wanted - len(line)) <= 0:
+            still_wanted -= len(line)
+            if still_wanted <= 0:
                 break
-        self.text, self.start = "".join(pieces), 0
+        self.text = "".join(pieces)
+        self.start = 0
         return len(pieces) > 1
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and refuses one that has a key twice."""
     row = dict(pairs)
     if len(row) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
+        counts = Counter(key for key, _ in pairs)
+        repeated_key, _ = counts.most_common(1)[0]
+        raise ValueError(f"the key {repeated_key} is given twice")
     return row
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=TypedFloat)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=FloatWithText)
 
 
-def _checked(value: Any, text: str) -> Any:
-    if text.count("{") + text.count("[") <= MAX_NESTING:
-        return value
-    level = [value]
+def _check_nesting(value: Any, text: str) -> None:
+    """Refuses a value that is nested too deeply. Counting the brackets in its text settles most values quickly."""
+    if text.count("{") + text.count("[") <= MAX_NESTING or not isinstance(value, dict | list):
+        return
+    containers = [value]
     for _ in range(MAX_NESTING):
-        members = chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
-        if not isinstance(value, dict | list) or not (level := [m for m in members if isinstance(m, dict | list)]):
-            return value
+        members: list[Any] = []
+        for container in containers:
+            members.extend(container.values() if isinstance(container, dict) else container)
+        containers = [member for member in members if isinstance(member, dict | list)]
+        if not containers:
+            return
     raise ValueError(_TOO_DEEP)
 
 
-def _refusal(path: Path, line: int, error: Exception) -> BadInput:
+def _bad_input(path: Path, line: int, error: Exception) -> BadInput:
+    """Turns an error of the parser into one that names the file and the line."""
     if isinstance(error, json.JSONDecodeError):
-        return BadInput(
-            f"{path}, line {line}: not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
-        )
-    return BadInput(f"{path}, line {line}: {_TOO_DEEP if isinstance(error, RecursionError) else error}.")
+        reason = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    elif isinstance(error, RecursionError):
+        reason = _TOO_DEEP
+    else:
+        reason = str(error)
+    return BadInput(f"{path}, line {line}: {reason}.")

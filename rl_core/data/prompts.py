@@ -1,4 +1,4 @@
-"""A prompt, and a set of them that stays on disk until one is asked for."""
+"""Defines a prompt, and a set of prompts that stays on disk until one is asked for."""
 
 import json
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from rl_core.samples.sample import Ints
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds one row of a dataset, ready for a rollout."""
+
     id: str
     """The task, and the row's line or number in its file."""
     task: str
@@ -22,11 +24,15 @@ class Prompt:
     row: dict[str, Any]
     """Every column, as it was read."""
     answer: str | None = None
+    """The reference answer."""
     agent: str | None = None
+    """The name of the Gym agent that runs the rollout."""
 
 
 @dataclass(frozen=True, eq=False)
 class PromptSet:
+    """Selects some rows of a prepared dataset, and decodes a row only when it is asked for."""
+
     task: str
     environment: str
     table: pa.Table
@@ -34,15 +40,18 @@ class PromptSet:
     rows: Ints
     """Which of the table's rows belong to the set, repeats included."""
     weight: float | None = None
+    """The set's share of each step, relative to the weights of the other sets."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, number: int) -> Prompt:
-        (stored,) = self.table.slice(int(self.rows[number]), 1).to_pylist()
-        facts = json.loads(stored["facts"])
-        return Prompt(f"{self.task}:{stored['line']}", self.task, self.environment, stored["token_ids"], **facts)
+    def __getitem__(self, index: int) -> Prompt:
+        (stored,) = self.table.slice(int(self.rows[index]), 1).to_pylist()
+        prompt_id = f"{self.task}:{stored['line']}"
+        other_fields = json.loads(stored["facts"])
+        return Prompt(prompt_id, self.task, self.environment, stored["token_ids"], **other_fields)
 
     def column(self, name: str) -> Ints:
+        """Returns an integer column of the table, for the set's rows only."""
         values: Ints = self.table[name].to_numpy()[self.rows]
         return values

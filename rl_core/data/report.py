@@ -1,4 +1,4 @@
-"""What dataset preparation found. The terminal, the manifest and MLflow all show this."""
+"""Reports what dataset preparation found. The terminal, the manifest and MLflow all show this report."""
 
 from collections.abc import Iterator
 
@@ -6,26 +6,33 @@ from pydantic import BaseModel
 
 
 class DatasetReport(BaseModel, frozen=True):
+    """Describes one set of prompts: where it came from, and what became of its rows."""
+
     name: str
     split: str
     rows: int
-    """In use: after leaving out, splitting and repeating."""
+    """The number of rows in use, after leaving out, splitting and repeating."""
     source: str
     content_hash: str
     environment: str
     rows_read: int
     left_out: dict[str, int]
+    """The number of rows left out for each reason."""
     first_left_out: dict[str, int]
+    """For each reason, the first line that it applied to."""
     prompt_tokens: dict[str, int]
     """The minimum, median and maximum. Empty if the prompts were not tokenised."""
     also_in_train: int
+    """The number of validation prompts that a training set has too."""
     first_ambiguous_answer: int | None = None
+    """The first line whose answer could be read as one number or as two."""
 
     def metrics(self) -> dict[str, float]:
         counts = {"rows": self.rows, "rows_read": self.rows_read, "rows_left_out": sum(self.left_out.values())}
         counts |= {f"left_out/{reason}": count for reason, count in self.left_out.items()}
         counts |= {f"prompt_tokens/{name}": value for name, value in self.prompt_tokens.items()}
-        counts |= {"also_in_train": self.also_in_train} if self.split == "validation" else {}
+        if self.split == "validation":
+            counts["also_in_train"] = self.also_in_train
         return {f"data/{self.split}/{self.name}/{name}": value for name, value in counts.items()}
 
     def summary(self) -> str:

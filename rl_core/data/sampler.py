@@ -1,4 +1,8 @@
-"""The order of a run's prompts. It is a function of the position alone, so a resumed run needs only that number."""
+"""Decides the order of a run's prompts.
+
+The order is a function of the position alone, which is the number of prompts drawn so far. So a resumed run needs
+only that number.
+"""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -16,55 +20,87 @@ _HALF = Fraction(1, 2)
 
 
 class PromptSampler:
+    """Draws each step's prompts. Sets with weights are mixed in those shares, and sets without are read as one."""
+
     def __init__(self, sets: Sequence[PromptSet], recipe: Recipe) -> None:
-        grpo = self.grpo = recipe.grpo
-        pools = [[part] for part in sets] if sets[0].weight else [list(sets)]
-        self._streams = [_Stream(pool, (grpo.seed, n) if recipe.data.shuffle else None) for n, pool in enumerate(pools)]
-        self._weights = [Fraction(str(pool[0].weight or 1)) for pool in pools]
+        grpo = recipe.grpo
+        self.grpo = grpo
+        sets_by_stream = [[prompt_set] for prompt_set in sets] if sets[0].weight else [list(sets)]
+        self._streams: list[_PromptStream] = []
+        self._weights: list[Fraction] = []
+        for index, stream_sets in enumerate(sets_by_stream):
+            seed = (grpo.seed, index) if recipe.data.shuffle else None
+            self._streams.append(_PromptStream(stream_sets, seed))
+            self._weights.append(Fraction(str(stream_sets[0].weight or 1)))
+
         self.epoch = sum(map(len, sets))
-        epochs = grpo.max_num_epochs or (None if grpo.max_num_steps else 1)
-        self._end = epochs and epochs * self.epoch
+        """The number of prompts in an epoch."""
+        self._end: int | None
+        """The position at which the data runs out, or None if only the number of steps is limited."""
+        if grpo.max_num_epochs:
+            self._end = grpo.max_num_epochs * self.epoch
+        elif grpo.max_num_steps:
+            self._end = None
+        else:
+            self._end = self.epoch
         if not self.can_draw(0):
             raise BadInput(
                 f"A step takes {grpo.prompts_per_draw} prompts, and the run has only {self._end}. Lower "
                 "grpo.num_prompts_per_step, or set grpo.max_num_steps alone to go through the data again."
             )
-        by_data = self._end and self._end // grpo.prompts_per_draw
-        self.total_steps = min(filter(None, [grpo.max_num_steps, by_data]))
-        """With dynamic sampling, the data may run out sooner."""
+
+        step_limits = []
+        if grpo.max_num_steps:
+            step_limits.append(grpo.max_num_steps)
+        if self._end:
+            step_limits.append(self._end // grpo.prompts_per_draw)
+        self.total_steps = min(step_limits)
+        """The number of steps in the run. With dynamic sampling, the data may run out sooner."""
 
     def can_draw(self, position: int) -> bool:
         return self._end is None or position + self.grpo.prompts_per_draw <= self._end
 
     def draw(self, position: int) -> list[Prompt]:
-        places = islice(self._interleave(position), self.grpo.prompts_per_draw)
-        return [self._streams[stream][number] for stream, number in places]
+        """Returns the prompts of the draw that starts at `position`."""
+        picks = islice(self._interleave(position), self.grpo.prompts_per_draw)
+        return [self._streams[stream][stream_position] for stream, stream_position in picks]
 
     def _interleave(self, position: int) -> Iterator[tuple[int, int]]:
-        """Prompt k of a stream is due at the time (k + ½) / weight. That keeps every stretch in the right shares."""
+        """Yields, for each prompt from `position` on, the index of its stream and its position in that stream.
+
+        Prompt k of a stream is due at the time (k + ½) / weight, and the prompt that is due first comes next. That
+        keeps the streams in the right shares over any range of positions.
+        """
         weights = self._weights
-        time = max(0, position - len(weights)) / sum(weights, Fraction())
-        taken = [ceil(time * weight - _HALF) for weight in weights]
+        # Start at a time shortly before `position`, so that the run need not be replayed from its beginning.
+        start_time = max(0, position - len(weights)) / sum(weights, Fraction())
+        taken = [ceil(start_time * weight - _HALF) for weight in weights]
         while True:
-            stream = min(range(len(weights)), key=lambda n: (taken[n] + _HALF) / weights[n])
+            due_times = [(count + _HALF) / weight for count, weight in zip(taken, weights, strict=True)]
+            stream = due_times.index(min(due_times))
             if sum(taken) >= position:
                 yield stream, taken[stream]
             taken[stream] += 1
 
 
-class _Stream:
-    """The rows of some sets without end, in a new order each time through."""
+class _PromptStream:
+    """Repeats the prompts of some sets without end. With a seed, it shuffles them anew for each epoch."""
 
     def __init__(self, sets: Sequence[PromptSet], seed: tuple[int, int] | None) -> None:
-        self.sets, self.seed = sets, seed
-        self.starts = np.cumsum([0, *map(len, sets)])
-        self._order: tuple[int, Ints] | None = None
+        self.sets = sets
+        self.seed = seed
+        self.set_starts = np.cumsum([0, *map(len, sets)])
+        self.size = int(self.set_starts[-1])
+        self._shuffled_epoch: int | None = None
+        self._permutation: Ints = np.arange(0)
 
     def __getitem__(self, position: int) -> Prompt:
-        epoch, number = divmod(position, int(self.starts[-1]))
+        epoch, index = divmod(position, self.size)
         if self.seed:
-            if self._order is None or self._order[0] != epoch:
-                self._order = epoch, np.random.default_rng([*self.seed, epoch]).permutation(int(self.starts[-1]))
-            number = int(self._order[1][number])
-        part = int(np.searchsorted(self.starts, number, side="right")) - 1
-        return self.sets[part][number - int(self.starts[part])]
+            if epoch != self._shuffled_epoch:
+                self._permutation = np.random.default_rng([*self.seed, epoch]).permutation(self.size)
+                self._shuffled_epoch = epoch
+            index = int(self._permutation[index])
+        set_index = int(np.searchsorted(self.set_starts, index, side="right")) - 1
+        index_in_set = index - int(self.set_starts[set_index])
+        return self.sets[set_index][index_in_set]

@@ -1,4 +1,4 @@
-"""Where a dataset's rows come from: a file of any supported kind, or a Hugging Face dataset."""
+"""Opens the source of a dataset's rows: a file of any supported kind, or a Hugging Face dataset."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -10,89 +10,127 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_core.config.data import Dataset
-from rl_core.data.columns import fold
+from rl_core.data.columns import normalise_name
 from rl_core.data.csv_rows import read_csv
 from rl_core.data.json_rows import read_json
 from rl_core.errors import BadInput, describe, install_hint, nearest
 from rl_core.system.files import hash_content, hash_json
-from rl_core.system.text import read_lines
+from rl_core.system.text import first_nonblank_line
 
 type Rows = Iterator[tuple[int, Any]]
+"""Rows, each with its number in the source."""
+
+# A file's first four bytes tell its format.
+_ZIP_MAGIC = b"PK\x03\x04"  # also .xlsx
+_XLS_MAGIC = b"\xd0\xcf\x11\xe0"
+_PARQUET_MAGIC = b"PAR1"
 
 
 @dataclass(frozen=True)
 class Source:
+    """Identifies a dataset's content, and reads its rows on demand."""
+
     label: str
+    """The path or name to show in messages."""
     content_hash: str
     unit: str
     """What a row's number counts: `line` or `row`."""
     rows: Callable[[Collection[str]], Rows]
-    """Takes the names that a prompt's column may have."""
+    """Reads the rows, given the names that a prompt's column may have."""
 
 
 def open_source(dataset: Dataset) -> Source:
+    """Finds a dataset's file or Hugging Face dataset, hashes it, and chooses its reader."""
     path = Path(dataset.data_path or "")
     if dataset.dataset_name or path.is_dir():
-        return _hugging_face(dataset)
+        return _open_hugging_face(dataset)
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            magic = file.read(4)
     except FileNotFoundError:
         siblings = [other.name for other in path.parent.glob(f"*{path.suffix}")]
         raise BadInput(f"{path}: no such file.{nearest(path.name, siblings[:20])}") from None
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.") from None
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+    if magic in (_ZIP_MAGIC, _XLS_MAGIC):
         raise BadInput(f"{path} is a workbook or an archive. Save the rows as CSV, JSON Lines or Parquet.")
-    if start == b"PAR1":
-        return Source(str(path), hash_content(path), "row", lambda wanted: _parquet(path))
-    return Source(str(path), hash_content(path), "line", partial(_text, path))
+    if magic == _PARQUET_MAGIC:
+        return Source(str(path), hash_content(path), "row", lambda wanted: _read_parquet(path))
+    return Source(str(path), hash_content(path), "line", partial(_read_text_file, path))
 
 
-def _text(path: Path, wanted: Collection[str]) -> Rows:
-    suffixes = {suffix.lower() for suffix in path.suffixes}
-    first = next((line.lstrip() for line in read_lines(path, split_long=True) if line.strip()), None)
-    if first is None:
+def _read_text_file(path: Path, wanted: Collection[str]) -> Rows:
+    """Reads a text file as CSV or as JSON."""
+    first_line = first_nonblank_line(path).lstrip()
+    if not first_line:
         raise BadInput(f"{path} is empty.")
-    if first.startswith("version https://git-lfs"):
+    if first_line.startswith("version https://git-lfs"):
         raise BadInput(f"{path} is a Git LFS pointer, which is not supported. Fetch the file itself: git lfs pull.")
-    if not suffixes & {".json", ".jsonl", ".ndjson"} and (suffixes & {".csv", ".tsv"} or first[0] not in "{["):
+    if _is_csv(path, first_line):
         yield from read_csv(path, wanted)
         return
     for line, value in read_json(path):
-        lists = [v for v in value.values() if isinstance(v, list)] if isinstance(value, dict) else []
-        wraps = len(lists) == 1 and lists[0] and all(isinstance(item, dict) for item in lists[0])
-        if wraps and _has_any(lists[0][0], wanted) and not _has_any(value, wanted):  # {"data": [row, row]}
-            yield from ((line, row) for row in lists[0])
+        if rows := _wrapped_rows(value, wanted):
+            for row in rows:
+                yield line, row
         else:
             yield line, value
 
 
-def _has_any(row: dict[str, Any], wanted: Collection[str]) -> bool:
-    return any(fold(name) in wanted for name in row)
+def _is_csv(path: Path, first_line: str) -> bool:
+    """Tells CSV from JSON by the file's suffix, or failing that by its first character."""
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if suffixes & {".json", ".jsonl", ".ndjson"}:
+        return False
+    if suffixes & {".csv", ".tsv"}:
+        return True
+    return not first_line.startswith(("{", "["))
 
 
-def _parquet(path: Path) -> Rows:
+def _wrapped_rows(value: Any, wanted: Collection[str]) -> list[dict[str, Any]] | None:
+    """Returns the rows inside a wrapper such as `{"data": [row, row]}`, or None if `value` is no wrapper."""
+    if not isinstance(value, dict):
+        return None
+    lists = [member for member in value.values() if isinstance(member, list)]
+    if len(lists) != 1:
+        return None
+    rows = lists[0]
+    if not rows or not all(isinstance(row, dict) for row in rows):
+        return None
+    if _has_wanted_column(rows[0], wanted) and not _has_wanted_column(value, wanted):
+        return rows
+    return None
+
+
+def _has_wanted_column(row: dict[str, Any], wanted: Collection[str]) -> bool:
+    return any(normalise_name(name) in wanted for name in row)
+
+
+def _read_parquet(path: Path) -> Rows:
     try:
         batches = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20).iter_batches(1024)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from enumerate(rows, start=1)
     except (pa.ArrowException, OSError) as error:
         raise BadInput(f"{path}: not a Parquet file that can be read. {error}") from None
 
 
-def _hugging_face(dataset: Dataset) -> Source:
-    name, split = dataset.dataset_name or str(dataset.data_path), dataset.split or "train"
+def _open_hugging_face(dataset: Dataset) -> Source:
+    """Loads one split of a dataset from the hub, or from a folder."""
+    name = dataset.dataset_name or str(dataset.data_path)
+    split = dataset.split or "train"
     try:
         import datasets
     except ImportError:
         raise BadInput(f"{name} is a Hugging Face dataset. {install_hint('hub-datasets')}") from None
     try:
-        if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
+        saved_to_disk = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+        if saved_to_disk:
             loaded = datasets.load_from_disk(name)
             table = loaded[split] if isinstance(loaded, dict) else loaded
         else:
             table = datasets.load_dataset(name, dataset.subset, split=split)
     except Exception as error:  # the library has no common class for its errors
         raise BadInput(f"Cannot load the split {split} of {name}. {describe(error).splitlines()[0]}") from None
-    files = [hash_content(Path(file["filename"])) for file in table.cache_files]
-    return Source(name, hash_json([files, split]), "row", lambda wanted: enumerate(table, start=1))
+    file_hashes = [hash_content(Path(file["filename"])) for file in table.cache_files]
+    return Source(name, hash_json([file_hashes, split]), "row", lambda wanted: enumerate(table, start=1))

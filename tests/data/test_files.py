@@ -18,7 +18,11 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def table(delimiter=",", header=("question", "answer")):
-    return "".join(delimiter.join(f'"{c}"' if delimiter in c else c for c in row) + "\n" for row in [header, *PAIRS])
+    text = ""
+    for row in [header, *PAIRS]:
+        cells = [f'"{cell}"' if delimiter in cell else cell for cell in row]
+        text += delimiter.join(cells) + "\n"
+    return text
 
 
 def read(path, *overrides):
@@ -32,6 +36,10 @@ def pairs(path, *overrides):
 
 def as_lines(shape):
     return "".join(json.dumps(shape(*pair)) + "\n" for pair in PAIRS)
+
+
+def save(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def user(text):
@@ -60,7 +68,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them_give_the_same_rows(tmp_path, name):
-    (tmp_path / name).write_bytes(content if isinstance(content := SAVED[name], bytes) else content.encode())
+    save(tmp_path / name, SAVED[name])
     assert pairs(tmp_path / name) == PAIRS
 
 
@@ -107,7 +115,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_is_broken_or_ambiguous_is_refused_quickly_with_its_line(tmp_path, name):
     content, message = REFUSED[name]
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    save(tmp_path / name, content)
     began = time.process_time()
     with pytest.raises(BadInput, match=f"{name}.*{message}"):
         read(tmp_path / name)

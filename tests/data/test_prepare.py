@@ -30,7 +30,8 @@ def answers(prompts):
 def test_the_split_comes_before_the_repeat(tmp_path):
     rows = numbered(tmp_path / "rows.jsonl", 20)
     _, data = prepare(f"data.train={{data_path: {rows}, split_validation_size: 0.25, repeat: 2}}")
-    train, validation = answers(*data.train), answers(*data.validation)
+    train = answers(*data.train)
+    validation = answers(*data.validation)
     assert (len(train), len(validation), len({*train, *validation})) == (30, 5, 20)
     assert not set(train) & set(validation)
 
@@ -39,7 +40,8 @@ def test_every_row_is_accounted_for(tmp_path):
     rows = [
         {"question": q, "answer": a} for q, a in [("Say 1", 1), ("x" * 99, 1), (" ", 1), ("Say 2", None), ("Hi", 3)]
     ]
-    train, validation = write_rows(tmp_path / "train.jsonl", rows), numbered(tmp_path / "validation.jsonl", 2)
+    train = write_rows(tmp_path / "train.jsonl", rows)
+    validation = numbered(tmp_path / "validation.jsonl", 2)
     _, data = prepare(f"data={{train: {train}, validation: {validation}, max_input_seq_length: 50}}", tokenise=True)
     first, second = data.reports
     assert (first.rows_read, first.rows, second.also_in_train) == (5, 2, 1)
@@ -48,7 +50,8 @@ def test_every_row_is_accounted_for(tmp_path):
 
 
 def test_preparation_is_cached_by_content_and_settings(tmp_path, monkeypatch):
-    writes, write = [], cache.Preparation._write
+    writes = []
+    write = cache.Preparation._write
     monkeypatch.setattr(cache.Preparation, "_write", lambda *arguments: writes.append(write(*arguments)))
     for name, count, setting in [
         ("a", 3, "seed=1"),
@@ -69,10 +72,12 @@ def test_files_of_the_same_name_get_distinct_tasks(tmp_path):
 
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 50))
 def test_weights_set_each_datasets_share_of_every_step(tmp_path_factory, first, second, step):
-    folder, size = tmp_path_factory.getbasetemp(), first + second
-    sets = [
-        f"{{data_path: {numbered(folder / f'{n}.jsonl', 5)}, weight: {w}}}" for n, w in (("a", first), ("b", second))
-    ]
+    folder = tmp_path_factory.getbasetemp()
+    size = first + second
+    sets = []
+    for name, weight in [("a", first), ("b", second)]:
+        path = numbered(folder / f"{name}.jsonl", 5)
+        sets.append(f"{{data_path: {path}, weight: {weight}}}")
     config, data = prepare(
         f"data.train=[{', '.join(sets)}]", f"grpo={{num_prompts_per_step: {size}, max_num_steps: 99}}"
     )
@@ -93,9 +98,9 @@ def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path):
         PromptSampler(data.train, recipe(rows))
 
 
-@pytest.mark.parametrize(("answer", "doubted"), [("0,5", True), ("1\xa0200", True), ("1,200", False), ("0.5", False)])
-def test_a_number_in_a_local_spelling_stays_as_typed_and_is_pointed_out(tmp_path, answer, doubted):
+@pytest.mark.parametrize(("answer", "ambiguous"), [("0,5", True), ("1\xa0200", True), ("1,200", False), ("0.5", False)])
+def test_a_number_in_a_local_spelling_stays_as_typed_and_is_pointed_out(tmp_path, answer, ambiguous):
     (tmp_path / "rows.csv").write_text(f"question;answer\nFirst?;1\nSecond?;{answer}\n")
     _, data = prepare(f"data.train={tmp_path}/rows.csv")
     assert answers(*data.train) == ["1", answer]
-    assert ["line 3: an answer such as" in warning for warning in data.reports[0].warnings()] == [True] * doubted
+    assert ["line 3: an answer such as" in warning for warning in data.reports[0].warnings()] == [True] * ambiguous
