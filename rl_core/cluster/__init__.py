@@ -1,1 +1,1 @@
-"""Where a run's processes go, and how they are started, watched and stopped."""
+"""Places a run's processes, and starts, monitors and stops them."""

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent, and whose death becomes an error that says why."""
+"""Starts child processes that cannot outlive their parent, and turns their death into an error that says why."""
 
 import os
 import re
@@ -18,9 +18,14 @@ from rl_core.errors import RunFailed
 from rl_core.system.machine import python_module
 
 _ERROR_LINE = re.compile(r"\w*(Error|Exception)(: |$)|error: |Signal \d+|died unexpectedly")
+_LOG_TAIL_BYTES = 2**16
+_QUOTED_LINES = 4
+_QUOTED_LINE_CHARACTERS = 400
 
 
 class Process(Protocol):
+    """A process that a run depends on, on this host or another."""
+
     def check(self) -> None:
         """Raises `RunFailed` if the process has ended."""
 
@@ -28,6 +33,8 @@ class Process(Protocol):
 
 
 class Child:
+    """Runs a command under the supervisor, and appends its output to a log."""
+
     def __init__(
         self,
         name: str,
@@ -38,8 +45,9 @@ class Child:
         prefix: Sequence[str] = (),
         cwd: Path | None = None,
     ) -> None:
-        """`prefix` takes the command to another host, and must pass standard input on."""
-        self.name, self.log = name, log
+        """Starts the command. A `prefix` such as ssh takes it to another host, and must pass standard input on."""
+        self.name = name
+        self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._log_start = output.tell()
@@ -57,10 +65,12 @@ class Child:
                 raise RunFailed(f"Cannot start {name}: {error}") from None
 
     def check(self) -> None:
-        if (status := self.process.poll()) is not None:
+        status = self.process.poll()
+        if status is not None:
             raise RunFailed(f"{self.name} ended with status {status}. {last_error(self.log, self._log_start)}")
 
     def stop(self) -> None:
+        """Closes the supervisor's input, which makes it end the command. Kills the supervisor if that hangs."""
         assert self.process.stdin
         self.process.stdin.close()
         try:
@@ -70,7 +80,7 @@ class Child:
 
 
 class ProcessMonitor:
-    """A run's processes. Whoever waits for one of them checks all, so no death goes unnoticed for long."""
+    """Monitors a run's processes. Waiting for one of them checks all, so no death goes unnoticed for long."""
 
     def __init__(self) -> None:
         self.processes: list[Process] = []
@@ -84,6 +94,7 @@ class ProcessMonitor:
             process.check()
 
     def wait_for(self, ready: Callable[[], object], timeout: float, what: str) -> None:
+        """Polls until `ready()` is true. Raises `RunFailed` if a process ends or the time runs out first."""
         deadline = time.monotonic() + timeout
         while not ready():
             self.check()
@@ -92,17 +103,25 @@ class ProcessMonitor:
             time.sleep(0.1)
 
     def close(self) -> None:
+        """Stops the processes, the newest first."""
         while self.processes:
             self.processes.pop().stop()
 
 
 def last_error(log: Path, start: int = 0) -> str:
-    lines = []
+    """Quotes the last error lines of a log, or its last lines if none looks like an error.
+
+    It reads nothing before the byte offset `start`, and it hides credentials.
+    """
+    tail = ""
     with suppress(OSError), log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - 2**16))
-        lines = [line.strip()[:400] for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    chosen = list(dict.fromkeys(filter(_ERROR_LINE.search, lines)))[-4:] or lines[-4:]
-    return scrub("\n  ".join([f"From {log}:", *chosen]))
+        file.seek(max(start, log.stat().st_size - _LOG_TAIL_BYTES))
+        tail = file.read().decode(errors="replace")
+    lines = [line.strip()[:_QUOTED_LINE_CHARACTERS] for line in tail.splitlines() if line.strip()]
+    errors = [line for line in lines if _ERROR_LINE.search(line)]
+    distinct_errors = list(dict.fromkeys(errors))
+    quoted = (distinct_errors or lines)[-_QUOTED_LINES:]
+    return scrub("\n  ".join([f"From {log}:", *quoted]))
 
 
 def free_port(host: str = "127.0.0.1") -> int:
@@ -111,6 +130,7 @@ def free_port(host: str = "127.0.0.1") -> int:
 
 
 def answers(url: str) -> bool:
+    """Tells whether a GET request to `url` succeeds."""
     try:
         return httpx.get(url, timeout=5, verify=url.startswith("https")).is_success
     except httpx.HTTPError:

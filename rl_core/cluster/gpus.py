@@ -10,8 +10,12 @@ LOCKS = Path("/tmp/winnow-gpus")  # the same for every user and every WINNOW_HOM
 
 
 def host_gpus() -> list[str]:
-    """Asks no CUDA library, because that would fix this process's devices before it has claimed any."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """Lists the GPUs that this process may use.
+
+    It asks no CUDA library, because that would fix this process's devices before it has claimed any.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         return [device.strip() for device in visible.split(",") if device.strip()]
     try:
         query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
@@ -21,12 +25,15 @@ def host_gpus() -> list[str]:
 
 
 def try_claim(devices: list[str], count: int, holder: ExitStack) -> list[str] | None:
-    """Takes `count` free devices or none, so that two waiting runs never hold a part each."""
+    """Claims `count` free devices until `holder` closes, or returns None if there are too few.
+
+    It takes all of them or none, so that two waiting runs never hold a part each.
+    """
     with suppress(FileExistsError):
         LOCKS.mkdir()
         LOCKS.chmod(0o1777)
-    with ExitStack() as turn, ExitStack() as claims:
-        _lock("turn", turn, fcntl.LOCK_EX)
+    with ExitStack() as mutex, ExitStack() as claims:
+        _lock("turn", mutex, fcntl.LOCK_EX)  # one process claims at a time
         taken: list[str] = []
         for device in devices:
             if len(taken) < count:
@@ -40,7 +47,10 @@ def try_claim(devices: list[str], count: int, holder: ExitStack) -> list[str] | 
 
 
 def _lock(name: str, holder: ExitStack, mode: int) -> None:
+    """Locks the file of this name until `holder` closes."""
+    path = LOCKS / name
     with suppress(FileExistsError):
-        (LOCKS / name).touch(exist_ok=False)
-        (LOCKS / name).chmod(0o644)
-    fcntl.flock(holder.enter_context((LOCKS / name).open("rb")), mode)
+        path.touch(exist_ok=False)
+        path.chmod(0o644)
+    file = holder.enter_context(path.open("rb"))
+    fcntl.flock(file, mode)

@@ -1,4 +1,4 @@
-"""An engine's process as a file in the run folder, which any host that shares the folder can run.
+"""Describes an engine's process in a file in the run folder, which any host that shares the folder can run.
 
     python -m rl_core.cluster.jobs FILE
 
@@ -21,49 +21,64 @@ from rl_core.system.machine import NO_TELEMETRY, python_module
 
 
 class Job(BaseModel, frozen=True):
+    """Says which command to run for an engine, on which node and on which GPUs."""
+
     name: str
     role: str
     """`trainer` or `generator`."""
     node: int
     gpus: tuple[int, ...]
-    """Counted among the GPUs that the host gives the job."""
+    """Indices into the GPUs that the host gives the job."""
     command: list[str]
-    """`{python}`, `{host}` and `{port}` are filled in where it runs."""
+    """The command. The host that runs it fills in `{python}`, `{host}` and `{port}`."""
     environment: dict[str, str] = {}
 
 
-class _Order(BaseModel):
+class _JobFile(BaseModel):
+    """Holds the content of a job's file."""
+
     job: Job
     flow_address: str
 
 
 type Launcher = Callable[[Job, Path, Path], Process | None]
-"""Starts a job somewhere, given its file and its log; or returns None to have it started as a child."""
+"""A launcher starts a job somewhere, given its file and its log. It returns None to have it started as a child."""
 
 
 class Jobs:
+    """Starts a run's jobs, and finds out their addresses."""
+
     def __init__(
         self, folder: Path, logs: Path, cluster: Cluster, monitor: ProcessMonitor, launcher: Launcher | None = None
     ) -> None:
-        self.folder, self.logs, self.cluster, self.monitor = folder, logs, cluster, monitor
+        self.folder = folder
+        self.logs = logs
+        self.cluster = cluster
+        self.monitor = monitor
         self.launcher = launcher
 
     def start(self, job: Job) -> None:
+        """Writes a job's file, launches the job, and adds its process to the monitor."""
         file = self.folder / f"{job.name}.json"
         file.with_suffix(".address").unlink(missing_ok=True)
-        write_text(file, _Order(job=job, flow_address=self.cluster.address).model_dump_json())
+        write_text(file, _JobFile(job=job, flow_address=self.cluster.address).model_dump_json())
         log = self.logs / f"{job.name}.log"
-        self.monitor.add((self.launcher and self.launcher(job, file, log)) or self._launch_child(job, file, log))
+        process = self.launcher(job, file, log) if self.launcher else None
+        if process is None:
+            process = self._launch_child(job, file, log)
+        self.monitor.add(process)
 
     def address(self, name: str) -> str:
-        """`host:port`, once the job has chosen them."""
+        """Waits until a job has chosen its address, and returns it as `host:port`."""
         file = self.folder / f"{name}.address"
         self.monitor.wait_for(file.exists, self.cluster.startup_timeout_s, f"{name} to start")
         return file.read_text()
 
     def _launch_child(self, job: Job, file: Path, log: Path) -> Process:
-        """Node 0 is this host; `cluster.launcher` reaches the others."""
-        prefix = [part.replace("{node}", str(job.node)) for part in self.cluster.launcher] if job.node else []
+        """Starts a job as a child process. Node 0 is this host, and `cluster.launcher` reaches the others."""
+        prefix = []
+        if job.node != 0:
+            prefix = [part.replace("{node}", str(job.node)) for part in self.cluster.launcher]
         return Child(job.name, job_command(file), log, prefix=prefix)
 
 
@@ -72,26 +87,40 @@ def job_command(file: Path) -> list[str]:
 
 
 def visible_gpus(gpus: tuple[int, ...]) -> str:
+    """Returns a job's `CUDA_VISIBLE_DEVICES`, given its indices into the GPUs that this process may use."""
     granted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if granted is None:
         return ",".join(map(str, gpus))
     return ",".join(device for number, device in enumerate(granted.split(",")) if number in gpus)
 
 
-def _run(file: Path) -> None:
-    order = _Order.model_validate_json(file.read_text())
-    with socket.socket(type=socket.SOCK_DGRAM) as route:  # connecting sends nothing; it only chooses an interface
-        route.connect((order.flow_address, 1))
-        host = route.getsockname()[0]
-    values = {"{python}": sys.executable, "{host}": host, "{port}": str(free_port(host))}
-    write_text(file.with_suffix(".address"), f"{host}:{values['{port}']}")
-    command = order.job.command
-    for placeholder, value in values.items():
-        command = [part.replace(placeholder, value) for part in command]
-    environment = {**NO_TELEMETRY, "VLLM_HOST_IP": host}
+def _local_address(flow_address: str) -> str:
+    """Returns this host's address on the network interface that reaches the flow."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((flow_address, 1))  # this sends nothing; it only chooses an interface
+        return str(route.getsockname()[0])
+
+
+def _environment(job: Job, host: str) -> dict[str, str]:
+    """Returns a job's environment variables. This process's override the defaults, and the job's override both."""
+    defaults = {**NO_TELEMETRY, "VLLM_HOST_IP": host}
     if ipaddress.ip_address(host).is_loopback and sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    environment |= {**os.environ, **order.job.environment, "CUDA_VISIBLE_DEVICES": visible_gpus(order.job.gpus)}
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    return {**defaults, **os.environ, **job.environment, "CUDA_VISIBLE_DEVICES": visible_gpus(job.gpus)}
+
+
+def _run(file: Path) -> None:
+    """Chooses and publishes a job's address, then replaces this process with the job's command."""
+    job_file = _JobFile.model_validate_json(file.read_text())
+    host = _local_address(job_file.flow_address)
+    port = free_port(host)
+    write_text(file.with_suffix(".address"), f"{host}:{port}")
+
+    command = job_file.job.command
+    placeholders = {"{python}": sys.executable, "{host}": host, "{port}": str(port)}
+    for placeholder, value in placeholders.items():
+        command = [part.replace(placeholder, value) for part in command]
+    environment = _environment(job_file.job, host)
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:

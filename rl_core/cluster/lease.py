@@ -5,14 +5,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-RENEW_SECONDS, EXPIRY_SECONDS = 5, 90
+RENEW_SECONDS = 5
+EXPIRY_SECONDS = 90
 
 
 class Lease:
-    """The flow's side: it rewrites the file until it is released."""
+    """Keeps rewriting the lease's file until it is released. The flow holds this side."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._released = path, threading.Event()
+        self.path = path
+        self._released = threading.Event()
         path.touch()
         self._thread = threading.Thread(target=self._renew, daemon=True)
         self._thread.start()
@@ -29,16 +31,22 @@ class Lease:
 
 
 class LeaseMonitor:
-    """The job's side. It looks for changes and compares no clocks, because two hosts' may differ."""
+    """Tells a job whether its flow still renews the lease.
+
+    It looks for changes in the file, and compares no clocks, because the clocks of two hosts may differ.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._seen, self._changed = path, "", time.monotonic()
+        self.path = path
+        self._last_content = ""
+        self._changed_at = time.monotonic()
 
     def held(self) -> bool:
         try:
             content = self.path.read_text()
         except FileNotFoundError:
             return False
-        if content != self._seen:
-            self._seen, self._changed = content, time.monotonic()
-        return time.monotonic() - self._changed < EXPIRY_SECONDS
+        if content != self._last_content:
+            self._last_content = content
+            self._changed_at = time.monotonic()
+        return time.monotonic() - self._changed_at < EXPIRY_SECONDS

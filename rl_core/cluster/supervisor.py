@@ -22,42 +22,60 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def supervise(command: list[str]) -> int:
+    """Runs a command until it ends, input closes or SIGTERM arrives. Returns the exit status as a shell would.
+
+    The status is 0 if the command was still running when the supervisor was asked to stop.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants, and can be found
-    done = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: done.set())
+    stop_requested = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     except OSError as error:
         print(f"Error: cannot start {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
 
-    def await_input_end() -> None:
-        while os.read(0, 1024):
-            pass
-        done.set()
-
-    threading.Thread(target=await_input_end, daemon=True).start()
+    threading.Thread(target=_stop_when_input_closes, args=[stop_requested], daemon=True).start()
     copier = threading.Thread(target=_copy_without_secrets, args=[child.stdout], daemon=True)
     copier.start()
-    while (status := child.poll()) is None and not done.wait(0.1):
+    status = child.poll()
+    while status is None and not stop_requested.wait(0.1):
+        status = child.poll()
+    _end_descendants()
+    copier.join(GRACE_SECONDS)
+
+    if status is None:
+        return 0
+    if status < 0:
+        signal_number = -status
+        print(f"Error: killed by {signal.Signals(signal_number).name}", file=sys.stderr)
+        return 128 + signal_number
+    return status
+
+
+def _stop_when_input_closes(stop_requested: threading.Event) -> None:
+    while os.read(0, 1024):
         pass
-    for ending in (signal.SIGTERM, signal.SIGKILL):
+    stop_requested.set()
+
+
+def _end_descendants() -> None:
+    """Asks every descendant to end, and kills those that outlast the grace period."""
+    for signal_number in (signal.SIGTERM, signal.SIGKILL):
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:
             with suppress(psutil.Error):
-                process.send_signal(ending)
+                process.send_signal(signal_number)
         psutil.wait_procs(descendants, GRACE_SECONDS)
-    copier.join(GRACE_SECONDS)
-    if status is not None and status < 0:
-        print(f"Error: killed by {signal.Signals(-status).name}", file=sys.stderr)
-    return 0 if status is None else status if status >= 0 else 128 - status
 
 
 def _copy_without_secrets(output: BufferedReader) -> None:
+    """Copies the child's output to standard output, with credentials hidden."""
     while line := output.readline(2**20):
         with suppress(OSError):  # a full disk must not leave the child blocked on its pipe
-            os.write(1, scrub(line.decode(errors="surrogateescape")).encode(errors="surrogateescape"))
+            text = scrub(line.decode(errors="surrogateescape"))
+            os.write(1, text.encode(errors="surrogateescape"))
 
 
 if __name__ == "__main__":
