@@ -1,4 +1,4 @@
-"""One turn, scored by a function: the user's own, or a built-in one."""
+"""Runs rollouts of one turn, and scores them with a reward function: the user's own, or a built-in one."""
 
 import asyncio
 
@@ -8,14 +8,19 @@ from rl_core.envs.workers import WorkerPool
 
 
 class FunctionEnvironment:
+    """Scores a single reply with a reward function, in at most `count` worker processes at once."""
+
     def __init__(self, workers: WorkerPool, count: int, *, built_in: bool) -> None:
-        self.workers, self.built_in = workers, built_in
+        self.workers = workers
+        self.built_in = built_in
         self._slots = asyncio.Semaphore(count)
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
-        return await self._score((await conversation.reply()).text, conversation.prompt)
+        reply = await conversation.reply()
+        return await self._score(reply.text, conversation.prompt)
 
     async def score_reference_answer(self, prompt: Prompt) -> float | None:
+        """Scores the reference answer as a reply. The function runs even without one, so that its errors show."""
         reference = f"\\boxed{{{prompt.answer}}}" if self.built_in else prompt.answer
         outcome = await self._score(reference or "", prompt)
         return None if prompt.answer is None else outcome.reward
@@ -23,4 +28,5 @@ class FunctionEnvironment:
     async def _score(self, completion: str, prompt: Prompt) -> Outcome:
         row = {"expected_answer": prompt.answer} if self.built_in else prompt.row
         async with self._slots, self.workers.worker(reuse=True) as worker:
-            return Outcome(**await worker.call(do="score", completion=completion, row=row))
+            result = await worker.call(do="score", completion=completion, row=row)
+            return Outcome(**result)

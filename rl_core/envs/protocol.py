@@ -1,4 +1,4 @@
-"""The environment's seam."""
+"""Defines what every environment must provide."""
 
 from typing import Protocol
 
@@ -7,11 +7,14 @@ from rl_core.envs.conversation import Conversation, Outcome
 
 
 class RolloutFailed(Exception):
-    """Costs one sample, which is masked as `rollout_failed` with this message as its cause."""
+    """One rollout failed. Its sample is masked as `rollout_failed`, with this message as the cause."""
 
 
 class Environment(Protocol):
-    async def roll_out(self, conversation: Conversation) -> Outcome: ...
+    """An environment runs rollouts and gives them their rewards."""
+
+    async def roll_out(self, conversation: Conversation) -> Outcome:
+        """Runs a conversation to its end, and scores it."""
 
     async def score_reference_answer(self, prompt: Prompt) -> float | None:
-        """For the preflight: the reward of the prompt's reference answer, or None if there is no way to tell."""
+        """Returns the reward of the prompt's reference answer for the preflight, or None if there is no way to tell."""

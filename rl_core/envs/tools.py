@@ -1,4 +1,4 @@
-"""Several turns, with tools and a reward from the user's own class. Each rollout has its own instance and process."""
+"""Runs rollouts of several turns, with tools and a reward from the user's own class."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,32 +10,42 @@ from rl_core.model.messages import Message, Tool, ToolCall
 
 
 class ToolEnvironment:
+    """Runs the policy's tool calls. Each rollout has its own instance of the user's class, in its own process."""
+
     def __init__(self, workers: WorkerPool, tools: Sequence[Tool], max_turns: int) -> None:
-        self.workers, self.max_turns = workers, max_turns
-        self.names = [tool["function"]["name"] for tool in tools]
+        self.workers = workers
+        self.max_turns = max_turns
+        self.tool_names = [tool["function"]["name"] for tool in tools]
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
+        """Alternates replies and tool results, then scores the last reply.
+
+        The rollout ends when a reply calls no tool, or when the turns or the tokens run out.
+        """
         reply = await conversation.reply()
         async with self.workers.worker() as worker:
             await worker.call(do="begin", row=conversation.prompt.row)
             with suppress(ContextOverflow):
                 while reply.tool_calls and not conversation.truncated:
-                    results = [await self._use(worker, call) for call in reply.tool_calls]
+                    results = [await self._call_tool(worker, call) for call in reply.tool_calls]
                     if len(conversation.turns) == self.max_turns:
                         break
                     conversation.observe(results)
                     reply = await conversation.reply()
-            return Outcome(**await worker.call(do="finish", completion=reply.content))
+            result = await worker.call(do="finish", completion=reply.content)
+            return Outcome(**result)
 
     async def score_reference_answer(self, prompt: Prompt) -> float | None:
+        """Scores the reference answer as a final reply. The class runs even without one, so that its errors show."""
         async with self.workers.worker() as worker:
             await worker.call(do="begin", row=prompt.row)
-            outcome = Outcome(**await worker.call(do="finish", completion=prompt.answer or ""))
+            result = await worker.call(do="finish", completion=prompt.answer or "")
+            outcome = Outcome(**result)
         return None if prompt.answer is None else outcome.reward
 
-    async def _use(self, worker: WorkerClient, call: ToolCall) -> Message:
-        if call.name in self.names:
+    async def _call_tool(self, worker: WorkerClient, call: ToolCall) -> Message:
+        if call.name in self.tool_names:
             output = await worker.call(do="tool", name=call.name, arguments=call.arguments)
         else:
-            output = f"Error: there is no such tool. The tools are {', '.join(self.names)}."
+            output = f"Error: there is no such tool. The tools are {', '.join(self.tool_names)}."
         return {"role": "tool", "name": call.name, "content": output}

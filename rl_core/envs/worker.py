@@ -16,6 +16,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rl_core.envs.schemas import tool_schemas
@@ -23,7 +24,7 @@ from rl_core.errors import BadInput, describe, nearest
 
 
 class Row(dict[str, Any]):
-    """A row's columns. A name that is not there exactly is looked up again without regard to case."""
+    """Holds a row's columns. A name that is not there exactly is looked up again without regard to case."""
 
     def __missing__(self, key: str) -> Any:
         for name, value in self.items():
@@ -39,21 +40,26 @@ class Row(dict[str, Any]):
 
 
 class Worker(socketserver.StreamRequestHandler):
+    """Serves one connection in a forked process. It sends its process id first, and then a reply to each request."""
+
     target: Any
+    """The reward function or the tool class."""
     instance: Any
+    """This rollout's instance of the tool class."""
 
     def handle(self) -> None:
         self._send({"result": os.getpid()})
         for line in self.rfile:
             try:
-                reply = {"result": self._answer(json.loads(line))}
+                request = json.loads(line)
+                reply = {"result": self._dispatch(request)}
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
                 reply = {"error": describe(error)}
             self._send(reply)
 
-    def _answer(self, request: dict[str, Any]) -> Any:
-        target = type(self).target
+    def _dispatch(self, request: dict[str, Any]) -> Any:
+        target = type(self).target  # `self.target` would bind a function as a method
         match request:
             case {"do": "describe"}:
                 return {
@@ -72,6 +78,7 @@ class Worker(socketserver.StreamRequestHandler):
         raise ValueError(f"unknown request {request}")
 
     def _use_tool(self, tool: Callable[..., Any], arguments: dict[str, Any]) -> str:
+        """Calls a tool, and returns its result as text that can be encoded."""
         try:
             inspect.signature(tool).bind(**arguments)
         except TypeError as error:  # the model's mistake, so it is told, and the rollout goes on
@@ -85,50 +92,61 @@ class Worker(socketserver.StreamRequestHandler):
 
 
 class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
-    max_children = request_queue_size = 4096
+    """Forks a worker for each connection."""
+
+    max_children = 4096
+    request_queue_size = 4096
 
 
 def load(target: str) -> Any:
+    """Imports the function or class that `target` names, as `file.py:name` or `module:name`."""
     location, _, name = target.rpartition(":")
-    if location.endswith(".py"):
-        sys.path.insert(0, str(Path(location).parent))
-        spec = importlib.util.spec_from_file_location(Path(location).stem, location)
-        assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        sys.modules.setdefault(spec.name, module)
-        spec.loader.exec_module(module)
-    else:
-        sys.path.insert(0, str(Path.cwd()))
-        module = importlib.import_module(location)
+    module = _import(location)
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise BadInput(f"{location} defines no function or class {name}.{nearest(name, defined)}")
     return getattr(module, name)
 
 
+def _import(location: str) -> ModuleType:
+    """Imports a file, or a module by its name. The file's folder, or else the working folder, joins the import path."""
+    if not location.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(location)
+    sys.path.insert(0, str(Path(location).parent))
+    spec = importlib.util.spec_from_file_location(Path(location).stem, location)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _call(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    """Calls the user's function, which may be asynchronous."""
     result = function(*arguments, **named)
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
 def _outcome(result: Any) -> dict[str, Any]:
+    """Checks what the user's reward code returned, and converts it into the fields of an `Outcome`."""
     fields = result if isinstance(result, Mapping) else {"reward": result}
-    reward, flag = (_plain(fields.get(name)) for name in ("reward", "mask_sample"))
-    if (
-        not isinstance(reward, numbers.Number)
-        or not isinstance(flag, bool | None)
-        or fields.keys() - {"reward", "mask_sample"}
-    ):
+    reward = _python_scalar(fields.get("reward"))
+    mask_sample = _python_scalar(fields.get("mask_sample"))
+    unknown_keys = fields.keys() - {"reward", "mask_sample"}
+    if not isinstance(reward, numbers.Number) or not isinstance(mask_sample, bool | None) or unknown_keys:
         raise BadInput(f'expected a number or {{"reward": number, "mask_sample": bool}}, but got {result!r:.200}')
-    return {"reward": float(reward), "flagged": bool(flag)}  # type: ignore[arg-type]
+    return {"reward": float(reward), "flagged": bool(mask_sample)}  # type: ignore[arg-type]
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value  # NumPy's and torch's scalars
+def _python_scalar(value: Any) -> Any:
+    """Converts a scalar of NumPy or torch into Python's own. Any other value stays as it is."""
+    return value.item() if hasattr(value, "item") else value
 
 
 def _source_file(target: Any) -> str | None:
-    return getattr(inspect.getmodule(inspect.unwrap(target)), "__file__", None)
+    module = inspect.getmodule(inspect.unwrap(target))
+    return getattr(module, "__file__", None)
 
 
 if __name__ == "__main__":

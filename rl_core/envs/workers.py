@@ -1,4 +1,4 @@
-"""The flow's side of `rl_core.envs.worker`: calls with a time-out, after which the worker is killed."""
+"""Starts and calls the processes of `rl_core.envs.worker`. A worker that overruns its time-out is killed."""
 
 import asyncio
 import json
@@ -21,8 +21,12 @@ _MAX_REPLY_BYTES = 2**26
 
 
 class WorkerClient:
+    """Holds the connection to one worker process."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> None:
-        self.reader, self.writer, self.timeout = reader, writer, timeout
+        self.reader = reader
+        self.writer = writer
+        self.timeout = timeout
         self.pid: int | None = None
 
     @property
@@ -30,17 +34,23 @@ class WorkerClient:
         return not self.writer.is_closing()
 
     async def call(self, **request: Any) -> Any:
+        """Sends a request and returns its result. Raises `RolloutFailed` if the user's code or the worker fails.
+
+        A worker that gives no reply is killed, also when the call is cancelled.
+        """
         reply = None
         try:
             async with asyncio.timeout(self.timeout):
                 self.writer.write(json.dumps(request).encode() + b"\n")
-                self.pid = self.pid or json.loads(await self.reader.readline())["result"]
+                if self.pid is None:  # a new worker sends its process id first
+                    greeting = json.loads(await self.reader.readline())
+                    self.pid = greeting["result"]
                 reply = json.loads(await self.reader.readline())
         except TimeoutError:
             raise RolloutFailed(f"timed out after {self.timeout:g} s") from None
         except (OSError, ValueError):
             raise RolloutFailed(
-                f"the worker process died, or its reply was over {_MAX_REPLY_BYTES >> 20} MiB"
+                f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2**20} MiB"
             ) from None
         finally:
             if reply is None:
@@ -57,13 +67,18 @@ class WorkerClient:
 
 
 class WorkerPool:
-    """The processes that run one environment's code."""
+    """Manages the processes that run one environment's code."""
 
     def __init__(self, key: str, target: str, timeout: float, log: Path) -> None:
-        """Starts the import and returns. `describe` waits for it."""
-        self.key, self.timeout = key, timeout
-        if (file := target.rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
-            raise BadInput(f"{key}: there is no file {file}.")
+        """Starts to import `target`, and returns at once. `describe` waits for the import.
+
+        `key` is the environment's key in the recipe, for messages.
+        """
+        self.key = key
+        self.timeout = timeout
+        location, _, _ = target.rpartition(":")
+        if location.endswith(".py") and not Path(location).is_file():
+            raise BadInput(f"{key}: there is no file {location}.")
         self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
         command = [*python_module("rl_core.envs.worker"), target, str(self._socket)]
         self._monitor = ProcessMonitor()
@@ -71,6 +86,7 @@ class WorkerPool:
         self._idle: list[WorkerClient] = []
 
     async def describe(self) -> dict[str, Any]:
+        """Waits for the import, and returns the code's source `file` and the schemas of its `tools`."""
         try:
             await asyncio.to_thread(self._monitor.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
             await asyncio.sleep(0.01)  # the socket exists an instant before it listens
@@ -81,6 +97,7 @@ class WorkerPool:
 
     @asynccontextmanager
     async def worker(self, *, reuse: bool = False) -> AsyncIterator[WorkerClient]:
+        """Yields a worker. With `reuse`, it may have served before and is kept afterwards; otherwise it is new."""
         worker = self._idle.pop() if reuse and self._idle else await self._connect()
         try:
             yield worker
@@ -98,7 +115,8 @@ class WorkerPool:
 
     async def _connect(self) -> WorkerClient:
         try:
-            return WorkerClient(*await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES), self.timeout)
+            reader, writer = await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES)
         except OSError as error:
             self._monitor.check()
             raise RunFailed(f"Cannot reach the process of {self.key}: {error}") from None
+        return WorkerClient(reader, writer, self.timeout)

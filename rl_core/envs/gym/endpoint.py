@@ -21,21 +21,27 @@ from rl_core.model.messages import Message, Reply, chat_messages, chat_tools
 TICKET = "winnow_rollout"
 """The key in a request's `metadata` that ties it to its sample. Gym passes it from the row to the policy."""
 MODEL_NAME = "policy"
+_MIN_LOGPROB = -1e4
 
 
 @dataclass
 class Rollout:
+    """Holds what the endpoint knows about one running rollout."""
+
     conversation: Conversation
     ticket: str = field(default_factory=lambda: secrets.token_hex(16))
     failure: str | None = None
+    """Why the agent's request was refused. It fails only this sample."""
     fatal: Exception | None = None
-    """The generator's own failure, which is the run's and not the sample's."""
-    asked: list[Message] = field(default_factory=list)
-    answered: dict[str, Any] | None = None
+    """An error of the generator. It fails the whole run."""
+    last_messages: list[Message] = field(default_factory=list)
+    last_response: dict[str, Any] | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Endpoint:
+    """Answers the agents' chat requests, each from the conversation that its ticket names."""
+
     def __init__(self) -> None:
         self.rollouts: dict[str, Rollout] = {}
         self.url = ""
@@ -45,14 +51,14 @@ class Endpoint:
 
     @asynccontextmanager
     async def serving(self, host: str, port: int) -> AsyncIterator[None]:
+        """Serves HTTP while the block runs, and sets `url`."""
         try:
             listener = socket.create_server((host, port), backlog=4096)
         except OSError as error:
             raise BadInput(f"env.nemo_gym: cannot serve the policy at {host}:{port}: {error.strerror}.") from None
         self.url = f"http://{host}:{listener.getsockname()[1]}/v1"
-        server = uvicorn.Server(
-            uvicorn.Config(self.app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-        )
+        config = uvicorn.Config(self.app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
+        server = uvicorn.Server(config)
         server.capture_signals = nullcontext  # type: ignore[assignment,method-assign]
         task = asyncio.create_task(server.serve([listener]))
         try:
@@ -63,6 +69,7 @@ class Endpoint:
 
     @contextmanager
     def expecting(self, conversation: Conversation) -> Iterator[Rollout]:
+        """Gives a conversation a ticket, and accepts requests with that ticket while the block runs."""
         rollout = Rollout(conversation)
         self.rollouts[rollout.ticket] = rollout
         try:
@@ -71,25 +78,27 @@ class Endpoint:
             del self.rollouts[rollout.ticket]
 
     async def _complete(self, request: Request) -> JSONResponse:
+        """Handles one chat request. A failure is recorded on the rollout, and the agent gets HTTP 400."""
         try:
             body = await request.json()
             rollout = self._rollout_for(body.get("metadata") or {})
         except (ValueError, AttributeError, TypeError) as error:
-            return _refusal(f"Winnow cannot take this request: {error}")
+            return _error_response(f"Winnow cannot take this request: {error}")
         async with rollout.lock:
             try:
                 return JSONResponse(await _next_turn(rollout, body))
             except ContextOverflow:  # Gym knows this wording, and scores the rollout as it stands
-                return _refusal(
+                return _error_response(
                     f"This model's maximum context length is {rollout.conversation.sampler.context} tokens."
                 )
             except BadInput as error:
                 rollout.failure = rollout.failure or str(error)
             except Exception as error:  # as a 500, it would pass for the agent's fault
                 rollout.fatal = error
-        return _refusal("Winnow has failed this rollout; its ledger has the cause.")
+        return _error_response("Winnow has failed this rollout; its ledger has the cause.")
 
     def _rollout_for(self, metadata: dict[str, Any]) -> Rollout:
+        """Returns the rollout that a request's ticket names, or a temporary one if it has no ticket."""
         if metadata.get(TICKET) in self.rollouts:
             return self.rollouts[metadata[TICKET]]
         if TICKET in metadata or not self.rollouts:
@@ -100,11 +109,13 @@ class Endpoint:
 
 
 async def _next_turn(rollout: Rollout, body: dict[str, Any]) -> dict[str, Any]:
-    conversation, messages = rollout.conversation, body.get("messages")
+    """Adds a request's new messages to the conversation, and returns the policy's reply as a chat completion."""
+    conversation = rollout.conversation
+    messages = body.get("messages")
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise BadInput("the agent's request has no list of messages")
-    if rollout.answered and messages == rollout.asked:  # Gym repeats a request whose answer was lost
-        return rollout.answered
+    if rollout.last_response and messages == rollout.last_messages:  # Gym repeats a request whose answer was lost
+        return rollout.last_response
     tools = chat_tools(body.get("tools"))
     if not conversation.turns:
         conversation.restart(chat_messages(messages), tools)
@@ -112,59 +123,80 @@ async def _next_turn(rollout: Rollout, body: dict[str, Any]) -> dict[str, Any]:
         raise BadInput("the agent rewrote history: it changed the tools in mid-conversation")
     else:
         conversation.observe(chat_messages(_new_messages(rollout, messages)))
-    limits = [body.get(key) for key in ("max_tokens", "max_completion_tokens")]
-    reply = await conversation.reply(min((n for n in limits if isinstance(n, int) and n > 0), default=None))
-    rollout.asked, rollout.answered = messages, _completion(conversation, reply)
-    return rollout.answered
+    reply = await conversation.reply(_max_tokens(body))
+    response = _chat_completion(conversation, reply)
+    rollout.last_messages = messages
+    rollout.last_response = response
+    return response
+
+
+def _max_tokens(body: dict[str, Any]) -> int | None:
+    """Returns the lower of a request's two token limits, or None if it sets neither."""
+    limits = [body.get("max_tokens"), body.get("max_completion_tokens")]
+    valid_limits = [limit for limit in limits if isinstance(limit, int) and limit > 0]
+    return min(valid_limits, default=None)
 
 
 def _new_messages(rollout: Rollout, messages: list[Message]) -> list[Message]:
-    """What follows the last reply, once it is certain that all before it is what the policy has seen and said."""
-    known = len(rollout.asked)
-    if messages[:known] != rollout.asked:
+    """Returns the messages after the last reply. It first checks that the rest is what the policy saw and said."""
+    seen_count = len(rollout.last_messages)
+    if messages[:seen_count] != rollout.last_messages:
         raise BadInput("the agent rewrote history: it changed or removed earlier messages")
-    replies = [place for place in range(known, len(messages)) if messages[place].get("role") == "assistant"]
-    if not replies or replies != list(range(known, known + len(replies))):
+
+    # One reply may come back as several assistant messages. They must come first among the added messages.
+    added = messages[seen_count:]
+    replies = [message for message in added if message.get("role") == "assistant"]
+    if not replies or added[: len(replies)] != replies:
         raise BadInput("the agent rewrote history: the policy's last reply is not where it was")
-    last = messages[replies[-1]]
-    if "generation_token_ids" not in last:
+
+    last_reply = replies[-1]
+    if "generation_token_ids" not in last_reply:
         raise BadInput("the agent sent a reply back without its token ids; set return_token_id_information in Gym")
-    if [*last.get("prompt_token_ids", []), *last["generation_token_ids"]] != rollout.conversation.token_ids:
+    token_ids = [*last_reply.get("prompt_token_ids", []), *last_reply["generation_token_ids"]]
+    if token_ids != rollout.conversation.token_ids:
         raise BadInput("the agent rewrote history: its token ids are not those that were sampled")
-    if not messages[replies[-1] + 1 :]:
+
+    after_reply = added[len(replies) :]
+    if not after_reply:
         raise BadInput("the agent asked for another reply without adding a message")
-    return messages[replies[-1] + 1 :]
+    return after_reply
 
 
-def _completion(conversation: Conversation, reply: Reply) -> dict[str, Any]:
-    turn, number = conversation.turns[-1], len(conversation.turns)
-    size = turn.end - turn.start
-    calls = [
-        {
-            "id": f"call_{number}_{n}",
-            "type": "function",
-            "function": {"name": c.name, "arguments": json.dumps(c.arguments)},
-        }
-        for n, c in enumerate(reply.tool_calls)
-    ]
-    message = {
+def _chat_completion(conversation: Conversation, reply: Reply) -> dict[str, Any]:
+    """Formats the last turn as OpenAI's chat completion, with the token ids and logprobs that Gym expects."""
+    turn = conversation.turns[-1]
+    reply_length = turn.end - turn.start
+    # JSON has no NaN, so the comparison replaces it too. The sample keeps the true values, and its gate sees them.
+    logprobs = [value if value > _MIN_LOGPROB else _MIN_LOGPROB for value in conversation.logprobs[-reply_length:]]
+    message: dict[str, Any] = {
         "role": "assistant",
         "content": reply.content,
         "prompt_token_ids": conversation.token_ids[: turn.start],
         "generation_token_ids": conversation.token_ids[turn.start :],
-        # JSON has no NaN. The sample keeps the true values, and its gate sees them.
-        "generation_log_probs": [p if p > -1e4 else -1e4 for p in conversation.logprobs[-size:]],
-    } | ({"tool_calls": calls} if calls else {})
-    reason = "tool_calls" if calls and turn.finish_reason == "stop" else turn.finish_reason
+        "generation_log_probs": logprobs,
+    }
+    finish_reason: str = turn.finish_reason
+    if reply.tool_calls:
+        message["tool_calls"] = _tool_calls(reply, len(conversation.turns))
+        if finish_reason == "stop":
+            finish_reason = "tool_calls"
     return {
         "id": f"chatcmpl-{secrets.token_hex(8)}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": MODEL_NAME,
-        "choices": [{"index": 0, "finish_reason": reason, "message": message}],
-        "usage": {"prompt_tokens": turn.start, "completion_tokens": size, "total_tokens": turn.end},
+        "choices": [{"index": 0, "finish_reason": finish_reason, "message": message}],
+        "usage": {"prompt_tokens": turn.start, "completion_tokens": reply_length, "total_tokens": turn.end},
     }
 
 
-def _refusal(message: str) -> JSONResponse:
+def _tool_calls(reply: Reply, turn_number: int) -> list[dict[str, Any]]:
+    calls = []
+    for index, call in enumerate(reply.tool_calls):
+        function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+        calls.append({"id": f"call_{turn_number}_{index}", "type": "function", "function": function})
+    return calls
+
+
+def _error_response(message: str) -> JSONResponse:
     return JSONResponse({"error": {"message": message, "type": "invalid_request_error", "code": 400}}, 400)

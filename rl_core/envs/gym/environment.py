@@ -20,22 +20,25 @@ from rl_core.errors import BadInput, describe, nearest
 
 
 class GymEnvironment:
+    """Hands each rollout to a Gym agent, which calls the endpoint for the policy's turns."""
+
     def __init__(
         self, agents: Mapping[str, str], endpoint: Endpoint, client: httpx.AsyncClient, monitor: ProcessMonitor
     ) -> None:
-        self.agents, self.endpoint, self.client, self.monitor = agents, endpoint, client, monitor
+        self.agents = agents
+        """Each agent's URL, by its name."""
+        self.endpoint = endpoint
+        self.client = client
+        self.monitor = monitor
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         prompt = conversation.prompt
         with self.endpoint.expecting(conversation) as rollout:
-            parameters = prompt.row.get("responses_create_params") or {"input": prompt.messages}
-            metadata = (parameters.get("metadata") or {}) | {TICKET: rollout.ticket}
+            row = _row_with_ticket(prompt, rollout.ticket)
             try:
-                result = await self._run(
-                    prompt, prompt.row | {"responses_create_params": parameters | {"metadata": metadata}}
-                )
+                result = await self._run_agent(prompt, row)
             finally:
-                # The endpoint knows the cause of what the agent saw only as a refusal, and may have hidden.
+                # The agent saw only a refusal, and may have hidden it. The endpoint knows the cause.
                 if rollout.fatal:
                     raise rollout.fatal
                 if rollout.failure:
@@ -45,14 +48,17 @@ class GymEnvironment:
             if conversation.truncated:
                 raise RolloutFailed("the agent's first request was already too long for the context")
             raise RolloutFailed(f"the agent made no request to {self.endpoint.url} with the row's metadata")
-        details = (result.get("response") or {}).get("incomplete_details") or {}
-        conversation.truncated |= details.get("reason") == "max_output_tokens"
+        response = result.get("response") or {}
+        details = response.get("incomplete_details") or {}
+        if details.get("reason") == "max_output_tokens":
+            conversation.truncated = True
         return outcome
 
     async def score_reference_answer(self, prompt: Prompt) -> None:
-        """An agent scores only whole rollouts."""
+        """Returns None, because an agent scores only whole rollouts."""
 
     async def reach(self, agent: str | None) -> None:
+        """Checks that an agent answers, and raises `BadInput` if it does not."""
         url = self.agent_url(agent)
         try:
             await self.client.get(url, timeout=10)
@@ -60,9 +66,11 @@ class GymEnvironment:
             raise BadInput(f"env.nemo_gym: no agent answers at {url} ({describe(error)}).") from None
 
     def agent_url(self, name: str | None) -> str:
-        return self.agents[choose_agent(name, list(self.agents))].rstrip("/")
+        agent = choose_agent(name, list(self.agents))
+        return self.agents[agent].rstrip("/")
 
-    async def _run(self, prompt: Prompt, row: dict[str, Any]) -> dict[str, Any]:
+    async def _run_agent(self, prompt: Prompt, row: dict[str, Any]) -> dict[str, Any]:
+        """Posts a row to the prompt's agent, and returns the result of the whole rollout."""
         try:
             response = await self.client.post(f"{self.agent_url(prompt.agent)}/run", json=row)
             if not response.is_success:
@@ -77,6 +85,7 @@ class GymEnvironment:
 
 
 def choose_agent(name: str | None, agents: list[str]) -> str:
+    """Returns the agent that a row names. A row may name none if there is only one agent."""
     if name is None and len(agents) != 1:
         raise BadInput(f"A row has no agent_ref, so its dataset needs `agent`: one of {', '.join(agents)}.")
     if name is not None and name not in agents:
@@ -86,24 +95,41 @@ def choose_agent(name: str | None, agents: list[str]) -> str:
 
 @asynccontextmanager
 async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnvironment]:
+    """Serves the policy while the block runs. It starts Gym's servers too, unless the recipe has running agents."""
     if not (settings.agents or settings.config_paths):
         raise BadInput("env_name: nemo_gym needs env.nemo_gym.agents or env.nemo_gym.config_paths.")
-    endpoint, limits = Endpoint(), httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    endpoint = Endpoint()
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with (
         endpoint.serving(settings.host, settings.port),
         httpx.AsyncClient(timeout=settings.timeout_s, limits=limits) as client,
     ):
         with closing(ProcessMonitor()) as monitor:
-            agents = settings.agents or await asyncio.to_thread(start_servers, settings, endpoint.url, logs, monitor)
+            agents = settings.agents
+            if not agents:
+                agents = await asyncio.to_thread(start_servers, settings, endpoint.url, logs, monitor)
             yield GymEnvironment(agents, endpoint, client, monitor)
 
 
+def _row_with_ticket(prompt: Prompt, ticket: str) -> dict[str, Any]:
+    """Returns the row to send to an agent, with the rollout's ticket in the metadata of its request."""
+    parameters = prompt.row.get("responses_create_params") or {"input": prompt.messages}
+    metadata = parameters.get("metadata") or {}
+    metadata = metadata | {TICKET: ticket}
+    parameters = parameters | {"metadata": metadata}
+    return prompt.row | {"responses_create_params": parameters}
+
+
 def _outcome(result: Mapping[str, Any]) -> Outcome:
-    nested = result.get("instance_config")
-    flags = [result.get("mask_sample"), nested.get("mask_sample") if isinstance(nested, dict) else None]
+    """Reads the reward from an agent's result, and `mask_sample` from either place where agents put it."""
+    instance_config = result.get("instance_config")
+    nested_flag = instance_config.get("mask_sample") if isinstance(instance_config, dict) else None
+    flags = [result.get("mask_sample"), nested_flag]
     if not all(isinstance(flag, int | None) for flag in flags):
         raise RolloutFailed(f"mask_sample must be true or false, and the agent sent {flags}")
     reward = result.get("reward")
     if not isinstance(reward, int | float | None) or "reward" not in result:
         raise RolloutFailed(f"the agent's result has no numeric reward: {result.get('failure_reason') or reward!r}")
-    return Outcome(math.nan if reward is None else float(reward), flagged=any(flags))  # null is how JSON writes NaN
+    if reward is None:  # null is how JSON writes NaN
+        reward = math.nan
+    return Outcome(float(reward), flagged=any(flags))

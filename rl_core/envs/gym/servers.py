@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,48 +19,82 @@ _STARTUP_SECONDS = 600
 _FIND_GYM = "import importlib.util; print(importlib.util.find_spec('nemo_gym').origin)"
 
 
+@dataclass(frozen=True)
+class _Server:
+    name: str
+    kind: str
+    """One of `_KINDS`."""
+    entrypoint: Path
+    """The server's script, relative to one of the folders that hold Gym code."""
+    url: str
+
+
 def start_servers(settings: NemoGym, policy_url: str, logs: Path, monitor: ProcessMonitor) -> dict[str, str]:
-    """Returns the agents' addresses by name, once every server answers."""
+    """Starts every server, waits until all answer, and returns the agents' URLs by name."""
     assert settings.python
     package = _package_root(settings.python)
-    config, roots = _configuration(settings, policy_url, package)
-    servers = {}
-    for name, section in config.items():
-        for kind in set(_KINDS).intersection(section if isinstance(section, dict) else ()):
-            ((implementation, server),) = section[kind].items()
-            if "entrypoint" not in server:  # settings for a server that no file defines
-                continue
-            server.update(host="127.0.0.1", port=free_port(), num_workers=None)
-            servers[name] = (
-                kind,
-                Path(kind, implementation, server["entrypoint"]),
-                f"http://127.0.0.1:{server['port']}",
-            )
-    for name, (_, entrypoint, _) in servers.items():
-        root = next((root for root in roots if (root / entrypoint).is_file()), None)
+    config, roots = _load_config(settings, policy_url, package)
+    servers = _assign_ports(config)
+    launcher = Path(__file__).with_name("without_ray.py")
+    for server in servers:
+        root = _find_root(roots, server.entrypoint)
         if root is None:
-            raise BadInput(f"env.nemo_gym: the server {name} needs {entrypoint}, which is not in {package}.")
-        command = [settings.python, "-P", str(Path(__file__).with_name("without_ray.py")), str(root), str(entrypoint)]
-        environment = {"NEMO_GYM_CONFIG_DICT": json.dumps(literal(config)), "NEMO_GYM_CONFIG_PATH": name}
-        log, folder = logs / f"gym-{name}.log", root / entrypoint.parent
-        monitor.add(Child(f"The Gym server {name}", command, log, environment, cwd=folder))
-    for name, (_, _, url) in servers.items():
-        monitor.wait_for(partial(answers, url), _STARTUP_SECONDS, f"the Gym server {name} to answer")
-    agents = {name: url for name, (kind, _, url) in servers.items() if kind == "responses_api_agents"}
+            raise BadInput(
+                f"env.nemo_gym: the server {server.name} needs {server.entrypoint}, which is not in {package}."
+            )
+        command = [settings.python, "-P", str(launcher), str(root), str(server.entrypoint)]
+        environment = {"NEMO_GYM_CONFIG_DICT": json.dumps(literal(config)), "NEMO_GYM_CONFIG_PATH": server.name}
+        log = logs / f"gym-{server.name}.log"
+        folder = root / server.entrypoint.parent
+        monitor.add(Child(f"The Gym server {server.name}", command, log, environment, cwd=folder))
+    for server in servers:
+        monitor.wait_for(partial(answers, server.url), _STARTUP_SECONDS, f"the Gym server {server.name} to answer")
+    agents = {server.name: server.url for server in servers if server.kind == "responses_api_agents"}
     if not agents:
         raise BadInput("env.nemo_gym.config_paths define no agent.")
     return agents
 
 
-def _configuration(settings: NemoGym, policy_url: str, package: Path) -> tuple[dict[str, Any], list[Path]]:
-    """The merged files, and the folders in which a server's code may be: above a file, or in the package."""
-    draft, pending = Draft(), [_POLICY_MODEL, *settings.config_paths]
-    roots, seen = [package], set()
+def _assign_ports(config: dict[str, Any]) -> list[_Server]:
+    """Writes a free local port into the settings of each server in `config`, and returns the servers."""
+    servers = {}
+    for name, section in config.items():
+        if not isinstance(section, dict):
+            continue
+        for kind in set(_KINDS).intersection(section):
+            ((implementation, settings),) = section[kind].items()
+            if "entrypoint" not in settings:  # settings for a server that no file defines
+                continue
+            port = free_port()
+            settings.update(host="127.0.0.1", port=port, num_workers=None)
+            entrypoint = Path(kind, implementation, settings["entrypoint"])
+            servers[name] = _Server(name, kind, entrypoint, f"http://127.0.0.1:{port}")
+    return list(servers.values())
+
+
+def _find_root(roots: list[Path], file: str | Path) -> Path | None:
+    """Returns the first of the folders that holds `file`."""
+    for root in roots:
+        if (root / file).is_file():
+            return root
+    return None
+
+
+def _load_config(settings: NemoGym, policy_url: str, package: Path) -> tuple[dict[str, Any], list[Path]]:
+    """Merges Gym's configuration files, and those that they include.
+
+    It also returns the folders in which a server's code may be: those above each file, and Gym's package.
+    """
+    draft = Draft()
+    pending = [_POLICY_MODEL, *settings.config_paths]
+    roots = [package]
+    seen = set()
     while pending:
         name = pending.pop(0)
-        path = next((root / name for root in roots if (root / name).is_file()), None)
-        if path is None:
+        root = _find_root(roots, name)
+        if root is None:
             raise BadInput(f"env.nemo_gym.config_paths: there is no file {name}, here or in {package}.")
+        path = root / name
         if path not in seen:
             seen.add(path)
             draft.add_file(str(path), package)
@@ -72,6 +107,7 @@ def _configuration(settings: NemoGym, policy_url: str, package: Path) -> tuple[d
 
 
 def _package_root(python: str) -> Path:
+    """Returns the folder in which the interpreter `python` has Gym installed."""
     try:
         found = subprocess.run([python, "-P", "-c", _FIND_GYM], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
