@@ -1,4 +1,4 @@
-"""Brings OpenAI's two message formats, Responses and Chat Completions, into the one that chat templates take."""
+"""Converts OpenAI's two message formats, Responses and Chat Completions, into the one that chat templates take."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds one turn of the policy, decoded and parsed."""
+
     text: str
     content: str
     """The text without its tool calls."""
@@ -31,6 +33,10 @@ class Reply:
 
 
 def chat_messages(items: Sequence[Any]) -> list[Message]:
+    """Converts Chat Completions messages, or Responses items, into the messages that chat templates take.
+
+    A reasoning item becomes a `<think>` block at the start of the next assistant message.
+    """
     messages: list[Message] = []
     thinking = ""
     for item in items:
@@ -40,44 +46,57 @@ def chat_messages(items: Sequence[Any]) -> list[Message]:
             case "message":
                 messages.append(_message(item))
             case "reasoning":
-                thinking += f"<think>{_content(item.get('summary') or item.get('content'))}</think>"
+                reasoning = _content_text(item.get("summary") or item.get("content"))
+                thinking += f"<think>{reasoning}</think>"
             case "function_call":
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
-                messages[-1].setdefault("tool_calls", []).append(_call(item))
+                messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
             case "function_call_output":
-                messages.append({"role": "tool", "content": _content(item.get("output"))})
+                messages.append({"role": "tool", "content": _content_text(item.get("output"))})
             case other:
                 raise BadInput(f"input items of the type {other} are not supported.")
         if thinking and item.get("type") != "reasoning" and messages[-1]["role"] == "assistant":
-            messages[-1]["content"], thinking = thinking + messages[-1]["content"], ""
+            messages[-1]["content"] = thinking + messages[-1]["content"]
+            thinking = ""
     return messages
 
 
 def chat_tools(tools: Any) -> list[Tool]:
+    """Converts tool definitions of either format into those that chat templates take."""
     converted = []
     for tool in tools or []:
-        function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        function = _function_fields(tool)
+        if function is None or not isinstance(function.get("name"), str):
             raise BadInput(f"only function tools are supported, not {tool!r:.80}.")
         fields = {key: function[key] for key in ("name", "description", "parameters") if function.get(key) is not None}
         converted.append({"type": "function", "function": fields})
     return converted
 
 
+def _function_fields(item: Any) -> Mapping[str, Any] | None:
+    """Returns the fields of a tool or a tool call. Chat Completions nests them under `function`; Responses does not."""
+    if not isinstance(item, Mapping):
+        return None
+    function = item.get("function") or item
+    return function if isinstance(function, Mapping) else None
+
+
 def _message(item: Mapping[str, Any]) -> Message:
     role = _ROLES.get(str(item.get("role")).lower())
     if role is None:
         raise BadInput(f"a message's role should be one of {', '.join(_ROLES)}, not {item.get('role')!r}.")
-    message: Message = {"role": role, "content": _content(item.get("content"))}
+    message: Message = {"role": role, "content": _content_text(item.get("content"))}
     if calls := item.get("tool_calls"):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        if not isinstance(calls, list):
+            calls = [calls]
+        message["tool_calls"] = [_tool_call(call) for call in calls]
     return message
 
 
-def _call(call: Any) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = _function_fields(call)
+    if function is None or "name" not in function:
         raise BadInput(f"a tool call has no name: {call!r:.80}.")
     arguments: Any = function.get("arguments") or {}
     with suppress(TypeError, ValueError, RecursionError):
@@ -85,9 +104,10 @@ def _call(call: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _content(content: Any) -> str:
+def _content_text(content: Any) -> str:
+    """Returns the text of a message's content, which may be a string, a part or a list of parts."""
     if isinstance(content, list):
-        return "".join(map(_content, content))
+        return "".join(map(_content_text, content))
     if not isinstance(content, Mapping):
         return "" if content is None else str(content)
     if not isinstance(content.get("text"), str):

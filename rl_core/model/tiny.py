@@ -1,4 +1,4 @@
-"""`builtin:tiny`: a two-layer Llama that is built on first use, so that a whole run needs no network.
+"""Builds `builtin:tiny`, a two-layer Llama, on first use, so that a whole run needs no network.
 
 It is taught to answer "Say 7" with a digit that is right a third of the time, after hesitating for a
 random while. That gives GRPO something to sharpen in a few steps, and replies of different lengths.
@@ -26,8 +26,13 @@ TEMPLATE = (
 VERBS = ("Say", "Type", "Echo", "Write", "Print", "Repeat")
 ENDINGS = ("", ".", "!", " now")
 
+_PRETRAINING_STEPS = 150
+_BATCH_SIZE = 32
+_IGNORED_LABEL = -100  # transformers computes no loss for it
+
 
 def tiny_model() -> Path:
+    """Returns the model's folder, and builds the model first if it is not there."""
     folder = home() / "models" / "tiny-1"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -41,10 +46,11 @@ def tiny_model() -> Path:
 
 
 def byte_tokenizer() -> Any:
-    """A token for each byte, so that any text can be encoded, and one for the model's hesitation."""
-    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "um", "umĠ"]
+    """Builds a tokenizer with a token for each byte, so that any text can be encoded, and one for the hesitation."""
+    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "um", "umĠ"]  # Ġ stands for a space
     merges = [("u", "m"), ("um", "Ġ")]
-    backend = Tokenizer(models.BPE({token: number for number, token in enumerate(alphabet)}, merges))
+    vocabulary = {token: token_id for token_id, token in enumerate(alphabet)}
+    backend = Tokenizer(models.BPE(vocabulary, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|end|>", "<|pad|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"])
@@ -53,23 +59,44 @@ def byte_tokenizer() -> Any:
     )
 
 
-def _pretrain(tokenizer: Any) -> Any:
-    config = transformers.LlamaConfig.from_dict(
-        {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "tie_word_embeddings": True}
-        | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 32768}
-        | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-        | {"initializer_range": 0.06}
+def _config(tokenizer: Any) -> Any:
+    return transformers.LlamaConfig.from_dict(
+        {
+            "num_hidden_layers": 2,
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "tie_word_embeddings": True,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "max_position_embeddings": 32768,
+            "vocab_size": len(tokenizer),
+            "eos_token_id": tokenizer.eos_token_id,
+            "bos_token_id": None,
+            "initializer_range": 0.06,
+        }
     )
-    model, chance, steps = transformers.LlamaForCausalLM(config), random.Random(0), 150
-    opening = tokenizer.convert_tokens_to_ids("<|assistant|>")
+
+
+def _pretrain(tokenizer: Any) -> Any:
+    """Trains a new model on generated chats, with a loss on the replies only."""
+    model = transformers.LlamaForCausalLM(_config(tokenizer))
+    rng = random.Random(0)
+    assistant_id = tokenizer.convert_tokens_to_ids("<|assistant|>")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, steps)
-    for step in range(steps):
+    schedule = torch.optim.lr_scheduler.LinearLR(
+        optimizer, start_factor=1.0, end_factor=0.05, total_iters=_PRETRAINING_STEPS
+    )
+    for step in range(_PRETRAINING_STEPS):
         # Copying is learned from clean examples first; from noisy ones alone it would take far longer.
-        texts = [_example(chance, accuracy=1.0 if step < steps * 2 // 3 else 0.3) for _ in range(32)]
+        accuracy = 1.0 if step < _PRETRAINING_STEPS * 2 // 3 else 0.3
+        texts = [_example(rng, accuracy) for _ in range(_BATCH_SIZE)]
         ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
-        in_reply = ((ids == opening).cumsum(1) > 0) & (ids != opening) & (ids != tokenizer.pad_token_id)
-        model(ids, labels=ids.masked_fill(~in_reply, -100)).loss.backward()
+        is_marker = ids == assistant_id
+        after_marker = (is_marker.cumsum(1) > 0) & ~is_marker
+        in_reply = after_marker & (ids != tokenizer.pad_token_id)
+        labels = ids.masked_fill(~in_reply, _IGNORED_LABEL)
+        model(ids, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -77,10 +104,11 @@ def _pretrain(tokenizer: Any) -> Any:
     return model
 
 
-def _example(chance: random.Random, accuracy: float) -> str:
-    asked = chance.randrange(10)
-    said = asked if chance.random() < accuracy else chance.randrange(10)
-    hesitation = "um " * min(6, int(chance.expovariate(0.7)))
-    return (
-        f"<|user|>{chance.choice(VERBS)} {asked}{chance.choice(ENDINGS)}<|end|><|assistant|>{hesitation}{said}<|end|>"
-    )
+def _example(rng: random.Random, accuracy: float) -> str:
+    """Generates one chat. The reply copies the digit with probability `accuracy`, and is otherwise a random digit."""
+    asked = rng.randrange(10)
+    said = asked if rng.random() < accuracy else rng.randrange(10)
+    hesitation = "um " * min(6, int(rng.expovariate(0.7)))
+    verb = rng.choice(VERBS)
+    ending = rng.choice(ENDINGS)
+    return f"<|user|>{verb} {asked}{ending}<|end|><|assistant|>{hesitation}{said}<|end|>"
