@@ -18,17 +18,18 @@ from rl_core.errors import BadInput
 from rl_core.samples.sample import Floats, Sample
 from rl_core.store.folder import RunFolder
 
+# What a NeMo-RL dump does not record, and the keys that need it.
 _NOT_IN_DUMPS = {
     "truncation": ("grpo.overlong_filtering", "grpo.reward_shaping.stop_properly_penalty_coef"),
     "environment's flags": ("env.should_mask_flagged_samples",),
     "marks of malformed turns": ("grpo.invalid_tool_call_advantage", "grpo.malformed_thinking_advantage"),
 }
-_ROUNDING = 1e-5  # NeMo-RL stores advantages in float32
+_ADVANTAGE_TOLERANCE = 1e-5  # NeMo-RL stores advantages in float32.
 
 
 @dataclass(frozen=True)
 class ReplayedStep:
-    """Rows are numbered from 0, as in the ledger or the dump."""
+    """What other settings do to one stored step. Rows are numbered from 0, as in the ledger or the dump."""
 
     step: int
     samples: int
@@ -44,40 +45,54 @@ class ReplayedStep:
     metrics: Metrics
 
     def counts(self) -> dict[str, int]:
-        """What adds up over steps."""
-        sizes = {name: len(value) if isinstance(value, list) else value for name, value in vars(self).items()}
-        return {name: size for name, size in sizes.items() if isinstance(size, int) and name != "step"}
+        """Returns the counts that can be summed over steps. A list of rows counts as its length."""
+        counts = {}
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                counts[name] = len(value)
+            elif isinstance(value, int) and name != "step":
+                counts[name] = value
+        return counts
 
 
 class RunSource:
+    """Reads the steps to replay from the ledger of a Winnow run."""
+
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.steps = run, run.ledger.steps()
+        self.run = run
+        self.steps = run.ledger.steps()
         self.original: Algorithm = self.configure([])
 
     def configure(self, overrides: Sequence[str]) -> Algorithm:
+        """Returns the run's settings with the overrides applied."""
         return load_recipe(self.run.settings, overrides)
 
     def read(self, step: int, config: Algorithm) -> StoredStep:
         return ledger_step(self.run.ledger, step)
 
     def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
-        was, now = self.original, config
-        yield from _unreplayed(was, now, "Add --train to see what it does to the gradient.")
-        if now.loss_fn.kl_in_reward and not was.loss_fn.reference_policy_kl_penalty:
+        """Yields a warning for each changed setting whose effect the ledger cannot show."""
+        original = self.original
+        yield from _unreplayed(original, config, "Add --train to see what it does to the gradient.")
+        if config.loss_fn.kl_in_reward and not original.loss_fn.reference_policy_kl_penalty:
             yield "The ledger lacks reference logprobs, because the run's KL penalty was 0, so the KL counts as 0."
-        if now.grpo.use_dynamic_sampling and not was.grpo.use_dynamic_sampling:
+        if config.grpo.use_dynamic_sampling and not original.grpo.use_dynamic_sampling:
             yield "The ledger lacks the further draws that dynamic sampling would have made, so steps come out short."
-        if was.grpo.use_dynamic_sampling and not now.grpo.use_dynamic_sampling:
+        if original.grpo.use_dynamic_sampling and not config.grpo.use_dynamic_sampling:
             yield "The ledger lacks the trainer's logprobs for dropped samples, so they stay dropped."
 
 
 class DumpSource:
+    """Reads the steps to replay from NeMo-RL's dumps, which record neither the settings nor the groups."""
+
     def __init__(self, path: Path) -> None:
-        self.files, self.original = find_dumps(path), Algorithm()
+        self.files = find_dumps(path)
+        self.original = Algorithm()
         self.steps = list(self.files)
-        self._uneven: dict[Path, int] = {}
+        self._uneven_files: dict[Path, int] = {}  # The row count of each file that does not divide into groups.
 
     def configure(self, overrides: Sequence[str]) -> Algorithm:
+        """Returns the default settings with the overrides applied."""
         draft = Draft()
         for override in overrides:
             draft.add_override(override, Path.cwd())
@@ -86,24 +101,31 @@ class DumpSource:
     def read(self, step: int, config: Algorithm) -> StoredStep:
         if step not in self.files:
             raise BadInput(f"There is no dump of step {step}, only of {self.steps[0]} to {self.steps[-1]}.")
-        stored = dump_step(self.files[step], step, config.grpo.num_generations_per_prompt)
-        if len(stored.samples) % config.grpo.num_generations_per_prompt:
-            self._uneven[self.files[step]] = len(stored.samples)
+        file = self.files[step]
+        group_size = config.grpo.num_generations_per_prompt
+        stored = dump_step(file, step, group_size)
+        if len(stored.samples) % group_size:
+            self._uneven_files[file] = len(stored.samples)
         return stored
 
     def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
-        size = config.grpo.num_generations_per_prompt
-        sized = self.configure([f"grpo.num_generations_per_prompt={size}"])
-        yield from _unreplayed(sized, config, "It needs a model.")
-        named = {*changed_keys(sized.model_dump(), config.model_dump()), *(o.partition("=")[0] for o in overrides)}
-        for lacking, keys in _NOT_IN_DUMPS.items():
-            yield from (f"A dump holds no {lacking}, so {key} changes nothing." for key in keys if key in named)
+        """Yields a warning for each setting whose effect a dump cannot show. Call it after the steps are read."""
+        group_size = config.grpo.num_generations_per_prompt
+        defaults = self.configure([f"grpo.num_generations_per_prompt={group_size}"])
+        yield from _unreplayed(defaults, config, "It needs a model.")
+        given_keys = set(changed_keys(defaults.model_dump(), config.model_dump()))
+        given_keys.update(override.partition("=")[0] for override in overrides)
+        for missing, keys in _NOT_IN_DUMPS.items():
+            for key in keys:
+                if key in given_keys:
+                    yield f"A dump holds no {missing}, so {key} changes nothing."
         if config.loss_fn.kl_in_reward:
             yield "A dump holds no reference logprobs, so the KL counts as 0."
-        for file, rows in list(self._uneven.items())[:1]:
+        if self._uneven_files:
+            file, rows = next(iter(self._uneven_files.items()))
             yield (
-                f"The {rows} rows of {file.name} do not divide into groups of {size}, so the advantages mean little. "
-                "Give the run's grpo.num_generations_per_prompt."
+                f"The {rows} rows of {file.name} do not divide into groups of {group_size}, so the advantages mean "
+                "little. Give the run's grpo.num_generations_per_prompt."
             )
 
 
@@ -111,32 +133,44 @@ type Source = RunSource | DumpSource
 
 
 def replay(source: Source, configs: Sequence[Algorithm], steps: Sequence[int]) -> Iterator[list[ReplayedStep]]:
-    """For each step in turn, what each of `configs` makes of it. Only one step is in memory at a time."""
+    """Yields, for each step, its result under each of `configs`. Only one step is in memory at a time."""
     for step in steps:
-        by_size: dict[int, StoredStep] = {}
+        by_group_size: dict[int, StoredStep] = {}  # The group size decides how a dump is read.
         results = []
         for config in configs:
-            size = config.grpo.num_generations_per_prompt  # it decides a dump's groups
-            stored = by_size[size] = by_size.get(size) or source.read(step, config)
+            group_size = config.grpo.num_generations_per_prompt
+            if group_size not in by_group_size:
+                by_group_size[group_size] = source.read(step, config)
+            stored = by_group_size[group_size]
             samples = reselect(stored.samples, source.original, config)
-            results.append(_compare(stored, mask_batch(samples, config, stored.masked_upstream), config))
+            batch = mask_batch(samples, config, stored.masked_upstream)
+            results.append(_compare(stored, batch, config))
         yield results
 
 
 def reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:
-    """Dynamic sampling's choice stands, unless what it rests on has changed."""
-    was, now = original.grpo, config.grpo
-    if not now.use_dynamic_sampling or (was.use_dynamic_sampling and was.reward_scaling == now.reward_scaling):
+    """Applies dynamic sampling again if `config` turns it on or scales rewards differently.
+
+    Otherwise the samples that the run dropped stay dropped.
+    """
+    if not config.grpo.use_dynamic_sampling:
         return samples
-    return select_groups([replace(sample, dropped=None) for sample in samples], now)
+    if original.grpo.use_dynamic_sampling and original.grpo.reward_scaling == config.grpo.reward_scaling:
+        return samples
+    restored = [replace(sample, dropped=None) for sample in samples]
+    return select_groups(restored, config.grpo)
 
 
 def _unreplayed(original: Algorithm, config: Algorithm, advice: str) -> Iterator[str]:
-    in_reward = original.loss_fn.kl_in_reward or config.loss_fn.kl_in_reward
+    """Yields a warning for each changed key that a replay cannot show, and then the new warnings of `config` itself.
+
+    `advice` is added for a key that can change the gradient.
+    """
+    kl_in_reward = original.loss_fn.kl_in_reward or config.loss_fn.kl_in_reward
     for key in changed_keys(original.model_dump(), config.model_dump()):
         effect = on_replay(key)
         if effect is OnReplay.ADVANTAGES_IF_KL_IN_REWARD:
-            effect = OnReplay.MASKS_OR_ADVANTAGES if in_reward else OnReplay.GRADIENT
+            effect = OnReplay.MASKS_OR_ADVANTAGES if kl_in_reward else OnReplay.GRADIENT
         message = f"{key} cannot change the masks or advantages of stored samples."
         if effect is OnReplay.GRADIENT:
             yield f"{message} {advice}"
@@ -147,7 +181,8 @@ def _unreplayed(original: Algorithm, config: Algorithm, advice: str) -> Iterator
 
 
 def _compare(stored: StoredStep, batch: MaskedBatch, config: Algorithm) -> ReplayedStep:
-    lengths, masked = np.array([sample.length for sample in batch.samples]), np.flatnonzero(batch.masked).tolist()
+    lengths = np.array([sample.length for sample in batch.samples])
+    masked = np.flatnonzero(batch.masked).tolist()
     changes = np.array([_advantage_change(batch, row, before) for row, before in enumerate(stored.advantages)])
     return ReplayedStep(
         step=stored.step,
@@ -159,17 +194,27 @@ def _compare(stored: StoredStep, batch: MaskedBatch, config: Algorithm) -> Repla
         no_longer_trained=np.flatnonzero(stored.trained & ~batch.trained).tolist(),
         trained_tokens_before=int(lengths[stored.trained].sum()),
         trained_tokens=int(lengths[batch.trained].sum()),
-        advantages_changed=int((changes > _ROUNDING).sum()),
+        advantages_changed=int((changes > _ADVANTAGE_TOLERANCE).sum()),
         largest_advantage_change=float(changes.max()),
         metrics=prefixed("train", batch_metrics(batch, config)),
     )
 
 
 def _advantage_change(batch: MaskedBatch, row: int, before: Floats | None) -> float:
-    after, sample = batch.advantages.values[batch.advantages.spans(row)], batch.samples[row]
+    """Returns the largest difference between a row's stored advantages and its replayed ones."""
+    sample = batch.samples[row]
     if before is None or not sample.length:
         return 0.0
-    if len(before) != len(after):  # one side has a value for each turn, and the other for each token
-        turns = [turn.end - turn.start for turn in sample.turns]
-        before, after = (np.repeat(side, turns) if len(side) == len(turns) else side for side in (before, after))
+    after = batch.advantages.values[batch.advantages.spans(row)]
+    if len(before) != len(after):  # One side has a value for each turn, and the other for each token.
+        before = _per_token(before, sample)
+        after = _per_token(after, sample)
     return float(np.abs(after - before).max())
+
+
+def _per_token(advantages: Floats, sample: Sample) -> Floats:
+    """Repeats each turn's advantage for the turn's tokens, unless there is already a value for each token."""
+    if len(advantages) != len(sample.turns):
+        return advantages
+    turn_lengths = [turn.end - turn.start for turn in sample.turns]
+    return np.repeat(advantages, turn_lengths)

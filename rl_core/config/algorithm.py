@@ -20,16 +20,18 @@ from rl_core.samples.gates import GATE_NAMES
 
 
 class RewardScaling(Section):
+    """A linear map from one interval of rewards to another."""
+
     enabled: bool = False
-    """Clamp rewards to the source interval, then map it linearly onto the target."""
+    """Clamp rewards to the source interval, then map that interval linearly onto the target interval."""
     source_min: float = 0.0
     """The lower end of the source interval."""
     source_max: float = 1.0
-    """Its upper end."""
+    """The upper end of the source interval."""
     target_min: float = 0.0
-    """What `source_min` becomes."""
+    """The lower end of the target interval, to which `source_min` is mapped."""
     target_max: float = 1.0
-    """What `source_max` becomes."""
+    """The upper end of the target interval, to which `source_max` is mapped."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -41,25 +43,27 @@ class RewardScaling(Section):
         return self.unused_unless(self.enabled, "unless `enabled` is true")
 
 
-_DAPO_KEYS = ("max_response_length", "overlong_buffer_length", "overlong_buffer_penalty")
+_LENGTH_PENALTY_KEYS = ("max_response_length", "overlong_buffer_length", "overlong_buffer_penalty")
 
 
 class RewardShaping(Section):
+    """Penalties for long or truncated replies."""
+
     enabled: bool = False
     """Lower the reward of long or truncated replies."""
     stop_properly_penalty_coef: float | None = Field(None, ge=0, le=1)
-    """Multiplies a truncated sample's positive reward. Replaces the length penalty."""
+    """The factor for a truncated sample's positive reward. If set, it replaces the length penalty."""
     max_response_length: PositiveInt | None = None
-    """The length of the first turn at which the penalty reaches `overlong_buffer_penalty`."""
+    """The length of the first turn at which the length penalty reaches `overlong_buffer_penalty`."""
     overlong_buffer_length: PositiveInt | None = None
-    """The penalty starts this many tokens before `max_response_length`."""
+    """The length penalty starts this many tokens before `max_response_length`."""
     overlong_buffer_penalty: NonNegativeFloat | None = None
-    """What is taken from the reward at `max_response_length`. It grows linearly."""
+    """The amount taken from the reward at `max_response_length`. The penalty grows linearly with length."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.enabled and self.stop_properly_penalty_coef is None:
-            missing = [key for key in _DAPO_KEYS if getattr(self, key) is None]
+            missing = [key for key in _LENGTH_PENALTY_KEYS if getattr(self, key) is None]
             require(not missing, f"set stop_properly_penalty_coef, or else {' and '.join(missing)}.")
         return self
 
@@ -67,30 +71,38 @@ class RewardShaping(Section):
         yield from self.unused_unless(self.enabled, "unless `enabled` is true")
         if self.enabled:
             yield from self.unused_unless(
-                self.stop_properly_penalty_coef is None, "beside stop_properly_penalty_coef", *_DAPO_KEYS
+                self.stop_properly_penalty_coef is None, "beside stop_properly_penalty_coef", *_LENGTH_PENALTY_KEYS
             )
 
 
 class Estimator(Section):
+    """The advantage estimator and its options."""
+
     name: Literal["grpo", "reinforce_plus_plus"] = "grpo"
-    """How rewards become advantages."""
+    """The estimator that turns rewards into advantages."""
     normalize_rewards: bool = True
-    """`grpo`: divide by the standard deviation of the sample's peers."""
+    """For `grpo`: divide the advantage by the standard deviation of the rewards in the sample's baseline."""
     use_leave_one_out_baseline: bool = True
-    """`grpo`: a sample is not among its own peers."""
+    """For `grpo`: leave each sample's own reward out of its baseline."""
     minus_baseline: bool = True
-    """`reinforce_plus_plus`: subtract the group's mean before whitening."""
+    """For `reinforce_plus_plus`: subtract the group's mean reward before whitening."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        others = ["minus_baseline"] if self.name == "grpo" else ["normalize_rewards", "use_leave_one_out_baseline"]
-        return self.unused_unless(False, f"with the {self.name} estimator", *others)
+        if self.name == "grpo":
+            other_estimators_keys = ["minus_baseline"]
+        else:
+            other_estimators_keys = ["normalize_rewards", "use_leave_one_out_baseline"]
+        for key in self.changed(*other_estimators_keys):
+            yield key, f"with the {self.name} estimator"
 
 
 class AsyncGrpo(Section):
+    """Asynchronous training, in which generation and training overlap."""
+
     enabled: bool = False
     """Generate later steps' rollouts while this step trains."""
     max_trajectory_age_steps: PositiveInt = 1
-    """How many steps rollouts may run ahead."""
+    """The number of steps by which rollouts may run ahead of training."""
     in_flight_weight_updates: bool = False
     """Change weights under running requests, instead of letting them finish first."""
 
@@ -99,53 +111,55 @@ class AsyncGrpo(Section):
 
 
 class Grpo(Section):
+    """The size of a step, validation, gates, advantages and dynamic sampling."""
+
     num_prompts_per_step: PositiveInt = 32
-    """The groups that a step trains on."""
+    """The number of prompts that a step trains on. Each prompt gives one group of samples."""
     num_generations_per_prompt: PositiveInt = 16
-    """The samples in a group."""
+    """The number of samples in a group."""
     max_num_steps: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
-    """The run ends at this or at `max_num_epochs`, whichever comes first. With neither, after one epoch."""
+    """The run ends after this many steps, or earlier at `max_num_epochs`. If both are null, it lasts one epoch."""
     max_num_epochs: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
-    """An epoch is as many prompts as the training sets have rows."""
+    """The run ends after this many epochs. An epoch is as many prompts as the training sets have rows."""
     seed: NonNegativeInt = 42
-    """Seeds the order of prompts and every sample."""
+    """The seed for the order of prompts and for every sample."""
     max_rollout_turns: PositiveInt = 8
     """The most turns that a tool environment lets the model take."""
     max_concurrent_rollouts: Annotated[PositiveInt, OnResume.SAME_RUN] = 1024
-    """Further rollouts wait until one ends."""
+    """The most rollouts that run at once. Further rollouts wait until one ends."""
 
     val_period: Annotated[NonNegativeInt, OnResume.SAME_RUN] = 0
-    """Validate every so many steps; 0 means never."""
+    """The number of steps between validations. 0 turns periodic validation off."""
     val_at_start: Annotated[bool | None, OnResume.SAME_RUN] = None
-    """Null means yes if there is a validation set."""
+    """Validate before the first step. Null means true if there is a validation set."""
     val_at_end: Annotated[bool | None, OnResume.SAME_RUN] = None
-    """Null means yes if there is a validation set."""
+    """Validate after the last step. Null means true if there is a validation set."""
     max_val_samples: PositiveInt | None = None
     """The most validation prompts to use, taken evenly from all sets."""
     val_num_generations_per_prompt: PositiveInt = 1
-    """The k of pass@k."""
+    """The number of samples for each validation prompt, which is the k of pass@k."""
 
     overlong_filtering: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = False
-    """The `overlong` gate."""
+    """Turn on the `overlong` gate, which masks truncated samples."""
     seq_logprob_error_threshold: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = Field(None, ge=1)
-    """The `seq_logprob_error` gate. The error is never below 1."""
+    """The `seq_logprob_error` gate masks samples whose error, never below 1, exceeds this. Null turns it off."""
     exclude_from_baseline: Annotated[list[str], OnReplay.MASKS_OR_ADVANTAGES] = Field(default_factory=list)
     """Gates whose masked samples also leave their group's baseline, and get advantage 0."""
     advantage_clip_low: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
-    """Lower advantages are raised to this."""
+    """The lower bound to which advantages are clipped."""
     advantage_clip_high: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
-    """Higher advantages are lowered to this."""
+    """The upper bound to which advantages are clipped."""
     invalid_tool_call_advantage: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
-    """Replaces the advantage of a turn whose tool-call markup does not parse."""
+    """If set, this replaces the advantage of a turn whose tool-call markup does not parse."""
     malformed_thinking_advantage: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
-    """Replaces the advantage of a turn with unbalanced or repeated think tags."""
+    """If set, this replaces the advantage of a turn with unbalanced or repeated think tags."""
 
     use_dynamic_sampling: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = False
     """Drop groups whose rewards are all equal, and draw more prompts until the step is full."""
     batch_multiplier: PositiveFloat = 1.0
     """Dynamic sampling draws this many times `num_prompts_per_step` at once."""
     dynamic_sampling_max_gen_batches: NonNegativeInt = 10
-    """The run fails if a step is still short after this many further draws."""
+    """The run fails if dynamic sampling has not filled a step after this many further draws."""
 
     adv_estimator: Annotated[Estimator, OnReplay.MASKS_OR_ADVANTAGES] = Estimator()
     reward_scaling: Annotated[RewardScaling, OnReplay.MASKS_OR_ADVANTAGES] = RewardScaling()
@@ -162,6 +176,7 @@ class Grpo(Section):
 
     @property
     def steps_ahead(self) -> int:
+        """The number of steps by which rollouts run ahead of training."""
         return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
 
     @field_validator("exclude_from_baseline")
@@ -173,7 +188,8 @@ class Grpo(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        low, high = self.advantage_clip_low, self.advantage_clip_high
+        low = self.advantage_clip_low
+        high = self.advantage_clip_high
         require(
             low is None or high is None or low <= high,
             f"advantage_clip_low ({low}) is above advantage_clip_high ({high}).",
@@ -191,55 +207,59 @@ class Grpo(Section):
         )
 
 
-_RATIO_OPTIONS = ("ratio_clip_c", "sequence_level_importance_ratios", "disable_ppo_ratio", "force_on_policy_ratio")
+_CISPO_CONFLICTS = ("ratio_clip_c", "sequence_level_importance_ratios", "disable_ppo_ratio", "force_on_policy_ratio")
 
 
 class Loss(Section):
+    """The policy loss, the importance sampling correction and the KL penalty."""
+
     token_level_loss: bool = True
-    """Average over all trained tokens. If false, within each sample first and then over samples."""
+    """Average the loss over all trained tokens. If false, average within each sample and then over samples."""
     ratio_clip_min: NonNegativeFloat = 0.2
-    """The ratio is clipped below at 1 minus this."""
+    """The PPO ratio is clipped below at 1 minus this value."""
     ratio_clip_max: NonNegativeFloat = 0.2
-    """The ratio is clipped above at 1 plus this."""
+    """The PPO ratio is clipped above at 1 plus this value."""
     ratio_clip_c: float | None = Field(None, gt=1)
-    """Dual clip: bounds the loss of tokens with a negative advantage."""
+    """The dual-clip constant, which bounds the loss of tokens with a negative advantage."""
     sequence_level_importance_ratios: bool = False
-    """GSPO: one ratio a sample."""
+    """Use one ratio for a whole sample, as GSPO does, instead of one for each token."""
     disable_ppo_ratio: bool = False
-    """Plain REINFORCE: the logprob stands in for the ratio."""
+    """Use the logprob in place of the PPO ratio, which gives plain REINFORCE."""
     force_on_policy_ratio: bool = False
-    """The ratio is exactly 1. Needs one update a step."""
+    """Set the PPO ratio to exactly 1. This needs one update a step."""
     use_cispo: bool = False
-    """CISPO: the clipped ratio weights the logprob, without gradient."""
+    """Use the CISPO loss, which weights the logprob by the clipped ratio. No gradient flows through the ratio."""
 
     use_importance_sampling_correction: bool = False
-    """Weight tokens by the trainer's probability over the generator's."""
+    """Weight each token by the trainer's probability divided by the generator's."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
-    """For weights out of bounds: clamp them, zero the token, or zero the sample."""
+    """`tis` clamps importance weights that are out of bounds. `icepop` zeroes the token, `seq-mask-tis` the sample."""
     truncated_importance_sampling_ratio: PositiveFloat | None = None
-    """The upper bound."""
+    """The upper bound on importance weights."""
     truncated_importance_sampling_ratio_min: NonNegativeFloat | None = None
-    """The lower bound."""
+    """The lower bound on importance weights."""
 
     reference_policy_kl_penalty: Annotated[NonNegativeFloat, OnReplay.ADVANTAGES_IF_KL_IN_REWARD] = 0.01
-    """β. At 0 no reference policy is kept or scored."""
+    """The KL coefficient β. At 0, no reference policy is kept or scored."""
     reference_policy_kl_type: Annotated[Literal["k1", "k2", "k3"], OnReplay.ADVANTAGES_IF_KL_IN_REWARD] = "k3"
-    """With g as the reference's logprob less the policy's: −g, g²/2, or exp(g) − 1 − g."""
+    """The KL estimator. With g = reference logprob − policy logprob, `k1` is −g, `k2` g²/2 and `k3` exp(g) − 1 − g."""
     kl_input_clamp_value: PositiveFloat | None = 20.0
-    """Bounds g on both sides."""
+    """The KL estimator's input, reference logprob − policy logprob, is clamped to ± this value."""
     kl_output_clamp_value: PositiveFloat | None = 10.0
-    """Bounds each token's KL on both sides."""
+    """Each token's KL is clamped to ± this value."""
     use_on_policy_kl_approximation: bool = False
-    """Weight the KL by the policy's probability over the generator's."""
+    """Weight each token's KL by the policy's probability divided by the generator's."""
     use_kl_in_reward: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = False
     """Put the KL into the `reinforce_plus_plus` advantage, and not into the loss."""
 
     @property
     def kl_in_loss(self) -> float:
+        """The coefficient of the KL in the loss."""
         return 0.0 if self.use_kl_in_reward else self.reference_policy_kl_penalty
 
     @property
     def kl_in_reward(self) -> float:
+        """The coefficient of the KL in the reward."""
         return self.reference_policy_kl_penalty if self.use_kl_in_reward else 0.0
 
     @model_validator(mode="after")
@@ -248,20 +268,21 @@ class Loss(Section):
             require(not self.token_level_loss, "sequence_level_importance_ratios needs token_level_loss: false.")
         if self.use_cispo:
             require(self.token_level_loss, "use_cispo needs token_level_loss: true.")
-            clashing = self.changed(*_RATIO_OPTIONS)
+            clashing = self.changed(*_CISPO_CONFLICTS)
             require(not clashing, f"use_cispo cannot be combined with {' or '.join(clashing)}.")
         return self
 
     @model_validator(mode="after")
     def _check_truncation(self) -> Self:
-        key = "truncated_importance_sampling"
+        prefix = "truncated_importance_sampling"
         kind = self.truncated_importance_sampling_type
-        low, high = self.truncated_importance_sampling_ratio_min, self.truncated_importance_sampling_ratio
+        low = self.truncated_importance_sampling_ratio_min
+        high = self.truncated_importance_sampling_ratio
         if kind is not None:
-            require(self.use_importance_sampling_correction, f"{key}_type needs use_importance_sampling_correction.")
-            require(high is not None, f"{key}_type needs {key}_ratio.")
-            require(low is not None or kind == "tis", f"{kind} needs {key}_ratio_min.")
-            require((low or 0) <= (high or 0), f"{key}_ratio_min ({low}) is above {key}_ratio ({high}).")
+            require(self.use_importance_sampling_correction, f"{prefix}_type needs use_importance_sampling_correction.")
+            require(high is not None, f"{prefix}_type needs {prefix}_ratio.")
+            require(low is not None or kind == "tis", f"{kind} needs {prefix}_ratio_min.")
+            require((low or 0) <= (high or 0), f"{prefix}_ratio_min ({low}) is above {prefix}_ratio ({high}).")
             require(
                 kind != "seq-mask-tis" or not self.sequence_level_importance_ratios,
                 "seq-mask-tis cannot be combined with sequence_level_importance_ratios.",
@@ -269,9 +290,9 @@ class Loss(Section):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        key = "truncated_importance_sampling"
+        prefix = "truncated_importance_sampling"
         yield from self.unused_unless(
-            self.truncated_importance_sampling_type, f"without {key}_type", f"{key}_ratio", f"{key}_ratio_min"
+            self.truncated_importance_sampling_type, f"without {prefix}_type", f"{prefix}_ratio", f"{prefix}_ratio_min"
         )
         yield from self.unused_unless(
             self.reference_policy_kl_penalty,
@@ -279,7 +300,7 @@ class Loss(Section):
             "reference_policy_kl_type",
             "use_kl_in_reward",
         )
-        in_loss = ("kl_input_clamp_value", "kl_output_clamp_value", "use_on_policy_kl_approximation")
-        yield from self.unused_unless(self.kl_in_loss, "without a KL term in the loss", *in_loss)
+        kl_loss_keys = ("kl_input_clamp_value", "kl_output_clamp_value", "use_on_policy_kl_approximation")
+        yield from self.unused_unless(self.kl_in_loss, "without a KL term in the loss", *kl_loss_keys)
         clipped = not (self.disable_ppo_ratio or self.force_on_policy_ratio)
         yield from self.unused_unless(clipped, "while the ratio is not clipped", "ratio_clip_min", "ratio_clip_max")

@@ -4,34 +4,40 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from rl_core.errors import BadInput, nearest
 
 type Key = tuple[str | int, ...]
+"""The names and list indices that lead to a setting, such as `("data", "train", 0, "seed")`."""
 
-_MOST_FAULTS = 20
+_MAX_ERROR_LINES = 20
 
 
 class Section(BaseModel):
+    """A frozen group of recipe keys. It refuses unknown keys and does not convert between types."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
     def changed(self, *names: str) -> list[str]:
-        """Those of the named keys (all, if none is named) that are not at their default."""
+        """Returns those of the named keys that are not at their default. With no names, it checks every key."""
         fields = type(self).model_fields
-        return [n for n in names or fields if getattr(self, n) != fields[n].get_default(call_default_factory=True)]
+        return [name for name in names or fields if getattr(self, name) != default_of(fields[name])]
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         """Yields each key that was set but can have no effect, with the reason."""
         yield from ()
 
     def unused_unless(self, condition: object, reason: str, *names: str) -> Iterator[tuple[str, str]]:
+        """Yields each of the named keys that was changed, with `reason`, unless `condition` holds."""
         if not condition:
             yield from ((name, reason) for name in self.changed(*names))
 
     def warnings(self, prefix: str = "") -> Iterator[str]:
+        """Yields a warning for each key that can have no effect, in this section and those inside it."""
         for name, reason in self.unused_keys():
             yield f"{prefix}{name} has no effect {reason}."
         for name, value in self:
@@ -40,72 +46,99 @@ class Section(BaseModel):
 
 
 def require(condition: object, message: str) -> None:
+    """Fails a pydantic validator with `message`, unless `condition` holds."""
     if not condition:
         raise ValueError(message)
 
 
+def default_of(field: FieldInfo) -> Any:
+    return field.get_default(call_default_factory=True)
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted key. A list of mappings is numbered; any other list is one value."""
+    """Returns nested settings by dotted key. A list of mappings is numbered, and any other list is one value."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
+        key = f"{prefix}{name}"
         if value and isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
             value = dict(enumerate(value))
-        flat |= (
-            flatten(value, f"{prefix}{name}.") if value and isinstance(value, Mapping) else {f"{prefix}{name}": value}
-        )
+        if value and isinstance(value, Mapping):
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
     return flat
 
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """By dotted key. An empty value on one side is no change from an absent one on the other."""
-    old, new = flatten(before), flatten(after)
-    differing = [key for key in old | new if old.get(key) != new.get(key)]
-    return [key for key in differing if old.get(key) or new.get(key) or (key in old and key in new)]
+    """Returns the dotted keys whose values differ. A key that is empty on one side and absent on the other does not."""
+    old = flatten(before)
+    new = flatten(after)
+    changed = []
+    for key in old | new:
+        on_both_sides = key in old and key in new
+        has_value = old.get(key) or new.get(key)
+        if old.get(key) != new.get(key) and (on_both_sides or has_value):
+            changed.append(key)
+    return changed
 
 
 def validate[T: BaseModel](model: type[T], tree: Any, origin: Callable[[Key], str | None] | str | None = None) -> T:
-    """Builds `model`, or raises one message with a line for each fault. `origin` says where a key was set."""
+    """Builds `model`, or raises `BadInput` with a line for each error. `origin` says where a key was set."""
     try:
         return model.model_validate(tree)
-    except ValidationError as error:
-        faults = error.errors()
-    places = [origin(fault["loc"]) if callable(origin) else origin for fault in faults]
-    lines = [": ".join(filter(None, [at, _explain(model, fault)])) for at, fault in zip(places, faults, strict=True)]
-    raise BadInput("\n".join(list(dict.fromkeys(lines))[:_MOST_FAULTS]))
+    except ValidationError as failure:
+        errors = failure.errors()
+    lines = []
+    for error in errors:
+        place = origin(error["loc"]) if callable(origin) else origin
+        explanation = _explain(model, error)
+        lines.append(f"{place}: {explanation}" if place else explanation)
+    distinct_lines = list(dict.fromkeys(lines))
+    raise BadInput("\n".join(distinct_lines[:_MAX_ERROR_LINES]))
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:
-    """The model inside an annotation such as `list[Dataset] | None`."""
+    """Returns the model inside an annotation such as `list[Dataset] | None`, if there is one."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(section_of, get_args(annotation))), None)
+    for argument in get_args(annotation):
+        if section := section_of(argument):
+            return section
+    return None
 
 
 def schema_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Yields the dotted key of every field and section in `model`, without list indices."""
     for name, field in model.model_fields.items():
         yield prefix + name
-        if inner := section_of(field.annotation):
-            yield from schema_keys(inner, f"{prefix}{name}.")
+        if section := section_of(field.annotation):
+            yield from schema_keys(section, f"{prefix}{name}.")
 
 
-def _explain(model: type[BaseModel], fault: ErrorDetails) -> str:
-    key = ".".join(map(str, fault["loc"]))
-    match fault["type"]:
+def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
+    """Rewords one of pydantic's errors as a sentence that names the key."""
+    key = ".".join(map(str, error["loc"]))
+    match error["type"]:
         case "extra_forbidden":
-            return f"unknown key {key}.{_suggest(model, fault['loc'])}"
+            return f"unknown key {key}.{_suggest(model, error['loc'])}"
         case "missing":
             return f"{key} is required."
         case "value_error":
-            return ": ".join(filter(None, [key, fault["msg"].removeprefix("Value error, ")]))
+            message = error["msg"].removeprefix("Value error, ")
+            return f"{key}: {message}" if key else message
         case "model_type":
-            return f"{key or 'the top level'} should be a mapping of keys, not {fault['input']!r}."
-    return f"{key} {fault['msg'].removeprefix('Input ')}, not {fault['input']!r}."
+            return f"{key or 'the top level'} should be a mapping of keys, not {error['input']!r}."
+    return f"{key} {error['msg'].removeprefix('Input ')}, not {error['input']!r}."
 
 
 def _suggest(model: type[BaseModel], location: Key) -> str:
+    """Suggests a valid key for an unknown one: the same name in another section, or else a similar name in this one."""
     *parents, name = (part for part in location if isinstance(part, str))
     keys = list(schema_keys(model))
-    if elsewhere := [key for key in keys if key.rpartition(".")[2] == name]:
-        return nearest(".".join([*parents, name]), elsewhere) if elsewhere[1:] else f" Did you mean {elsewhere[0]}?"
+    same_name = [key for key in keys if key.rpartition(".")[2] == name]
+    if len(same_name) == 1:
+        return f" Did you mean {same_name[0]}?"
+    if same_name:
+        return nearest(".".join([*parents, name]), same_name)
     siblings = [key.rpartition(".")[2] for key in keys if key.split(".")[:-1] == parents]
     return nearest(name, siblings)

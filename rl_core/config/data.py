@@ -26,25 +26,25 @@ class DatasetOptions(Section):
     """The keys that `data.default` may set for every dataset."""
 
     env_name: str | None = None
-    """Null means the recipe's own environment if it defines exactly one, and otherwise `math`."""
+    """The environment for this dataset. Null means the recipe's own if it defines exactly one, and otherwise `math`."""
     agent: str | None = None
     """The NeMo Gym agent for rows that have no `agent_ref`."""
     input_key: str | None = None
-    """The prompt's column, if its name is not a usual one."""
+    """The column that holds the prompt. Set it if the column does not have one of the usual names."""
     output_key: str | None = None
-    """The reference answer's column, likewise."""
+    """The column that holds the reference answer. Set it if the column does not have one of the usual names."""
     prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
-    """A template for the last user message, in which `{}` is that message and `{column}` any column."""
+    """A file with a template for the last user message. `{}` stands for that message, and `{column}` for a column."""
     system_prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
-    """A system prompt for rows that have none."""
+    """A file with the system prompt for rows that have none."""
     repeat: Annotated[PositiveInt, _FIXED_FOR_TRAINING] = 1
     """How many times each row counts in an epoch."""
     split_validation_size: Annotated[NonNegativeFloat, _FIXED_FOR_TRAINING] = 0.0
-    """Rows to hold out for validation: a fraction if below 1, else a count."""
+    """The rows to hold out for validation: a fraction if below 1, and otherwise a count."""
     seed: Annotated[NonNegativeInt, _FIXED_FOR_TRAINING] = 42
-    """Seeds the split."""
+    """The seed that chooses the rows held out for validation."""
     weight: Annotated[PositiveFloat | None, _FIXED_FOR_TRAINING] = None
-    """This dataset's share of a step, relative to the others'. Without weights, all rows are pooled."""
+    """This dataset's share of a step, relative to the other datasets' weights. Without weights, rows are pooled."""
 
     @field_validator("split_validation_size")
     @classmethod
@@ -54,6 +54,8 @@ class DatasetOptions(Section):
 
 
 class Dataset(DatasetOptions):
+    """One training or validation set."""
+
     # A resumed run compares the file's content, so the file may move.
     data_path: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
     """A JSON Lines, JSON, Parquet or CSV file, or a Hugging Face dataset's folder."""
@@ -64,7 +66,7 @@ class Dataset(DatasetOptions):
     split: str | None = None
     """The split of a Hugging Face dataset. Null means `train`."""
     task_name: str | None = None
-    """The name in metrics and the ledger. Null means the file's."""
+    """The dataset's name in metrics and in the ledger. Null means the file's name."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -73,14 +75,16 @@ class Dataset(DatasetOptions):
 
 
 class Data(Section):
+    """The training and validation sets."""
+
     train: Annotated[list[Dataset], PathKind.ALWAYS] = Field(min_length=1)
-    """One dataset or a list. A plain string is a `data_path`."""
+    """The training data: one dataset or a list of them. A plain string is a `data_path`."""
     validation: Annotated[list[Dataset], PathKind.ALWAYS] = Field(default_factory=list)
-    """Measured, and never trained on."""
+    """The datasets that the model is measured on, and never trained on."""
     default: DatasetOptions = DatasetOptions()
-    """Fills the keys that a dataset leaves out."""
+    """Values for the keys that a dataset leaves out."""
     shuffle: Annotated[bool, OnResume.FIXED] = True
-    """Take the rows in a new order each time through."""
+    """Take the training rows in a new order on each pass through them."""
     max_input_seq_length: PositiveInt | None = None
     """Prompts of this many tokens or more are left out. Null means the context length."""
 
@@ -91,21 +95,22 @@ class Data(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_from_default(cls, tree: Any) -> Any:
+        """Turns each split into a list of datasets, and fills the keys that they leave out from `default`."""
         if not isinstance(tree, dict):
             return tree
-        default = tree.get("default")
-        shared = {k: v for k, v in default.items() if k in DatasetOptions.model_fields} if type(default) is dict else {}
+        defaults = {}
+        if isinstance(tree.get("default"), dict):
+            defaults = {key: value for key, value in tree["default"].items() if key in DatasetOptions.model_fields}
         filled = dict(tree)
-        for split in {"train", "validation"} & tree.keys():
-            entries = tree[split] if isinstance(tree[split], list) else list(filter(None, [tree[split]]))
-            entries = [{"data_path": entry} if isinstance(entry, str) else entry for entry in entries]
-            filled[split] = [shared | entry if isinstance(entry, dict) else entry for entry in entries]
+        for split in ("train", "validation"):
+            if split in tree:
+                filled[split] = [_with_defaults(entry, defaults) for entry in _as_list(tree[split])]
         return filled
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        weighted = {dataset.weight is not None for dataset in self.train}
-        require(len(weighted) == 1, "give every training dataset a weight, or none.")
+        has_weight = [dataset.weight is not None for dataset in self.train]
+        require(all(has_weight) or not any(has_weight), "give every training dataset a weight, or none.")
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
@@ -117,27 +122,48 @@ class Data(Section):
             yield "train.0.weight", "on the only dataset"
 
 
+def _as_list(datasets: Any) -> list[Any]:
+    if isinstance(datasets, list):
+        return datasets
+    return [datasets] if datasets else []
+
+
+def _with_defaults(entry: Any, defaults: dict[str, Any]) -> Any:
+    if isinstance(entry, str):
+        return defaults | {"data_path": entry}
+    if isinstance(entry, dict):
+        return defaults | entry
+    return entry  # Validation will refuse it.
+
+
 class Scoring(Section):
+    """The processes that compute an environment's rewards."""
+
     num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
-    """Processes that score replies."""
+    """The number of processes that score replies."""
     timeout_s: PositiveFloat = 30.0
-    """A call that takes longer is killed, and its sample is `rollout_failed`."""
+    """The time limit for one call, in seconds. A slower call is killed, and its sample is `rollout_failed`."""
 
 
 class CustomEnv(Scoring):
+    """An environment that the user defines with a reward function or a tool class."""
+
     function: Annotated[str | None, PathKind.CODE] = None
-    """`file.py:name` or `module:name` of a reward function."""
+    """The reward function, as `file.py:name` or `module:name`."""
     tools: Annotated[str | None, PathKind.CODE] = None
-    """`file.py:name` or `module:name` of a tool class."""
+    """The tool class, as `file.py:name` or `module:name`."""
 
     @property
     def target(self) -> str:
+        """The location of the reward function or the tool class, whichever is set."""
         return self.function or self.tools or ""
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, tree: Any) -> Any:
-        for key in tree if isinstance(tree, dict) else ():
+        if not isinstance(tree, dict):
+            return tree
+        for key in tree:
             require(key in cls.model_fields, f"unknown key {key}.{nearest(str(key), cls.model_fields)}")
         return tree
 
@@ -152,20 +178,22 @@ class CustomEnv(Scoring):
 
 
 class NemoGym(Section):
+    """How Winnow starts or reaches NeMo Gym's servers."""
+
     agents: dict[str, str] = Field(default_factory=dict)
-    """Running agents, as `{name: url}`."""
+    """Gym agents that are already running, as `{name: url}`."""
     config_paths: Annotated[list[str], PathKind.IF_FOUND] = Field(default_factory=list)
-    """Gym configuration files whose servers Winnow starts: paths here, or inside the Gym package."""
+    """Gym configuration files whose servers Winnow starts. Each is a local path, or one inside the Gym package."""
     python: Annotated[str | None, OnResume.SAME_RUN, PathKind.IF_FOUND] = None
-    """The interpreter of Gym's environment."""
+    """The Python interpreter that has Gym installed."""
     overrides: dict[str, Any] = Field(default_factory=dict)
-    """Merged over the Gym configuration."""
+    """Settings that are merged over Gym's configuration files."""
     host: Annotated[str, OnResume.SAME_RUN] = "127.0.0.1"
-    """Where Winnow serves the policy to Gym."""
+    """The address at which Winnow serves the policy to Gym."""
     port: Annotated[int, OnResume.SAME_RUN] = Field(0, ge=0, le=65535)
-    """0 takes a free one. Running agents need a fixed one."""
+    """The port at which Winnow serves the policy. 0 takes a free port. Agents that already run need a fixed one."""
     timeout_s: PositiveFloat = 1800.0
-    """The limit for one rollout."""
+    """The time limit for one Gym rollout, in seconds."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -179,28 +207,35 @@ class NemoGym(Section):
 
 
 class Env(Section):
-    """Any further key defines an environment of the user's own."""
+    """The built-in environments. Any further key defines an environment of the user's own."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, CustomEnv] = Field(init=False)
 
     should_mask_flagged_samples: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = True
-    """The `env_flag` gate."""
+    """Turn on the `env_flag` gate, which masks samples for which the environment set `mask_sample`."""
     math: Scoring = Scoring()
     multiple_choice: Scoring = Scoring()
-    """The same for the `multiple_choice` reward."""
+    """The settings of the built-in `multiple_choice` reward."""
     nemo_gym: NemoGym = NemoGym()
 
     @property
     def custom(self) -> dict[str, CustomEnv]:
+        """The user's own environments, by name."""
         return self.__pydantic_extra__
 
     @property
     def names(self) -> list[str]:
+        """The names of all environments, built-in and custom."""
         return [name for name, value in self if isinstance(value, Section)]
 
     def name_for(self, dataset: Dataset) -> str:
-        return dataset.env_name or (next(iter(self.custom)) if len(self.custom) == 1 else "math")
+        """Returns the name of the environment that a dataset uses."""
+        if dataset.env_name:
+            return dataset.env_name
+        if len(self.custom) == 1:
+            return next(iter(self.custom))
+        return "math"
 
     @field_validator("should_mask_flagged_samples", mode="before")
     @classmethod
@@ -210,7 +245,9 @@ class Env(Section):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, tree: Any) -> Any:
-        for key, value in tree.items() if isinstance(tree, dict) else ():
+        if not isinstance(tree, dict):
+            return tree
+        for key, value in tree.items():
             known = key in cls.model_fields or isinstance(value, dict)
             require(known, f"unknown key env.{key}.{nearest(str(key), cls.model_fields)}")
         return tree

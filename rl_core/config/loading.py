@@ -1,7 +1,6 @@
 """Loads a recipe. Later sources win: defaults, parent files, the file, `WINNOW_` variables, overrides."""
 
 import json
-import operator
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import BaseModel
 
-from rl_core.config.base import Key, validate
+from rl_core.config.base import Key, default_of, validate
 from rl_core.config.paths import anchor_paths
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, nearest
@@ -24,22 +23,34 @@ from rl_core.system.text import read_text
 type Tree = dict[str, Any]
 
 _OVERRIDE = re.compile(r"(?P<mode>~|\+{0,2})(?P<key>[^=\s~+][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
-_ABSENT = object()
 BUNDLED = Path(__file__).parents[2] / "deployments" / "recipes"
 
-for _name, _function in {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}.items():
-    OmegaConf.register_resolver(_name, lambda x, y, function=_function: function(x, y), replace=True)
+# Pasting leaves these behind. They are often invisible, and the parser may fail only on a later line.
+_PASTE_MISTAKES = {
+    r"^ *\t": "is indented with a tab",
+    "\xa0": "has a non-breaking space",
+    "^```": "is a Markdown fence",
+}
+
+OmegaConf.register_resolver("add", lambda left, right: left + right, replace=True)
+OmegaConf.register_resolver("mul", lambda left, right: left * right, replace=True)
+OmegaConf.register_resolver("div", lambda left, right: left / right, replace=True)
+OmegaConf.register_resolver("max", lambda left, right: max(left, right), replace=True)
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a setting came from."""
+
     label: str
+    """The file and line, the variable or the override, as an error message names it."""
     folder: Path
+    """The folder that a path in the setting is relative to."""
 
 
 @dataclass
 class Draft:
-    """Settings on their way to validation, and where each came from."""
+    """Collects settings from files, variables and overrides, and remembers where each came from."""
 
     tree: Tree = field(default_factory=dict)
     library: Path | None = None
@@ -47,6 +58,10 @@ class Draft:
     origins: dict[Key, Origin] = field(default_factory=dict)
 
     def add_file(self, name: str, folder: Path, children: Sequence[Path] = ()) -> None:
+        """Merges the files that a YAML file names in `defaults`, and then the file itself.
+
+        `children` is the chain of files whose `defaults` led to this one.
+        """
         path = self.find(name, folder, children)
         if path in children:
             raise BadInput(f"{children[-1]}: `defaults` leads back to {path}.")
@@ -55,13 +70,15 @@ class Draft:
         if not isinstance(tree, dict):
             raise BadInput(f"{path}: expected a mapping of sections, such as `policy:` and `data:`.")
         parents = tree.pop("defaults", None) or []
-        for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parents, list):
+            parents = [parents]
+        for parent in parents:
             self.add_file(str(parent), path.parent, [*children, path])
         for section, value in tree.items():
             if isinstance(value, dict) and value.pop("_override_", False):
                 self.tree.pop(section, None)
         self.merge(tree)
-        for key, line in _lines(yaml.compose(text, yaml.SafeLoader)):
+        for key, line in _line_numbers(yaml.compose(text, yaml.SafeLoader)):
             self.origins[key] = Origin(f"{path}, line {line}", path.parent)
             if "_override_" in key and len(key) != 2:
                 raise BadInput(f"{path}, line {line}: _override_ works only directly under a top-level section.")
@@ -70,71 +87,92 @@ class Draft:
         self.tree = _merge(self.tree, dict(tree))
 
     def find(self, name: str, folder: Path, children: Sequence[Path] = ()) -> Path:
+        """Returns the file that `name` refers to: a path relative to `folder`, or else a bundled name."""
         path = folder / Path(name).expanduser()
+        if path.is_file():
+            return path.resolve()
         bundled = {file.stem: file for file in self.library.glob("*.yaml")} if self.library else {}
-        if path.is_file() or name in bundled:
-            return (path if path.is_file() else bundled[name]).resolve()
+        if name in bundled:
+            return bundled[name].resolve()
         named_by = f"{children[-1]}: defaults: " if children else ""
         raise BadInput(f"{named_by}{name} is not a file in {folder}, nor a bundled name.{nearest(name, bundled)}")
 
     def add_environment(self, folder: Path) -> None:
+        """Applies each variable such as `WINNOW_GRPO__SEED` as an override."""
         for name, value in sorted(os.environ.items()):
             if name.startswith("WINNOW_") and "__" in name:
-                self.add_override(f"{name.removeprefix('WINNOW_').lower().replace('__', '.')}={value}", folder, name)
+                key = name.removeprefix("WINNOW_").lower().replace("__", ".")
+                self.add_override(f"{key}={value}", folder, name)
 
     def add_override(self, override: str, folder: Path, label: str | None = None) -> None:
+        """Applies `a.b=value`, `+a.b=value`, `++a.b=value` or `~a.b`. Error messages call the override `label`."""
         match = _OVERRIDE.fullmatch(override.strip())
+        # A deletion has no value, and every other override has one.
         if not match or (match["value"] is None) != (match["mode"] == "~"):
             raise BadInput(f"{override!r} is not an override. Write a.b=value, +a.b=value, ++a.b=value or ~a.b.")
         label = label or f"override {match['key']}"
-        key = tuple(int(part) if part.isdecimal() else part for part in re.split(r"[.\[\]]+", match["key"]) if part)
+        key = _parse_key(match["key"])
         value = parse_yaml(f"value: {match['value'] or ''}", label)["value"]
         parent = self._container(key, label)
-        present = isinstance(parent, list) or key[-1] in parent
+        name = key[-1]
+        present = isinstance(parent, list) or name in parent
         if match["mode"] == "+" and present:
             raise BadInput(f"{label}: the recipe already sets this key. Drop the + to change it.")
         if match["mode"] == "~" and not present:
             raise BadInput(f"{label}: the recipe does not set this key, so it cannot be deleted.")
         if match["mode"] == "~":
-            del parent[key[-1]]
+            del parent[name]
             return
-        parent[key[-1]] = _merge(parent[key[-1]] if present else None, value)
-        if key[-1] == "data_path":  # a file takes the place of a hub dataset
+        old_value = parent[name] if present else None
+        parent[name] = _merge(old_value, value)
+        if name == "data_path":  # A file takes the place of a hub dataset.
             for replaced in ("dataset_name", "subset", "split"):
                 parent.pop(replaced, None)
-        self.origins = {k: origin for k, origin in self.origins.items() if _lookup(value, k, key) is _ABSENT}
+        for earlier_key in list(self.origins):
+            if _overwrites(key, value, earlier_key):
+                del self.origins[earlier_key]
         self.origins[key] = Origin(label, folder)
 
     def _container(self, key: Key, label: str) -> Any:
-        """The mapping or list that holds `key`, made if need be."""
+        """Returns the mapping or list that holds `key`, and creates any section that is missing on the way.
+
+        A lone dataset may be written as a path, a mapping or a list of one, and named with or without an index.
+        """
         node: Any = self.tree
         part: Any
         for depth, part in enumerate(key[:-1], start=1):
-            child, following = node[part] if isinstance(node, list) else node.get(part), key[depth]
+            child = node[part] if isinstance(node, list) else node.get(part)
+            next_part = key[depth]
             if isinstance(child, str) and key[0] == "data":
                 child = {"data_path": child}
-            if isinstance(following, int):
-                child = [child] if isinstance(child, dict) else child
-                if not isinstance(child, list) or following >= len(child):
-                    raise BadInput(f"{label}: {'.'.join(map(str, key[:depth]))} has no entry {following}.")
+            if isinstance(next_part, int):
+                if isinstance(child, dict):
+                    child = [child]
+                if not isinstance(child, list) or next_part >= len(child):
+                    list_key = ".".join(map(str, key[:depth]))
+                    raise BadInput(f"{label}: {list_key} has no entry {next_part}.")
             elif isinstance(child, list) and len(child) == 1 and isinstance(child[0], dict):
                 child = child[0]
-            elif isinstance(child, list) and following != "data_path":
-                raise BadInput(f"{label}: {part} is a list. Name an entry, as in {part}.0.{following}.")
+            elif isinstance(child, list) and next_part != "data_path":
+                raise BadInput(f"{label}: {part} is a list. Name an entry, as in {part}.0.{next_part}.")
             elif not isinstance(child, dict):
                 child = {}
-            node[part] = node = child
+            node[part] = child
+            node = child
         return node
 
     def origin(self, key: Key) -> Origin | None:
-        """Where `key`, or the nearest thing that holds it, was set. A lone dataset may be written without a list."""
+        """Returns where `key` was set, or else where the nearest section that holds it was set."""
         for length in range(len(key), 0, -1):
-            for candidate in (key[:length], tuple(part for part in key[:length] if part != 0)):
+            prefix = key[:length]
+            without_index = tuple(part for part in prefix if part != 0)  # A lone dataset needs no list.
+            for candidate in (prefix, without_index):
                 if candidate in self.origins:
                     return self.origins[candidate]
         return None
 
     def resolve(self, defaults: Tree | None = None) -> Tree:
+        """Returns the settings, merged over `defaults`, with every `${…}` replaced by its value."""
         try:
             config = OmegaConf.create(_merge(defaults or {}, self.tree))
             tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -145,13 +183,24 @@ class Draft:
         return dict(tree)
 
     def build[T: BaseModel](self, model: type[T]) -> T:
-        tree = anchor_paths(self.resolve(_defaults(model)), lambda key: at.folder if (at := self.origin(key)) else None)
-        # A rule that spans a section is no one line's fault.
-        return validate(model, tree, lambda key: at.label if key[1:] and (at := self.origin(key)) else None)
+        """Resolves the settings, makes their paths absolute and validates them as `model`."""
+        tree = self.resolve(_defaults(model))
+        tree = anchor_paths(tree, self._folder_of)
+        return validate(model, tree, self._label_of)
+
+    def _folder_of(self, key: Key) -> Path | None:
+        origin = self.origin(key)
+        return origin.folder if origin else None
+
+    def _label_of(self, key: Key) -> str | None:
+        if len(key) < 2:  # An error about a whole top-level section belongs to no single line.
+            return None
+        origin = self.origin(key)
+        return origin.label if origin else None
 
 
 def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
-    """`source` is a file, a bundled recipe's name, or settings that a run stored."""
+    """Loads and validates a recipe. `source` is a file, a bundled recipe's name, or settings that a run stored."""
     project = Places().project
     draft = Draft(library=BUNDLED)
     if isinstance(source, str):
@@ -165,83 +214,105 @@ def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = ()) 
 
 
 def recipe_label(source: str) -> str:
-    """A bundled name may hold a dot, so only a YAML suffix is cut."""
+    """Returns a recipe's short name. Only a YAML suffix is cut, because a bundled name may hold a dot."""
     return re.sub(r"\.ya?ml$", "", Path(source).name)
 
 
 def parse_yaml(text: str, label: str) -> Any:
-    """OmegaConf's YAML: `1e-5` is a number, and a key given twice is an error."""
+    """Parses YAML as OmegaConf does: `1e-5` is a number, and a key given twice is an error."""
     try:
         return OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        raise BadInput(f"{label}{line}: {error.problem}.{_likely_slip(text)}") from None
+        place = label
+        if error.problem_mark and "\n" in text:
+            place = f"{label}, line {error.problem_mark.line + 1}"
+        raise BadInput(f"{place}: {error.problem}.{_paste_hint(text)}") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError, AssertionError, RecursionError) as error:
-        raise BadInput(f"{label}: not a YAML mapping that can be read. {str(error).partition(chr(10))[0]}") from None
+        first_line = str(error).partition("\n")[0]
+        raise BadInput(f"{label}: not a YAML mapping that can be read. {first_line}") from None
 
 
-def _likely_slip(text: str) -> str:
-    """What pasting leaves behind is often invisible, and the parser may trip only on a later line."""
-    slips = {r"^ *\t": "is indented with a tab", "\xa0": "has a non-breaking space", "^```": "is a Markdown fence"}
-    for pattern, slip in slips.items():
-        if found := re.search(pattern, text, re.MULTILINE):
-            return f" Line {text.count(chr(10), 0, found.start()) + 1} {slip}."
+def _paste_hint(text: str) -> str:
+    """Returns a sentence that points at a mistake left by pasting, or an empty string if there is none."""
+    for pattern, mistake in _PASTE_MISTAKES.items():
+        if match := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, match.start()) + 1
+            return f" Line {line} {mistake}."
     return ""
 
 
 def split_values(setting: str, flag: str) -> tuple[str, list[str]]:
-    """`KEY=V1,V2` as the key and its values. A comma inside brackets or quotes belongs to its value."""
-    key, found, listed = setting.partition("=")
-    values = parse_yaml(f"values: [{listed}]", f"{flag} {key}")["values"] if found and key else []
+    """Splits `KEY=V1,V2` into the key and its values. A comma inside brackets or quotes belongs to its value."""
+    key, equals_sign, listed = setting.partition("=")
+    values = []
+    if key and equals_sign:
+        values = parse_yaml(f"values: [{listed}]", f"{flag} {key}")["values"]
     if not values:
         raise BadInput(f"Write {flag} as KEY=VALUE,VALUE, not as {setting!r}.")
     return key, [json.dumps(value, ensure_ascii=False) for value in values]
 
 
 def literal(value: Any) -> Any:
-    """Escapes `${` in settings that are already resolved."""
+    """Escapes `${` in settings that are already resolved, so that loading them again leaves them as they are."""
     if isinstance(value, Mapping):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
         return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # Backslashes just before `${` are doubled.
+    return value
+
+
+def _parse_key(text: str) -> Key:
+    """Splits `a.0.b` or `a[0].b` into names and list indices."""
+    parts = [part for part in re.split(r"[.\[\]]+", text) if part]
+    return tuple(int(part) if part.isdecimal() else part for part in parts)
 
 
 def _merge(base: Any, change: Any) -> Any:
-    """Mappings merge deeply and all else is replaced."""
+    """Returns `base` with `change` applied. Mappings merge at every depth, and any other value is replaced."""
     if not isinstance(change, dict):
         return change
     merged = dict(base) if isinstance(base, dict) else {}
-    return merged | {key: _merge(merged.get(key), value) for key, value in change.items()}
+    for key, value in change.items():
+        merged[key] = _merge(merged.get(key), value)
+    return merged
 
 
 def _defaults(model: type[BaseModel]) -> Tree:
-    """The schema's defaults, so that `${…}` can name a key that no file sets."""
+    """Returns the schema's defaults, so that `${…}` can name a key that no file sets."""
     tree: Tree = {}
     for name, info in model.model_fields.items():
         if isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):
             tree[name] = _defaults(info.annotation)
         elif not info.is_required():
-            tree[name] = info.get_default(call_default_factory=True)
+            tree[name] = default_of(info)
     return tree
 
 
-def _lookup(value: Any, key: Key, root: Key) -> Any:
-    """What an override that puts `value` at `root` puts at `key`."""
-    if key[: len(root)] != root:
-        return _ABSENT
-    for part in key[len(root) :]:
-        if isinstance(value, dict):
-            value = value.get(part, _ABSENT)
-    return value
+def _overwrites(override_key: Key, value: Any, key: Key) -> bool:
+    """Returns whether an override that puts `value` at `override_key` also sets or replaces `key`."""
+    depth = len(override_key)
+    if key[:depth] != override_key:
+        return False
+    for part in key[depth:]:
+        if not isinstance(value, dict):
+            return True
+        if part not in value:
+            return False
+        value = value[part]
+    return True
 
 
-def _lines(node: yaml.Node | None, key: Key = ()) -> Iterator[tuple[Key, int]]:
-    children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+def _line_numbers(node: yaml.Node | None, key: Key = ()) -> Iterator[tuple[Key, int]]:
+    """Yields each key and list entry under a YAML node, with the line on which it starts."""
     if isinstance(node, yaml.MappingNode):
-        children = [(name.value, name, value) for name, value in node.value]
+        for name, value in node.value:
+            child_key = (*key, name.value)
+            yield child_key, name.start_mark.line + 1
+            yield from _line_numbers(value, child_key)
     elif isinstance(node, yaml.SequenceNode):
-        children = [(number, item, item) for number, item in enumerate(node.value)]
-    for part, marker, child in children:
-        yield (*key, part), marker.start_mark.line + 1
-        yield from _lines(child, (*key, part))
+        for index, item in enumerate(node.value):
+            child_key = (*key, index)
+            yield child_key, item.start_mark.line + 1
+            yield from _line_numbers(item, child_key)

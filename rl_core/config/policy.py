@@ -28,19 +28,23 @@ RESERVED_VLLM_ARGUMENTS = frozenset(
 
 
 class Tokenizer(Section):
+    """The tokenizer and its chat template."""
+
     name: Annotated[str | None, OnResume.FIXED, PathKind.IF_FOUND] = None
-    """A hub name or a folder. Null means the model's."""
+    """The tokenizer's hub name or folder. Null means the model's own tokenizer."""
     chat_template: Annotated[str | None, PathKind.TEMPLATE] = None
-    """A Jinja template, or a `.jinja` file. Null means the tokenizer's."""
+    """The chat template, as Jinja text or a `.jinja` file. Null means the tokenizer's own template."""
     chat_template_kwargs: dict[str, Any] | None = None
-    """Passed to the template, such as `{enable_thinking: false}`."""
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
 
 
 class SequencePacking(Section):
+    """How the trainer joins samples into micro-batches."""
+
     enabled: bool = True
-    """If false, each sample is a micro-batch of its own."""
+    """Pack several samples into each micro-batch. If false, each sample is a micro-batch of its own."""
     train_mb_tokens: PositiveInt = 4096
-    """Tokens in a pack. A longer sample gets a pack to itself."""
+    """The most tokens in a pack. A longer sample gets a pack to itself."""
     share_prompts: bool = True
     """Hold each group's common prefix once in a pack."""
 
@@ -49,31 +53,35 @@ class SequencePacking(Section):
 
 
 class Optimizer(Section):
+    """AdamW's settings, under Megatron's names."""
+
     lr: NonNegativeFloat = 5e-6
-    """AdamW's rate, after the warm-up and before any decay."""
+    """AdamW's learning rate, after the warm-up and before any decay."""
     min_lr: NonNegativeFloat = 0.0
-    """Where a decay ends."""
+    """The learning rate at the end of the decay."""
     weight_decay: NonNegativeFloat = 0.01
-    """Applies to matrices, not to norms and biases."""
+    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
-    """The decay of the gradient's running mean."""
+    """The decay rate of the running mean of the gradient."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
-    """The decay of its square's."""
+    """The decay rate of the running mean of the squared gradient."""
     adam_eps: PositiveFloat = 1e-8
-    """Added to the update's denominator."""
+    """The constant that AdamW adds to the denominator of its update."""
     use_distributed_optimizer: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = False
     """Shard the master weights and Adam's state over data-parallel ranks."""
 
 
 class Scheduler(Section):
+    """The learning rate schedule: a linear warm-up, then one decay."""
+
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     lr_decay_iters: PositiveInt | None = None
-    """Counted in updates, warm-up included. Null means the whole run."""
+    """The number of updates until the decay ends, warm-up included. Null means the whole run."""
     lr_warmup_iters: NonNegativeInt = 0
-    """Updates over which the rate rises linearly."""
+    """The number of updates over which the learning rate rises linearly."""
     lr_warmup_init: NonNegativeFloat = 0.0
-    """The rate at which the warm-up starts."""
+    """The learning rate at the start of the warm-up."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -87,10 +95,12 @@ class Scheduler(Section):
 
 
 class Megatron(Section):
+    """The trainer's parallelism, optimizer and schedule."""
+
     tensor_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
-    """Ranks that split each layer's weights."""
+    """The number of ranks among which each layer's weights are split."""
     pipeline_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
-    """Stages among which the layers are divided."""
+    """The number of pipeline stages among which the layers are divided."""
     activation_checkpointing: Annotated[bool, OnResume.SAME_RUN] = False
     """Recompute each layer in the backward pass, to save memory."""
     optimizer: Annotated[Optimizer, OnReplay.NOT_MEASURED] = Optimizer()
@@ -112,38 +122,44 @@ class Megatron(Section):
 
 
 class Vllm(Section):
+    """How Winnow starts or reaches vLLM servers."""
+
     urls: list[str] = Field(default_factory=list)
-    """Running servers to attach to. If empty, Winnow starts its own."""
+    """The URLs of running vLLM servers to attach to. If empty, Winnow starts its own."""
     command: Annotated[list[str] | None, PathKind.COMMAND] = Field(None, min_length=1)
-    """The `vllm` program, which may be in another environment. Null means this one's."""
+    """The command that runs `vllm`, which may be in another Python environment. Null means Winnow's environment."""
     tensor_parallel_size: PositiveInt = 1
-    """GPUs for each server."""
+    """The number of GPUs for each vLLM server."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
     """The share of each GPU's memory that vLLM takes."""
     enforce_eager: bool = False
-    """No compilation or CUDA graphs: vLLM starts sooner and runs slower."""
+    """Turn off compilation and CUDA graphs, so that vLLM starts sooner and runs slower."""
     startup_timeout_s: PositiveFloat = 1800.0
-    """How long to wait for a server to answer."""
+    """The seconds to wait for a vLLM server to start answering."""
     request_timeout_s: PositiveFloat = 1800.0
-    """The limit for one request."""
+    """The time limit for one request to vLLM, in seconds."""
     max_retries: NonNegativeInt = 3
-    """Further tries of a request after a time-out, a lost connection or a server error."""
+    """How often a request is retried after a time-out, a lost connection or a server error."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        launch = ("command", "tensor_parallel_size", "gpu_memory_utilization", "enforce_eager")
-        return self.unused_unless(not self.urls, "on servers that are already running", *launch)
+        launch_keys = ("command", "tensor_parallel_size", "gpu_memory_utilization", "enforce_eager")
+        return self.unused_unless(not self.urls, "on servers that are already running", *launch_keys)
 
 
 class Resources(Section):
+    """The part of the cluster that generation gets when it does not share GPUs with the trainer."""
+
     gpus_per_node: PositiveInt | None = None
-    """In a cluster of one node: the GPUs that generation takes from it."""
+    """The number of GPUs set aside for generation, in a cluster of one node."""
     num_nodes: PositiveInt | None = None
-    """In a cluster of several: the nodes that generation takes from it."""
+    """The number of nodes set aside for generation, in a cluster of several nodes."""
 
 
 class Colocated(Section):
+    """Whether the generator and the trainer share GPUs."""
+
     enabled: bool | None = None
-    """vLLM and the trainer take turns on the same GPUs. Null means yes, unless training is asynchronous."""
+    """vLLM and the trainer take turns on the same GPUs. Null means true, unless training is asynchronous."""
     resources: Resources = Resources()
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
@@ -151,24 +167,26 @@ class Colocated(Section):
 
 
 class Generation(Section):
+    """The generator and its sampling settings."""
+
     backend: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto` takes vLLM if there is a GPU or `vllm_cfg.urls` is set."""
+    """The engine that generates. `auto` chooses vLLM if there is a GPU or `vllm_cfg.urls` is set."""
     max_new_tokens: PositiveInt | None = None
-    """The limit for one turn. Null means whatever the context has room for."""
+    """The most tokens that the model generates in one turn. Null means as many as the context has room for."""
     temperature: Annotated[PositiveFloat, OnReplay.GRADIENT] = 1.0
-    """For sampling. The trainer scores at the same one."""
+    """The sampling temperature. The trainer computes its logprobs at the same temperature."""
     val_temperature: NonNegativeFloat | None = None
-    """Null means `temperature`; 0 is greedy."""
+    """The sampling temperature for validation. Null means `temperature`, and 0 means greedy decoding."""
     top_p: float = 1.0
-    """Only 1 is accepted: the trainer scores the whole distribution."""
+    """Top-p sampling is not supported, because the trainer scores the whole distribution. Only 1 is accepted."""
     top_k: int | None = None
-    """Only null is accepted, for the same reason."""
+    """Top-k sampling is not supported, because the trainer scores the whole distribution. Only null is accepted."""
     stop_token_ids: list[NonNegativeInt] | None = None
-    """Null means the model's end-of-sequence tokens."""
+    """The tokens that end a turn. Null means the model's end-of-sequence tokens."""
     stop_strings: list[str] | None = None
-    """Text that also ends a turn, and stays in it."""
+    """Strings that end a turn, as the stop tokens do. The string stays in the reply."""
     weights_dir: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
-    """Where weights pass from trainer to generator. Null means shared memory on one host, else the run folder."""
+    """The folder that passes weights to the generator. Null means shared memory on one host, else the run folder."""
     vllm_cfg: Annotated[Vllm, OnResume.SAME_RUN] = Vllm()
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further arguments of `vllm serve`, such as `{max_num_seqs: 512}`."""
@@ -177,8 +195,9 @@ class Generation(Section):
     @field_validator("top_p", "top_k")
     @classmethod
     def _whole_distribution(cls, value: float | None) -> float | None:
+        is_full_top_p = isinstance(value, float) and value == 1  # The integer 1 would be a top_k.
         require(
-            value is None or (isinstance(value, float) and value == 1),
+            value is None or is_full_top_p,
             "sampling from a truncated distribution would bias every ratio, because the trainer scores the whole "
             "one. Leave top_p at 1 and top_k null, and lower the temperature instead.",
         )
@@ -205,16 +224,18 @@ class Generation(Section):
 
 
 class Policy(Section):
+    """The model, and how it is trained and sampled."""
+
     model_name: Annotated[str, OnResume.FIXED, PathKind.IF_FOUND]
-    """A hub name, a folder, or `builtin:tiny`. Llama, Qwen2 or Qwen3."""
+    """The model to train: a hub name, a folder, or `builtin:tiny`."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
-    """`auto` takes bfloat16 where the hardware multiplies it natively. Master weights are always float32."""
+    """The dtype to compute in. `auto` is bfloat16 where the hardware has it natively. Master weights are float32."""
     max_total_sequence_length: PositiveInt | None = None
-    """Prompt and all turns. Null means the model's context, up to 4096."""
+    """The most tokens in a prompt and all its turns. Null means the model's context length, up to 4096."""
     max_grad_norm: Annotated[PositiveFloat | None, OnReplay.NOT_MEASURED] = 1.0
-    """A longer gradient is scaled down to this. Null means no clipping."""
+    """A gradient with a larger norm is scaled down to this norm. Null means no clipping."""
     train_global_batch_size: PositiveInt | None = None
-    """Samples in one update. Null means the whole step."""
+    """The number of samples in one optimizer update. Null means all the samples of a step."""
     tokenizer: Annotated[Tokenizer, OnReplay.NOT_MEASURED] = Tokenizer()
     sequence_packing: Annotated[SequencePacking, OnResume.SAME_RUN] = SequencePacking()
     megatron_cfg: Megatron = Megatron()
@@ -222,10 +243,12 @@ class Policy(Section):
 
 
 class Cluster(Section):
+    """The nodes that a run uses, and how processes are started on them."""
+
     num_nodes: PositiveInt = 1
-    """Hosts, each with `gpus_per_node` GPUs."""
+    """The number of hosts. Each has `gpus_per_node` GPUs."""
     gpus_per_node: PositiveInt = 1
-    """Without a GPU, the number of CPU ranks."""
+    """The number of GPUs on each node. Without a GPU, it is the number of CPU ranks."""
     address: str = "127.0.0.1"
     """This host's address as other nodes reach it."""
     launcher: list[str] = Field(default_factory=list)
@@ -233,9 +256,9 @@ class Cluster(Section):
     trainer_pool: str | None = None
     """A Prefect work pool on which each of the trainer's nodes runs as a child run."""
     generator_pool: str | None = None
-    """Likewise for each vLLM server."""
+    """A Prefect work pool on which each vLLM server runs as a child run."""
     startup_timeout_s: PositiveFloat = 1800.0
-    """How long to wait for all ranks to join."""
+    """The seconds to wait for all of the trainer's ranks to join."""
 
     @property
     def on_one_host(self) -> bool:

@@ -16,16 +16,18 @@ from rl_core.samples.gates import GATES
 
 
 class Checkpointing(Section):
+    """When checkpoints are saved, and which are kept."""
+
     enabled: bool = True
-    """A finished run leaves its final weights either way, and a guard that stops a run saves a checkpoint."""
+    """Save checkpoints. Even if false, a run leaves its final weights, and a guard that stops it saves a checkpoint."""
     save_period: PositiveInt = 10
-    """Save every so many steps, and after the last."""
+    """The number of steps between checkpoints. The last step is saved too."""
     keep_top_k: NonNegativeInt = 1
     """How many of the best checkpoints to keep beside the latest."""
     metric_name: str | None = None
-    """What ranks them. Null means `validation/accuracy` if there is a validation set, else `train/reward`."""
+    """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation."""
     higher_is_better: bool = True
-    """Of that metric."""
+    """Whether a higher value of `metric_name` makes a checkpoint better."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         keys = ("save_period", "keep_top_k", "metric_name", "higher_is_better")
@@ -33,26 +35,32 @@ class Checkpointing(Section):
 
 
 class Guards(Section):
+    """The limits that stop a run whose steps keep going wrong."""
+
     max_masked_fraction: float | None = Field(0.95, ge=0, lt=1)
-    """A step is bad if gates mask a larger share of it. Null turns this guard off."""
+    """A step is bad if gates mask more than this share of its samples. Null turns this guard off."""
     max_logprob_error: float | None = Field(1.5, gt=1)
-    """A step is bad if the median sample's logprob error is higher. Each step of age multiplies the limit by itself."""
+    """A step is bad if its median logprob error is above this. For a sample n steps old, the limit is this^(n + 1)."""
     patience: PositiveInt = 5
     """The run stops after this many steps in a row that are bad in the same way, or whose gradient is not finite."""
 
 
 class Mlflow(Section):
+    """Where a run is tracked in MLflow."""
+
     experiment_name: str = "winnow"
-    """It is created if need be."""
+    """The MLflow experiment, which is created if it does not exist."""
     run_name: str | None = None
-    """Null means the run's id."""
+    """The run's name in MLflow. Null means the run's id."""
     tracking_uri: str | None = None
-    """Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
+    """The MLflow server or database. Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
     tags: dict[str, str] = Field(default_factory=dict)
-    """Added to Winnow's own."""
+    """Tags for the MLflow run, in addition to those that Winnow sets."""
 
 
 class Logger(Section):
+    """Where a run's metrics are sent."""
+
     mlflow: Mlflow = Mlflow()
 
 
@@ -84,6 +92,8 @@ class Algorithm(Section):
 
 
 class Recipe(Algorithm, BaseSettings):
+    """All the settings of a run."""
+
     model_config = SettingsConfigDict(case_sensitive=True)
 
     policy: Annotated[Policy, OnReplay.GRADIENT]
@@ -102,7 +112,10 @@ class Recipe(Algorithm, BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """The loader applies `WINNOW_` variables, so that `${…}` sees them and a stored recipe does not."""
+        """Stops pydantic from reading the environment.
+
+        The loader applies `WINNOW_` variables instead, so that `${…}` sees them and a stored recipe does not.
+        """
         return (init_settings,)
 
     @property
@@ -116,13 +129,18 @@ class Recipe(Algorithm, BaseSettings):
     @property
     def environments(self) -> list[str]:
         """The names of the environments that some dataset uses."""
-        return list(dict.fromkeys(self.env.name_for(entry) for entry in self.data.train + self.data.validation))
+        names = [self.env.name_for(dataset) for dataset in self.data.train + self.data.validation]
+        return list(dict.fromkeys(names))
 
     @property
     def checkpoint_metric(self) -> str:
-        return self.checkpointing.metric_name or ("validation/accuracy" if self.data.has_validation else "train/reward")
+        """The name of the metric that ranks checkpoints."""
+        if self.checkpointing.metric_name:
+            return self.checkpointing.metric_name
+        return "validation/accuracy" if self.data.has_validation else "train/reward"
 
     def validates_at(self, step: int, *, last: bool) -> bool:
+        """Returns whether validation runs after this step. Step 0 is the start of the run."""
         if not self.data.has_validation:
             return False
         if step == 0:
@@ -131,6 +149,7 @@ class Recipe(Algorithm, BaseSettings):
         return periodic or (last and self.grpo.val_at_end is not False)
 
     def saves_at(self, step: int, *, last: bool) -> bool:
+        """Returns whether a checkpoint is due after this step."""
         return self.checkpointing.enabled and (last or step % self.checkpointing.save_period == 0)
 
     @model_validator(mode="after")
@@ -157,8 +176,8 @@ class Recipe(Algorithm, BaseSettings):
                 name in self.env.names, f"a dataset has the unknown env_name {name}.{nearest(name, self.env.names)}"
             )
         if len(self.env.custom) > 1:
-            named = all(dataset.env_name for dataset in self.data.train + self.data.validation)
-            require(named, f"give each dataset an env_name: the recipe defines {' and '.join(self.env.custom)}.")
+            all_named = all(dataset.env_name for dataset in self.data.train + self.data.validation)
+            require(all_named, f"give each dataset an env_name: the recipe defines {' and '.join(self.env.custom)}.")
         for key in ("val_period", "val_at_start", "val_at_end"):
             require(
                 self.data.has_validation or not getattr(self.grpo, key),
@@ -185,9 +204,11 @@ class Recipe(Algorithm, BaseSettings):
             for key in self.loss_fn.changed("ratio_clip_min", "ratio_clip_max", "ratio_clip_c"):
                 yield f"loss_fn.{key}", "with one update a step, where the ratio is 1"
         for dataset in self.data.train + self.data.validation:
-            gym = self.env.name_for(dataset) == "nemo_gym"
-            for key in dataset.changed(*(["prompt_file", "system_prompt_file"] if gym else ["agent"])):
-                yield f"A dataset's {key}", "on rows for NeMo Gym" if gym else "outside NeMo Gym"
+            if self.env.name_for(dataset) == "nemo_gym":
+                for key in dataset.changed("prompt_file", "system_prompt_file"):
+                    yield f"A dataset's {key}", "on rows for NeMo Gym"
+            elif dataset.changed("agent"):
+                yield "A dataset's agent", "outside NeMo Gym"
 
 
 def on_resume(key: str) -> OnResume:

@@ -12,11 +12,11 @@ _SECRET_NAME = re.compile(
 _NOT_SECRET = re.compile(r"(bos|eos|pad|unk|sep)_token$")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]\w*(?:token|key|password|secret)=)[^&\s]+", re.I)
-_SHORTEST = 8  # hiding a shorter value wherever it occurs would garble ordinary text
+_MIN_SECRET_LENGTH = 8  # Hiding a shorter value wherever it occurs would garble ordinary text.
 
 
 def redact(value: Any, name: str = "") -> Any:
-    """Settings with every credential hidden."""
+    """Returns the settings with every credential hidden. `name` is the key that holds `value`."""
     if isinstance(value, Mapping):
         return {key: redact(item, str(key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -29,9 +29,10 @@ def redact(value: Any, name: str = "") -> Any:
 def scrub(text: str) -> str:
     """Hides the passwords in URLs, and the values of environment variables that are named like credentials."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST and value in text and _is_secret(name):
+        if len(value) >= _MIN_SECRET_LENGTH and value in text and _is_secret(name):
             text = text.replace(value, HIDDEN)
-    return _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_PASSWORD.sub(HIDDEN, text))
+    text = _URL_PASSWORD.sub(HIDDEN, text)
+    return _URL_PARAMETER.sub(rf"\1{HIDDEN}", text)
 
 
 def _is_secret(name: str) -> bool:

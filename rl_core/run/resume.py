@@ -1,4 +1,4 @@
-"""Where a run starts from, and whether it is the same run as before."""
+"""Decides where a run starts from, and whether a resumed run is still the same run."""
 
 import os
 import shutil
@@ -19,10 +19,13 @@ from rl_core.system.files import atomic, remove_partials
 
 @dataclass(frozen=True)
 class ResumePlan:
+    """The folder that a run writes to, and the run that it resumes, if any."""
+
     folder: RunFolder
     source: RunFolder | None = None
     """The run that is resumed. It is `folder` unless settings have changed."""
     changes: Sequence[str] = ()
+    """The changed keys that make this a new run."""
 
     @property
     def is_new(self) -> bool:
@@ -30,23 +33,25 @@ class ResumePlan:
 
 
 def recipe_for(name: str | None, overrides: Sequence[str], resumed: RunFolder | None) -> Recipe:
+    """Loads the named recipe, or else the one that the resumed run stored."""
     if name:
         return load_recipe(name, overrides)
     if resumed is None:
         raise BadInput("Name a recipe, or a run to resume.")
     recipe = load_recipe(resumed.settings, overrides)
-    if hidden := [
-        key for key, value in flatten(recipe.model_dump()).items() if HIDDEN in str(value) and "template" not in key
-    ]:
-        raise BadInput(f"The run did not store the credential in {hidden[0]}. Name the recipe again, or set that key.")
+    for key, value in flatten(recipe.model_dump()).items():
+        if HIDDEN in str(value) and "template" not in key:  # A template may have asterisks of its own.
+            raise BadInput(f"The run did not store the credential in {key}. Name the recipe again, or set that key.")
     return recipe
 
 
 def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
-    """The changed settings that make it another run. Those that cannot change at all are refused."""
-    stored = stored_settings(Recipe.model_validate(resumed.settings))  # fills in keys that are newer than the run
-    changes = [key for key in changed_keys(stored, stored_settings(recipe)) if on_resume(key) is not OnResume.SAME_RUN]
-    if fixed := [key for key in changes if on_resume(key) is OnResume.FIXED]:
+    """Returns the changed keys that make the resumed run a new run. It refuses keys that cannot change at all."""
+    stored_recipe = Recipe.model_validate(resumed.settings)  # This fills in keys that are newer than the run.
+    changed = changed_keys(stored_settings(stored_recipe), stored_settings(recipe))
+    changes = [key for key in changed if on_resume(key) is not OnResume.SAME_RUN]
+    fixed = [key for key in changes if on_resume(key) is OnResume.FIXED]
+    if fixed:
         raise BadInput(f"{', '.join(fixed)} cannot change when a run is resumed. Start a new run.")
     if not resumed.checkpoints.all() and (changes or resumed.status == "finished"):
         raise BadInput(f"The run {resumed.path.name} has no checkpoint to go on from. See checkpointing.enabled.")
@@ -54,36 +59,46 @@ def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
 
 
 def choose_start(recipe: Recipe, resumed: RunFolder | None) -> ResumePlan:
+    """Chooses the run's folder: the resumed run's if it is still the same run, and otherwise a new one."""
     changes = plan_changes(recipe, resumed) if resumed else []
-    return ResumePlan(resumed if resumed and not changes else new_run(), resumed, changes)
+    folder = resumed if resumed and not changes else new_run()
+    return ResumePlan(folder, resumed, changes)
 
 
 def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> None:
-    old, new = (
-        [(d.content_hash, d.rows) for d in reports if d.split == "train"]
-        for reports in (resumed.manifest.datasets, datasets)
-    )
+    """Refuses to resume a run if the content or the order of its training sets has changed."""
+    old = [_fingerprint(dataset) for dataset in resumed.manifest.datasets if dataset.split == "train"]
+    training_sets = [dataset for dataset in datasets if dataset.split == "train"]
+    new = [_fingerprint(dataset) for dataset in training_sets]
     if old != new:
-        changed = [d.source for d in datasets if d.split == "train" and (d.content_hash, d.rows) not in old]
+        changed = [dataset.source for dataset in training_sets if _fingerprint(dataset) not in old]
         raise BadInput(
             f"The training data has changed ({', '.join(changed) or 'its list of datasets'}), so the position of the "
             f"run {resumed.path.name} in it means nothing. Restore the data, or start anew from the exported model."
         )
 
 
+def _fingerprint(dataset: DatasetReport) -> tuple[str, int]:
+    return dataset.content_hash, dataset.rows
+
+
 def rewind(start: ResumePlan) -> Checkpoint | None:
-    """Brings the folder to the state of its latest checkpoint, and returns that."""
+    """Brings the run's folder to the state of the latest checkpoint, and returns that checkpoint.
+
+    A new run gets a copy of the resumed run's checkpoint. A run that continues undoes the steps after its checkpoint.
+    """
     folder = start.folder
     checkpoints = start.source.checkpoints.all() if start.source else []
-    if start.is_new and checkpoints:
-        with atomic(folder.checkpoints.folder / checkpoints[-1].path.name) as partial:
-            shutil.copytree(checkpoints[-1].path, partial, copy_function=_link_or_copy)
+    latest = checkpoints[-1] if checkpoints else None
+    if start.is_new and latest:
+        with atomic(folder.checkpoints.folder / latest.path.name) as partial:
+            shutil.copytree(latest.path, partial, copy_function=_link_or_copy)
     elif not start.is_new:
-        step = checkpoints[-1].progress.step if checkpoints else -1
+        step = latest.progress.step if latest else -1
         remove_partials(folder.path)
         folder.ledger.set_aside_after(step, folder.path / "undone" / new_id())
         folder.journal.forget_after(step)
-    return folder.checkpoints.all()[-1] if checkpoints else None
+    return folder.checkpoints.all()[-1] if latest else None
 
 
 def _link_or_copy(source: str, target: str) -> None:

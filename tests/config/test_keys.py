@@ -16,17 +16,28 @@ from tests.running import ROOT
 REFUSED_UNLESS_DEFAULT = {"top_p", "top_k"}
 
 
+def names_read_in(file):
+    """Yields the attributes and constant subscripts that a file's functions read, apart from the checks on keys."""
+    for function in ast.walk(ast.parse(file.read_text())):
+        if not isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+            continue
+        if function.name.startswith(("_check", "unused_")):
+            continue
+        for node in ast.walk(function):
+            if isinstance(node, ast.Attribute):
+                yield node.attr
+            elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+                yield node.slice.value
+
+
 def test_every_key_is_read_by_code_that_is_not_a_check_on_it():
-    read = {gate.key.rpartition(".")[2] for gate in GATES if gate.key} | set(Optimizer.model_fields)  # passed whole
-    for file in (file for package in ("rl_core", "tasks", "flows") for file in (ROOT / package).rglob("*.py")):
-        for function in ast.walk(ast.parse(file.read_text())):
-            if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef) and not function.name.startswith(
-                ("_check", "unused_")
-            ):
-                read |= {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)}
-                read |= {getattr(n.slice, "value", 0) for n in ast.walk(function) if isinstance(n, ast.Subscript)}
+    read = {gate.key.rpartition(".")[2] for gate in GATES if gate.key}
+    read.update(Optimizer.model_fields)  # This section is passed to Megatron whole.
+    for package in ("rl_core", "tasks", "flows"):
+        for file in (ROOT / package).rglob("*.py"):
+            read.update(names_read_in(file))
     unread = {key.rpartition(".")[2] for key in schema_keys(Recipe)} - read
-    assert unread == REFUSED_UNLESS_DEFAULT | {"math", "multiple_choice"}  # these two are looked up by a dataset's name
+    assert unread == REFUSED_UNLESS_DEFAULT | {"math", "multiple_choice"}  # These two are looked up by `env_name`.
 
 
 @pytest.mark.parametrize("gate", [gate for gate in GATES if gate.key], ids=lambda gate: gate.name)

@@ -18,7 +18,7 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("name", [file.stem for file in BUNDLED.glob("*.yaml")])
-def test_bundled_recipes_load_and_have_no_idle_key(name):
+def test_bundled_recipes_load_and_have_no_unused_key(name):
     assert list(load_recipe(name).warnings()) == []
 
 
@@ -132,14 +132,14 @@ def test_credentials_are_hidden_by_name_by_value_and_in_addresses(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "slip"),
+    ("text", "hint"),
     [
         ("grpo:\n\tseed: 1\n", "Line 2 is indented with a tab"),
         ("defaults:\xa0smoke\ngrpo: {}\n", "Line 1 has a non-breaking space"),
         ("```yaml\ndefaults: smoke\n```\n", "Line 1 is a Markdown fence"),
     ],
 )
-def test_what_pasting_left_in_a_file_is_named(tmp_path, text, slip):
+def test_what_pasting_left_in_a_file_is_named(tmp_path, text, hint):
     (tmp_path / "pasted.yaml").write_text(text)
-    with pytest.raises(BadInput, match=slip):
+    with pytest.raises(BadInput, match=hint):
         load_recipe(str(tmp_path / "pasted.yaml"))

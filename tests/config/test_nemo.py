@@ -52,7 +52,8 @@ def test_gates_loss_and_optimizer_carry_over_into_a_recipe_that_loads(convert, t
     )
     (tmp_path / "out.yaml").write_text(done.out)
     config = load_recipe(str(tmp_path / "out.yaml"))
-    grpo, megatron = config.grpo, config.policy.megatron_cfg
+    grpo = config.grpo
+    megatron = config.policy.megatron_cfg
     assert done.status == 0 and "logger.wandb_enabled" in done.err
     assert done.out.index("num_prompts_per_step") < done.out.index("adv_estimator")  # as in the reference
     assert (grpo.overlong_filtering, grpo.seq_logprob_error_threshold) == (True, 1.5)

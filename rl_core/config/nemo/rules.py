@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
-_MEGATRON, _GENERATION = r"policy\.megatron_cfg\.", r"policy\.generation\."
+_MEGATRON = r"policy\.megatron_cfg\."
+_GENERATION = r"policy\.generation\."
 
-# Whatever their value, these change how a run is carried out or recorded, and not what it learns.
+# At any value, these keys change how a run is carried out or recorded, and not what it learns.
+# Their patterns are grouped by the reason that the user is given.
 _NO_EFFECT = {
     "Winnow logs to MLflow, and keeps its files in the run folder": [
         r"logger\..*|checkpointing\.(checkpoint_dir|checkpoint_must_save_by|model_save_format|save_\w+)",
@@ -51,7 +53,8 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
     r"data\..*\.processor": ("math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor"),
 }
 
-_MISSING = {
+# The reason why a key is unsupported. The first pattern that matches counts.
+_UNSUPPORTED = {
     r".*(lora|peft).*": "Winnow trains all weights, and has no LoRA",
     r".*(fp8|quant|precision|kv_cache_dtype).*": "Winnow has bfloat16 and float32 only",
     r".*expert_.*": "Winnow has no mixtures of experts",
@@ -65,18 +68,25 @@ OTHER_ARCHITECTURES = re.compile(
     r"nemotron-(3-|h|nano-\d+b-v2)|gemma|mi[sx]tral|deepseek-v\d|phi-?\d|gpt-?(oss|2)|glm|moonlight|-a\d+b|llama-4",
     re.I,
 )
-FEATURES = re.compile(r".*\.(lora_cfg|peft|fp8_cfg|draft)|data_plane")
+"""Matches the names of models whose architecture Winnow does not support."""
+
+UNSUPPORTED_SECTIONS = re.compile(r".*\.(lora_cfg|peft|fp8_cfg|draft)|data_plane")
 """Sections that are unsupported as a whole when they are enabled."""
 
 
 def why_dropped(key: str, value: Any) -> str | None:
+    """Returns why a key can be left out without changing what the run learns, or None if it cannot."""
     for reason, patterns in _NO_EFFECT.items():
         if any(re.fullmatch(pattern, key) for pattern in patterns):
             return reason
-    if any(re.fullmatch(pattern, key) and value in values for pattern, values in _AS_IN_WINNOW.items()):
-        return "it describes what Winnow does anyway"
+    for pattern, values in _AS_IN_WINNOW.items():
+        if re.fullmatch(pattern, key) and value in values:
+            return "it describes what Winnow does anyway"
     return None if value else "it is off"
 
 
 def why_unsupported(key: str) -> str:
-    return next((why for pattern, why in _MISSING.items() if re.fullmatch(pattern, key)), "Winnow has no such setting")
+    for pattern, reason in _UNSUPPORTED.items():
+        if re.fullmatch(pattern, key):
+            return reason
+    return "Winnow has no such setting"
