@@ -1,4 +1,4 @@
-"""The Prefect server that a command talks to: the user's own, or else one on the database in `WINNOW_HOME`."""
+"""Finds or starts a command's Prefect server: the user's own, or else one on the database in `WINNOW_HOME`."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,13 +18,22 @@ _STARTUP_SECONDS = 300
 def start_prefect(
     monitor: ProcessMonitor, port: int, *, lasting: bool, meanwhile: Callable[[], object] = lambda: None
 ) -> str:
-    """Returns the API's address. Only a `lasting` server has the UI, the scheduler and automations."""
-    folder, url = home() / "prefect", f"http://127.0.0.1:{port}/api"
+    """Starts a Prefect server, and returns the address of its API.
+
+    Only a `lasting` server has the UI, the scheduler and automations. `meanwhile` is called while the server starts.
+    """
+    folder = home() / "prefect"
+    url = f"http://127.0.0.1:{port}/api"
     folder.mkdir(parents=True, exist_ok=True)
     command = [*python_module("uvicorn"), "--factory", "prefect.server.api.server:create_app"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning", "--lifespan", "on"]
-    environment = {"PREFECT_HOME": str(folder), "PREFECT_API_URL": url, "PREFECT__SERVER_FINAL": "1"}
-    environment |= {"PREFECT_SERVER_DATABASE_TIMEOUT": "60", "PREFECT_SERVER_DATABASE_CONNECTION_TIMEOUT": "60"}
+    environment = {
+        "PREFECT_HOME": str(folder),
+        "PREFECT_API_URL": url,
+        "PREFECT__SERVER_FINAL": "1",
+        "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+        "PREFECT_SERVER_DATABASE_CONNECTION_TIMEOUT": "60",
+    }
     if lasting:
         environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
     else:
@@ -39,14 +48,14 @@ def start_prefect(
 
 
 def configured_api() -> str | None:
-    """From `PREFECT_API_URL` or the active profile."""
+    """Returns the API address that `PREFECT_API_URL` or the active Prefect profile sets, if any."""
     from prefect.settings import get_current_settings
 
     return get_current_settings().api.url
 
 
 def stack_api() -> str | None:
-    """The server of a `winnow up` that is running on this `WINNOW_HOME`."""
+    """Returns the API address of a `winnow up` that is running on this `WINNOW_HOME`, if any."""
     with suppress(FileNotFoundError):
         url = (home() / "prefect" / "address").read_text()
         return url if answers(f"{url}/health") else None
@@ -55,7 +64,10 @@ def stack_api() -> str | None:
 
 @contextmanager
 def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Flows in the block report to a server. `meanwhile` runs while that starts."""
+    """Makes the flows in the block report to a server, and starts a temporary one if there is none.
+
+    `meanwhile` is called before the block in either case, and overlaps with the server's start.
+    """
     with closing(ProcessMonitor()) as monitor:
         if url := configured_api() or stack_api():
             meanwhile()
@@ -70,6 +82,7 @@ def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None
 
 @contextmanager
 def using_api(url: str) -> Iterator[None]:
+    """Points Prefect at the server at `url`, and refuses a server that does not answer."""
     from prefect import get_client
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -82,6 +95,7 @@ def using_api(url: str) -> Iterator[None]:
 
 
 def _flush() -> None:
+    """Sends the events and logs that Prefect still has queued."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

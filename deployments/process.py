@@ -12,6 +12,10 @@ ALLOCATOR = ":".join(
 
 
 def tune_allocator() -> None:
-    """Starts this program again under glibc's tunables, unless there is a GPU or the user has set their own."""
-    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and not Path("/dev/nvidiactl").exists():
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": ALLOCATOR})
+    """Restarts this program with glibc's allocator tuned, unless there is a GPU or `GLIBC_TUNABLES` is set."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    if "GLIBC_TUNABLES" in os.environ or Path("/dev/nvidiactl").exists():
+        return
+    command = [sys.executable, *sys.orig_argv[1:]]
+    os.execve(sys.executable, command, os.environ | {"GLIBC_TUNABLES": ALLOCATOR})

@@ -26,7 +26,7 @@ DEFINITION = Path(__file__).with_name("prefect.yaml")
 
 @dataclass(frozen=True)
 class Nightly:
-    """What is null stays as in `prefect.yaml`."""
+    """The options of the nightly deployment. A suite or a schedule that is None stays as in `prefect.yaml`."""
 
     suite: str | None = None
     cron: str | None = None
@@ -38,6 +38,7 @@ class Nightly:
         return "nightly/gpu" if self.on_gpu or self.suite == "gpu" else "nightly/cpu"
 
     def check(self, project: str | None) -> None:
+        """Refuses a bad schedule or suite. A suite in a git project is not checked, because it is not fetched here."""
         if self.cron:
             try:
                 CronSchedule(cron=self.cron)
@@ -61,18 +62,27 @@ class Site:
     nightly: Nightly = field(default_factory=Nightly)
 
     def check(self) -> None:
-        needed = {"--image": self.pool_type != "process", "--volume-claim": self.pool_type == "kubernetes"}
-        for (flag, is_needed), given in zip(needed.items(), (self.image, self.volume_claim), strict=True):
-            if is_needed != bool(given):
-                raise BadInput(f"A {self.pool_type} pool {'needs' if is_needed else 'has no use for'} {flag}.")
+        """Refuses options that could not work, or that would publish credentials."""
+        self._check_pool_flag("--image", self.image, needed=self.pool_type != "process")
+        self._check_pool_flag("--volume-claim", self.volume_claim, needed=self.pool_type == "kubernetes")
+        # `scrub` hides the user name in ssh://git@host too, but that name is no credential.
         if self.project and scrub(self.project).replace("://***@", "://git@") != self.project:
             raise BadInput(
                 "--project must hold no credentials. Give the workers a git credential helper or an ssh key."
             )
         self.nightly.check(self.project)
 
+    def _check_pool_flag(self, flag: str, value: str | None, *, needed: bool) -> None:
+        if needed and not value:
+            raise BadInput(f"A {self.pool_type} pool needs {flag}.")
+        if value and not needed:
+            raise BadInput(f"A {self.pool_type} pool has no use for {flag}.")
+
     def environment(self) -> dict[str, str]:
-        """An address with a password stays out: anyone who can see a deployment can read this."""
+        """Returns the environment variables of a deployment's runs.
+
+        An MLflow address with a password is left out, because anyone who can see a deployment can read these.
+        """
         variables = {"WINNOW_HOME": str(self.home), "WINNOW_PROJECT": self.project}
         if self.mlflow_uri and scrub(self.mlflow_uri) == self.mlflow_uri:
             variables["MLFLOW_TRACKING_URI"] = self.mlflow_uri
@@ -88,42 +98,64 @@ class Site:
 
 
 def locate_project(project: str | None) -> str | None:
+    """Returns a git URL as it is, and a folder as an absolute path."""
     if project is None or is_git_url(project):
         return project
-    if not (folder := Path(project).expanduser()).is_dir():
+    folder = Path(project).expanduser()
+    if not folder.is_dir():
         raise BadInput(f"--project: {project} is neither a folder nor a git URL.")
-    return os.path.abspath(folder)  # noqa: PTH100  (a link may be what the workers have too)
+    return os.path.abspath(folder)  # noqa: PTH100  (keeps symlinks, which the workers may have too)
 
 
 def register(site: Site) -> list[str]:
-    """Returns the deployments' names. Doing it again changes only what has changed."""
-    names, nightly = [], site.nightly
+    """Registers the pools, deployments and automations, and returns the deployments' names.
+
+    A repeated call updates only what has changed.
+    """
+    nightly = site.nightly
+    names = []
     with get_client(sync_client=True) as client:
         block = automations.find_block(client, nightly.notify) if nightly.notify else None
-        defaults = {"home": str(site.home), "image": site.image, "volume_claim": site.volume_claim}
-        for pool in (GPU_POOL, *site.engine_pools):
-            ensure_pool(client, pool, site.pool_type, template(site.pool_type, defaults), defaults)
-        ensure_pool(client, CPU_POOL, "process", cpu_template(), {})
-
-        definitions = yaml.safe_load(DEFINITION.read_text())["deployments"]
-        (schedule,) = [s for definition in definitions for s in definition.pop("schedules", [])]
+        _ensure_pools(client, site)
+        definitions, schedule = _read_definitions()
         for definition in definitions:
-            names.append(f"{resolve_name(definition['entrypoint']).name}/{definition['name']}")
-            if names[-1] == nightly.deployment:
+            flow = resolve_name(definition["entrypoint"])
+            name = f"{flow.name}/{definition['name']}"
+            names.append(name)
+            is_scheduled = name == nightly.deployment
+            if is_scheduled:
                 definition["schedule"] = schedule | {"cron": nightly.cron or schedule["cron"]}
                 definition["parameters"] = {"suite": nightly.suite or definition["parameters"]["suite"]}
-            deployment = _create(client, definition, site)
-            if block and names[-1] == nightly.deployment:
+            deployment = _create_deployment(client, definition, site)
+            if block and is_scheduled:
                 automations.notify_of_bad_nights(client, deployment, block)
         automations.mark_silent_runs_crashed(client)
     return names
 
 
-def _create(client: SyncPrefectClient, definition: dict[str, Any], site: Site) -> UUID:
-    flow, schedule = resolve_name(definition["entrypoint"]), definition.get("schedule")
-    schedules = [
-        DeploymentScheduleCreate(schedule=CronSchedule(cron=s["cron"]), slug=s["slug"]) for s in [schedule] if s
-    ]
+def _ensure_pools(client: SyncPrefectClient, site: Site) -> None:
+    defaults = {"home": str(site.home), "image": site.image, "volume_claim": site.volume_claim}
+    for pool in (GPU_POOL, *site.engine_pools):
+        ensure_pool(client, pool, site.pool_type, template(site.pool_type, defaults), defaults)
+    ensure_pool(client, CPU_POOL, "process", cpu_template(), {})
+
+
+def _read_definitions() -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Returns the deployments in `prefect.yaml` without their schedules, and the file's only schedule."""
+    definitions = yaml.safe_load(DEFINITION.read_text())["deployments"]
+    schedules = []
+    for definition in definitions:
+        schedules.extend(definition.pop("schedules", []))
+    (schedule,) = schedules
+    return definitions, schedule
+
+
+def _create_deployment(client: SyncPrefectClient, definition: dict[str, Any], site: Site) -> UUID:
+    flow = resolve_name(definition["entrypoint"])
+    schedules = []
+    if schedule := definition.get("schedule"):
+        cron = CronSchedule(cron=schedule["cron"])
+        schedules.append(DeploymentScheduleCreate(schedule=cron, slug=schedule["slug"]))
     return client.create_deployment(
         client.create_flow(flow),
         name=definition["name"],

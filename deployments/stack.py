@@ -1,4 +1,4 @@
-"""`winnow up`: Prefect, MLflow and workers on this machine's loopback, with their history in `WINNOW_HOME`."""
+"""Runs Prefect, MLflow and workers on loopback for `winnow up`, and keeps their history in `WINNOW_HOME`."""
 
 import socket
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _STARTUP_SECONDS = 300
 
 @dataclass(frozen=True)
 class Stack:
+    """The addresses, deployments and processes of a running `winnow up`."""
+
     prefect_api_url: str
     mlflow_url: str
     deployments: list[str]
@@ -30,15 +32,19 @@ class Stack:
 
 @contextmanager
 def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Stack]:
-    """A port of 0 takes a free one. Workers stop before the servers, so that their runs can still say so."""
+    """Starts the servers and the workers, registers the deployments, and stops everything when the block ends.
+
+    A port of 0 picks a free port. Workers stop before the servers, so that their runs can still report their end.
+    """
     home().mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         try:
-            held.enter_context(FileLock(home() / "up.lock", timeout=0))
+            cleanup.enter_context(FileLock(home() / "up.lock", timeout=0))
         except Timeout:
             raise BadInput(f"`winnow up` is already running on {home()}.") from None
-        prefect_port, mlflow_port = _reserve({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
-        monitor, mlflow_url = held.enter_context(closing(ProcessMonitor())), f"http://127.0.0.1:{mlflow_port}"
+        prefect_port, mlflow_port = _choose_ports({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
+        monitor = cleanup.enter_context(closing(ProcessMonitor()))
+        mlflow_url = f"http://127.0.0.1:{mlflow_port}"
         api = start_prefect(
             monitor, prefect_port, lasting=True, meanwhile=lambda: monitor.add(start_mlflow(mlflow_port))
         )
@@ -54,12 +60,13 @@ def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Sta
 
 
 def start_mlflow(port: int) -> Child:
-    """On the database that `winnow train` fills without a server, so that it shows those runs too."""
+    """Starts an MLflow server on the embedded database, so that it also shows the runs made without a server."""
     connect(embedded_uri())  # creates the tables under the lock that runs use
     command = [*python_module("mlflow"), "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", embedded_uri(), "--no-serve-artifacts"]
     command += ["--default-artifact-root", (embedded_folder() / "artifacts").as_uri()]
-    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # several processes for features that runs never use
+    # Job execution starts several processes, for features that runs never use.
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return Child("The MLflow server", command, home() / "logs" / "mlflow.log", environment, cwd=embedded_folder())
 
 
@@ -74,12 +81,17 @@ def _has_worker(pool: str) -> bool:
         return any(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(pool))
 
 
-def _reserve(ports: dict[str, int]) -> list[int]:
+def _choose_ports(ports: dict[str, int]) -> list[int]:
+    """Checks that each flag's port is free, and replaces 0 with a free port.
+
+    Every socket stays open until all are chosen, so that the ports differ.
+    """
     with ExitStack() as listening:
         chosen = []
         for flag, port in ports.items():
             try:
-                chosen.append(listening.enter_context(socket.create_server(("127.0.0.1", port))).getsockname()[1])
+                listener = listening.enter_context(socket.create_server(("127.0.0.1", port)))
+                chosen.append(listener.getsockname()[1])
             except (OSError, OverflowError):
                 raise BadInput(f"The port {port} cannot be used. Choose another with {flag}, or 0 for any.") from None
         return chosen

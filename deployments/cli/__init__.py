@@ -1,4 +1,4 @@
-"""The `winnow` command. Each command imports what it needs when it runs, so that the others start quickly."""
+"""The `winnow` command. Each subcommand imports what it needs when it runs, so that the others start quickly."""
 
 import sys
 from importlib.metadata import version
@@ -13,17 +13,28 @@ from rl_core.errors import WinnowError
 from rl_core.system.machine import turn_telemetry_off
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    *(training.train, training.check, training.export),
-    *(explaining.runs, explaining.explain, replaying.replay, comparing.compare, comparing.report),
-    *(experimenting.ab, experimenting.nightly),
-    *(operating.up, operating.deploy, operating.deliver, importing.import_recipe),
-):
+_COMMANDS = (
+    training.train,
+    training.check,
+    training.export,
+    explaining.runs,
+    explaining.explain,
+    replaying.replay,
+    comparing.compare,
+    comparing.report,
+    experimenting.ab,
+    experimenting.nightly,
+    operating.up,
+    operating.deploy,
+    operating.deliver,
+    importing.import_recipe,
+)
+for command in _COMMANDS:
     app.command()(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"winnow {version('winnow-rl')}")
         raise typer.Exit
 
@@ -41,6 +52,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command line, and reports a `WinnowError` as a message and an exit status."""
     turn_telemetry_off()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show

@@ -1,4 +1,4 @@
-"""`winnow compare` and `report`."""
+"""The commands `winnow compare` and `winnow report`."""
 
 import re
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ from rl_core.reports.formatting import shortened
 if TYPE_CHECKING:
     from rl_core.analysis.compare import Comparison
 
-_HEADLINES = re.compile(
+_HEADLINE_METRICS = re.compile(
     r"validation/accuracy|timing/train/total_step_time|train/gates/\w+/(fired|masked)|train/(reward|loss|grad_norm"
     r"|masked_fraction|truncation_rate|mean_gen_tokens_per_sample|token_mult_prob_error|approx_entropy)"
 )
 
 
 def compare(first: Run, second: Run, as_json: Json = False) -> None:
-    """Show how two runs differ, and the first step and stage at which they part ways.
+    """Show how two runs differ, and the first step and stage at which they diverge.
 
     Example: winnow compare 20260114-0931 latest
     """
@@ -31,16 +31,21 @@ def compare(first: Run, second: Run, as_json: Json = False) -> None:
     from tasks.tracking.lookup import locate_run
     from tasks.tracking.mlflow_client import comparison_address
 
-    folders = locate_run(first), locate_run(second)
-    comparison, names = compare(*folders), [folder.path.name for folder in folders]
+    folders = [locate_run(first), locate_run(second)]
+    comparison = compare(*folders)
+    names = [folder.path.name for folder in folders]
     page = comparison_address([folder.mlflow for folder in folders])
-    parts = [*_differences(comparison, names), *([f"MLflow: {page}"] if page else [])]
+    parts = [*_differences(comparison, names), _describe_divergence(comparison), _metrics_table(comparison)]
+    if page:
+        parts.append(f"MLflow: {page}")
     show(as_json, {"runs": names, **vars(comparison), "mlflow_comparison": page}, parts)
 
 
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or an A/B experiment's id or folder.")],
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Without it, report.html in its folder.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The file to write. The default is report.html in RUN's folder.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a self-contained HTML page about a run or an A/B experiment.
@@ -53,11 +58,15 @@ def report(
     from tasks.tracking.lookup import locate_run
 
     if experiment := find_experiment(run):
-        page, target = experiment_report(experiment), output or experiment.folder / "report.html"
+        page = experiment_report(experiment)
+        target = output or experiment.folder / "report.html"
     else:
         folder = locate_run(run)
-        page, target = run_report(folder), output or folder.report
-    target = (target / "report.html" if target.is_dir() else target).absolute()
+        page = run_report(folder)
+        target = output or folder.report
+    if target.is_dir():
+        target = target / "report.html"
+    target = target.absolute()
     try:
         write_text(target, page)
     except OSError as error:
@@ -66,17 +75,35 @@ def report(
 
 
 def _differences(comparison: "Comparison", names: list[str]) -> Iterator[RenderableType]:
+    """Yields a table of differences for each section, or a line that says there are none."""
     sections = {"recipe": comparison.recipe, "data and code": comparison.data, "versions": comparison.versions}
     for title, differences in sections.items():
-        rows = [[key, *(shortened(str(value), 200) for value in pair)] for key, pair in differences.items()]
-        yield table([title, *names], rows) if rows else f"Same {title}."
-    if at := comparison.divergence:
-        where = f", in {len(at.rows)} rows from row {at.rows[0]} on" if at.rows else ""
-        yield f"They part ways at step {at.step}, in the {at.stage}{where}."
-    elif comparison.common_steps:
-        yield f"They are the same in all {comparison.common_steps} steps that both have."
-    else:
-        yield "They have no step in common."
-    shown = {name: v for name, v in comparison.metrics.items() if _HEADLINES.fullmatch(name) and any(v["mean"])}
+        rows = []
+        for key, pair in differences.items():
+            values = [shortened(str(value), 200) for value in pair]
+            rows.append([key, *values])
+        if rows:
+            yield table([title, *names], rows)
+        else:
+            yield f"Same {title}."
+
+
+def _describe_divergence(comparison: "Comparison") -> str:
+    if divergence := comparison.divergence:
+        where = ""
+        if divergence.rows:
+            where = f", in {len(divergence.rows)} rows from row {divergence.rows[0]} on"
+        return f"They part ways at step {divergence.step}, in the {divergence.stage}{where}."
+    if comparison.common_steps:
+        return f"They are the same in all {comparison.common_steps} steps that both have."
+    return "They have no step in common."
+
+
+def _metrics_table(comparison: "Comparison") -> RenderableType:
+    """Tabulates the headline metrics whose mean is nonzero in at least one run."""
+    rows = []
+    for name, values in comparison.metrics.items():
+        if _HEADLINE_METRICS.fullmatch(name) and any(values["mean"]):
+            rows.append([name, *values["mean"], *values["last"]])
     header = ["metric", "mean, first run", "mean, second run", "last, first run", "last, second run"]
-    yield table(header, ([name, *values["mean"], *values["last"]] for name, values in shown.items()))
+    return table(header, rows)

@@ -1,4 +1,4 @@
-"""Keeps the terminal for the run's own messages and its progress. Library noise goes to a log file."""
+"""Shows a run's own messages and its progress in the terminal, and sends the libraries' output to a log file."""
 
 import logging
 import os
@@ -21,7 +21,10 @@ from rl_core.system.machine import home
 
 @contextmanager
 def quiet(path: Path | None = None) -> Iterator[IO[str]]:
-    """Yields the real standard error. An unexpected error becomes a message, with its traceback in the log."""
+    """Redirects standard output and standard error to a log file, and yields the real standard error.
+
+    An unexpected error in the block becomes a `RunFailed` message, and its traceback goes to the log.
+    """
     path = path or home() / "logs" / f"{new_id()}.log"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -31,10 +34,10 @@ def quiet(path: Path | None = None) -> Iterator[IO[str]]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped in order
     with log, ExitStack() as stack:
         terminal = stack.enter_context(open(os.dup(2), "w", errors="replace"))  # noqa: PTH123
-        for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
+        for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
             stream.flush()
-            stack.callback(_restore, stream, os.dup(number), number)
-            os.dup2(log.fileno(), number)
+            stack.callback(_restore, stream, os.dup(descriptor), descriptor)
+            os.dup2(log.fileno(), descriptor)
         try:
             yield terminal
         except WinnowError:
@@ -49,7 +52,10 @@ def quiet(path: Path | None = None) -> Iterator[IO[str]]:
 
 @contextmanager
 def running_flows(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """`meanwhile` runs while Prefect starts."""
+    """Connects to a Prefect server, and shows the messages and progress of the flows that run in the block.
+
+    `meanwhile` is called while Prefect starts.
+    """
     with quiet() as terminal:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         with Progress(
@@ -63,22 +69,25 @@ def running_flows(meanwhile: Callable[[], object] = lambda: None) -> Iterator[No
         ) as progress:
             from deployments.prefect_server import prefect_api
 
-            display = _Display(progress)
+            handler = _ProgressHandler(progress)
             with prefect_api(meanwhile):
                 logger = logging.getLogger("prefect")
                 logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-                logger.addHandler(display)
+                logger.addHandler(handler)
                 try:
                     yield
                 finally:
-                    logger.removeHandler(display)
+                    logger.removeHandler(handler)
 
 
-class _Display(logging.Handler):
+class _ProgressHandler(logging.Handler):
+    """Prints the log records that are meant for the user, and advances the progress bar."""
+
     def __init__(self, progress: Progress) -> None:
-        self.progress, self.bar = progress, progress.add_task("starting", total=None)
+        self.progress = progress
+        self.bar = progress.add_task("starting", total=None)
         self.step: int | None = None
-        from tasks.runtime.messages import MARK  # after the bar is up, because it loads Prefect
+        from tasks.runtime.messages import MARK  # imported after the bar is shown, because it loads Prefect
 
         super().__init__()
         self.mark = MARK
@@ -86,18 +95,20 @@ class _Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not hasattr(record, self.mark):
             return
-        text, warning = printable(record.getMessage()), record.levelno >= logging.WARNING
-        if done := getattr(record, self.mark):
-            if self.step is None or done.step <= self.step:  # another run begins
-                self.progress.reset(self.bar, total=done.total, completed=done.step, description="training")
-            self.step = done.step
-            self.progress.update(self.bar, completed=done.step)
-        self.progress.console.print(
-            f"Warning: {text}" if warning else text, style="yellow" if warning else None, soft_wrap=True
-        )
+        text = printable(record.getMessage())
+        if finished := getattr(record, self.mark):
+            is_new_run = self.step is None or finished.step <= self.step
+            if is_new_run:
+                self.progress.reset(self.bar, total=finished.total, completed=finished.step, description="training")
+            self.step = finished.step
+            self.progress.update(self.bar, completed=finished.step)
+        if record.levelno >= logging.WARNING:
+            self.progress.console.print(f"Warning: {text}", style="yellow", soft_wrap=True)
+        else:
+            self.progress.console.print(text, soft_wrap=True)
 
 
-def _restore(stream: IO[str], saved: int, number: int) -> None:
+def _restore(stream: IO[str], saved_descriptor: int, descriptor: int) -> None:
     stream.flush()
-    os.dup2(saved, number)
-    os.close(saved)
+    os.dup2(saved_descriptor, descriptor)
+    os.close(saved_descriptor)

@@ -1,4 +1,4 @@
-"""`winnow ab` and `nightly`."""
+"""The commands `winnow ab` and `winnow nightly`."""
 
 import shutil
 from pathlib import Path
@@ -15,15 +15,20 @@ from rl_core.errors import BadInput
 
 def ab(
     recipe: Recipe,
-    vary: Annotated[str, typer.Option(metavar="KEY=A,B", help="The setting, and its value in each arm.")],
+    vary: Annotated[str, typer.Option(metavar="KEY=A,B", help="The setting to vary, and its value in each arm.")],
     overrides: Overrides = None,
-    seeds: Annotated[int, typer.Option(help="How many, counted up from grpo.seed.")] = 3,
+    seeds: Annotated[int, typer.Option(help="The number of seeds, counted up from grpo.seed.")] = 3,
     metric: Annotated[
-        str | None, typer.Option(help="Without it, validation/accuracy if there is one, else train/reward.")
+        str | None,
+        typer.Option(
+            help="The metric to compare. The default is validation/accuracy, or train/reward without validation."
+        ),
     ] = None,
-    lower_is_better: Annotated[bool, typer.Option("--lower-is-better", help="Of that metric.")] = False,
+    lower_is_better: Annotated[
+        bool, typer.Option("--lower-is-better", help="Treat a lower value of --metric as better.")
+    ] = False,
     collapse: Annotated[
-        float, typer.Option(help="The fall of train/reward from a run's own best that counts as a collapse.")
+        float, typer.Option(help="A run has collapsed if its train/reward falls this far below its own best.")
     ] = 0.2,
     as_json: Json = False,
 ) -> None:
@@ -38,19 +43,21 @@ def ab(
     from rl_core.config.loading import load_recipe
     from rl_core.experiments.ab.plan import plan_experiment
 
-    plan = plan_experiment(recipe, overrides or [], vary, seeds, metric, not lower_is_better, collapse)
+    higher_is_better = not lower_is_better
+    plan = plan_experiment(recipe, overrides or [], vary, seeds, metric, higher_is_better, collapse)
     with running_flows(meanwhile=lambda: warm_up(*(load_recipe(recipe, arm) for arm in plan.arms))):
         from flows import ab as flow
 
         try:
-            experiment = flow.ab(recipe, vary, seeds, overrides, metric, not lower_is_better, collapse)
+            experiment = flow.ab(recipe, vary, seeds, overrides, metric, higher_is_better, collapse)
         except flow.TrialsFailed as failure:
             experiment = failure.experiment
     from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
 
     assert experiment.result
     report = experiment.folder / "report.html"
-    result = experiment.result.model_dump() | experiment.model_dump(exclude={"result", "format_version", "plan_hash"})
+    result = experiment.result.model_dump()
+    result |= experiment.model_dump(exclude={"result", "format_version", "plan_hash"})
     lines = [*in_words(experiment), f"Report: {report}"]
     show(as_json, result | {"report": report}, [table(TRIAL_HEADER, trial_rows(experiment)), *lines])
     raise typer.Exit(any(trial.error for trial in experiment.trials))
@@ -59,10 +66,10 @@ def ab(
 def nightly(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="A YAML file, or a bundled name: smoke or gpu.")],
     overrides: Overrides = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JUnit file here.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JUnit file to this path.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a regression suite, here.
+    """Run a regression suite on this machine.
 
     Example: winnow nightly smoke --junit results.xml
     """
@@ -70,18 +77,25 @@ def nightly(
     from deployments.cli.display import running_flows
     from rl_core.experiments.nightly.suite import load_suite
 
-    load_suite(suite, overrides or [])
+    load_suite(suite, overrides or [])  # refuses a bad suite before Prefect starts
     if junit and (junit.is_dir() or not junit.parent.is_dir()):
         raise BadInput(f"--junit: {junit} is not a file in a folder that exists.")
     with running_flows(meanwhile=warm_up):
         from flows import nightly as flow
 
         try:
-            night = flow.nightly(suite, overrides)
+            suite_result = flow.nightly(suite, overrides)
         except flow.NightFailed as failure:
-            night = failure.night
-    written = night.folder / "junit.xml"
-    written = Path(shutil.copyfile(written, junit)) if junit else written
-    result = {"passed": night.passed, "checks": night.checks, "runs": night.runs, "junit": written}
-    show(as_json, result, [table(night.HEADER, night.rows()), night.summary(), f"JUnit: {written}"])
-    raise typer.Exit(not night.passed)
+            suite_result = failure.night
+    junit_path = suite_result.folder / "junit.xml"
+    if junit:
+        junit_path = Path(shutil.copyfile(junit_path, junit))
+    result = {
+        "passed": suite_result.passed,
+        "checks": suite_result.checks,
+        "runs": suite_result.runs,
+        "junit": junit_path,
+    }
+    checks_table = table(suite_result.HEADER, suite_result.rows())
+    show(as_json, result, [checks_table, suite_result.summary(), f"JUnit: {junit_path}"])
+    raise typer.Exit(not suite_result.passed)

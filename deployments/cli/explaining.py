@@ -1,4 +1,4 @@
-"""`winnow runs` and `explain`."""
+"""The commands `winnow runs` and `winnow explain`."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from rl_core.analysis.details import SampleDetail
     from rl_core.analysis.explain import Explanation, SampleCounts
 
-_STEP_ROWS = 40
-_PASSAGE_CHARACTERS = 1200
+_MAX_STEP_ROWS = 40
+_MAX_PASSAGE_CHARACTERS = 1200
 
 
 def runs(as_json: Json = False) -> None:
@@ -32,18 +32,21 @@ def runs(as_json: Json = False) -> None:
 
     rows = [overview(run) for run in all_runs()]
     columns = ["run_id", "name", "status", "steps", "reward", "accuracy", "masked_fraction"]
-    listing = table([name.replace("_", " ") for name in columns], ([row[name] for name in columns] for row in rows))
-    show(as_json, {"runs": rows}, [listing if rows else f"There are no runs in {home()} yet."])
+    header = [name.replace("_", " ") for name in columns]
+    cells = [[row[name] for name in columns] for row in rows]
+    listing = table(header, cells) if rows else f"There are no runs in {home()} yet."
+    show(as_json, {"runs": rows}, [listing])
 
 
 def explain(
     run: Run,
-    step: Annotated[int | None, typer.Option(help="Only this step, with its samples, the masked ones first.")] = None,
+    step: Annotated[int | None, typer.Option(help="Show only this step and its samples, masked samples first.")] = None,
     reason: Annotated[
-        str | None, typer.Option(help="Show samples on which this gate fired; or trained, masked or dropped ones.")
+        str | None,
+        typer.Option(help="Show the samples on which this gate fired. Also takes trained, masked or dropped."),
     ] = None,
     sample: Annotated[str | None, typer.Option(help="Show one sample, by id, or by row number with --step.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most samples to show.")] = 5,
+    limit: Annotated[int, typer.Option(min=1, help="The maximum number of samples to show.")] = 5,
     as_json: Json = False,
 ) -> None:
     """Say what became of a run's samples, and why. The run may still be going.
@@ -56,58 +59,82 @@ def explain(
 
     folder = locate_run(run)
     steps = folder.ledger.steps() if step is None else [step]
-    detailed = step is not None or reason or sample
-    samples = list(islice(find_samples(folder, steps, reason, sample), 1 if sample else limit)) if detailed else []
+    lists_samples = step is not None or reason or sample
+    samples = []
+    if lists_samples:
+        count = 1 if sample else limit
+        samples = list(islice(find_samples(folder, steps, reason, sample), count))
     if sample and not samples:
         raise BadInput(f"There is no such sample as {sample}. An id is STEP-GROUP-MEMBER, such as 1-0-3.")
-    books = explain(folder.ledger, [samples[0].step] if sample else steps)
+    if sample:
+        steps = [samples[0].step]
+    explanation = explain(folder.ledger, steps)
     parts: list[RenderableType] = [f"Run {folder.manifest.run_id} ({folder.status})"]
-    parts += [] if sample else _account(books, by_step=not detailed)
-    parts += [part for detail in samples for part in _sample(detail, whole=bool(sample))]
-    parts += [f"No sample here has the reason {reason}."] if reason and not samples else []
-    show(as_json, {"run_id": folder.manifest.run_id, **vars(books), "samples": samples}, parts)
+    if not sample:
+        parts.extend(_describe_counts(explanation, by_step=not lists_samples))
+    for detail in samples:
+        parts.extend(_describe_sample(detail, full_text=bool(sample)))
+    if reason and not samples:
+        parts.append(f"No sample here has the reason {reason}.")
+    show(as_json, {"run_id": folder.manifest.run_id, **vars(explanation), "samples": samples}, parts)
 
 
-def _account(explanation: "Explanation", *, by_step: bool) -> Iterator[RenderableType]:
+def _describe_counts(explanation: "Explanation", *, by_step: bool) -> Iterator[RenderableType]:
+    """Yields the sample counts by gate, step and task, then the gates' biases and the causes of failures."""
     from rl_core.reports.summary import BIAS_HEADER, balance, bias_notes, bias_rows
 
     total = explanation.total
     yield balance(total.trained, sum(total.masked.values()), sum(total.dropped.values()))
     rows = [(gate.name, gate.enabled, gate.threshold or None, gate.fired, gate.masked) for gate in explanation.gates]
     yield table(["gate", "on", "threshold", "fired", "masked"], rows)
-    if by_step and (steps := explanation.steps):
-        worst = sorted(steps, key=lambda step: (steps[step].trained / steps[step].generated, step))[:_STEP_ROWS]
-        yield _books("step", {step: steps[step] for step in sorted(worst)}, total)
-        if len(worst) < len(steps):
-            yield f"These are the {len(worst)} of {len(steps)} steps that trained on least. --json has all."
-    yield _books("task", explanation.tasks, total)
+    if by_step and explanation.steps:
+        yield from _describe_steps(explanation.steps, total)
+    yield _counts_table("task", explanation.tasks, total)
     if bias := list(bias_rows(explanation)):
         yield table(BIAS_HEADER, bias)
     yield from bias_notes(explanation)
-    yield from (f"{count:,} failed: {shortened(cause, 300)}" for cause, count in explanation.failures.items())
+    for cause, count in explanation.failures.items():
+        yield f"{count:,} failed: {shortened(cause, 300)}"
 
 
-def _books(name: str, entries: Mapping[Any, "SampleCounts"], total: "SampleCounts") -> Table:
-    header = [name, "generated", "trained", *total.masked, *(f"dropped: {cause}" for cause in total.dropped)]
-    rows = (
-        [key, b.generated, b.trained, *(b.masked.get(c, 0) for c in total.masked)]
-        + [b.dropped.get(cause, 0) for cause in total.dropped]
-        for key, b in entries.items()
-    )
+def _describe_steps(steps: Mapping[int, "SampleCounts"], total: "SampleCounts") -> Iterator[RenderableType]:
+    """Yields the counts of the steps that trained on the smallest share of their samples."""
+    trained_share = {step: counts.trained / counts.generated for step, counts in steps.items()}
+    ranked = sorted(steps, key=lambda step: (trained_share[step], step))
+    shown = sorted(ranked[:_MAX_STEP_ROWS])
+    yield _counts_table("step", {step: steps[step] for step in shown}, total)
+    if len(shown) < len(steps):
+        yield f"These are the {len(shown)} of {len(steps)} steps that trained on least. --json has all."
+
+
+def _counts_table(key_name: str, entries: Mapping[Any, "SampleCounts"], total: "SampleCounts") -> Table:
+    """Tabulates each entry's counts, with a column for every cause that occurs in `total`."""
+    dropped_columns = [f"dropped: {cause}" for cause in total.dropped]
+    header = [key_name, "generated", "trained", *total.masked, *dropped_columns]
+    rows = []
+    for key, counts in entries.items():
+        masked = [counts.masked.get(gate, 0) for gate in total.masked]
+        dropped = [counts.dropped.get(cause, 0) for cause in total.dropped]
+        rows.append([key, counts.generated, counts.trained, *masked, *dropped])
     return table(header, rows)
 
 
-def _sample(sample: "SampleDetail", *, whole: bool) -> Iterator[RenderableType]:
-    causes = ", ".join(filter(None, [*sample.reasons, sample.dropped]))
+def _describe_sample(sample: "SampleDetail", *, full_text: bool) -> Iterator[RenderableType]:
+    """Yields a sample's fate, its text, its gate readings and the tokens with the largest logprob gaps."""
+    causes = [cause for cause in [*sample.reasons, sample.dropped] if cause]
+    by_causes = f" by {', '.join(causes)}" if causes else ""
     yield (
         f"\nSample {sample.id} (step {sample.step}, row {sample.row}, {sample.prompt_id}): {sample.fate}"
-        f"{causes and f' by {causes}'}; reward {cell(sample.reward)}, advantage {cell(sample.advantage)}"
+        f"{by_causes}; reward {cell(sample.reward)}, advantage {cell(sample.advantage)}"
     )
-    yield from [f"It failed: {sample.failure}"] if sample.failure else []
+    if sample.failure:
+        yield f"It failed: {sample.failure}"
     for passage in sample.passages:
-        text = passage.text if whole else shortened(passage.text, _PASSAGE_CHARACTERS)
-        yield "\n".join(f"  {'>' if passage.generated else '|'} {line}" for line in text.split("\n"))
+        text = passage.text if full_text else shortened(passage.text, _MAX_PASSAGE_CHARACTERS)
+        marker = ">" if passage.generated else "|"
+        yield "\n".join(f"  {marker} {line}" for line in text.split("\n"))
     readings = [(gate.name, gate.enabled, gate.value, gate.threshold, gate.fired) for gate in sample.gates]
     yield table(["gate", "on", "value", "fires above", "fired"], readings)
-    if gaps := [(t.position, repr(t.token), t.generation_logprob, t.policy_logprob) for t in sample.worst_tokens]:
+    gaps = [(gap.position, repr(gap.token), gap.generation_logprob, gap.policy_logprob) for gap in sample.worst_tokens]
+    if gaps:
         yield table(["position", "most disputed token", "generator's logprob", "trainer's"], gaps)

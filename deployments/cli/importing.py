@@ -1,4 +1,4 @@
-"""`winnow import-recipe`."""
+"""The command `winnow import-recipe`."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,7 @@ from rl_core.reports.formatting import printable
 def import_recipe(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A NeMo-RL GRPO recipe.")],
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A new file. Without it, standard output.")
+        Path | None, typer.Option(metavar="FILE", help="A new file to write. The default is standard output.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -28,22 +28,28 @@ def import_recipe(
     from rl_core.config.base import flatten
     from rl_core.config.nemo.convert import MANDATORY, convert
 
-    done = convert(file)
-    text = yaml.safe_dump(done.recipe, sort_keys=False, allow_unicode=True)
+    conversion = convert(file)
+    text = yaml.safe_dump(conversion.recipe, sort_keys=False, allow_unicode=True)
     try:
         if output:
             with output.open("x", encoding="utf-8") as target:
                 target.write(text)
     except OSError as error:
         raise BadInput(f"Cannot write {output}: {error.strerror}.") from None
-    notes = [
-        f"Dropped ({reason}): {', '.join(key for key, why in done.dropped.items() if why == reason)}\n"
-        for reason in dict.fromkeys(done.dropped.values())
-    ]
-    notes += [f"To fill in: {key}" for key, value in flatten(done.recipe).items() if value == MANDATORY]
-    notes += [f"UNSUPPORTED {key} = {reason}" for key, reason in done.unsupported.items()]
-    result = {"recipe": done.recipe, "dropped": list(done.dropped), "unsupported": list(done.unsupported)}
-    show(as_json, result | {"reasons": done.dropped | done.unsupported}, [] if output else [text])
+
+    dropped_by_reason: dict[str, list[str]] = {}
+    for key, reason in conversion.dropped.items():
+        dropped_by_reason.setdefault(reason, []).append(key)
+    notes = [f"Dropped ({reason}): {', '.join(keys)}\n" for reason, keys in dropped_by_reason.items()]
+    notes += [f"To fill in: {key}" for key, value in flatten(conversion.recipe).items() if value == MANDATORY]
+    notes += [f"UNSUPPORTED {key} = {reason}" for key, reason in conversion.unsupported.items()]
+    result = {
+        "recipe": conversion.recipe,
+        "dropped": list(conversion.dropped),
+        "unsupported": list(conversion.unsupported),
+        "reasons": conversion.dropped | conversion.unsupported,
+    }
+    show(as_json, result, [] if output else [text])
     if not as_json:
         print(printable("\n".join(notes)), file=sys.stderr)
-    raise typer.Exit(bool(done.unsupported))
+    raise typer.Exit(bool(conversion.unsupported))

@@ -1,4 +1,4 @@
-"""`winnow up`, `deploy` and `deliver`."""
+"""The commands `winnow up`, `winnow deploy` and `winnow deliver`."""
 
 import os
 import shlex
@@ -16,24 +16,28 @@ from deployments.cli.output import show, warn
 from rl_core.errors import BadInput, RunFailed, describe
 
 Project = Annotated[
-    str | None, typer.Option(metavar="DIR|GIT_URL", help="What recipes, data and reward code are relative to.")
+    str | None,
+    typer.Option(metavar="DIR|GIT_URL", help="The folder or git repository that holds recipes, data and reward code."),
 ]
-Suite = Annotated[str | None, typer.Option(metavar="FILE", help="The nightly's suite.")]
-Cron = Annotated[str | None, typer.Option(help="The nightly's schedule, in UTC. Without it, 02:00 every day.")]
+Suite = Annotated[str | None, typer.Option(metavar="FILE", help="The suite that the nightly deployment runs.")]
+Cron = Annotated[str | None, typer.Option(help="The nightly's cron schedule, in UTC. The default is 02:00 every day.")]
 OnGpu = Annotated[bool, typer.Option("--nightly-on-gpu", help="Schedule nightly/gpu instead of nightly/cpu.")]
 Notify = Annotated[
-    str | None, typer.Option(metavar="TYPE/NAME", help="A block to notify if a nightly fails, crashes or never starts.")
+    str | None,
+    typer.Option(metavar="TYPE/NAME", help="A Prefect block to notify if a nightly fails, crashes or never starts."),
 ]
 EnginePools = Annotated[
     list[str] | None,
     typer.Option("--engine-pool", metavar="NAME", help="A further GPU pool, for engines. May be given several times."),
 ]
-_TRY = "prefect deployment run grpo/cpu -p recipe=smoke -p 'overrides=[\"grpo.overlong_filtering=true\"]' --watch"
+_EXAMPLE_COMMAND = (
+    "prefect deployment run grpo/cpu -p recipe=smoke -p 'overrides=[\"grpo.overlong_filtering=true\"]' --watch"
+)
 
 
 def up(
-    prefect_port: Annotated[int, typer.Option(help="0 takes a free one.")] = 4200,
-    mlflow_port: Annotated[int, typer.Option(help="0 takes a free one.")] = 5000,
+    prefect_port: Annotated[int, typer.Option(help="The Prefect server's port. 0 picks a free port.")] = 4200,
+    mlflow_port: Annotated[int, typer.Option(help="The MLflow server's port. 0 picks a free port.")] = 5000,
     project: Project = ".",
     suite: Suite = None,
     cron: Cron = None,
@@ -59,10 +63,17 @@ def up(
         with quiet():
             stack = running.enter_context(local_stack(site, prefect_port, mlflow_port))
         api = stack.prefect_api_url
-        command = _TRY.replace("prefect", shlex.quote(program("prefect")), 1)
-        lines = [f"Prefect: {api.removesuffix('/api')}", f"MLflow:  {stack.mlflow_url}", "In another terminal, try:"]
-        lines += [f"  export PREFECT_API_URL={api}", f"  {command}", "Ctrl-C stops all of it."]
-        show(as_json, {"prefect_api_url": api, "mlflow_url": stack.mlflow_url, "deployments": stack.deployments}, lines)
+        command = _EXAMPLE_COMMAND.replace("prefect", shlex.quote(program("prefect")), 1)
+        lines = [
+            f"Prefect: {api.removesuffix('/api')}",
+            f"MLflow:  {stack.mlflow_url}",
+            "In another terminal, try:",
+            f"  export PREFECT_API_URL={api}",
+            f"  {command}",
+            "Ctrl-C stops all of it.",
+        ]
+        result = {"prefect_api_url": api, "mlflow_url": stack.mlflow_url, "deployments": stack.deployments}
+        show(as_json, result, lines)
         sys.stdout.flush()
         while True:
             stack.monitor.check()
@@ -71,9 +82,13 @@ def up(
 
 def deploy(
     project: Project = None,
-    pool_type: Annotated[Literal["process", "docker", "kubernetes"], typer.Option(help="Of GPU pools.")] = "process",
-    image: Annotated[str | None, typer.Option(help="For Docker and Kubernetes.")] = None,
-    volume_claim: Annotated[str | None, typer.Option(help="For Kubernetes: mounted at WINNOW_HOME.")] = None,
+    pool_type: Annotated[
+        Literal["process", "docker", "kubernetes"], typer.Option(help="The type of the GPU work pools.")
+    ] = "process",
+    image: Annotated[str | None, typer.Option(help="The container image for Docker and Kubernetes pools.")] = None,
+    volume_claim: Annotated[
+        str | None, typer.Option(help="The volume claim that Kubernetes pools mount at WINNOW_HOME.")
+    ] = None,
     engine_pools: EnginePools = None,
     suite: Suite = None,
     cron: Cron = None,
@@ -92,9 +107,11 @@ def deploy(
     from deployments.register import Nightly, Site, locate_project, register
     from deployments.work_pools import CPU_POOL, GPU_POOL
 
-    if not (home := Path(os.environ.get("WINNOW_HOME", "")).expanduser()).is_absolute():
+    home = Path(os.environ.get("WINNOW_HOME", "")).expanduser()
+    if not home.is_absolute():
         raise BadInput("Set WINNOW_HOME to an absolute path that lasts, and that is the same on every worker.")
-    if not (api := configured_api() or stack_api()):
+    api = configured_api() or stack_api()
+    if not api:
         raise BadInput("Set PREFECT_API_URL, or choose a Prefect profile. `winnow up` starts a server of its own.")
     if suite and not project and Path(suite).is_file():
         suite = str(Path(suite).absolute())
@@ -111,10 +128,12 @@ def deploy(
     site.check()
     with quiet(Path(os.devnull)), using_api(api):  # WINNOW_HOME need not exist on this machine
         names = register(site)
-    pools, warnings = [CPU_POOL, GPU_POOL, *site.engine_pools], list(site.warnings())
+    pools = [CPU_POOL, GPU_POOL, *site.engine_pools]
+    warnings = list(site.warnings())
     warn(warnings)
     lines = [f"Registered {', '.join(names)}.", "Start a worker for each pool, where it has WINNOW_HOME:"]
-    lines += [*(f"  prefect worker start --pool {pool}" for pool in pools), "Then try:", f"  {_TRY}"]
+    lines += [f"  prefect worker start --pool {pool}" for pool in pools]
+    lines += ["Then try:", f"  {_EXAMPLE_COMMAND}"]
     show(as_json, {"deployments": names, "pools": pools, "warnings": warnings}, lines)
 
 
@@ -127,7 +146,8 @@ def deliver(as_json: Json = False) -> None:
     from tasks.tracking.delivery import Delivery, undelivered
     from tasks.tracking.mlflow_client import uri_of
 
-    delivered, problems = [], []
+    delivered = []
+    problems = []
     with quiet():
         for folder, link in undelivered():
             try:
@@ -137,8 +157,5 @@ def deliver(as_json: Json = False) -> None:
                 problems.append(f"{folder.path.name} is still waiting for {link.tracking_uri}: {describe(error)[:300]}")
     if problems:
         raise RunFailed("\n".join([f"{len(delivered)} runs were delivered.", *problems]))
-    show(
-        as_json,
-        {"delivered": delivered},
-        [f"Delivered {', '.join(delivered)}." if delivered else "Nothing is waiting."],
-    )
+    message = f"Delivered {', '.join(delivered)}." if delivered else "Nothing is waiting."
+    show(as_json, {"delivered": delivered}, [message])

@@ -1,4 +1,7 @@
-"""What commands print. Text may come from a model or a data file, so nothing in it is markup or an escape."""
+"""Prints the results of commands.
+
+Text may come from a model or a data file, so none of it is interpreted as markup or as a terminal escape.
+"""
 
 import json
 import math
@@ -25,20 +28,21 @@ def console(file: IO[str]) -> Console:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    listed = [list(row) for row in rows]
+    """Builds a table in which the columns that hold numbers are aligned to the right."""
+    all_rows = [list(row) for row in rows]
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for number, name in enumerate(header):
-        numeric = any(type(row[number]) in (int, float) for row in listed)
+    for column, name in enumerate(header):
+        numeric = any(type(row[column]) in (int, float) for row in all_rows)
         result.add_column(printable(name), justify="right" if numeric else "left", overflow="fold")
-    for row in listed:
+    for row in all_rows:
         result.add_row(*(printable(cell(value)) for value in row))
     return result
 
 
 def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:
-    """A command's one result: `result` for programs, or `parts` for people."""
+    """Prints a command's one result: `result` as JSON for programs, or else `parts` for people."""
     if as_json:
-        print(json.dumps(_plain(result), allow_nan=False), flush=True)
+        print(json.dumps(_to_json_value(result), allow_nan=False), flush=True)
         return
     output = console(sys.stdout)
     for part in parts:
@@ -54,22 +58,25 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def fail(error: WinnowError, *, as_json: bool) -> NoReturn:
+    """Prints the error with its secrets hidden, and exits with the error's status."""
     message = scrub(str(error))
     print(printable(f"Error: {message}"), file=sys.stderr)
     show(as_json, {"error": message}, [])
     sys.exit(error.exit_status)
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+def _to_json_value(value: Any) -> Any:
+    """Converts a value to types that JSON has. NaN and infinity are not among them, so they become null."""
     if isinstance(value, BaseModel):
-        return _plain(value.model_dump(mode="json"))
+        return _to_json_value(value.model_dump(mode="json"))
     if is_dataclass(value) and not isinstance(value, type):
-        return _plain(vars(value))
+        return _to_json_value(vars(value))
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    if isinstance(value, str | int | None):
+        return value
+    return str(value)

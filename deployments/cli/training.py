@@ -1,4 +1,4 @@
-"""`winnow train`, `check` and `export`."""
+"""The commands `winnow train`, `winnow check` and `winnow export`."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rl_core.run.preflight import Preflight
     from rl_core.store.folder import RunFolder
 
-_PROMPT_CHARACTERS = 600
+_MAX_PROMPT_CHARACTERS = 600
 
 
 def train(
@@ -32,7 +32,7 @@ def train(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a model, here.
+    """Train a model on this machine.
 
     Example: winnow train demo grpo.overlong_filtering=true data.train.data_path=mine.csv
     """
@@ -42,7 +42,7 @@ def train(
     from rl_core.store.folder import RunFolder, find_run
 
     changes = overrides or []
-    if recipe and ("=" in recipe or (recipe.startswith("~") and "/" not in recipe)) and not Path(recipe).exists():
+    if recipe and _is_override(recipe):  # with --resume, the first argument need not be a recipe
         changes.insert(0, recipe)
         recipe = None
     resumed = find_run(resume) if resume else None
@@ -52,18 +52,26 @@ def train(
     with running_flows(meanwhile=lambda: warm_up(settings)):
         from flows.grpo import grpo
 
-        run = RunFolder(Path(grpo(recipe, changes, str(resumed.path) if resumed else None)))
+        resume_path = str(resumed.path) if resumed else None
+        run = RunFolder(Path(grpo(recipe, changes, resume_path)))
     result = {
         "run_id": run.manifest.run_id,
         "run_dir": run.path,
         "mlflow": run.mlflow,
         "history": run.journal.history(),
     }
-    show(as_json, result, _ending(run))
+    show(as_json, result, _describe_finished_run(run))
+
+
+def _is_override(argument: str) -> bool:
+    """Returns whether an argument has the form `a.b=value` or `~a.b`, and names no file."""
+    sets_key = "=" in argument
+    deletes_key = argument.startswith("~") and "/" not in argument
+    return (sets_key or deletes_key) and not Path(argument).exists()
 
 
 def warm_up(*recipes: "config.Recipe") -> None:
-    """Finds bad input early, and leaves the data prepared, the weights downloaded and the engines' code loaded."""
+    """Prepares the data, downloads the weights and imports the engines' code. This also finds bad input early."""
     for recipe in recipes:
         plan = _preflight(recipe, model=True, servers=False).plan
         assert plan
@@ -75,7 +83,7 @@ def warm_up(*recipes: "config.Recipe") -> None:
 def check(
     recipe: Recipe,
     overrides: Overrides = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Skip what needs a model or a server.")] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Skip the checks that need a model or a server.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check a recipe, its data, its rewards and its gates, without loading weights.
@@ -89,14 +97,14 @@ def check(
     with quiet():
         checked = _preflight(settings, model=not offline, servers=not offline)
     result = {"datasets": checked.datasets.reports, "gates": checked.gates, "warnings": checked.warnings}
-    plan, steps = checked.plan, checked.prompts.total_steps
+    plan = checked.plan
     details = {
         "examples": checked.reward_probes,
-        "steps": steps,
-        "layout": plan and plan.layout,
-        "estimate": plan and plan.estimate,
+        "steps": checked.prompts.total_steps,
+        "layout": plan.layout if plan else None,
+        "estimate": plan.estimate if plan else None,
     }
-    show(as_json, result | details, _findings(checked))
+    show(as_json, result | details, _describe_preflight(checked))
 
 
 def export(
@@ -113,7 +121,8 @@ def export(
     from rl_core.run.export import export_run
     from tasks.tracking.lookup import locate_run
 
-    source, target = locate_run(run), folder.expanduser().resolve()
+    source = locate_run(run)
+    target = folder.expanduser().resolve()
     with quiet():
         step = export_run(source, target, step)
     show(as_json, {"path": target, "step": step}, [f"The weights of step {step} are in {target}."])
@@ -128,26 +137,36 @@ def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Prefl
         return preflight(recipe, loop, home() / "logs", model=model, servers=servers)
 
 
-def _findings(checked: "Preflight") -> Iterator[RenderableType]:
-    yield from (report.summary() for report in checked.datasets.reports)
+def _describe_preflight(checked: "Preflight") -> Iterator[RenderableType]:
+    for report in checked.datasets.reports:
+        yield report.summary()
     for example in checked.reward_probes:
         yield f"\nThe first prompt of {example.name} ({example.split}):"
-        yield "\n".join(f"  | {line}" for line in shortened(example.prompt, _PROMPT_CHARACTERS).splitlines())
+        prompt = shortened(example.prompt, _MAX_PROMPT_CHARACTERS)
+        yield "\n".join(f"  | {line}" for line in prompt.splitlines())
         if example.reward is not None:
             yield f"Its reference answer gets the reward {example.reward:g}."
-    rows = [(g.name, g.key or "always on", g.enabled, g.threshold or None, g.catches) for g in checked.gates]
+    rows = [
+        (gate.name, gate.key or "always on", gate.enabled, gate.threshold or None, gate.catches)
+        for gate in checked.gates
+    ]
     yield table(["gate", "key", "on", "threshold", "masks a planted sample"], rows)
     if plan := checked.plan:
-        needs, layout = plan.estimate, plan.layout
+        estimate = plan.estimate
+        layout = plan.layout
         servers = f" on {len(layout.servers)} servers" if layout.servers else ""
-        yield f"{needs.parameters / 1e6:,.1f}M parameters in {plan.model.precision}."
+        yield f"{estimate.parameters / 1e6:,.1f}M parameters in {plan.model.precision}."
         yield f"Trainer ranks: {layout.ranks}. Generator: {layout.backend}{servers}."
-        yield f"Estimated: {needs.trainer_gib_per_gpu:.1f} GiB of memory a rank, and {needs.disk_gib:.1f} GiB of disk."
-    yield from (f"Warning: {warning}" for warning in checked.warnings)
+        yield (
+            f"Estimated: {estimate.trainer_gib_per_gpu:.1f} GiB of memory a rank, "
+            f"and {estimate.disk_gib:.1f} GiB of disk."
+        )
+    for warning in checked.warnings:
+        yield f"Warning: {warning}"
     yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
 
 
-def _ending(run: "RunFolder") -> Iterator[RenderableType]:
+def _describe_finished_run(run: "RunFolder") -> Iterator[RenderableType]:
     from rl_core.reports.summary import GATE_HEADER, gate_rows, outcome_lines
     from rl_core.system.machine import program
     from tasks.tracking.mlflow_client import how_to_open

@@ -5,7 +5,7 @@ policy:
   megatron_cfg:
     optimizer: {lr: 5.0e-4}
   generation:
-    max_new_tokens: 5  # short enough to cut some replies off, so that the overlong gate has work
+    max_new_tokens: 5  # short enough to cut some replies off, so that the overlong gate fires
 
 data:
   train: {data_path: data/digits-train.csv}

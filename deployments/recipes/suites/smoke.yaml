@@ -4,7 +4,7 @@ timeout_s: 900
 checks:
   - mean(data["train/reward"], -5) > mean(data["train/reward"], 1, 4) + 0.1
   - data["validation/accuracy"]["15"] > data["validation/accuracy"]["0"] + 0.1
-  # What the loss averaged over is exactly what the books say was trained on.
+  # The loss averages over exactly the samples that are counted as trained.
   - mean(data["train/num_valid_samples"]) == mean(data["train/samples/trained"])
   - max(data["train/skipped_non_finite_updates"]) == 0
 

@@ -1,4 +1,4 @@
-"""A reward for the `smoke` task that behaves like a bad day in production, so that the gates have work."""
+"""A reward for the `smoke` task that fails on purpose in several ways, so that the gates fire."""
 
 import math
 from collections.abc import Mapping
@@ -6,9 +6,16 @@ from typing import Any
 
 
 def reward(completion: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    """It misbehaves only on replies that were not cut off, so each masked sample has just one reason."""
-    hesitations, said = completion.count("um "), completion.replace("um ", "")
-    trouble = row["answer"] if hesitations < 3 and len(said) == 1 else None
-    if trouble == "0":
+    """Scores a reply, but raises for the answer 0, returns NaN for 1, and flags the sample for 2.
+
+    These faults hit only replies that were not cut off, so each masked sample has just one reason.
+    """
+    answer = row["answer"]
+    reply = completion.replace("um ", "")
+    is_complete = completion.count("um ") < 3 and len(reply) == 1
+    if is_complete and answer == "0":
         raise ConnectionError("the grader is down")
-    return {"reward": math.nan if trouble == "1" else float(said == row["answer"]), "mask_sample": trouble == "2"}
+    score = float(reply == answer)
+    if is_complete and answer == "1":
+        score = math.nan
+    return {"reward": score, "mask_sample": is_complete and answer == "2"}
