@@ -1,4 +1,4 @@
-"""An A/B experiment: two values of one setting, run with the same seeds."""
+"""The flow of an A/B experiment, which trains with two values of one setting and the same seeds."""
 
 from itertools import product
 
@@ -15,6 +15,8 @@ from tasks.runtime.messages import say
 
 
 class TrialsFailed(RunFailed):
+    """Raised when a run of an experiment has failed. It holds the experiment, so that callers can show the result."""
+
     def __init__(self, experiment: Experiment) -> None:
         failed = [trial for trial in experiment.trials if trial.error]
         super().__init__(f"{len(failed)} of the experiment's runs failed. The first: {failed[0].error}")
@@ -31,15 +33,15 @@ def ab(
     higher_is_better: bool = True,
     collapse: float = 0.2,
 ) -> Experiment:
-    """Trains both arms with each seed, and gives a verdict. Run again, an interrupted experiment continues.
+    """Trains both arms with each seed, and gives a verdict. Running it again continues an interrupted experiment.
 
     Args:
-        recipe: A YAML file or a bundled name.
-        vary: `KEY=A,B`.
-        seeds: How many, counted up from `grpo.seed`.
-        overrides: Settings for both arms.
-        metric: What is compared. The default is `validation/accuracy`, or without validation `train/reward`.
-        higher_is_better: Of that metric.
+        recipe: The recipe to train, as a YAML file or a bundled name.
+        vary: The setting to vary and its value in each arm, as `KEY=A,B`.
+        seeds: The number of seeds, counted up from `grpo.seed`.
+        overrides: Settings for both arms, each as `a.b=value`.
+        metric: The metric to compare. The default is `validation/accuracy`, or `train/reward` without validation.
+        higher_is_better: Whether a higher value of `metric` is better.
         collapse: A run has collapsed if its smoothed `train/reward` falls this far below its own best.
     """
     prepare_host()
@@ -48,19 +50,24 @@ def ab(
         open_parent(experiment, plan.mlflow)
         experiment.trials = []
         for seed, arm in product(experiment.seeds, ARMS):
-            trial, name = Trial(arm=arm, seed=seed), f"{experiment.setting(arm)} seed {seed}"
-            earlier = earlier_run(experiment, trial)
-            if earlier and earlier.status == "finished":
-                say(f"{name} has already finished, as {earlier.path.name}.")
-                done = Attempt(earlier, None)
-            else:
-                say(f"Arm {arm}: {name}")
-                changes = [*(overrides or []), *trial_overrides(experiment, trial)]
-                done = attempt(name, recipe, changes, trial_tags(experiment, trial), resume=earlier)
-            experiment.trials.append(measure(trial, done.run, done.error, experiment))
+            trial = Trial(arm=arm, seed=seed)
+            outcome = _run_trial(experiment, trial, recipe, overrides or [])
+            experiment.trials.append(measure(trial, outcome.run, outcome.error, experiment))
             experiment.save()
         experiment.result = judge(experiment)
         publish_verdict(experiment, plan.mlflow)
     if any(trial.error for trial in experiment.trials):
         raise TrialsFailed(experiment)
     return experiment
+
+
+def _run_trial(experiment: Experiment, trial: Trial, recipe: str, overrides: list[str]) -> Attempt:
+    """Trains one arm with one seed. An earlier run of the trial is reused if it finished, and resumed if not."""
+    name = f"{experiment.setting(trial.arm)} seed {trial.seed}"
+    earlier = earlier_run(experiment, trial)
+    if earlier and earlier.status == "finished":
+        say(f"{name} has already finished, as {earlier.path.name}.")
+        return Attempt(earlier, None)
+    say(f"Arm {trial.arm}: {name}")
+    changes = [*overrides, *trial_overrides(experiment, trial)]
+    return attempt(name, recipe, changes, trial_tags(experiment, trial), resume=earlier)

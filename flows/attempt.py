@@ -1,4 +1,4 @@
-"""Runs the training flow as a subflow whose failure is a result."""
+"""Runs the training flow as a subflow, and returns its failure instead of raising it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,10 @@ from tasks.runtime.run import run_of
 
 @dataclass(frozen=True)
 class Attempt:
+    """The outcome of one training subflow."""
+
     run: RunFolder | None
-    """Null if it failed in its preflight."""
+    """The run's folder, or None if the run failed in its preflight."""
     error: str | None
 
 
@@ -28,10 +30,13 @@ def attempt(
     resume: RunFolder | None = None,
     timeout_s: float | None = None,
 ) -> Attempt:
-    labels = {"run_name": name, "tags": dict(tags)}
-    overrides = [*overrides, f"logger.mlflow={dumps(literal(labels), ensure_ascii=False)}"]
-    subflow = grpo.with_options(flow_run_name=name.replace("{", "{{").replace("}", "}}"), timeout_seconds=timeout_s)
-    state = subflow(recipe, overrides, str(resume.path) if resume else None, return_state=True)
+    """Trains a recipe in a subflow. `name` names the Prefect run and the MLflow run, which also gets `tags`."""
+    mlflow_settings = {"run_name": name, "tags": dict(tags)}
+    overrides = [*overrides, f"logger.mlflow={dumps(literal(mlflow_settings), ensure_ascii=False)}"]
+    flow_run_name = name.replace("{", "{{").replace("}", "}}")  # Prefect reads the name as a format string
+    subflow = grpo.with_options(flow_run_name=flow_run_name, timeout_seconds=timeout_s)
+    resume_path = str(resume.path) if resume else None
+    state = subflow(recipe, overrides, resume_path, return_state=True)
     error = None
     if state.name == "TimedOut":
         error = f"It passed its time-out of {timeout_s:g} s."

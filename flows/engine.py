@@ -16,14 +16,20 @@ from tasks.runtime.pools import ENGINE_FLOW
 
 @flow(name=ENGINE_FLOW, persist_result=False)
 def engine(job: str, log: str, lease: str) -> None:
-    """All three are files in the run's folder."""
+    """Runs an engine's job until the parent run gives up its lease.
+
+    Args:
+        job: The file in the run's folder that describes the job.
+        log: The file in the run's folder that receives the job's output.
+        lease: The file in the run's folder by which the parent run shows that it is alive.
+    """
     if not Path(log).parent.is_dir():
         raise BadInput(f"{Path(log).parent} is not on this host. Every pool must mount WINNOW_HOME at the same path.")
-    prepare_host(cpu_will_do=True)
-    parent = LeaseMonitor(Path(lease))
+    prepare_host(allow_cpu=True)
+    parent_lease = LeaseMonitor(Path(lease))
     with closing(ProcessMonitor()) as monitor:
-        if parent.held():
+        if parent_lease.held():
             monitor.add(Child(Path(job).stem, job_command(Path(job)), Path(log)))
-        while parent.held():
+        while parent_lease.held():
             monitor.check()
             time.sleep(0.5)

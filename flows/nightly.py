@@ -1,4 +1,4 @@
-"""The regression suite: trains each recipe, checks its metrics, and compares them with earlier nights."""
+"""The flow of a regression suite: it trains each recipe, checks its metrics, and compares them with earlier runs."""
 
 from contextlib import suppress
 
@@ -12,16 +12,18 @@ from rl_core.experiments.nightly.regression import CheckResult, NightlyResult
 from rl_core.experiments.nightly.suite import load_suite
 from rl_core.store.folder import new_id
 from rl_core.system.machine import home
-from tasks.nightly import check_run, publish_night
+from tasks.nightly import check_run, publish_nightly_result
 from tasks.runtime.host import prepare_host
 from tasks.runtime.messages import say
 from tasks.tracking.parent_run import nesting_tag, start_parent
 
 
 class NightFailed(RunFailed):
-    def __init__(self, night: NightlyResult) -> None:
-        super().__init__(night.summary())
-        self.night = night
+    """Raised when a recipe or a check of a suite has failed. Its `night` attribute holds the suite's result."""
+
+    def __init__(self, result: NightlyResult) -> None:
+        super().__init__(result.summary())
+        self.night = result
 
 
 @flow(name="nightly", persist_result=False)
@@ -29,24 +31,25 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None) -> Nightly
     """Runs every recipe of a suite, and fails if any of them or any check does.
 
     Args:
-        suite: A YAML file, or a bundled name: `smoke` or `gpu`.
-        overrides: Settings for every recipe.
+        suite: The suite to run, as a YAML file or a bundled name: `smoke` or `gpu`.
+        overrides: Settings for every recipe, each as `a.b=value`.
     """
     prepare_host()
-    entries, settings = load_suite(suite, overrides or []), Mlflow()
-    with suppress(BadInput):  # that recipe's own run will say what is wrong
+    entries = load_suite(suite, overrides or [])
+    settings = Mlflow()
+    with suppress(BadInput):  # if the first recipe is bad, its own run reports that
         settings = load_recipe(entries[0].recipe, entries[0].overrides).logger.mlflow
-    night = NightlyResult(suite, home() / "nights" / new_id())
+    result = NightlyResult(suite, home() / "nights" / new_id())
     parent = start_parent(f"nightly {suite}", settings)
     for entry in entries:
         say(f"Recipe {entry.label}")
-        done = attempt(entry.label, entry.recipe, entry.overrides, nesting_tag(parent), timeout_s=entry.timeout_s)
-        night.checks.append(CheckResult(entry.label, "the run finishes", not done.error, done.error or ""))
-        if done.run:
-            night.runs[entry.label] = done.run.path
-        if done.run and not done.error:
-            night.checks += check_run(entry, done.run)
-    publish_night(night, parent, settings)
-    if not night.passed:
-        raise NightFailed(night)
-    return night
+        outcome = attempt(entry.label, entry.recipe, entry.overrides, nesting_tag(parent), timeout_s=entry.timeout_s)
+        result.checks.append(CheckResult(entry.label, "the run finishes", not outcome.error, outcome.error or ""))
+        if outcome.run:
+            result.runs[entry.label] = outcome.run.path
+        if outcome.run and not outcome.error:
+            result.checks += check_run(entry, outcome.run)
+    publish_nightly_result(result, parent, settings)
+    if not result.passed:
+        raise NightFailed(result)
+    return result

@@ -1,4 +1,4 @@
-"""An A/B experiment's records in MLflow and Prefect."""
+"""Records an A/B experiment in MLflow and Prefect."""
 
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
@@ -17,27 +17,38 @@ _TRIAL_TAG = "winnow.trial"
 
 
 def open_parent(experiment: Experiment, settings: Mlflow) -> None:
+    """Starts the experiment's parent run in MLflow unless it has one, and saves the experiment."""
     experiment.mlflow = experiment.mlflow or start_parent(f"A/B of {experiment.key}", settings)
     experiment.save()
 
 
 def trial_tags(experiment: Experiment, trial: Trial) -> dict[str, str]:
+    """Returns the MLflow tags that identify a trial's run and nest it under the experiment's parent run."""
     tags = {_TRIAL_TAG: f"{experiment.id}/{trial.arm}/{trial.seed}", "winnow.arm": trial.arm}
     return tags | nesting_tag(experiment.mlflow)
 
 
 def earlier_run(experiment: Experiment, trial: Trial) -> RunFolder | None:
-    """The run that an interrupted experiment made for this trial. Both kinds of id begin with their time."""
-    wanted, began = trial_tags(experiment, trial)[_TRIAL_TAG], experiment.id.removeprefix("ab-").rpartition("-")[0]
-    later = (run for run in reversed(all_runs()) if run.path.name >= began)
-    return next((run for run in later if run.settings["logger"]["mlflow"]["tags"].get(_TRIAL_TAG) == wanted), None)
+    """Returns the latest run that an interrupted experiment made for this trial, if any."""
+    trial_tag = trial_tags(experiment, trial)[_TRIAL_TAG]
+    # Run ids and experiment ids both begin with their time, so older runs are skipped without being read.
+    start_time = experiment.id.removeprefix("ab-").rpartition("-")[0]
+    for run in reversed(all_runs()):
+        if run.path.name < start_time:
+            continue
+        tags = run.settings["logger"]["mlflow"]["tags"]
+        if tags.get(_TRIAL_TAG) == trial_tag:
+            return run
+    return None
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def publish_verdict(experiment: Experiment, settings: Mlflow) -> None:
+    """Writes the experiment's report, and publishes its verdict in Prefect and MLflow."""
     from rl_core.reports.report import experiment_report  # loads matplotlib
 
-    result, report = experiment.result, experiment.folder / "report.html"
+    result = experiment.result
+    report = experiment.folder / "report.html"
     assert result
     write_text(report, experiment_report(experiment))
     open_parent(experiment, settings)
@@ -46,8 +57,15 @@ def publish_verdict(experiment: Experiment, settings: Mlflow) -> None:
     summary = markdown([*in_words(experiment), *result.warnings], TRIAL_HEADER, trial_rows(experiment))
     create_markdown_artifact(summary, description="The verdict")
     low, high = result.interval or (None, None)
-    metrics = {"difference": result.difference, "interval_low": low, "interval_high": high, "pairs": result.pairs}
-    metrics |= {"seeds_needed": result.seeds_needed} | {f"collapses_{a}": n for a, n in result.collapses.items()}
+    metrics = {
+        "difference": result.difference,
+        "interval_low": low,
+        "interval_high": high,
+        "pairs": result.pairs,
+        "seeds_needed": result.seeds_needed,
+    }
+    for arm, count in result.collapses.items():
+        metrics[f"collapses_{arm}"] = count
     finish_parent(
         experiment.mlflow,
         settings,

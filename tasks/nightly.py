@@ -1,4 +1,4 @@
-"""A night's checks, its baselines from MLflow, and its records."""
+"""Checks a nightly suite's runs, compares them with baselines from MLflow, and publishes the result."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -26,57 +26,76 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 BASELINE_TAG = "winnow.baseline"
-"""Only a run that passed has it. It stands for the recipe and the hardware."""
-_NIGHTS = 30
+"""The MLflow tag of a run that passed its checks. Its value is a hash of the recipe and the hardware."""
+_MAX_BASELINE_RUNS = 30
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def check_run(entry: Entry, run: RunFolder) -> list[CheckResult]:
-    recipe, series = load_recipe(entry.recipe, entry.overrides), run.journal.series()
+    """Runs a suite entry's checks and comparisons, and tags the run as a baseline if they all pass."""
+    recipe = load_recipe(entry.recipe, entry.overrides)
+    series = run.journal.series()
     key = hash_json([baseline_key(recipe), run.manifest.hardware])[:16]
     outcomes = [(check, run_check(check, series)) for check in entry.checks]
-    outcomes += _compare(entry.compare, recipe, key, series)
-    if all(outcome.passed for _, outcome in outcomes) and run.mlflow and run.mlflow.run_id:
+    outcomes += _compare_with_baselines(entry.compare, recipe, key, series)
+    passed = all(outcome.passed for _, outcome in outcomes)
+    if passed and run.mlflow and run.mlflow.run_id:
         with unless_mlflow_is_down("this night as a baseline"):
-            connect(tracking_uri(recipe.logger.mlflow.tracking_uri)).set_tag(run.mlflow.run_id, BASELINE_TAG, key)
+            client = connect(tracking_uri(recipe.logger.mlflow.tracking_uri))
+            client.set_tag(run.mlflow.run_id, BASELINE_TAG, key)
     return [CheckResult(entry.label, check, outcome.passed, outcome.detail) for check, outcome in outcomes]
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-def publish_night(night: NightlyResult, parent: MlflowLink | None, settings: Mlflow) -> None:
-    junit, table = night.folder / "junit.xml", night.folder / "checks.json"
-    write_text(junit, night.junit())
-    write_text(table, json.dumps({"columns": night.HEADER, "data": night.rows()}))
-    summary = markdown([night.summary()], night.HEADER, night.rows())
+def publish_nightly_result(result: NightlyResult, parent: MlflowLink | None, settings: Mlflow) -> None:
+    """Writes the JUnit file and the table of checks, and publishes the result in Prefect and MLflow."""
+    junit = result.folder / "junit.xml"
+    table = result.folder / "checks.json"
+    write_text(junit, result.junit())
+    write_text(table, json.dumps({"columns": result.HEADER, "data": result.rows()}))
+    summary = markdown([result.summary()], result.HEADER, result.rows())
     create_markdown_artifact(summary, description="The night's checks")
+    failed_checks = sum(not check.passed for check in result.checks)
     finish_parent(
         parent,
         settings,
-        failed=not night.passed,
-        tags={"winnow.suite": night.suite, "winnow.passed": str(night.passed).lower(), "mlflow.note.content": summary},
-        metrics={"nightly/checks": len(night.checks), "nightly/failed": sum(not c.passed for c in night.checks)},
+        failed=not result.passed,
+        tags={
+            "winnow.suite": result.suite,
+            "winnow.passed": str(result.passed).lower(),
+            "mlflow.note.content": summary,
+        },
+        metrics={"nightly/checks": len(result.checks), "nightly/failed": failed_checks},
         files=[junit, table],
     )
 
 
-def _compare(
-    metrics: Sequence[BaselineComparison], recipe: Recipe, key: str, series: dict[str, dict[int, float]]
+def _compare_with_baselines(
+    comparisons: Sequence[BaselineComparison], recipe: Recipe, key: str, series: dict[str, dict[int, float]]
 ) -> Iterator[tuple[str, CheckOutcome]]:
-    """A comparison that could not be made has not passed."""
-    for watched in metrics:
+    """Yields each comparison's name and outcome. A comparison fails if MLflow cannot be asked for its baseline."""
+    for comparison in comparisons:
         try:
-            earlier = _history(connect(tracking_uri(recipe.logger.mlflow.tracking_uri)), recipe, key, watched)
+            client = connect(tracking_uri(recipe.logger.mlflow.tracking_uri))
+            earlier = _baseline_histories(client, recipe, key, comparison)
         except Exception as error:
             outcome = CheckOutcome(False, scrub(f"MLflow gave no baseline: {describe(error)[:300]}"))
         else:
-            outcome = against_baseline(watched, series, earlier)
-        yield f"{watched.statistic} {watched.metric} holds", outcome
+            outcome = against_baseline(comparison, series, earlier)
+        yield f"{comparison.statistic} {comparison.metric} holds", outcome
 
 
-def _history(client: "MlflowClient", recipe: Recipe, key: str, watched: BaselineComparison) -> list[Values]:
-    if watched.pinned_run:
-        runs = [client.get_run(watched.pinned_run)]
+def _baseline_histories(
+    client: "MlflowClient", recipe: Recipe, key: str, comparison: BaselineComparison
+) -> list[Values]:
+    """Returns the metric's values by step for the pinned run, or else for each recent baseline run."""
+    if comparison.pinned_run:
+        runs = [client.get_run(comparison.pinned_run)]
     else:
         experiment = experiment_id(client, recipe.logger.mlflow.experiment_name)
-        runs = client.search_runs([experiment], f"tags.`{BASELINE_TAG}` = '{key}'", max_results=_NIGHTS)
-    return [{m.step: m.value for m in client.get_metric_history(run.info.run_id, watched.metric)} for run in runs]
+        runs = client.search_runs([experiment], f"tags.`{BASELINE_TAG}` = '{key}'", max_results=_MAX_BASELINE_RUNS)
+    histories: list[Values] = []
+    for run in runs:
+        points = client.get_metric_history(run.info.run_id, comparison.metric)
+        histories.append({point.step: point.value for point in points})
+    return histories

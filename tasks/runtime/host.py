@@ -17,35 +17,44 @@ _CLAIMS = ExitStack()  # never closed: CUDA keeps its devices for the life of th
 _POLL_SECONDS = 2
 
 
-def prepare_host(*, cpu_will_do: bool = False) -> None:
-    """Does nothing outside a deployment, or when it has been done."""
+def prepare_host(*, allow_cpu: bool = False) -> None:
+    """Checks `WINNOW_HOME`, fetches the project and claims the GPUs that a deployment asks for.
+
+    Outside a deployment there is nothing to fetch or claim, and a second call repeats neither.
+    With `allow_cpu`, a host that has no GPU gets a warning instead of an error.
+    """
     turn_telemetry_off()
-    if deployment.id and not Path(os.environ.get("WINNOW_HOME", "")).expanduser().is_absolute():
+    home = Path(os.environ.get("WINNOW_HOME", ""))
+    if deployment.id and not home.expanduser().is_absolute():
         raise BadInput(
             "A deployed run needs an absolute WINNOW_HOME, or it would be lost with the worker's temporary folder. "
             "Set it, and deploy again."
         )
-    if is_git_url(project := os.environ.get("WINNOW_PROJECT", "")):
+    project = os.environ.get("WINNOW_PROJECT", "")
+    if is_git_url(project):
         folder = check_out(project, str(flow_run.id))
         os.environ["WINNOW_PROJECT"] = str(folder)
         say(f"The project is at commit {folder.name[:12]}.")
     elif project and not Path(project).expanduser().is_dir():
         raise BadInput(f"The project folder {project} is not on this host.")
-    if count := int(os.environ.pop("WINNOW_GPUS", None) or 0):
-        _claim_gpus(count, cpu_will_do)
+    gpu_count = int(os.environ.pop("WINNOW_GPUS", None) or 0)  # removed, so that a second call claims nothing
+    if gpu_count:
+        _claim_gpus(gpu_count, allow_cpu)
 
 
-def _claim_gpus(count: int, cpu_will_do: bool) -> None:
+def _claim_gpus(count: int, allow_cpu: bool) -> None:
+    """Waits until `count` of the host's GPUs are free, claims them, and hides the others from CUDA."""
     devices = host_gpus()
-    if not devices and cpu_will_do:
+    if not devices and allow_cpu:
         warn("This host has no GPU, so the engine runs on its CPU.")
         return
     if count > len(devices):
         raise BadInput(f"The job variable `gpus` is {count}, and this host has {len(devices)} GPUs.")
-    if not (taken := try_claim(devices, count, _CLAIMS)):
+    claimed = try_claim(devices, count, _CLAIMS)
+    if not claimed:
         say(f"Waiting until {count} of this host's {len(devices)} GPUs are free.")
-    while not taken:
+    while not claimed:
         time.sleep(_POLL_SECONDS)
-        taken = try_claim(devices, count, _CLAIMS)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(taken)
-    say(f"Using the GPUs {', '.join(taken)}.")
+        claimed = try_claim(devices, count, _CLAIMS)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(claimed)
+    say(f"Using the GPUs {', '.join(claimed)}.")

@@ -1,4 +1,4 @@
-"""What a run tells its user. It goes to Prefect's log, where the command line picks it out from library noise."""
+"""Sends a run's messages to Prefect's log, marked so that the command line can tell them from libraries' output."""
 
 import logging
 from collections.abc import Iterator
@@ -16,11 +16,14 @@ MARK = "winnow"
 
 @dataclass(frozen=True)
 class StepDone:
+    """A finished step and the run's total number of steps, for the progress bar."""
+
     step: int
     total: int
 
 
 def say(text: str, *, done: StepDone | None = None) -> None:
+    """Logs a message for the user, with its secrets hidden. `done` also advances the progress bar."""
     get_run_logger().info(scrub(text), extra={MARK: done})
 
 
@@ -28,16 +31,19 @@ def warn(text: str) -> None:
     get_run_logger().warning(scrub(text), extra={MARK: None})
 
 
-class _Scrubbing(logging.Formatter):
+class _ScrubbingFormatter(logging.Formatter):
+    """Formats log records with their secrets hidden."""
+
     def format(self, record: logging.LogRecord) -> str:
         return scrub(super().format(record))
 
 
 @contextmanager
 def copy_log_to(path: Path) -> Iterator[None]:
+    """Appends the log records of the block to a file, with their secrets hidden."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
-    handler.setFormatter(_Scrubbing("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    handler.setFormatter(_ScrubbingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.getLogger().addHandler(handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Runs an engine's job as a child run on a work pool, which the flow watches and always cancels."""
+"""Runs an engine's job as a child run on a work pool. The parent flow monitors that run, and always cancels it."""
 
 import logging
 import time
@@ -19,11 +19,12 @@ from rl_core.system.machine import home
 
 ENGINE_FLOW = "engine"
 TAG = "winnow"
-"""On every deployment, so that automations can tell Winnow's runs from others."""
+"""The tag on every deployment, so that automations can tell Winnow's runs from others."""
 _POLL_SECONDS = 2
 
 
 def pool_launcher(cluster: Cluster) -> Launcher:
+    """Returns a launcher that starts a job on the pool for its role. The launcher returns None if there is none."""
     pools = {"trainer": cluster.trainer_pool, "generator": cluster.generator_pool}
 
     def launch(job: Job, file: Path, log: Path) -> "PoolJob | None":
@@ -34,9 +35,12 @@ def pool_launcher(cluster: Cluster) -> Launcher:
 
 
 class PoolJob:
+    """An engine's job that runs as a child flow run on a work pool."""
+
     def __init__(self, job: Job, file: Path, log: Path, pool: str) -> None:
-        self.name, self._checked = f"{job.name} on the pool {pool}", 0.0
-        deployment = _register(pool, f"cluster.{job.role}_pool")
+        self.name = f"{job.name} on the pool {pool}"
+        self._last_checked = 0.0
+        deployment = _register_engine_deployment(pool, f"cluster.{job.role}_pool")
         self.lease = Lease(file.with_suffix(f".lease-{uuid.uuid4().hex[:8]}"))
         try:
             self.id = run_deployment(  # type: ignore[union-attr]
@@ -52,36 +56,41 @@ class PoolJob:
             raise
 
     def check(self) -> None:
-        """Prefect does not raise when a child run fails, so its state is read here."""
-        if time.monotonic() - self._checked < _POLL_SECONDS:
+        """Raises if the child run has ended or is being cancelled. Prefect itself raises nothing when a child fails."""
+        if time.monotonic() - self._last_checked < _POLL_SECONDS:
             return
-        self._checked = time.monotonic()
+        self._last_checked = time.monotonic()
         try:
             with get_client(sync_client=True) as client:
                 state = client.read_flow_run(self.id).state
-        except httpx.HTTPError:  # an outage of Prefect's is not the engine's death
+        except httpx.HTTPError:  # the engine may still be running while Prefect is unreachable
             return
         if state and (state.is_final() or state.is_cancelling()):
             raise RunFailed(f"{self.name} is {state.name}. {state.message or ''}".strip())
 
     def stop(self) -> None:
-        """The released lease ends the job even if Prefect cannot be told."""
+        """Cancels the child run and releases its lease. The release ends the job even if Prefect is unreachable."""
         try:
             with get_client(sync_client=True) as client:
                 run = client.read_flow_run(self.id)
                 if run.state and not run.state.is_final():
-                    ending = Cancelled if run.state.is_scheduled() else Cancelling
-                    client.set_flow_run_state(self.id, ending(message="Its parent has ended."))
+                    new_state = Cancelled if run.state.is_scheduled() else Cancelling
+                    client.set_flow_run_state(self.id, new_state(message="Its parent has ended."))
         except (httpx.HTTPError, ObjectNotFound):
             logging.getLogger(__name__).warning("Could not cancel %s.", self.name, exc_info=True)
         finally:
             self.lease.release()
 
 
-def _register(pool: str, key: str) -> uuid.UUID:
-    """A deployment belongs to one pool, so each pool that a recipe names gets its own."""
+def _register_engine_deployment(pool: str, key: str) -> uuid.UUID:
+    """Registers the engine flow on a pool, and returns the deployment's id.
+
+    A deployment belongs to one pool, so each pool that a recipe names gets its own.
+    `key` is the setting that named the pool, for the error message.
+    """
     with get_client(sync_client=True) as client:
-        if pool not in (pools := [known.name for known in client.read_work_pools()]):
+        pools = [known.name for known in client.read_work_pools()]
+        if pool not in pools:
             raise BadInput(f"{key}: the Prefect server has no work pool {pool}.{nearest(pool, pools)}")
         return client.create_deployment(
             client.create_flow_from_name(ENGINE_FLOW),

@@ -1,4 +1,4 @@
-"""What a run leaves for people: the report and the masked samples for MLflow, and a summary in Prefect."""
+"""Publishes a run's report and masked samples for MLflow, and its summary in Prefect."""
 
 import json
 import logging
@@ -14,7 +14,10 @@ from tasks.runtime.messages import warn
 
 
 def publish_summary(folder: RunFolder, status: str) -> None:
-    """A failure here must neither fail a finished run nor hide why another failed."""
+    """Writes the run's report and its table of masked samples, and attaches a summary to the Prefect run.
+
+    An error here is only a warning, because it must neither fail a finished run nor hide why a run failed.
+    """
     try:
         from rl_core.reports.report import masked_table, run_report  # loads matplotlib
 

@@ -1,4 +1,4 @@
-"""Finds a run for the commands that read one, and asks MLflow about an id that is not here."""
+"""Finds a run's folder for the commands that read one."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from tasks.tracking.mlflow_client import connect, tracking_uri
 
 
 def locate_run(name: str) -> RunFolder:
+    """Returns the folder of the named run. If no local run matches and the name is an MLflow id, it asks MLflow."""
     try:
         return find_run(name)
     except NoSuchRun as missing:
@@ -17,7 +18,8 @@ def locate_run(name: str) -> RunFolder:
             raise
         try:
             tags = connect(tracking_uri()).get_run(name).data.tags
-            folder, host = tags[FOLDER_TAG], tags[HOST_TAG]
+            folder = tags[FOLDER_TAG]
+            host = tags[HOST_TAG]
         except Exception:
             raise BadInput(f"{missing} MLflow knows no Winnow run with that id either.") from None
     if (Path(folder) / "manifest.json").exists():

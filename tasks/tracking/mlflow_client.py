@@ -1,4 +1,4 @@
-"""How Winnow reaches MLflow, and where the user can look at what it sent."""
+"""Connects to MLflow, and builds the addresses at which a user can see a run."""
 
 import json
 import os
@@ -39,7 +39,10 @@ def tracking_uri(configured: str | None = None) -> str:
 
 
 def uri_of(link: MlflowLink) -> str:
-    """A run folder holds no password, so one that is needed must come from the environment again."""
+    """Returns the address at which to reach a link's MLflow server.
+
+    A run folder holds no password, so an address that needs one must come from the environment again.
+    """
     if HIDDEN not in link.tracking_uri:
         return link.tracking_uri
     if scrub(tracking_uri()) != link.tracking_uri:
@@ -50,7 +53,7 @@ def uri_of(link: MlflowLink) -> str:
 def connect(uri: str) -> "MlflowClient":
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
-    from mlflow import MlflowClient  # takes seconds, which a run spends on another thread
+    from mlflow import MlflowClient  # this import takes seconds, so a run connects on another thread
 
     if uri != embedded_uri():
         return MlflowClient(uri)
@@ -60,42 +63,59 @@ def connect(uri: str) -> "MlflowClient":
 
 
 def experiment_id(client: "MlflowClient", name: str) -> str:
+    """Returns the id of the named MLflow experiment, and creates the experiment if it does not exist."""
     from mlflow import MlflowException
 
     if experiment := client.get_experiment_by_name(name):
         return str(experiment.experiment_id)
-    artifacts = (embedded_folder() / "artifacts").as_uri() if client.tracking_uri == embedded_uri() else None
+    artifacts = None
+    if client.tracking_uri == embedded_uri():
+        artifacts = (embedded_folder() / "artifacts").as_uri()
     try:
         return str(client.create_experiment(name, artifacts))
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-        return experiment_id(client, name)
+        return experiment_id(client, name)  # another process has just created it
 
 
 def run_url(link: MlflowLink) -> str | None:
+    """Returns the address of the run's MLflow page, or None if there is no server or no MLflow run yet."""
     base = _web_address(link.tracking_uri)
-    return base and link.run_id and f"{base}/#/experiments/{link.experiment_id}/runs/{link.run_id}"
+    if not base or not link.run_id:
+        return None
+    return f"{base}/#/experiments/{link.experiment_id}/runs/{link.run_id}"
 
 
 def comparison_address(links: Sequence[MlflowLink | None]) -> str | None:
-    """MLflow's page that compares these runs. For a database, it is where `mlflow ui` and `winnow up` serve it."""
+    """Returns the address of MLflow's page that compares these runs, or None if one of them is not in MLflow.
+
+    For runs in a database, the address is the one at which `mlflow ui` and `winnow up` serve it by default.
+    """
     known = [link for link in links if link and link.run_id]
     if len(known) < len(links):
         return None
-    base = next(filter(None, (_web_address(link.tracking_uri) for link in known)), "http://127.0.0.1:5000")
-    runs, experiments = [link.run_id for link in known], sorted({str(link.experiment_id) for link in known})
+    base = "http://127.0.0.1:5000"
+    for link in known:
+        if address := _web_address(link.tracking_uri):
+            base = address
+            break
+    runs = [link.run_id for link in known]
+    experiments = sorted({str(link.experiment_id) for link in known})
     return f"{base}/#/compare-runs?runs={quote(json.dumps(runs))}&experiments={quote(json.dumps(experiments))}"
 
 
 def how_to_open(link: MlflowLink) -> str:
-    """An address, or the command that serves one."""
+    """Returns the run's address on an MLflow server, or else the command that serves its database."""
     if base := _web_address(link.tracking_uri):
         return run_url(link) or base
     return shlex.join([program("mlflow"), "ui", "--backend-store-uri", link.tracking_uri])
 
 
 def _web_address(uri: str) -> str | None:
+    """Returns an HTTP tracking URI without its credentials, and None for any other kind of URI."""
     parts = urlsplit(uri)
-    address = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path.rstrip("/"), "", ""))
-    return address if parts.scheme in ("http", "https") else None
+    if parts.scheme not in ("http", "https"):
+        return None
+    host = parts.netloc.rpartition("@")[2]
+    return urlunsplit((parts.scheme, host, parts.path.rstrip("/"), "", ""))

@@ -1,4 +1,4 @@
-"""The MLflow run under which an experiment's or a night's runs are nested."""
+"""Starts and finishes the MLflow run under which the runs of an A/B experiment or a nightly suite are nested."""
 
 import logging
 import time
@@ -18,6 +18,7 @@ from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
 
 @contextmanager
 def unless_mlflow_is_down(what: str) -> Iterator[None]:
+    """Turns any error in the block into a warning that MLflow did not take `what`."""
     try:
         yield
     except Exception as error:
@@ -26,8 +27,10 @@ def unless_mlflow_is_down(what: str) -> Iterator[None]:
 
 
 def start_parent(name: str, settings: Mlflow) -> MlflowLink | None:
+    """Creates a parent run and returns its link, or None if MLflow fails."""
     with unless_mlflow_is_down("the parent run"):
-        client = connect(uri := tracking_uri(settings.tracking_uri))
+        uri = tracking_uri(settings.tracking_uri)
+        client = connect(uri)
         experiment = experiment_id(client, settings.experiment_name)
         run = client.create_run(experiment, run_name=name)
         return MlflowLink(tracking_uri=scrub(uri), run_id=run.info.run_id, experiment_id=experiment)
@@ -35,6 +38,7 @@ def start_parent(name: str, settings: Mlflow) -> MlflowLink | None:
 
 
 def nesting_tag(parent: MlflowLink | None) -> dict[str, str]:
+    """Returns the tag that nests a run under `parent`, or no tag if there is no parent run."""
     return {PARENT_TAG: parent.run_id} if parent and parent.run_id else {}
 
 
@@ -47,11 +51,13 @@ def finish_parent(
     metrics: Mapping[str, float],
     files: Iterable[Path],
 ) -> None:
+    """Sends the result to the parent run, if there is one, and ends that run."""
     if parent and parent.run_id:
         with unless_mlflow_is_down("the result"):
             client = connect(tracking_uri(settings.tracking_uri))
             for name, value in tags.items():
                 client.set_tag(parent.run_id, name, value[:5000])
-            log_metrics(client, parent.run_id, [(metric_name(n), v) for n, v in metrics.items()], 0, time.time())
+            named_metrics = [(metric_name(name), value) for name, value in metrics.items()]
+            log_metrics(client, parent.run_id, named_metrics, 0, time.time())
             log_files(client, parent.run_id, list(files))
             client.set_terminated(parent.run_id, "FAILED" if failed else "FINISHED")
