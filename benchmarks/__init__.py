@@ -1,1 +1,1 @@
-"""Measurements, run by `make bench` on an idle machine. docs/performance.md has the method and the figures."""
+"""The benchmarks that `make bench` runs on an idle machine. docs/performance.md has the method and the figures."""

@@ -1,4 +1,4 @@
-"""How time and memory grow: with a batch, a dataset, a ledger, and the length of a run."""
+"""Measures how time and memory grow with a batch, a dataset, a ledger, and the length of a run."""
 
 import json
 import shutil
@@ -23,67 +23,88 @@ _SIZES = (100_000, 1_000_000)
 
 
 def masking() -> dict[str, float]:
-    """Gates and advantages for 8,192 samples of 4,096 tokens, against one `exp` over as many."""
-    config, samples = load_recipe("smoke", _GATES_ON), _samples(8192, 4096)
+    """Times gates and advantages for 8,192 samples of 4,096 tokens, against one `exp` over as many tokens."""
+    config = load_recipe("smoke", _GATES_ON)
+    samples = _samples(8192, 4096)
     tokens = np.concatenate([sample.generation_logprobs for sample in samples])
     result = np.exp(tokens)
 
-    def timed(count: int) -> float:
-        fresh = [replace(sample) for sample in samples[:count]]  # a sample remembers its logprob error
+    def time_masking(count: int) -> float:
+        fresh = [replace(sample) for sample in samples[:count]]  # a sample caches its logprob error
         return seconds_of(lambda: mask_batch(fresh, config))
 
-    rounds = [(timed(8192), timed(819), seconds_of(lambda: np.exp(tokens, out=result))) for _ in range(9)]
-    whole, tenth, exp = map(median, zip(*rounds, strict=True))
-    return {"seconds": whole, "over_exp": whole / exp, "over_a_tenth": whole / tenth}
+    whole_times = []
+    tenth_times = []
+    exp_times = []
+    for _ in range(9):
+        whole_times.append(time_masking(8192))
+        tenth_times.append(time_masking(819))
+        exp_times.append(seconds_of(lambda: np.exp(tokens, out=result)))
+    seconds = median(whole_times)
+    return {"seconds": seconds, "over_exp": seconds / median(exp_times), "over_a_tenth": seconds / median(tenth_times)}
 
 
 def preparation(scratch: Path) -> dict[int, Any]:
-    """`winnow check`, which reads, renders and tokenises every row. The smallest size shows the fixed cost."""
+    """Measures `winnow check`, which reads, renders and tokenises every row. The smallest size shows the fixed cost."""
     results = {}
-    for size in (100, 100, *_SIZES):  # the first also builds the tiny model
-        with (data := scratch / "rows.jsonl").open("w") as file:
-            file.writelines(json.dumps({"question": f"What is {n} + 7?", "answer": n + 7}) + "\n" for n in range(size))
-        done = measure([WINNOW, "check", "smoke", f"data.train={data}", "--json"], {"WINNOW_HOME": str(scratch)})
-        assert done.result["datasets"][0]["rows"] == size
-        results[size] = {"seconds": done.seconds, "peak_gib": done.peak_gib}
+    for size in (100, 100, *_SIZES):  # the first run also builds the tiny model
+        data = scratch / "rows.jsonl"
+        with data.open("w") as file:
+            for number in range(size):
+                row = {"question": f"What is {number} + 7?", "answer": number + 7}
+                file.write(json.dumps(row) + "\n")
+        measured = measure([WINNOW, "check", "smoke", f"data.train={data}", "--json"], {"WINNOW_HOME": str(scratch)})
+        assert measured.result["datasets"][0]["rows"] == size
+        results[size] = {"seconds": measured.seconds, "peak_gib": measured.peak_gib}
     return results
 
 
 def long_run(scratch: Path) -> dict[str, Any]:
-    """The flow's own resident memory over 300 steps of `smoke`."""
-    home, resident = scratch / "long", {}
+    """Measures the flow's own resident memory over 300 steps of `smoke`."""
+    home = scratch / "long"
+    mib_by_step = {}
 
-    def look(process: psutil.Process) -> None:
-        resident[len(list(home.glob("runs/*/ledger/step-*")))] = process.memory_info().rss / 2**20
+    def record_memory(process: psutil.Process) -> None:
+        mib = process.memory_info().rss / 2**20
+        step = len(list(home.glob("runs/*/ledger/step-*")))
+        mib_by_step[step] = mib
 
-    measure([WINNOW, "train", "smoke", _REWARD, "grpo.max_num_steps=300", "--json"], {"WINNOW_HOME": str(home)}, look)
-    return {
-        f"mib_at_step_{end}": median(v for s, v in resident.items() if end - 20 <= s < end) for end in (100, 200, 300)
-    }
+    command = [WINNOW, "train", "smoke", _REWARD, "grpo.max_num_steps=300", "--json"]
+    measure(command, {"WINNOW_HOME": str(home)}, record_memory)
+    results = {}
+    for end in (100, 200, 300):
+        window = [mib for step, mib in mib_by_step.items() if end - 20 <= step < end]
+        results[f"mib_at_step_{end}"] = median(window)
+    return results
 
 
 def ledger(scratch: Path) -> dict[int, Any]:
-    """`explain` and `replay` on steps of 4,000 samples with 256 generated tokens each."""
-    environment, results = {"WINNOW_HOME": str(scratch)}, {}
+    """Measures `explain` and `replay` on steps of 4,000 samples with 256 generated tokens each."""
+    environment = {"WINNOW_HOME": str(scratch)}
+    results = {}
     trained = measure([WINNOW, "train", "smoke", _REWARD, "grpo.max_num_steps=1", "--json"], environment)
     run = RunFolder(Path(trained.result["run_dir"]))
     run.ledger.write(1, mask_batch(_samples(4000, 256), load_recipe("smoke")))
-    (first,) = run.ledger.folder.iterdir()
+    (first_step_file,) = run.ledger.folder.iterdir()
     for size in _SIZES:
         for step in range(len(run.ledger.steps()) + 1, size // 4000 + 1):
-            first.with_name(f"step-{step:06}.parquet").hardlink_to(first)
-        commands = {"explain": [], "replay": _GATES_ON}
-        done = {
-            name: measure([WINNOW, name, run.path, *more, "--json"], environment) for name, more in commands.items()
+            first_step_file.with_name(f"step-{step:06}.parquet").hardlink_to(first_step_file)
+        explain = measure([WINNOW, "explain", run.path, "--json"], environment)
+        replay = measure([WINNOW, "replay", run.path, *_GATES_ON, "--json"], environment)
+        assert explain.result["total"]["generated"] == size
+        assert replay.result["total"]["samples"] == size
+        results[size] = {
+            "explain": {"seconds": explain.seconds, "peak_gib": explain.peak_gib},
+            "replay": {"seconds": replay.seconds, "peak_gib": replay.peak_gib},
         }
-        assert done["explain"].result["total"]["generated"] == done["replay"].result["total"]["samples"] == size
-        results[size] = {name: {"seconds": d.seconds, "peak_gib": d.peak_gib} for name, d in done.items()}
     shutil.rmtree(run.path)
     return results
 
 
 def _samples(count: int, length: int) -> list[Sample]:
-    random, ids = np.random.default_rng(0), np.arange(length + 1, dtype=np.int32) % 250
+    """Builds `count` random samples of `length` generated tokens, in groups of 16. Every tenth is truncated."""
+    random = np.random.default_rng(0)
+    ids = np.arange(length + 1, dtype=np.int32) % 250
     generation = -random.random((count, length), dtype=np.float32)
     policy = generation + (0.3 * random.random((count, 1), dtype=np.float32)) * generation
     return [

@@ -1,4 +1,4 @@
-"""Winnow's whole step beside TRL's, in alternating runs."""
+"""Times Winnow's whole step and TRL's, in alternating runs."""
 
 import json
 import sys
@@ -20,57 +20,67 @@ from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import samples_of
 from rl_core.trainer.packing import plan_packs
 
-_STEP = "timing/train/total_step_time"
-_WORK = ("generation", "logprobs", "masking", "policy_training", "weight_sync")
-_FAILURES = ("train/gates/rollout_failed/fired", "validation/num_failed")
+_STEP_TIME = "timing/train/total_step_time"
+_STAGES = ("generation", "logprobs", "masking", "policy_training", "weight_sync")
+_FAILURE_METRICS = ("train/gates/rollout_failed/fired", "validation/num_failed")
 EVERY_GATE = ("grpo.overlong_filtering=true", "grpo.seq_logprob_error_threshold=2.0", "guards.max_masked_fraction=null")
 
 
-class Race:
+class SpeedBenchmark:
+    """Runs Winnow and TRL on the same workloads, and compares their time and memory."""
+
     def __init__(self, scratch: Path) -> None:
-        self.scratch, self.recipe = scratch, load_recipe("demo")
+        self.scratch = scratch
+        self.recipe = load_recipe("demo")
         self.plan = plan_run(self.recipe)
         self.environment = {"GLIBC_TUNABLES": ALLOCATOR, "WINNOW_HOME": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
 
     def compare(self, name: str, rounds: int) -> dict[str, Any]:
+        """Runs each trainer `rounds` times on a workload, and returns the figures."""
         tuning = self.trl(name, "tune").result
-        ours, theirs = [], []
+        winnow_runs = []
+        trl_runs = []
         for number in range(rounds):
-            validates = name == "short" and number == 0  # such a run goes on past the timed steps
-            ours.append(self.winnow(name, validates=validates))
-            theirs.append(self.trl(name, tuning["size"], *["validate"] * validates))
-        count = WORKLOADS[name].steps
-        steps = [step for run in ours for step in run.result["history"][:count]]
-        for step in steps:
-            step["timing/train/overhead"] = step[_STEP] - sum(step[f"timing/train/{stage}"] for stage in _WORK)
-        seconds = [step[_STEP] for step in steps], [step for run in theirs for step in run.result["steps"][:count]]
+            validates = name == "short" and number == 0  # such a run continues past the timed steps
+            flags = ["validate"] if validates else []
+            winnow_runs.append(self.winnow(name, validates=validates))
+            trl_runs.append(self.trl(name, tuning["size"], *flags))
+
+        timed_steps = WORKLOADS[name].steps
+        winnow_steps = []
+        trl_seconds = []
+        for winnow_run, trl_run in zip(winnow_runs, trl_runs, strict=True):
+            winnow_steps.extend(winnow_run.result["history"][:timed_steps])
+            trl_seconds.extend(trl_run.result["steps"][:timed_steps])
+        winnow_seconds = [step[_STEP_TIME] for step in winnow_steps]
+        last_run = winnow_runs[-1]
+        last_run_seconds = sum(step[_STEP_TIME] for step in last_run.result["history"])
         report = {
-            "ratio": median(seconds[1]) / median(seconds[0]),
-            "seconds_a_step": {"winnow": spread(seconds[0]), "trl": spread(seconds[1])},
-            "stages": {stage: median(s[f"timing/train/{stage}"] for s in steps) for stage in (*_WORK, "overhead")},
-            "overhead_share": median(step["timing/train/overhead"] / step[_STEP] for step in steps),
-            "peak_gib": {"winnow": ours[-1].peak_gib, "trl": theirs[-1].peak_gib},
-            "gflops": self._operations(ours[-1]) / sum(step[_STEP] for step in ours[-1].result["history"]) / 1e9,
+            "ratio": median(trl_seconds) / median(winnow_seconds),
+            "seconds_a_step": {"winnow": spread(winnow_seconds), "trl": spread(trl_seconds)},
+            "stages": _median_stage_seconds(winnow_steps),
+            "overhead_share": median(_overhead_seconds(step) / step[_STEP_TIME] for step in winnow_steps),
+            "peak_gib": {"winnow": last_run.peak_gib, "trl": trl_runs[-1].peak_gib},
+            "gflops": self._operations(last_run) / last_run_seconds / 1e9,
             "trl_micro_batch": tuning,
         }
-        if name != "short":
-            return report
-        history, rival = ours[0].result["history"], theirs[0].result
-        accuracy = {step["step"]: step["validation/accuracy"] for step in history if "validation/accuracy" in step}
-        gated = [step[_STEP] for step in self.winnow(name, *EVERY_GATE).result["history"]]
-        return report | {
-            "every_gate_on": {"ratio": median(seconds[1]) / median(gated), "seconds_a_step": spread(gated)},
-            "to_target_accuracy": {
-                "winnow": _to_target(accuracy, [step[_STEP] for step in history]),
-                "trl": _to_target(rival["accuracy"], rival["steps"]),
-            },
-        }
+        if name == "short":
+            report["every_gate_on"] = self._with_every_gate(name, median(trl_seconds))
+            report["to_target_accuracy"] = _compare_time_to_target(winnow_runs[0], trl_runs[0])
+        return report
+
+    def _with_every_gate(self, name: str, trl_median_seconds: float) -> dict[str, Any]:
+        history = self.winnow(name, *EVERY_GATE).result["history"]
+        seconds = [step[_STEP_TIME] for step in history]
+        return {"ratio": trl_median_seconds / median(seconds), "seconds_a_step": spread(seconds)}
 
     def winnow(self, name: str, *overrides: str, validates: bool = False) -> Measured:
+        """Measures one run of `winnow train` on a workload."""
         workload = WORKLOADS[name]
+        training_rows = workloads.training_rows(workload, self.plan.chat.tokenizer)
         settings = {
-            "data.train.data_path": self._file(name, workloads.training_rows(workload, self.plan.chat.tokenizer)),
-            "data.validation.data_path": self._file("validation", workloads.read_rows("validation")),
+            "data.train.data_path": self._write_rows(name, training_rows),
+            "data.validation.data_path": self._write_rows("validation", workloads.read_rows("validation")),
             "data.shuffle": False,
             "env.bench.function": f"{workloads.__file__}:{workload.reward}",
             "grpo.num_prompts_per_step": workload.prompts,
@@ -78,46 +88,88 @@ class Race:
             "grpo.adv_estimator.use_leave_one_out_baseline": False,  # as TRL does
             "grpo.val_at_start": False,
             "grpo.val_at_end": False,
-            "grpo.val_period": workloads.VALIDATION_PERIOD * validates,
+            "grpo.val_period": workloads.VALIDATION_PERIOD if validates else 0,
             "policy.generation.max_new_tokens": workload.reply_tokens,
             "policy.generation.stop_token_ids": [] if workload.forced else None,
         }
         changes = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         run = measure([WINNOW, "train", "demo", *changes, *overrides, "--json"], self.environment)
-        if any(step.get(key) for step in run.result["history"] for key in _FAILURES):
+        if any(step.get(key) for step in run.result["history"] for key in _FAILURE_METRICS):
             sys.exit(f"Rollouts failed in {name}, so its figures would mean nothing.")
         return run
 
     def trl(self, name: str, *mode: object) -> Measured:
+        """Measures one run of `benchmarks.trl_side` on a workload."""
         command = [sys.executable, "-m", "benchmarks.trl_side", name, self.plan.model.precision, *mode]
         return measure(command, self.environment)
 
     def matrix_peak_gflops(self) -> float:
+        """Returns the machine's best rate in ten products of two square matrices."""
         square = torch.randn(2048, 2048).to(self.plan.model.dtype)
-        return 2 * 2048**3 / min(seconds_of(lambda: square @ square) for _ in range(10)) / 1e9
+        fastest_seconds = min(seconds_of(lambda: square @ square) for _ in range(10))
+        return 2 * 2048**3 / fastest_seconds / 1e9
 
-    def _file(self, name: str, rows: Sequence[Mapping[str, str]]) -> str:
+    def _write_rows(self, name: str, rows: Sequence[Mapping[str, str]]) -> str:
         path = self.scratch / f"{name}.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(path)
 
     def _operations(self, run: Measured) -> float:
-        """In the weights' products that Winnow really did. Attention's own are left out."""
-        config, ledger = self.plan.model.config, RunFolder(Path(run.result["run_dir"])).ledger
-        head = config.vocab_size * config.hidden_size
-        body, total = self.plan.estimate.parameters - head, 0.0
-        for table in map(ledger.table, ledger.steps()):
-            samples, learns = samples_of(table), [any(values) for values in table["advantages"].to_pylist()]
-            prompts = sum({sample.group_id: sample.turns[0].start for sample in samples}.values())
-            total += 2 * (body * prompts + (body + head) * sum(sample.length for sample in samples))
-            for backward, factor in ((True, 6), (False, 2)):
-                rows = {row: Tokens.of(sample) for row, sample in enumerate(samples) if learns[row] == backward}
+        """Counts the floating-point operations in a run's products with weights. Attention's own are left out."""
+        config = self.plan.model.config
+        ledger = RunFolder(Path(run.result["run_dir"])).ledger
+        head_parameters = config.vocab_size * config.hidden_size
+        body_parameters = self.plan.estimate.parameters - head_parameters
+        total = 0.0
+        for step in ledger.steps():
+            table = ledger.table(step)
+            samples = samples_of(table)
+
+            # Generation reads each group's prompt once, and computes logits only for generated tokens.
+            prompt_lengths = {sample.group_id: sample.turns[0].start for sample in samples}
+            generated_tokens = sum(sample.length for sample in samples)
+            total += 2 * body_parameters * sum(prompt_lengths.values())
+            total += 2 * (body_parameters + head_parameters) * generated_tokens
+
+            # A weight costs 6 operations a token with a backward pass, and 2 without.
+            has_advantage = [any(values) for values in table["advantages"].to_pylist()]
+            for backward, operations in ((True, 6), (False, 2)):
+                rows = {row: Tokens.of(sample) for row, sample in enumerate(samples) if has_advantage[row] == backward}
                 (packs,) = plan_packs(rows, self.recipe.policy.sequence_packing, 1, config.hidden_size)
-                total += factor * sum(body * len(pack.ids) + head * len(pack.targets) for pack in packs)
+                for pack in packs:
+                    total += operations * (body_parameters * len(pack.ids) + head_parameters * len(pack.targets))
         return total
 
 
-def _to_target(accuracy: Mapping[Any, float], seconds: Sequence[float]) -> dict[str, Any]:
-    """Validation itself is not counted. Null if the target was not reached."""
-    step = min((int(step) for step, value in accuracy.items() if value >= workloads.TARGET_ACCURACY), default=None)
-    return {"step": step, "seconds": step and sum(seconds[:step]), "accuracy": accuracy}
+def _overhead_seconds(step: Mapping[str, float]) -> float:
+    """Returns the part of a step's time that is spent outside its stages."""
+    return step[_STEP_TIME] - sum(step[f"timing/train/{stage}"] for stage in _STAGES)
+
+
+def _median_stage_seconds(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    medians = {}
+    for stage in _STAGES:
+        medians[stage] = median(step[f"timing/train/{stage}"] for step in steps)
+    medians["overhead"] = median(_overhead_seconds(step) for step in steps)
+    return medians
+
+
+def _compare_time_to_target(winnow_run: Measured, trl_run: Measured) -> dict[str, Any]:
+    history = winnow_run.result["history"]
+    accuracy = {step["step"]: step["validation/accuracy"] for step in history if "validation/accuracy" in step}
+    return {
+        "winnow": _time_to_target(accuracy, [step[_STEP_TIME] for step in history]),
+        "trl": _time_to_target(trl_run.result["accuracy"], trl_run.result["steps"]),
+    }
+
+
+def _time_to_target(accuracy: Mapping[Any, float], seconds: Sequence[float]) -> dict[str, Any]:
+    """Returns the first step that reached the target accuracy, and the time until then without validation.
+
+    Both are None if the target was not reached.
+    """
+    reached = [int(step) for step, value in accuracy.items() if value >= workloads.TARGET_ACCURACY]
+    if not reached:
+        return {"step": None, "seconds": None, "accuracy": accuracy}
+    step = min(reached)
+    return {"step": step, "seconds": sum(seconds[:step]), "accuracy": accuracy}

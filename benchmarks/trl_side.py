@@ -1,4 +1,7 @@
-"""TRL's side: `python -m benchmarks.trl_side WORKLOAD PRECISION (tune | MICRO_BATCH [validate])` prints its result."""
+"""Runs a workload with TRL, and prints the result as JSON.
+
+Usage: `python -m benchmarks.trl_side WORKLOAD PRECISION (tune | MICRO_BATCH [validate])`
+"""
 
 import json
 import sys
@@ -14,13 +17,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import workloads
 from benchmarks.measure import seconds_of
-from benchmarks.workloads import GROUP, MODEL, WORKLOADS, Workload, chat
+from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS, Workload, chat
 
 tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
 
 def fastest_micro_batch(workload: Workload, precision: str) -> dict[str, Any]:
-    """Times the pass that the size affects. The first round also warms the allocator up."""
+    """Finds the micro-batch size with the fastest forward and backward pass per sample."""
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=precision)
     length = (workload.prompt_tokens or 40) + workload.reply_tokens
 
@@ -28,29 +31,32 @@ def fastest_micro_batch(workload: Workload, precision: str) -> dict[str, Any]:
         logits = model(torch.randint(1000, (size, length)), logits_to_keep=workload.reply_tokens + 1).logits
         logits.float().logsumexp(-1).sum().backward()
 
-    backward(max(workload.micro_batches))
+    backward(max(workload.micro_batches))  # warms up the allocator
     seconds = {size: seconds_of(partial(backward, size)) / size for size in workload.micro_batches}
     return {"size": min(seconds, key=seconds.__getitem__), "seconds_a_sample": seconds}
 
 
-class Stopwatch(TrainerCallback):
-    """A run that validates ends when it has both its timed steps and the target accuracy."""
+class StepTimer(TrainerCallback):
+    """Times each step. It ends a validating run once that has both its timed steps and the target accuracy."""
 
     def __init__(self, timed_steps: int, validates: bool) -> None:
-        self.timed_steps, self.validates, self.began = timed_steps, validates, 0.0
+        self.timed_steps = timed_steps
+        self.validates = validates
+        self.step_start = 0.0
         self.steps: list[float] = []
         self.accuracy: dict[int, float] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.perf_counter()
+        self.step_start = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self.steps.append(time.perf_counter() - self.began)
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.steps.append(time.perf_counter() - self.step_start)
         if self.validates and len(self.steps) % workloads.VALIDATION_PERIOD == 0:
-            self.accuracy[len(self.steps)] = accuracy(parts["model"])
-        if len(self.steps) >= self.timed_steps and max(self.accuracy.values(), default=0) >= workloads.TARGET_ACCURACY:
+            self.accuracy[len(self.steps)] = accuracy(kwargs["model"])
+        best_accuracy = max(self.accuracy.values(), default=0)
+        if len(self.steps) >= self.timed_steps and best_accuracy >= workloads.TARGET_ACCURACY:
             control.should_training_stop = True
-        self.began = time.perf_counter()
+        self.step_start = time.perf_counter()
 
 
 def accuracy(model: Any) -> float:
@@ -60,14 +66,16 @@ def accuracy(model: Any) -> float:
     ids = model.generate(
         **inputs, max_new_tokens=24, do_sample=True, temperature=1.0, top_k=0, top_p=1.0, use_cache=True
     )
-    replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    prompt_length = inputs["input_ids"].shape[1]
+    replies = tokenizer.batch_decode(ids[:, prompt_length:], skip_special_tokens=True)
     return sum(map(workloads.last_integer, replies, rows)) / len(rows)
 
 
 def train(workload: Workload, precision: str, micro_batch: int, validates: bool) -> dict[str, Any]:
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
         score = getattr(workloads, workload.reward)
-        return [score(reply[0]["content"], {"answer": right}) for reply, right in zip(completions, answer, strict=True)]
+        pairs = zip(completions, answer, strict=True)
+        return [score(reply[0]["content"], {"answer": reference}) for reply, reference in pairs]
 
     rows = [row | {"prompt": chat(row["question"])} for row in workloads.training_rows(workload, tokenizer)]
     with tempfile.TemporaryDirectory() as folder:
@@ -78,8 +86,8 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
             bf16=False,
             gradient_checkpointing=False,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=workload.prompts * GROUP // micro_batch,
-            num_generations=GROUP,
+            gradient_accumulation_steps=workload.prompts * GROUP_SIZE // micro_batch,
+            num_generations=GROUP_SIZE,
             max_completion_length=workload.reply_tokens,
             generation_kwargs={"min_new_tokens": workload.reply_tokens} if workload.forced else None,
             shuffle_dataset=False,
@@ -93,9 +101,9 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
             report_to="none",
             disable_tqdm=True,
         )
-        watch = Stopwatch(workload.steps, validates)
-        GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows), callbacks=[watch]).train()
-    return {"steps": watch.steps, "accuracy": watch.accuracy}
+        timer = StepTimer(workload.steps, validates)
+        GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows), callbacks=[timer]).train()
+    return {"steps": timer.steps, "accuracy": timer.accuracy}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The work that both trainers are given."""
+"""Defines the workloads, data and rewards that both trainers are given."""
 
 import json
 import random
@@ -11,20 +11,25 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).parents[1] / "deployments" / "recipes" / "data"
-GROUP, LEARNING_RATE = 8, 2e-5
-TARGET_ACCURACY, VALIDATION_PERIOD, STEPS_TO_LEARN = 0.5, 4, 24
+GROUP_SIZE = 8
+LEARNING_RATE = 2e-5
+TARGET_ACCURACY = 0.5
+VALIDATION_PERIOD = 4
+STEPS_TO_LEARN = 24
 _WORDS = ["tool", "name", "search", "file", "read", "write", "path", "query", "value", "returns", "string", "list"]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The size of a step, and the number of steps to time."""
+
     prompts: int
     reply_tokens: int
     steps: int
     micro_batches: tuple[int, ...]
-    """The sizes among which TRL gets the fastest."""
+    """The micro-batch sizes to try. TRL runs with the fastest."""
     forced: bool = False
-    """Every reply runs to the limit, and rewards are arbitrary, so that no group can be skipped."""
+    """If true, every reply runs to the limit and rewards are arbitrary, so that no group can be skipped."""
     prompt_tokens: int | None = None
 
     @property
@@ -34,16 +39,23 @@ class Workload:
 
 WORKLOADS = {
     "short": Workload(prompts=8, reply_tokens=24, steps=10, micro_batches=(8, 16, 32)),
-    "long_prompt": Workload(4, 24, steps=2, micro_batches=(1, 2, 4), forced=True, prompt_tokens=512),
-    "long_reply": Workload(2, 192, steps=2, micro_batches=(2, 4, 8), forced=True),
+    "long_prompt": Workload(
+        prompts=4, reply_tokens=24, steps=2, micro_batches=(1, 2, 4), forced=True, prompt_tokens=512
+    ),
+    "long_reply": Workload(prompts=2, reply_tokens=192, steps=2, micro_batches=(2, 4, 8), forced=True),
 }
 
 
 def last_integer(completion: str, row: Mapping[str, Any]) -> float:
-    return float(re.findall(r"-?\d+", completion)[-1:] == [row["answer"]])
+    """Returns 1 if the reply's last integer is the answer, and otherwise 0."""
+    integers = re.findall(r"-?\d+", completion)
+    if not integers:
+        return 0.0
+    return float(integers[-1] == row["answer"])
 
 
 def arbitrary(completion: str, row: Mapping[str, Any]) -> float:
+    """Returns a hash of the reply as its reward, so that different replies get different rewards."""
     return (1 + zlib.crc32(completion.encode())) / 2**32
 
 
@@ -53,11 +65,17 @@ def read_rows(split: str) -> list[dict[str, str]]:
 
 
 def training_rows(workload: Workload, tokenizer: Any) -> list[dict[str, str]]:
-    """In the order in which both trainers take them. A long prompt has its own list of tools, a token a word."""
+    """Returns the rows in the order in which both trainers take them.
+
+    To reach `prompt_tokens`, each prompt gets its own list of tools, in which every word is one token.
+    """
     rows = read_rows("train")[: workload.prompts * STEPS_TO_LEARN]
-    for number, row in enumerate(rows if workload.prompt_tokens else []):
-        room = (workload.prompt_tokens or 0) - prompt_length(f"Tools:\n{row['question']}", tokenizer)
-        row["question"] = f"Tools: {' '.join(random.Random(number).choices(_WORDS, k=room))}\n{row['question']}"
+    if not workload.prompt_tokens:
+        return rows
+    for number, row in enumerate(rows):
+        missing_tokens = workload.prompt_tokens - prompt_length(f"Tools:\n{row['question']}", tokenizer)
+        tools = " ".join(random.Random(number).choices(_WORDS, k=missing_tokens))
+        row["question"] = f"Tools: {tools}\n{row['question']}"
         assert prompt_length(row["question"], tokenizer) == workload.prompt_tokens
     return rows
 
