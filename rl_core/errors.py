@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 
 class WinnowError(Exception):
+    """The base of every error that the command line prints as a message."""
+
     exit_status = 1
 
 
@@ -19,7 +21,10 @@ class RunFailed(WinnowError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to an error about `word`: the closest valid choice, or else all of them."""
+    """Returns a sentence to append to an error about `word`.
+
+    It names the closest valid choice, or else all of them.
+    """
     options = sorted(choices)
     if close := get_close_matches(word, options, n=1):
         return f" Did you mean {close[0]}?"
@@ -31,4 +36,7 @@ def install_hint(extra: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    """Returns an error as text. Its type is included unless it is one of Winnow's own."""
+    if isinstance(error, WinnowError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,4 +1,4 @@
-"""From rewards to advantages: the estimator, then the penalties for malformed turns, then the clip."""
+"""Turns rewards into advantages: first the estimator, then the penalties for malformed turns, then the clip."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ from rl_core.samples.sample import Flags, Floats, Ints, Sample, Turn
 
 @dataclass(frozen=True)
 class Advantages:
-    """A batch's advantages, one for each span of tokens that share one: a turn, or a token if KL is in the reward."""
+    """A batch's advantages, with one value for each span of tokens.
+
+    A span is a turn, or a single token if the KL penalty is part of the reward.
+    """
 
     values: Floats
     unclipped: Floats
@@ -27,9 +30,11 @@ class Advantages:
         return slice(self.offsets[row], self.offsets[row + 1])
 
     def per_token(self, row: int) -> Floats:
+        """Returns the advantage of each generated token of one row."""
         return np.repeat(self.values[self.spans(row)], self.lengths[self.spans(row)])
 
     def per_span[T: np.ndarray](self, per_row: T) -> T:
+        """Repeats each row's value once for each of its spans."""
         return np.repeat(per_row, np.diff(self.offsets))  # type: ignore[return-value]
 
     @property
@@ -42,50 +47,65 @@ class Advantages:
 def estimate_advantages(
     samples: Sequence[Sample], rewards: Floats, in_baseline: Flags, trained: Flags, config: Algorithm
 ) -> Advantages:
-    """A sample outside `in_baseline` changes no other's advantage, and its own is 0 whatever follows."""
-    grpo, estimator = config.grpo, config.grpo.adv_estimator
+    """Computes the advantages of a batch. `rewards`, `in_baseline` and `trained` have one entry a sample.
+
+    A sample outside `in_baseline` changes no other sample's advantage. Its own is 0, whatever the penalties and the
+    clip.
+    """
+    grpo = config.grpo
+    estimator = grpo.adv_estimator
     turns = [turn for sample in samples for turn in sample.turns]
     lengths = np.array([turn.end - turn.start for turn in turns], dtype=np.int64)
     penalties = np.array([_penalty(turn, grpo) for turn in turns], dtype=np.float64)
-    counts = np.array([len(sample.turns) for sample in samples], dtype=np.int64)
+    span_counts = np.array([len(sample.turns) for sample in samples], dtype=np.int64)
     if config.loss_fn.kl_in_reward:
-        penalties, lengths = np.repeat(penalties, lengths), np.ones(lengths.sum(), dtype=np.int64)
-        counts = np.array([sample.length for sample in samples], dtype=np.int64)
+        # Each token becomes a span of its own.
+        penalties = np.repeat(penalties, lengths)
+        lengths = np.ones(lengths.sum(), dtype=np.int64)
+        span_counts = np.array([sample.length for sample in samples], dtype=np.int64)
 
     per_row = np.zeros(len(samples))
     for group in group_rows(samples):
         if rows := [row for row in group if in_baseline[row]]:
             per_row[rows] = _against_group(rewards[rows], estimator)
-    values: Floats = np.repeat(per_row, counts)
+    values: Floats = np.repeat(per_row, span_counts)
     if config.loss_fn.kl_in_reward:
         kl = [_reward_kl(sample, config.loss_fn.reference_policy_kl_type) for sample in samples]
         values -= config.loss_fn.kl_in_reward * np.concatenate(kl)
     if estimator.name == "reinforce_plus_plus":
-        values = _whiten(values, np.where(np.repeat(trained, counts), lengths, 0))
+        trained_tokens = np.where(np.repeat(trained, span_counts), lengths, 0)
+        values = _whiten(values, trained_tokens)
 
-    counted = np.repeat(in_baseline, counts)
-    unclipped = np.where(counted, np.where(np.isnan(penalties), values, penalties), 0)
-    clipped = np.where(counted, np.clip(unclipped, grpo.advantage_clip_low, grpo.advantage_clip_high), 0)
-    return Advantages(clipped, unclipped, lengths, np.concatenate([[0], np.cumsum(counts)]))
+    span_in_baseline = np.repeat(in_baseline, span_counts)
+    penalised = np.where(np.isnan(penalties), values, penalties)
+    unclipped = np.where(span_in_baseline, penalised, 0)
+    clipped = np.clip(unclipped, grpo.advantage_clip_low, grpo.advantage_clip_high)
+    clipped = np.where(span_in_baseline, clipped, 0)
+    offsets = np.concatenate([[0], np.cumsum(span_counts)])
+    return Advantages(clipped, unclipped, lengths, offsets)
 
 
 def _against_group(rewards: Floats, estimator: Estimator) -> Floats:
+    """Returns the advantage of each reward in one group, relative to the group's baseline."""
     # Working on differences keeps the advantage exactly 0 among equal rewards, whatever their rounding.
-    leads: Floats = rewards[:, None] - rewards
+    differences: Floats = rewards[:, None] - rewards  # [group size, group size]
     if estimator.name == "reinforce_plus_plus":
-        return np.asarray(leads.mean(axis=1)) if estimator.minus_baseline else rewards
+        return np.asarray(differences.mean(axis=1)) if estimator.minus_baseline else rewards
     size = len(rewards)
     if size == 1:
         return np.zeros(1)
     if estimator.use_leave_one_out_baseline:
-        leads = leads[~np.eye(size, dtype=bool)].reshape(size, size - 1)
-    advantages: Floats = leads.mean(axis=1)
-    if not estimator.normalize_rewards or leads.shape[1] < 2:
+        differences = differences[~np.eye(size, dtype=bool)].reshape(size, size - 1)
+    advantages: Floats = differences.mean(axis=1)
+    if not estimator.normalize_rewards or differences.shape[1] < 2:
         return advantages
-    return np.where(np.ptp(leads, axis=1) > 0, advantages / (leads.std(axis=1, ddof=1) + 1e-6), advantages)
+    has_spread = np.ptp(differences, axis=1) > 0
+    normalised = advantages / (differences.std(axis=1, ddof=1) + 1e-6)
+    return np.where(has_spread, normalised, advantages)
 
 
 def _whiten(values: Floats, weights: Ints) -> Floats:
+    """Shifts and scales `values` to a weighted mean of 0 and a weighted variance of 1."""
     if not weights.any():
         return np.zeros_like(values)
     used = weights > 0
@@ -96,17 +116,19 @@ def _whiten(values: Floats, weights: Ints) -> Floats:
 
 
 def _reward_kl(sample: Sample, kind: str) -> Floats:
+    """Estimates the KL divergence from the reference policy at each generated token."""
     if sample.reference_logprobs is None or sample.policy_logprobs is None:
         return np.zeros(sample.length)
     with np.errstate(invalid="ignore"):
         gap = sample.reference_logprobs.astype(np.float64) - sample.policy_logprobs
-    gap = np.where(np.isfinite(gap), gap, 0).clip(-20, 20)  # such a sample is masked, and must not spoil the metrics
+    # A sample with a non-finite gap is masked, and must not spoil the metrics.
+    gap = np.where(np.isfinite(gap), gap, 0).clip(-20, 20)
     kl: Floats = {"k1": -gap, "k2": gap**2 / 2, "k3": np.expm1(gap) - gap}[kind]
     return kl.clip(-10, 10)
 
 
 def _penalty(turn: Turn, grpo: Grpo) -> float:
-    """The advantage that replaces the turn's own, or NaN."""
+    """Returns the advantage that replaces a malformed turn's own, or NaN if the turn keeps its own."""
     if turn.invalid_tool_call and grpo.invalid_tool_call_advantage is not None:
         return grpo.invalid_tool_call_advantage
     if turn.malformed_thinking and grpo.malformed_thinking_advantage is not None:

@@ -12,19 +12,13 @@ from rl_core.config.recipe import Guards
 def find_faults(
     batch: MaskedBatch, metrics: Mapping[str, float], weight_version: int, guards: Guards
 ) -> dict[str, str]:
-    """What is wrong with one step, by the name of the guard that says so."""
+    """Checks one step, and returns a description of each fault under the name of the guard that found it."""
     faults = {}
-    masked, size = int(batch.masked.sum()), int((~batch.dropped).sum())
+    masked = int(batch.masked.sum())
+    size = int((~batch.dropped).sum())
     if guards.max_masked_fraction is not None and masked > guards.max_masked_fraction * size:
-        gate, count = Counter(reasons[0] for reasons in batch.reasons if reasons).most_common(1)[0]
-        cause = next((f" ({s.failure})" for s in batch.samples if s.failure and gate == "rollout_failed"), "")
-        faults["max_masked_fraction"] = f"{masked} of {size} samples were masked, {count} of them by {gate}{cause}"
-    # Older samples disagree more for good reason, so each error is brought back to what it would be at age 0.
-    errors = [
-        sample.disagreement.error ** (1 / (1 + max(0, weight_version - sample.weight_version)))
-        for sample in batch.samples
-        if sample.weight_version is not None and not math.isnan(sample.disagreement.error)
-    ]
+        faults["max_masked_fraction"] = f"{masked} of {size} samples were masked, {_describe_commonest_reason(batch)}"
+    errors = _age_adjusted_errors(batch, weight_version)
     if guards.max_logprob_error is not None and errors and median(errors) > guards.max_logprob_error:
         faults["max_logprob_error"] = f"generator and trainer disagreed, with a median error of {median(errors):.3g}"
     if metrics.get("train/skipped_non_finite_updates"):
@@ -33,12 +27,34 @@ def find_faults(
 
 
 def extend_streaks(streaks: Mapping[str, int], faults: Mapping[str, str]) -> dict[str, int]:
-    """For how many steps in a row each guard has now found its fault."""
+    """Returns, for each guard that found a fault in this step, how many steps in a row it has found one."""
     return {name: streaks.get(name, 0) + 1 for name in faults}
 
 
 def stop_cause(streaks: Mapping[str, int], faults: Mapping[str, str], guards: Guards) -> str | None:
+    """Returns the message that stops the run, or None if no guard has reached `patience` bad steps in a row."""
     for name, fault in faults.items():
         if streaks[name] >= guards.patience:
             return f"The guard {name} stopped the run after {streaks[name]} bad steps in a row. In the last, {fault}."
     return None
+
+
+def _describe_commonest_reason(batch: MaskedBatch) -> str:
+    first_reasons = Counter(reasons[0] for reasons in batch.reasons if reasons)
+    gate, count = first_reasons.most_common(1)[0]
+    description = f"{count} of them by {gate}"
+    failures = [sample.failure for sample in batch.samples if sample.failure]
+    if gate == "rollout_failed" and failures:
+        description += f" ({failures[0]})"
+    return description
+
+
+def _age_adjusted_errors(batch: MaskedBatch, weight_version: int) -> list[float]:
+    """Returns each measured logprob error as it would be at age 0, since older samples are expected to differ more."""
+    errors = []
+    for sample in batch.samples:
+        if sample.weight_version is None or math.isnan(sample.disagreement.error):
+            continue
+        age = max(0, weight_version - sample.weight_version)
+        errors.append(sample.disagreement.error ** (1 / (1 + age)))
+    return errors

@@ -15,126 +15,167 @@ _EPSILON = 1e-8
 
 
 class PolicyLoss:
-    """These rows' share of an update's loss. Shares from any split of the update add up to the whole."""
+    """The part of an update's loss that comes from `rows`.
+
+    The parts from any split of the update add up to the whole.
+
+    `current` holds the logprobs under the weights being trained, `previous` those from before the step's first
+    update, and `generation` the generator's. These and `advantages` have the shape [generated tokens].
+    """
 
     def __init__(self, current: Tensor, rows: Sequence[Row], denominators: Denominators, config: Loss) -> None:
-        self.current, self.rows, self.denominators, self.config = current, rows, denominators, config
+        self.current = current
+        self.rows = rows
+        self.denominators = denominators
+        self.config = config
         self.lengths = torch.tensor([len(row.advantages) for row in rows], device=current.device)
-        self.owners = torch.repeat_interleave(self.lengths)
+        self.row_of_token = torch.repeat_interleave(self.lengths)
         self.advantages = self._join([row.advantages for row in rows])
         self.generation = self._join([row.generation for row in rows])
         previous = [row.previous for row in rows if row.previous is not None]
-        self.previous = self._join(previous) if previous and not config.force_on_policy_ratio else current.detach()
+        if previous and not config.force_on_policy_ratio:
+            self.previous = self._join(previous)
+        else:
+            self.previous = current.detach()
 
     @cached_property
     def value(self) -> Tensor:
         surrogate = self._surrogate()
         if self.config.use_importance_sampling_correction:
-            surrogate = surrogate * self._importance[0]
+            weights, _ = self._importance
+            surrogate = surrogate * weights
         loss = self._average(surrogate)
-        return loss + self.config.kl_in_loss * self._kl if self.config.kl_in_loss else loss
+        if self.config.kl_in_loss:
+            return loss + self.config.kl_in_loss * self._kl
+        return loss
 
     def metrics(self) -> dict[str, float]:
-        config, kind = self.config, self.config.reference_policy_kl_type
+        config = self.config
+        kind = config.reference_policy_kl_type
         gap = self.previous - self.generation
         midpoint = torch.logaddexp(self.previous, self.generation) - np.log(2)
         divergence = _estimate_kl(self.previous - midpoint, "k3") + _estimate_kl(self.generation - midpoint, "k3")
-        weights, outside = self._importance
-        over_weights = self._over_samples if config.sequence_level_importance_ratios else self._over_tokens
+        weights, out_of_bounds = self._importance
+        average_weights = self._mean_over_samples if config.sequence_level_importance_ratios else self._mean_over_tokens
         metrics = {
             "loss": self.value,
             "kl_penalty": self._kl if config.kl_in_loss else torch.zeros(()),
-            "token_mult_prob_error": self._over_tokens(gap.abs().double().exp()),
-            "gen_kl_error": self._over_tokens(_estimate_kl(gap, kind)),
-            "policy_kl_error": self._over_tokens(_estimate_kl(-gap, kind)),
-            "js_divergence_error": self._over_tokens(divergence) / 2,
-            "sampling_importance_ratio": over_weights(weights),
-            "approx_entropy": -self._over_tokens((self.current - self.generation).exp() * self.current),
+            "token_mult_prob_error": self._mean_over_tokens(gap.abs().double().exp()),
+            "gen_kl_error": self._mean_over_tokens(_estimate_kl(gap, kind)),
+            "policy_kl_error": self._mean_over_tokens(_estimate_kl(-gap, kind)),
+            "js_divergence_error": self._mean_over_tokens(divergence) / 2,
+            "sampling_importance_ratio": average_weights(weights),
+            "approx_entropy": -self._mean_over_tokens((self.current - self.generation).exp() * self.current),
         }
-        if outside is not None:
+        if out_of_bounds is not None:
             by_sample = config.truncated_importance_sampling_type == "seq-mask-tis"
-            metrics["is_oob_ratio"] = (self._over_samples if by_sample else self._over_tokens)(outside.float())
+            average_flags = self._mean_over_samples if by_sample else self._mean_over_tokens
+            metrics["is_oob_ratio"] = average_flags(out_of_bounds.float())
         for name, ratio in zip(("probs_ratio", "probs_ratio_clamped"), self._ratios, strict=True):
-            metrics |= {name: self._over_tokens(ratio), f"{name}_min": ratio.min(), f"{name}_max": ratio.max()}
+            metrics[name] = self._mean_over_tokens(ratio)
+            metrics[f"{name}_min"] = ratio.min()
+            metrics[f"{name}_max"] = ratio.max()
         return {name: value.item() for name, value in metrics.items()}
 
     @cached_property
     def _ratios(self) -> tuple[Tensor, Tensor]:
-        """The probability ratio, and the same after clipping."""
-        config, gap = self.config, self.current - self.previous
+        """Each token's probability ratio, before and after clipping."""
+        config = self.config
+        gap = self.current - self.previous
         if config.force_on_policy_ratio:
             return gap.exp(), gap.exp()
         if config.disable_ppo_ratio:
             return self.current, self.current
-        ratio = (self._sample_mean(gap) if config.sequence_level_importance_ratios else gap).exp()
+        if config.sequence_level_importance_ratios:
+            gap = self._sample_mean(gap)
+        ratio = gap.exp()
         return ratio, ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
 
     def _surrogate(self) -> Tensor:
+        """Returns each token's loss: CISPO's, or PPO's clipped surrogate with an optional dual clip."""
         ratio, clipped = self._ratios
         if self.config.use_cispo:
             return -self.advantages * clipped.detach() * self.current
         loss = torch.maximum(-self.advantages * ratio, -self.advantages * clipped)
         if self.config.ratio_clip_c is None:
             return loss
-        return torch.where(self.advantages < 0, torch.minimum(loss, -self.advantages * self.config.ratio_clip_c), loss)
+        dual_clipped = torch.minimum(loss, -self.advantages * self.config.ratio_clip_c)
+        return torch.where(self.advantages < 0, dual_clipped, loss)
 
     @cached_property
     def _importance(self) -> tuple[Tensor, Tensor | None]:
         """Each token's importance weight after truncation, and whether it was out of bounds."""
-        config, gap = self.config, self.previous - self.generation
-        weights = (self._sample_sum(gap) if config.sequence_level_importance_ratios else gap).exp()
-        weights = weights.nan_to_num(nan=0, posinf=0)
-        kind, high = config.truncated_importance_sampling_type, config.truncated_importance_sampling_ratio
+        config = self.config
+        gap = self.previous - self.generation
+        log_weights = self._sample_sum(gap) if config.sequence_level_importance_ratios else gap
+        weights = log_weights.exp().nan_to_num(nan=0, posinf=0)
+        kind = config.truncated_importance_sampling_type
+        high = config.truncated_importance_sampling_ratio
         if kind is None or high is None:
             return weights, None
         low = config.truncated_importance_sampling_ratio_min or 0.0
         tested = self._sample_mean(gap).exp() if kind == "seq-mask-tis" else weights
-        outside = (tested < low) | (tested > high)
-        return weights.clamp(low, high) if kind == "tis" else weights.masked_fill(outside, 0), outside
+        out_of_bounds = (tested < low) | (tested > high)
+        if kind == "tis":
+            return weights.clamp(low, high), out_of_bounds
+        return weights.masked_fill(out_of_bounds, 0), out_of_bounds
 
     @cached_property
     def _kl(self) -> Tensor:
+        """The average KL divergence from the reference policy, before its coefficient is applied."""
         config = self.config
-        gap = self._join([row.reference for row in self.rows if row.reference is not None]) - self.current
+        reference = self._join([row.reference for row in self.rows if row.reference is not None])
+        gap = reference - self.current
+        sampled_from = self.generation if config.use_on_policy_kl_approximation else self.current.detach()
         # Even where it equals 1, this weight carries the score-function part of the KL's gradient.
-        weight = (
-            self.current - (self.generation if config.use_on_policy_kl_approximation else self.current.detach())
-        ).exp()
-        if (limit := config.kl_input_clamp_value) is not None:
-            weight, gap = torch.where(gap.abs() > limit, weight.detach(), weight), gap.clamp(-limit, limit)
+        weight = (self.current - sampled_from).exp()
+        input_limit = config.kl_input_clamp_value
+        if input_limit is not None:
+            weight = torch.where(gap.abs() > input_limit, weight.detach(), weight)
+            gap = gap.clamp(-input_limit, input_limit)
         kl = weight * _estimate_kl(gap, config.reference_policy_kl_type)
-        if (limit := config.kl_output_clamp_value) is not None:
-            kl = kl.clamp(-limit, limit)
+        output_limit = config.kl_output_clamp_value
+        if output_limit is not None:
+            kl = kl.clamp(-output_limit, output_limit)
         return self._average(kl)
 
     def _average(self, values: Tensor) -> Tensor:
-        return self._over_tokens(values) if self.config.token_level_loss else self._over_samples(values)
+        return self._mean_over_tokens(values) if self.config.token_level_loss else self._mean_over_samples(values)
 
-    def _over_tokens(self, values: Tensor) -> Tensor:
+    def _mean_over_tokens(self, values: Tensor) -> Tensor:
+        """Returns these rows' part of the mean over all tokens of the update."""
         return values.sum(dtype=torch.float64) / (self.denominators.tokens + _EPSILON)
 
-    def _over_samples(self, values: Tensor) -> Tensor:
-        return (values / self.lengths[self.owners]).sum(dtype=torch.float64) / (self.denominators.samples + _EPSILON)
+    def _mean_over_samples(self, values: Tensor) -> Tensor:
+        """Returns these rows' part of the mean, over all samples of the update, of each sample's own mean."""
+        shares = values / self.lengths[self.row_of_token]
+        return shares.sum(dtype=torch.float64) / (self.denominators.samples + _EPSILON)
 
     def _sample_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum over its sample."""
-        return values.new_zeros(len(self.lengths)).index_add(0, self.owners, values)[self.owners]
+        """Gives each token the sum of `values` over its sample."""
+        sums = values.new_zeros(len(self.lengths)).index_add(0, self.row_of_token, values)
+        return sums[self.row_of_token]
 
     def _sample_mean(self, values: Tensor) -> Tensor:
-        return self._sample_sum(values) / self.lengths[self.owners]
+        return self._sample_sum(values) / self.lengths[self.row_of_token]
 
     def _join(self, arrays: Sequence[Floats]) -> Tensor:
+        """Concatenates the rows' arrays into a tensor with the device and dtype of `current`."""
         return torch.from_numpy(np.concatenate(arrays)).to(self.current)
 
 
 def has_gradient(row: Row, config: Loss) -> bool:
-    """False only if the row's gradient is exactly zero, so that its backward pass can be left out."""
+    """Returns False only if the row's gradient is exactly zero, so that its backward pass can be left out."""
     return config.kl_in_loss > 0 or bool(row.advantages.any())
 
 
 def update_metrics(update: Update, current: Sequence[Floats], config: Loss) -> dict[str, float]:
-    """An update without tokens has a loss of 0, and no errors or ratios."""
-    tokens, samples = update.denominators.tokens, update.denominators.samples
+    """Returns an update's loss and diagnostics, given the current logprobs of each of its rows.
+
+    An update without tokens has a loss of 0, and no errors or ratios.
+    """
+    tokens = update.denominators.tokens
+    samples = update.denominators.samples
     metrics = {"loss": 0.0, "global_valid_toks": tokens, "global_valid_seqs": samples, "num_valid_samples": samples}
     if update.rows:
         joined = torch.from_numpy(np.concatenate(current))
@@ -143,6 +184,10 @@ def update_metrics(update: Update, current: Sequence[Floats], config: Loss) -> d
 
 
 def _estimate_kl(gap: Tensor, kind: str) -> Tensor:
+    """Applies the KL estimator k1, k2 or k3.
+
+    To estimate KL(p || q), `gap` is log q - log p at tokens drawn from p.
+    """
     match kind:
         case "k1":
             return -gap

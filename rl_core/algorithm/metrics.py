@@ -1,4 +1,7 @@
-"""What a step reports about its samples. An error or a ratio that had no samples is left out; a count stays."""
+"""Computes the metrics that a step reports about its samples.
+
+An error or a ratio that had no samples is left out. A count is always reported.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,61 +17,79 @@ type Metrics = dict[str, float]
 
 
 def batch_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
-    everything = np.ones(len(batch.samples), dtype=bool)
-    metrics = _books(batch, everything) | _gates(batch) | _logprob_errors(batch) | _advantages(batch, config)
+    all_rows = np.ones(len(batch.samples), dtype=bool)
+    metrics = _sample_metrics(batch, all_rows)
+    metrics |= _gate_metrics(batch)
+    metrics |= _logprob_error_metrics(batch)
+    metrics |= _advantage_metrics(batch, config)
     metrics["num_mask_sample_filtered"] = int((batch.gates["env_flag"].masks & ~batch.dropped).sum())
     if config.grpo.use_dynamic_sampling:
-        metrics |= _mean("filtered_reward", batch.rewards[~batch.dropped])
+        metrics |= _mean_metric("filtered_reward", batch.rewards[~batch.dropped])
     if config.grpo.changed("invalid_tool_call_advantage", "malformed_thinking_advantage"):
-        metrics |= _turns([sample for sample in batch.samples if not sample.dropped])
+        metrics |= _turn_metrics([sample for sample in batch.samples if not sample.dropped])
     return metrics
 
 
 def task_metrics(batch: MaskedBatch) -> Metrics:
+    """Returns the reward, the lengths and the sample counts of each task, under `tasks/NAME/`."""
     tasks = np.array([sample.task for sample in batch.samples])
     metrics: Metrics = {}
     for task in dict.fromkeys(tasks.tolist()):
-        metrics |= prefixed(f"tasks/{task}", _books(batch, tasks == task))
+        metrics |= prefixed(f"tasks/{task}", _sample_metrics(batch, tasks == task))
     return metrics
 
 
 def age_metrics(batch: MaskedBatch, weight_version: int) -> Metrics:
-    """A sample's age is how many steps behind `weight_version` its oldest turn was generated."""
-    errors = defaultdict(list)
+    """Returns the mean age of the samples, and the mean logprob error at each age.
+
+    A sample's age is how many steps behind `weight_version` its oldest turn was generated.
+    """
+    errors_by_age = defaultdict(list)
     for sample in batch.samples:
         if not sample.dropped and sample.weight_version is not None:
-            errors[weight_version - sample.weight_version].append(sample.disagreement.error)
-    metrics = _mean("avg_trajectory_age", [age for age, values in errors.items() for _ in values])
-    for age, values in sorted(errors.items()):
-        metrics |= _mean(f"seq_mult_prob_error_by_age/{age}", values)
+            age = weight_version - sample.weight_version
+            errors_by_age[age].append(sample.disagreement.error)
+    ages = []
+    for age, errors in errors_by_age.items():
+        ages += [age] * len(errors)
+    metrics = _mean_metric("avg_trajectory_age", ages)
+    for age, errors in sorted(errors_by_age.items()):
+        metrics |= _mean_metric(f"seq_mult_prob_error_by_age/{age}", errors)
     return metrics
 
 
 def validation_metrics(samples: Sequence[Sample], generations: int) -> Metrics:
-    """Accuracy is the share of samples with reward 1, so a failed rollout counts as wrong."""
+    """Returns the validation metrics, over all samples and for each task.
 
-    def summarise(part: Sequence[Sample]) -> Metrics:
-        solved: dict[str, bool] = defaultdict(bool)
-        for sample in part:
-            solved[sample.group_id] |= sample.correct
-        return {
-            "accuracy": fmean(sample.correct for sample in part),
-            f"pass_at_{generations}": fmean(solved.values()),
-            **_mean("reward", [sample.reward for sample in part if sample.has_reward]),
-            "truncation_rate": fmean(sample.truncated for sample in part),
-            "mean_gen_tokens_per_sample": fmean(sample.length for sample in part),
-            "num_samples": len(part),
-            "num_failed": sum(not sample.has_reward for sample in part),
-        }
-
-    metrics = summarise(samples)
+    Accuracy is the share of samples with reward 1, so a failed rollout counts as wrong.
+    """
+    metrics = _validation_summary(samples, generations)
     for task in dict.fromkeys(sample.task for sample in samples):
-        metrics |= prefixed(f"tasks/{task}", summarise([sample for sample in samples if sample.task == task]))
+        task_samples = [sample for sample in samples if sample.task == task]
+        metrics |= prefixed(f"tasks/{task}", _validation_summary(task_samples, generations))
     return metrics
 
 
+def _validation_summary(samples: Sequence[Sample], generations: int) -> Metrics:
+    solved: dict[str, bool] = defaultdict(bool)
+    for sample in samples:
+        solved[sample.group_id] |= sample.correct
+    return {
+        "accuracy": fmean(sample.correct for sample in samples),
+        f"pass_at_{generations}": fmean(solved.values()),
+        **_mean_metric("reward", [sample.reward for sample in samples if sample.has_reward]),
+        "truncation_rate": fmean(sample.truncated for sample in samples),
+        "mean_gen_tokens_per_sample": fmean(sample.length for sample in samples),
+        "num_samples": len(samples),
+        "num_failed": sum(not sample.has_reward for sample in samples),
+    }
+
+
 def combine_updates(updates: Sequence[Metrics]) -> Metrics:
-    """The mean over a step's updates; an extreme stays an extreme, and skipped updates add up."""
+    """Combines the metrics of a step's updates into one set.
+
+    Most are averaged. A minimum or a maximum is taken over all updates, and counts of skipped updates are summed.
+    """
     combined = {}
     for name in dict.fromkeys(name for update in updates for name in update):
         values = [update[name] for update in updates if name in update]
@@ -87,20 +108,21 @@ def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def _books(batch: MaskedBatch, rows: Flags) -> Metrics:
+def _sample_metrics(batch: MaskedBatch, rows: Flags) -> Metrics:
+    """Returns the reward, the lengths and the sample counts of the chosen rows."""
     samples = [sample for sample, chosen in zip(batch.samples, rows, strict=True) if chosen]
     fates = {"generated": rows, "trained": batch.trained, "masked": batch.masked, "dropped": batch.dropped}
     return {
-        **_mean("reward", batch.rewards[rows]),
-        **_mean("truncation_rate", [sample.truncated for sample in samples]),
-        **_mean("mean_gen_tokens_per_sample", [sample.length for sample in samples]),
-        **_mean("masked_fraction", batch.masked[rows & ~batch.dropped]),
+        **_mean_metric("reward", batch.rewards[rows]),
+        **_mean_metric("truncation_rate", [sample.truncated for sample in samples]),
+        **_mean_metric("mean_gen_tokens_per_sample", [sample.length for sample in samples]),
+        **_mean_metric("masked_fraction", batch.masked[rows & ~batch.dropped]),
         **{f"samples/{fate}": int((flags & rows).sum()) for fate, flags in fates.items()},
         **{f"gates/{name}/masked": int((batch.masked_first_by(name) & rows).sum()) for name in batch.gates},
     }
 
 
-def _gates(batch: MaskedBatch) -> Metrics:
+def _gate_metrics(batch: MaskedBatch) -> Metrics:
     correct = np.array([sample.correct for sample in batch.samples], dtype=bool)
     metrics: Metrics = {}
     for name, reading in batch.gates.items():
@@ -115,46 +137,51 @@ def _gates(batch: MaskedBatch) -> Metrics:
     return metrics
 
 
-def _logprob_errors(batch: MaskedBatch) -> Metrics:
-    errors, caught = batch.gates["seq_logprob_error"].values, batch.masked_first_by("seq_logprob_error")
-    metrics: Metrics = {"num_masked_seqs_by_logprob_error": int(caught.sum())}
-    metrics |= _mean("masked_correct_pct", [batch.samples[row].correct for row in np.flatnonzero(caught)])
-    for suffix, rows in (("", batch.trained | caught), ("_after_mask", batch.trained)):
-        if len(values := errors[rows & ~np.isnan(errors)]):
-            statistics = {"max": values.max(), "mean": values.mean(), "min": values.min()}
-            metrics |= {f"{name}_seq_mult_prob_error{suffix}": float(value) for name, value in statistics.items()}
+def _logprob_error_metrics(batch: MaskedBatch) -> Metrics:
+    errors = batch.gates["seq_logprob_error"].values
+    masked = batch.masked_first_by("seq_logprob_error")
+    metrics: Metrics = {"num_masked_seqs_by_logprob_error": int(masked.sum())}
+    metrics |= _mean_metric("masked_correct_pct", [batch.samples[row].correct for row in np.flatnonzero(masked)])
+    for suffix, rows in (("", batch.trained | masked), ("_after_mask", batch.trained)):
+        values = errors[rows & ~np.isnan(errors)]
+        if len(values):
+            metrics[f"max_seq_mult_prob_error{suffix}"] = float(values.max())
+            metrics[f"mean_seq_mult_prob_error{suffix}"] = float(values.mean())
+            metrics[f"min_seq_mult_prob_error{suffix}"] = float(values.min())
     return metrics
 
 
-def _advantages(batch: MaskedBatch, config: Algorithm) -> Metrics:
+def _advantage_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     advantages = batch.advantages
     bounds = {"low": config.grpo.advantage_clip_low, "high": config.grpo.advantage_clip_high}
     metrics: Metrics = {f"advantage_clip/{name}": bound for name, bound in bounds.items() if bound is not None}
-    metrics["advantage_clip/enabled"] = int(bool(metrics))
-    metrics["advantage_clip/fired"] = int(advantages.clipped.sum())
-    metrics["advantage_clip/fired_correct"] = sum(batch.samples[r].correct for r in np.flatnonzero(advantages.clipped))
+    metrics["advantage_clip/enabled"] = int(any(bound is not None for bound in bounds.values()))
+    clipped_rows = np.flatnonzero(advantages.clipped)
+    metrics["advantage_clip/fired"] = len(clipped_rows)
+    metrics["advantage_clip/fired_correct"] = sum(batch.samples[row].correct for row in clipped_rows)
     spans = advantages.per_span(~batch.dropped) & (advantages.lengths > 0)
     if spans.any():
         values = advantages.values[spans]
         metrics["advantages/mean"] = float(np.average(values, weights=advantages.lengths[spans]))
-        metrics |= {"advantages/max": float(values.max()), "advantages/min": float(values.min())}
+        metrics["advantages/max"] = float(values.max())
+        metrics["advantages/min"] = float(values.min())
     return metrics
 
 
-def _turns(samples: Sequence[Sample]) -> Metrics:
+def _turn_metrics(samples: Sequence[Sample]) -> Metrics:
     invalid = [turn.invalid_tool_call for sample in samples for turn in sample.turns]
     malformed = [turn.malformed_thinking for sample in samples for turn in sample.turns]
     return {
         "num_assistant_messages": len(invalid),
         "num_invalid_tool_calls": sum(invalid),
         "num_malformed_thinking": sum(malformed),
-        **_mean("invalid_tool_call_rate", invalid),
-        **_mean("malformed_thinking_rate", malformed),
+        **_mean_metric("invalid_tool_call_rate", invalid),
+        **_mean_metric("malformed_thinking_rate", malformed),
     }
 
 
-def _mean(name: str, values: Sequence[float] | Floats | Flags) -> Metrics:
-    """NaN means "not measured" here, and is passed over."""
+def _mean_metric(name: str, values: Sequence[float] | Floats | Flags) -> Metrics:
+    """Returns `{name: mean}`, or nothing if no value was measured. A NaN means "not measured", and is skipped."""
     array = np.asarray(values, dtype=np.float64)
     measured = array[~np.isnan(array)]
     return {name: float(measured.mean())} if len(measured) else {}

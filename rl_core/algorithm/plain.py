@@ -1,4 +1,4 @@
-"""A sample as other trainers hold it: a token mask, and a logprob for every position."""
+"""Reads a sample in the form that other trainers use: a token mask, and a logprob for every position."""
 
 import math
 from collections.abc import Hashable
@@ -13,7 +13,10 @@ from rl_core.samples.sample import Floats, Sample, Turn
 
 
 class PlainSample(BaseModel):
-    """Further keys are ignored, and so is every logprob at a position that was not generated."""
+    """A sample given as plain lists.
+
+    Unknown keys are ignored, and so are logprobs of tokens that were not generated.
+    """
 
     group: Hashable
     reward: float | None
@@ -36,15 +39,19 @@ class PlainSample(BaseModel):
         return self
 
     def current(self) -> Floats:
+        """Returns the generated tokens' current logprobs, which default to `prev_logprobs`."""
         return self._generated(self.current_logprobs or self.prev_logprobs)
 
     def to_sample(self, sample_id: str) -> Sample:
+        """Builds a `Sample` with a turn for each run of ones in the mask. Its token ids are all 0."""
         edges = np.flatnonzero(np.diff([0, *self.token_mask, 0])).tolist()
+        starts = edges[::2]
+        ends = edges[1::2]
         return Sample(
             id=sample_id,
             group_id=repr(self.group),
             token_ids=np.zeros(len(self.token_mask), dtype=np.int32),
-            turns=tuple(map(Turn, edges[::2], edges[1::2])),
+            turns=tuple(Turn(start, end) for start, end in zip(starts, ends, strict=True)),
             generation_logprobs=self._generated(self.generation_logprobs),
             policy_logprobs=self._generated(self.prev_logprobs),
             reference_logprobs=None if self.reference_logprobs is None else self._generated(self.reference_logprobs),

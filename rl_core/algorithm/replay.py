@@ -1,4 +1,4 @@
-"""`rl_core.replay_samples`: the training functions, for samples given as plain lists and dicts."""
+"""Implements `rl_core.replay_samples`: it runs the training functions on samples given as lists and dicts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,16 +11,24 @@ from rl_core.algorithm.loss import PolicyLoss, update_metrics
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.metrics import batch_metrics
 from rl_core.algorithm.plain import PlainSample
-from rl_core.algorithm.updates import plan_updates
+from rl_core.algorithm.updates import Update, plan_updates
 from rl_core.config.base import validate
 from rl_core.config.recipe import Algorithm
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Floats, Sample
 
-# What NeMo-RL reports for an empty set, where a run's own metrics leave the name out.
+# NeMo-RL reports these values for an empty set of samples. A run's own metrics leave the names out instead.
 _WHEN_EMPTY = {
-    **{f"{kind}_seq_mult_prob_error{end}": 0.0 for kind in ("max", "mean", "min") for end in ("", "_after_mask")},
-    **{f"probs_ratio{kind}_{end}": -1.0 for kind in ("", "_clamped") for end in ("min", "max")},
+    "max_seq_mult_prob_error": 0.0,
+    "max_seq_mult_prob_error_after_mask": 0.0,
+    "mean_seq_mult_prob_error": 0.0,
+    "mean_seq_mult_prob_error_after_mask": 0.0,
+    "min_seq_mult_prob_error": 0.0,
+    "min_seq_mult_prob_error_after_mask": 0.0,
+    "probs_ratio_min": -1.0,
+    "probs_ratio_max": -1.0,
+    "probs_ratio_clamped_min": -1.0,
+    "probs_ratio_clamped_max": -1.0,
     **dict.fromkeys(["probs_ratio", "probs_ratio_clamped", "sampling_importance_ratio", "is_oob_ratio"], 0.0),
     **dict.fromkeys(["token_mult_prob_error", "gen_kl_error", "policy_kl_error", "js_divergence_error"], 0.0),
     **dict.fromkeys(["advantages/mean", "advantages/max", "advantages/min"], 0.0),
@@ -30,6 +38,8 @@ _WHEN_EMPTY = {
 
 @dataclass(frozen=True)
 class Replay:
+    """What training would do with the samples. `advantages` and `grad` have the shape [samples][tokens]."""
+
     sample_mask: list[float]
     reasons: list[list[str]]
     advantages: list[list[float]]
@@ -40,6 +50,7 @@ class Replay:
 
 
 def replay(given: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> Replay:
+    """Masks the samples and computes their advantages, loss and gradient, as a single update."""
     config = validate(Algorithm, dict(settings))
     if not given:
         raise BadInput("replay_samples needs at least one sample.")
@@ -47,23 +58,27 @@ def replay(given: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> R
     batch = mask_batch([sample.to_sample(str(number)) for number, sample in enumerate(plain)], config)
     (update,) = plan_updates(batch, len(plain))
     current = [plain[number].current() for number in update.rows]
-    gradients = {}
-    if update.rows:
-        with torch.enable_grad():
-            leaves = [torch.tensor(logprobs, requires_grad=True) for logprobs in current]
-            loss = PolicyLoss(torch.cat(leaves), list(update.rows.values()), update.denominators, config.loss_fn).value
-            gradients = {
-                n: grad.numpy() for n, grad in zip(update.rows, torch.autograd.grad(loss, leaves), strict=True)
-            }
+    gradients = _loss_gradients(update, current, config)
     metrics = _WHEN_EMPTY | batch_metrics(batch, config) | update_metrics(update, current, config.loss_fn)
     return Replay(
         sample_mask=batch.trained.astype(float).tolist(),
         reasons=batch.reasons,
-        advantages=[_spread(sample, batch.advantages.per_token(n)) for n, sample in enumerate(batch.samples)],
+        advantages=[_per_position(sample, batch.advantages.per_token(row)) for row, sample in enumerate(batch.samples)],
         loss=metrics["loss"],
-        grad=[_spread(sample, gradients.get(n, 0.0)) for n, sample in enumerate(batch.samples)],
+        grad=[_per_position(sample, gradients.get(row, 0.0)) for row, sample in enumerate(batch.samples)],
         metrics=metrics,
     )
+
+
+def _loss_gradients(update: Update, current: Sequence[Floats], config: Algorithm) -> dict[int, Floats]:
+    """Returns the gradient of the loss with respect to each trained row's current logprobs, by row number."""
+    if not update.rows:
+        return {}
+    with torch.enable_grad():
+        inputs = [torch.tensor(logprobs, requires_grad=True) for logprobs in current]
+        loss = PolicyLoss(torch.cat(inputs), list(update.rows.values()), update.denominators, config.loss_fn)
+        gradients = torch.autograd.grad(loss.value, inputs)
+    return {row: gradient.numpy() for row, gradient in zip(update.rows, gradients, strict=True)}
 
 
 def _parse(number: int, sample: Mapping[str, Any], config: Algorithm) -> PlainSample:
@@ -73,8 +88,8 @@ def _parse(number: int, sample: Mapping[str, Any], config: Algorithm) -> PlainSa
     return plain
 
 
-def _spread(sample: Sample, values: Floats | float) -> list[float]:
-    """A value for every token of the sequence: 0 for those that were not generated."""
+def _per_position(sample: Sample, values: Floats | float) -> list[float]:
+    """Expands the generated tokens' values to the whole sequence, with 0 at every other position."""
     full = np.zeros(len(sample.token_ids))
     full[sample.positions] = values
     return list(full.tolist())

@@ -1,4 +1,4 @@
-"""What happens to rewards before advantages: scaling, shaping, and the choice of groups by dynamic sampling."""
+"""Prepares rewards for the advantage estimator: scaling, shaping, and the choice of groups by dynamic sampling."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from rl_core.samples.sample import Floats, Sample
 
 
 def group_rows(samples: Sequence[Sample]) -> list[list[int]]:
-    """The row numbers of each group, in order of first appearance."""
+    """Returns the row numbers of each group, with the groups in order of first appearance."""
     groups = defaultdict(list)
     for row, sample in enumerate(samples):
         groups[sample.group_id].append(row)
@@ -19,7 +19,7 @@ def group_rows(samples: Sequence[Sample]) -> list[list[int]]:
 
 
 def scaled_rewards(samples: Sequence[Sample], scaling: RewardScaling) -> Floats:
-    """NaN stands for a sample that has no real reward."""
+    """Returns each sample's reward after scaling, or NaN for a sample that has no real reward."""
     rewards = np.array([sample.reward if sample.has_reward else np.nan for sample in samples], dtype=np.float64)
     if not scaling.enabled:
         return rewards
@@ -27,33 +27,45 @@ def scaled_rewards(samples: Sequence[Sample], scaling: RewardScaling) -> Floats:
 
 
 def shaped_rewards(samples: Sequence[Sample], grpo: Grpo) -> Floats:
-    rewards, shaping = scaled_rewards(samples, grpo.reward_scaling), grpo.reward_shaping
+    """Returns the scaled rewards after the penalty for truncated or overlong responses."""
+    rewards = scaled_rewards(samples, grpo.reward_scaling)
+    shaping = grpo.reward_shaping
     if not shaping.enabled:
         return rewards
     if shaping.stop_properly_penalty_coef is not None:
-        penalised = np.minimum(rewards, rewards * shaping.stop_properly_penalty_coef)  # never raises a negative one
+        # The minimum keeps the penalty from raising a negative reward.
+        penalised = np.minimum(rewards, rewards * shaping.stop_properly_penalty_coef)
         return np.where([sample.truncated for sample in samples], penalised, rewards)
-    limit, buffer, penalty = (
-        shaping.max_response_length,
-        shaping.overlong_buffer_length,
-        shaping.overlong_buffer_penalty,
-    )
+    limit = shaping.max_response_length
+    buffer = shaping.overlong_buffer_length
+    penalty = shaping.overlong_buffer_penalty
     assert limit and buffer and penalty is not None
-    first_turns = np.array([sample.turns[0].end - sample.turns[0].start if sample.turns else 0 for sample in samples])
-    excess: Floats = np.maximum(0, first_turns - (limit - buffer)) / buffer
+    lengths = np.array([_first_turn_length(sample) for sample in samples])
+    excess: Floats = np.maximum(0, lengths - (limit - buffer)) / buffer
     return rewards - penalty * excess
 
 
+def _first_turn_length(sample: Sample) -> int:
+    if not sample.turns:
+        return 0
+    return sample.turns[0].end - sample.turns[0].start
+
+
 def select_groups(samples: Sequence[Sample], grpo: Grpo) -> list[Sample]:
-    """Dynamic sampling: keeps a step's worth of whole groups whose rewards differ, and marks the rest as dropped."""
+    """Applies dynamic sampling.
+
+    It keeps a step's worth of whole groups whose rewards differ, and marks the rest as dropped.
+    """
     if not grpo.use_dynamic_sampling:
         return list(samples)
     rewards = scaled_rewards(samples, grpo.reward_scaling)
-    room, selected = grpo.num_prompts_per_step, list(samples)
+    groups_needed = grpo.num_prompts_per_step
+    selected = list(samples)
     for rows in group_rows(samples):
-        varied = len({reward for reward in rewards[rows] if not np.isnan(reward)}) > 1
-        if varied and room:
-            room -= 1
+        distinct_rewards = {reward for reward in rewards[rows] if not np.isnan(reward)}
+        varied = len(distinct_rewards) > 1
+        if varied and groups_needed:
+            groups_needed -= 1
             continue
         for row in rows:
             selected[row] = replace(samples[row], dropped="surplus" if varied else "zero_variance")

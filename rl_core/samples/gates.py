@@ -1,4 +1,4 @@
-"""The gates. Each one's switch, metrics, ledger columns, preflight probe and docs follow from its entry here."""
+"""Declares the gates. Each one's switch, metrics, ledger columns, preflight probe and docs follow from its entry."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,26 +13,32 @@ from rl_core.samples.sample import Flags, Floats, Sample
 
 @dataclass(frozen=True)
 class Gate:
-    """Fires on a sample whose measure is above the threshold, and masks it if the gate is on."""
+    """A rule that masks samples.
+
+    It fires when a sample's measure is above the threshold, and masks only if it is on.
+    """
 
     name: str
     summary: str
     measure: Callable[[Sample], float]
     plant: Callable[[Sample], Sample]
-    """Spoils a healthy sample, so that this gate, and no other, fires on it."""
+    """Returns a copy of a healthy sample with a fault on which this gate, and no other, fires."""
     key: str | None = None
     """The recipe key that holds its switch or its threshold. A gate without one is always on."""
     default_threshold: float = 0.0
     """The threshold when the key holds no number. It lets a gate that is off say what it would have masked."""
 
     def enabled(self, config: BaseModel) -> bool:
-        return self.key is None or attrgetter(self.key)(config) not in (None, False)
+        if self.key is None:
+            return True
+        return attrgetter(self.key)(config) not in (None, False)
 
     def threshold(self, config: BaseModel) -> float:
-        setting = self.key and attrgetter(self.key)(config)
+        setting = attrgetter(self.key)(config) if self.key else None
         return setting if isinstance(setting, float) else self.default_threshold
 
     def read(self, samples: Sequence[Sample], config: BaseModel) -> "Reading":
+        """Measures every sample, whether or not the gate is on."""
         values = np.fromiter(map(self.measure, samples), np.float64, len(samples))
         return Reading(self.enabled(config), self.threshold(config), values)
 
@@ -55,12 +61,15 @@ class Reading:
 
 
 def _count_non_finite(sample: Sample) -> int:
-    # A finite disagreement has already shown that the first two are finite throughout.
-    unchecked = (
-        () if math.isfinite(sample.disagreement.worst_gap) else (sample.generation_logprobs, sample.policy_logprobs)
-    )
-    count = int(sample.failure is None and not math.isfinite(sample.reward))
-    for logprobs in (*unchecked, sample.reference_logprobs):
+    """Counts the NaN and infinite values among a sample's reward and logprobs. A failed rollout needs no reward."""
+    count = 0
+    if sample.failure is None and not math.isfinite(sample.reward):
+        count += 1
+    unchecked = [sample.reference_logprobs]
+    # A finite disagreement already shows that the generator's and the policy's logprobs are all finite.
+    if not math.isfinite(sample.disagreement.worst_gap):
+        unchecked += [sample.generation_logprobs, sample.policy_logprobs]
+    for logprobs in unchecked:
         if logprobs is not None:
             count += len(logprobs) - int(np.count_nonzero(np.isfinite(logprobs)))
     return count

@@ -81,7 +81,7 @@ def test_a_gap_of_ln_3_is_masked_at_threshold_2_and_equality_stays():
     assert replay_samples(samples, {"grpo": {"seq_logprob_error_threshold": 1.0}}).sample_mask == [1, 0]
 
 
-def test_reasons_follow_the_declaration_and_the_books_charge_the_first():
+def test_reasons_follow_the_declaration_and_a_sample_is_counted_under_the_first():
     spoiled = plain(1, gap=3, truncated=True, mask_sample=True, rollout_failed="timed out")
     result = replay_samples([spoiled, plain(0)], {"grpo": ALL_ON})
     assert result.reasons[0] == ["rollout_failed", "overlong", "env_flag", "seq_logprob_error"]
@@ -119,11 +119,11 @@ configs = st.sampled_from(
 
 @given(batches, configs, st.sampled_from([math.nan, -math.inf, 99.0]))
 def test_nothing_crosses_a_mask(samples, config, poison):
+    keys = ["prev_logprobs", "reference_logprobs", "current_logprobs"]
     expected = replay_samples(samples, config)
     spoiled = [
         item | {key: [poison, *(item[key][1:] if kept else [poison] * len(item[key][1:]))] for key in keys}
         for item, kept in zip(samples, expected.sample_mask, strict=True)
-        if (keys := ["prev_logprobs", "reference_logprobs", "current_logprobs"])
     ]
     actual = replay_samples(spoiled, config)
     assert (actual.loss, actual.grad) == (expected.loss, expected.grad)
@@ -141,7 +141,7 @@ def test_row_order_and_unused_columns_change_nothing(samples, config, random):
 
 
 @given(batches, configs)
-def test_the_books_balance(samples, config):
+def test_the_sample_counts_balance(samples, config):
     metrics = replay_samples(samples, config).metrics
     masked = sum(metrics[f"gates/{name}/masked"] for name in GATE_NAMES)
     assert len(samples) == metrics["samples/generated"] == metrics["num_valid_samples"] + masked

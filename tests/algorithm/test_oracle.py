@@ -19,7 +19,8 @@ def assert_close(actual, expected, name):
 
 @pytest.mark.parametrize("case", ORACLE["cases"], ids=lambda case: case["input"]["name"])
 def test_case_matches(case):
-    result, expected = replay_samples(case["input"]["samples"], case["input"]["config"]), case["expected"]
+    result = replay_samples(case["input"]["samples"], case["input"]["config"])
+    expected = case["expected"]
     assert result.sample_mask == expected["sample_mask"]
     assert [not reasons for reasons in result.reasons] == [bool(kept) for kept in expected["sample_mask"]]
     assert_close(result.loss, expected["loss"], "loss")
