@@ -1,4 +1,4 @@
-"""Attention over a pack: each segment sees its prefix and itself, causally from the bottom right.
+"""Computes attention over a pack. Each token sees its segment's prefix, and its segment's tokens up to itself.
 
 The cost follows what each token can see. On CUDA in bf16 it is one fused variable-length call; elsewhere,
 segments of similar size are padded into a few batches. Both gather keys by the same indices.
@@ -18,68 +18,96 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rl_core.trainer.packing import Segment
 
-_PLAIN_PRODUCT_KEYS = 1024  # plain products keep every score for the backward pass, so long sequences use SDPA
-_PADDING_ALLOWED, _PADDING_FREE = 1.3, 8192  # as a factor, and in query-key pairs
+_PLAIN_PRODUCT_KEYS = 1024
+"""Plain matrix products keep every score for the backward pass, so sequences with more keys than this use SDPA."""
+_PADDING_FACTOR = 1.3
+_PADDING_FREE = 8192
+"""A bucket may hold `_PADDING_FACTOR` times its real query-key pairs, plus `_PADDING_FREE` more."""
 
 
 @dataclass(frozen=True)
 class _Bucket:
-    """Padding repeats a segment's own last token, so that not even a NaN can pass between segments."""
+    """Segments of similar size, padded into one batch.
+
+    Padding repeats a segment's own last token, so that not even a NaN can pass between segments.
+    """
 
     queries: Tensor
+    """Indices into the pack: [segments, queries]."""
     keys: Tensor
+    """Indices into the pack: [segments, keys]."""
     bias: Tensor | None
-    """Null for a lone segment without a prefix, which is plainly causal."""
+    """The mask to add: [segments, 1, queries, keys]. It is None for long segments without a prefix: they are causal."""
 
 
 class PackLayout(PackedSeqParams):  # type: ignore[misc]
-    """Travels through Megatron's layers in the place of its own packing description."""
+    """A pack's segments and rotary embeddings.
+
+    Megatron passes it to each layer in place of its own `PackedSeqParams`.
+    """
 
     def __init__(self, segments: Sequence[Segment], cos: Tensor, sin: Tensor) -> None:
         super().__init__(qkv_format="thd")
-        self.segments, self.cos = segments, cos[:, None]
+        self.segments = segments
+        self.cos = cos[:, None]
         half = sin.shape[-1] // 2
         self.sin = torch.cat([-sin[:, :half], sin[:, half:]], dim=-1)[:, None]
 
     def rotate(self, heads: Tensor) -> Tensor:
+        """Applies RoPE to [tokens, heads, head size]. The sign of the half rotation is already in `self.sin`."""
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin)
 
     @cached_property
     def ragged(self) -> tuple[Tensor, tuple[Tensor, Tensor, int, int]]:
-        """The keys' indices, and the bounds that `varlen_attn` takes."""
-        queries = [len(segment.own) for segment in self.segments]
-        keys = [len(segment.own) + len(segment.prefix) for segment in self.segments]
-        starts = [self._tensor(np.cumsum([0, *lengths])).int() for lengths in (queries, keys)]
+        """The pack indices of every segment's keys, and the offsets and longest lengths that `varlen_attn` takes."""
+        query_counts = [len(segment.own) for segment in self.segments]
+        key_counts = [_key_count(segment) for segment in self.segments]
+        query_offsets = self._tensor(np.cumsum([0, *query_counts])).int()
+        key_offsets = self._tensor(np.cumsum([0, *key_counts])).int()
         visible = self._tensor(np.concatenate([segment.visible for segment in self.segments]))
-        return visible, (starts[0], starts[1], max(queries), max(keys))
+        return visible, (query_offsets, key_offsets, max(query_counts), max(key_counts))
 
     @cached_property
     def padded(self) -> tuple[list[_Bucket], Tensor]:
-        """The buckets, and where each token of the pack is in their outputs laid end to end."""
-        buckets, places, offset = [], np.empty(len(self.cos), dtype=np.int64), 0
-        for members in _similar(self.segments):
-            height, width = _padded_shape(members)
-            for segment in members:
-                places[segment.own.start : segment.own.stop] = offset + np.arange(len(segment.own))
-                offset += height
-            queries = np.stack([np.arange(s.own.start, s.own.start + height).clip(max=s.own[-1]) for s in members])
-            keys = np.stack([s.visible.take(np.arange(width), mode="clip") for s in members])
-            buckets.append(_Bucket(self._tensor(queries), self._tensor(keys), self._bias(members, height, width)))
-        return buckets, self._tensor(places)
+        """The buckets, and the index of each token of the pack in their concatenated outputs."""
+        buckets = []
+        output_indices = np.empty(len(self.cos), dtype=np.int64)
+        offset = 0
+        for segments in _group_by_size(self.segments):
+            num_queries, num_keys = _padded_shape(segments)
+            for segment in segments:
+                output_indices[segment.own.start : segment.own.stop] = offset + np.arange(len(segment.own))
+                offset += num_queries
+            buckets.append(self._bucket(segments, num_queries, num_keys))
+        return buckets, self._tensor(output_indices)
 
-    def _bias(self, members: Sequence[Segment], height: int, width: int) -> Tensor | None:
-        if width > _PLAIN_PRODUCT_KEYS and not any(segment.prefix for segment in members):
+    def _bucket(self, segments: Sequence[Segment], num_queries: int, num_keys: int) -> _Bucket:
+        queries = []
+        keys = []
+        for segment in segments:
+            own = segment.own
+            queries.append(np.arange(own.start, own.start + num_queries).clip(max=own[-1]))
+            keys.append(segment.visible.take(np.arange(num_keys), mode="clip"))
+        bias = self._bias(segments, num_queries, num_keys)
+        return _Bucket(self._tensor(np.stack(queries)), self._tensor(np.stack(keys)), bias)
+
+    def _bias(self, segments: Sequence[Segment], num_queries: int, num_keys: int) -> Tensor | None:
+        if num_keys > _PLAIN_PRODUCT_KEYS and not any(segment.prefix for segment in segments):
             return None
-        last_seen = self._tensor([len(s.prefix) for s in members])[:, None] + self._tensor(np.arange(height))
-        hidden = self._tensor(np.arange(width)) > last_seen[:, None, :, None]
-        return torch.zeros_like(hidden, dtype=self.cos.dtype).masked_fill_(hidden, -torch.inf)
+        prefix_lengths = self._tensor([len(segment.prefix) for segment in segments])
+        last_visible_key = prefix_lengths[:, None] + self._tensor(np.arange(num_queries))  # [segments, queries]
+        masked = self._tensor(np.arange(num_keys)) > last_visible_key[:, None, :, None]
+        return torch.zeros_like(masked, dtype=self.cos.dtype).masked_fill_(masked, -torch.inf)
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.cos.device)
 
 
 class PackedAttention(torch.nn.Module):
-    """Megatron's `core_attention`. It applies RoPE too, because positions in a pack follow no simple rule."""
+    """Replaces Megatron's `core_attention`.
+
+    It applies RoPE too, because positions in a pack follow no simple rule.
+    """
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -89,14 +117,17 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         """Takes and returns [tokens, heads, head size]."""
         layout = packed_seq_params
-        query, key = layout.rotate(query), layout.rotate(key)
+        query = layout.rotate(query)
+        key = layout.rotate(key)
         if query.is_cuda and query.dtype == torch.bfloat16:
             return attend_fused(query, key, value, layout)
-        buckets, places = layout.padded
-        return torch.cat([_attend(query, key, value, bucket) for bucket in buckets]).index_select(0, places)
+        buckets, output_indices = layout.padded
+        output = torch.cat([_attend(query, key, value, bucket) for bucket in buckets])
+        return output.index_select(0, output_indices)
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) -> Tensor:
+    """Attends over the whole pack in one call of the variable-length CUDA kernel."""
     visible, bounds = layout.ragged
     output = varlen_attn(query, key[visible], value[visible], *bounds, window_size=(-1, 0), enable_gqa=True)
     assert isinstance(output, Tensor)
@@ -104,17 +135,13 @@ def attend_fused(query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) 
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket) -> Tensor:
-    query, key, value = (
-        heads.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
-        for heads, index in ((query, bucket.queries), (key, bucket.keys), (value, bucket.keys))
-    )
-    output: Tensor
+    """Attends within one bucket, and returns [segments × queries, heads, head size], padding included."""
+    query = _gather(query, bucket.queries)
+    key = _gather(key, bucket.keys)
+    value = _gather(value, bucket.keys)
     if query.dtype == torch.bfloat16 and bucket.bias is not None and key.shape[2] <= _PLAIN_PRODUCT_KEYS:
         # The CPU's SDPA gains nothing from bf16, and its matrix products do.
-        count, heads, height, size = query.shape
-        folded = (query * size**-0.5).reshape(count, key.shape[1], -1, size)
-        scores = (folded @ key.mT).view(count, heads, height, -1) + bucket.bias
-        output = (scores.softmax(-1).view(*folded.shape[:3], -1) @ value).view(query.shape)
+        output = _attend_by_products(query, key, value, bucket.bias)
     else:
         output = scaled_dot_product_attention(
             query, key, value, bucket.bias, is_causal=bucket.bias is None, enable_gqa=True
@@ -122,19 +149,49 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket) -> Tenso
     return output.transpose(1, 2).flatten(0, 1)
 
 
-def _similar(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
-    members: list[Segment] = []
-    useful = 0
-    for segment in sorted(segments, key=lambda segment: (len(segment.own), len(segment.prefix)), reverse=True):
-        pairs = len(segment.own) * (len(segment.own) + len(segment.prefix))
-        height, width = _padded_shape([*members, segment])
-        if members and (len(members) + 1) * height * width > _PADDING_ALLOWED * (useful + pairs) + _PADDING_FREE:
-            yield members
-            members, useful = [], 0
-        members.append(segment)
-        useful += pairs
-    yield members
+def _gather(heads: Tensor, indices: Tensor) -> Tensor:
+    """Selects [segments, length] tokens from [tokens, heads, head size], as [segments, heads, length, head size]."""
+    selected = heads.index_select(0, indices.flatten())
+    return torch.unflatten(selected, 0, indices.shape).transpose(1, 2)
 
 
-def _padded_shape(members: Sequence[Segment]) -> tuple[int, int]:
-    return max(len(s.own) for s in members), max(len(s.own) + len(s.prefix) for s in members)
+def _attend_by_products(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    """Computes attention with plain matrix products, over [segments, heads, length, head size]."""
+    num_segments, num_heads, num_queries, head_size = query.shape
+    key_heads = key.shape[1]
+    # Query heads that share a key head are folded into the query dimension.
+    folded = (query * head_size**-0.5).reshape(num_segments, key_heads, -1, head_size)
+    scores = (folded @ key.mT).view(num_segments, num_heads, num_queries, -1) + bias
+    probabilities = scores.softmax(-1).view(*folded.shape[:3], -1)
+    output: Tensor = probabilities @ value
+    return output.view(query.shape)
+
+
+def _group_by_size(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+    """Groups segments, longest first, and starts a new group whenever one would need too much padding."""
+    longest_first = sorted(segments, key=lambda segment: (len(segment.own), len(segment.prefix)), reverse=True)
+    group: list[Segment] = []
+    real_pairs = 0
+    for segment in longest_first:
+        segment_pairs = len(segment.own) * _key_count(segment)
+        num_queries, num_keys = _padded_shape([*group, segment])
+        padded_pairs = (len(group) + 1) * num_queries * num_keys
+        allowed_pairs = _PADDING_FACTOR * (real_pairs + segment_pairs) + _PADDING_FREE
+        if group and padded_pairs > allowed_pairs:
+            yield group
+            group = []
+            real_pairs = 0
+        group.append(segment)
+        real_pairs += segment_pairs
+    yield group
+
+
+def _padded_shape(segments: Sequence[Segment]) -> tuple[int, int]:
+    """Returns the number of queries and the number of keys to which these segments are padded."""
+    num_queries = max(len(segment.own) for segment in segments)
+    num_keys = max(map(_key_count, segments))
+    return num_queries, num_keys
+
+
+def _key_count(segment: Segment) -> int:
+    return len(segment.own) + len(segment.prefix)

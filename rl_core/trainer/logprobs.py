@@ -1,4 +1,4 @@
-"""Logprobs of chosen tokens, a chunk of rows at a time, over a vocabulary that tensor parallelism may split."""
+"""Computes the logprobs of chosen tokens, a chunk of rows at a time. Tensor parallelism may split the vocabulary."""
 
 from typing import Any
 
@@ -7,67 +7,95 @@ import torch.distributed as dist
 from torch import Tensor
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+"""The most logits that one chunk may hold, by device type."""
 KEPT_LOGITS = 2**26
-"""Up to this many, the backward pass reuses the softmax. Past it, each chunk's logits are computed again."""
+"""With up to this many logits, the backward pass reuses the softmax. With more, it computes each chunk's again."""
 
 
 def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Tensor:
-    """`weight` is this rank's slice of the output layer, and `group` the ranks that hold the others."""
+    """Returns the logprob of each of `targets`, given `hidden` of the shape [tokens, hidden size].
+
+    `weight` is this rank's slice of the output layer, and `group` has the ranks that hold the other slices.
+    """
     keep = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEPT_LOGITS
-    logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, _Head(weight, temperature, group), targets, keep)
+    head = _Head(weight, temperature, group)
+    logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, head, targets, keep)
     return logprobs
 
 
 class _Head:
+    """This rank's slice of the output layer, used without autograd."""
+
     def __init__(self, weight: Tensor, temperature: float, group: Any) -> None:
-        self.weight, self.temperature, self.group = weight.detach(), temperature, group
-        self.rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
+        self.weight = weight.detach()
+        self.temperature = temperature
+        self.group = group
+        self.chunk_rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
 
     def chunks(self, count: int) -> list[slice]:
-        return [slice(start, start + self.rows) for start in range(0, count, self.rows)]
+        return [slice(start, start + self.chunk_rows) for start in range(0, count, self.chunk_rows)]
 
-    def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+    def all_reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.group.size() > 1:
             dist.all_reduce(values, operation, self.group)
         return values
 
-    def evaluate(self, hidden: Tensor, targets: Tensor, slopes: Tensor | None) -> Tensor:
-        """Returns the logprobs. Fills `slopes`, if given, with their derivative by the logits: one-hot less softmax."""
+    def evaluate(self, hidden: Tensor, targets: Tensor, logit_grads: Tensor | None) -> Tensor:
+        """Returns the logprobs of one chunk's targets.
+
+        If `logit_grads` is given, it is filled with each logprob's gradient with respect to this rank's logits,
+        which is the one-hot target minus the softmax: [tokens, this rank's vocabulary].
+        """
         logits = (hidden @ self.weight.T).float()
         if self.temperature != 1:
             logits /= self.temperature
-        local = (targets - self.group.rank() * len(self.weight))[:, None]
-        here = (local >= 0) & (local < len(self.weight))
-        local = local * here
-        logits -= self.reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-        chosen = self.reduce(logits.gather(1, local).where(here, 0))
-        total = self.reduce(logits.exp_().sum(1, keepdim=True))
-        if slopes is not None:
-            slopes.copy_(logits.div_(-total).scatter_add_(1, local, here.float()))
-        return (chosen - total.log())[:, 0]
+        columns = (targets - self.group.rank() * len(self.weight))[:, None]
+        on_this_rank = (columns >= 0) & (columns < len(self.weight))
+        columns = columns * on_this_rank  # Another rank's target points at column 0, and contributes 0 below.
+        logits -= self.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        target_logits = self.all_reduce(logits.gather(1, columns).where(on_this_rank, 0))
+        exponentials = logits.exp_()
+        total = self.all_reduce(exponentials.sum(1, keepdim=True))
+        if logit_grads is not None:
+            minus_softmax = exponentials.div_(-total)
+            logit_grads.copy_(minus_softmax.scatter_add_(1, columns, on_this_rank.float()))
+        return (target_logits - total.log())[:, 0]
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
+    """The forward and backward passes of `token_logprobs`.
+
+    With `keep`, the forward pass saves the logits' gradients.
+    """
+
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, head: _Head, targets: Tensor, keep: bool) -> Tensor:
-        slopes = hidden.new_empty(len(hidden), len(weight)) if keep else None
+        logit_grads = hidden.new_empty(len(hidden), len(weight)) if keep else None
         context.head = head
-        context.save_for_backward(hidden, targets, slopes)
-        chunks = head.chunks(len(hidden))
-        return torch.cat([head.evaluate(hidden[c], targets[c], None if slopes is None else slopes[c]) for c in chunks])
+        context.save_for_backward(hidden, targets, logit_grads)
+        logprobs = []
+        for chunk in head.chunks(len(hidden)):
+            chunk_grads = None if logit_grads is None else logit_grads[chunk]
+            logprobs.append(head.evaluate(hidden[chunk], targets[chunk], chunk_grads))
+        return torch.cat(logprobs)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        (hidden, targets, slopes), head = context.saved_tensors, context.head
+        hidden, targets, logit_grads = context.saved_tensors
+        head = context.head
         scale = upstream[:, None] / head.temperature
-        scaled = (hidden * scale).to(hidden.dtype)  # scaling this side spares a pass over the logits
-        if slopes is not None:
-            by_hidden, by_weight = slopes @ head.weight, slopes.T @ scaled
+        # Scaling the hidden states instead of `logit_grads` saves a pass over the logits.
+        scaled_hidden = (hidden * scale).to(hidden.dtype)
+        if logit_grads is not None:
+            hidden_grad = logit_grads @ head.weight
+            weight_grad = logit_grads.T @ scaled_hidden
         else:
-            by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(head.weight, dtype=torch.float32)
+            hidden_grad = torch.empty_like(hidden)
+            weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)
             for chunk in head.chunks(len(hidden)):
-                slopes = hidden.new_empty(len(hidden[chunk]), len(head.weight))
-                head.evaluate(hidden[chunk], targets[chunk], slopes)
-                by_hidden[chunk] = slopes @ head.weight
-                by_weight += slopes.T @ scaled[chunk]
-        return head.reduce(by_hidden * scale).to(hidden.dtype), by_weight.to(hidden.dtype), None, None, None
+                logit_grads = hidden.new_empty(len(hidden[chunk]), len(head.weight))
+                head.evaluate(hidden[chunk], targets[chunk], logit_grads)
+                hidden_grad[chunk] = logit_grads @ head.weight
+                weight_grad += logit_grads.T @ scaled_hidden[chunk]
+        hidden_grad = head.all_reduce(hidden_grad * scale)
+        return hidden_grad.to(hidden.dtype), weight_grad.to(hidden.dtype), None, None, None

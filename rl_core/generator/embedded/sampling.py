@@ -6,28 +6,37 @@ import torch
 from torch import Tensor
 
 
-def sample_tokens(logits: Tensor, temperatures: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the tokens, and their logprobs after temperature. `chances` holds two uniform numbers a row.
+def sample_tokens(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Samples a token for each row, and returns the tokens and their logprobs after temperature.
 
-    The first picks a block of the vocabulary and the second a token in it, which spares a running sum over all.
+    `logits` is [rows, vocabulary], and `uniforms` is [rows, 2] of uniform random numbers. The first number picks a
+    block of the vocabulary and the second a token in it, which avoids a running sum over the whole vocabulary.
+    A temperature of 0 picks the likeliest token.
     """
     count, vocabulary = logits.shape
-    size = math.isqrt(vocabulary) + 1
-    scaled = logits.new_empty(count, size * size, dtype=torch.float32)
-    scaled[:, :vocabulary], scaled[:, vocabulary:] = logits, -torch.inf
+    block_size = math.isqrt(vocabulary) + 1
+    scaled = logits.new_empty(count, block_size * block_size, dtype=torch.float32)
+    scaled[:, :vocabulary] = logits
+    scaled[:, vocabulary:] = -torch.inf
     greedy = temperatures == 0
     if (temperatures != 1).any():
         scaled /= temperatures.masked_fill(greedy, 1)[:, None]
-    weights = scaled.sub_(scaled.amax(1, keepdim=True)).exp_().view(count, size, size)
-    blocks, rows = weights.sum(2), torch.arange(count, device=logits.device)
-    block = _pick(blocks, chances[:, 0])
-    tokens = (block * size + _pick(weights[rows, block], chances[:, 1])).clamp_(max=vocabulary - 1)
+    scaled -= scaled.amax(1, keepdim=True)
+    weights = scaled.exp_().view(count, block_size, block_size)  # [rows, blocks, tokens of a block]
+    block_weights = weights.sum(2)
+    rows = torch.arange(count, device=logits.device)
+    block = _draw_index(block_weights, uniforms[:, 0])
+    offset = _draw_index(weights[rows, block], uniforms[:, 1])
+    tokens = (block * block_size + offset).clamp_(max=vocabulary - 1)
     if greedy.any():
         tokens = torch.where(greedy, logits.argmax(1), tokens)
-    return tokens, (weights.flatten(1)[rows, tokens] / blocks.sum(1)).log()
+    probabilities = weights.flatten(1)[rows, tokens] / block_weights.sum(1)
+    return tokens, probabilities.log()
 
 
-def _pick(weights: Tensor, chances: Tensor) -> Tensor:
-    running = weights.double().cumsum(1)
-    chosen = torch.searchsorted(running, chances[:, None] * running[:, -1:], right=True)
-    return chosen[:, 0].clamp_(max=weights.shape[1] - 1)  # NaN weights land past the end; a gate catches their logprob
+def _draw_index(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Draws a column for each row of `weights`, with a probability in proportion to its weight."""
+    cumulative = weights.double().cumsum(1)
+    chosen = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    # NaN weights give an index past the end. Their logprob is NaN too, so a gate masks the sample.
+    return chosen[:, 0].clamp_(max=weights.shape[1] - 1)
