@@ -1,4 +1,4 @@
-"""How two runs differ, and the first step and stage at which they part ways."""
+"""Finds how two runs differ, and the first step and stage at which they diverge."""
 
 import filecmp
 from collections.abc import Mapping
@@ -20,11 +20,13 @@ STAGES = {
     "masks": "fate",
     "advantages": "advantages",
 }
-"""The stages that the ledger shows, in a step's order, each with its column."""
+"""The stages of a step that the ledger records, in order, each with the column that holds its result."""
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first step and stage at which two runs differ, and the ledger rows that differ there."""
+
     step: int
     stage: str
     rows: list[int]
@@ -32,7 +34,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each difference is a pair of the first run's value and the second's."""
+    """The differences between two runs. Each one is a pair of the first run's value and the second's."""
 
     recipe: dict[str, tuple[Any, Any]]
     data: dict[str, tuple[Any, Any]]
@@ -44,56 +46,89 @@ class Comparison:
 
 
 def compare(first: RunFolder, second: RunFolder) -> Comparison:
-    runs = first, second
-    settings = [{key: value for key, value in run.settings.items() if key != "logger"} for run in runs]
-    series = [run.journal.series() for run in runs]
-    metrics = {
-        name: {
-            "mean": [fmean(side[name].values()) if name in side else None for side in series],
-            "last": [side[name][max(side[name])] if name in side else None for side in series],
-        }
-        for name in series[0] | series[1]
-    }
-    machine = [flatten(run.manifest.model_dump(include={"hardware", "precision", "backend"})) for run in runs]
     return Comparison(
-        recipe=_differences(*settings),
-        data=_differences(*map(inputs_of, runs)),
-        versions=_differences(*(run.manifest.versions | facts for run, facts in zip(runs, machine, strict=True))),
+        recipe=_differences(_settings_without_logger(first), _settings_without_logger(second)),
+        data=_differences(inputs_of(first), inputs_of(second)),
+        versions=_differences(_versions_and_hardware(first), _versions_and_hardware(second)),
         common_steps=len(set(first.ledger.steps()) & set(second.ledger.steps())),
         divergence=first_divergence(first, second),
-        metrics=metrics,
+        metrics=_compare_metrics(first, second),
     )
 
 
 def inputs_of(run: RunFolder) -> dict[str, str]:
-    """The hashes of a run's data and reward code."""
+    """Returns the hashes of a run's data and reward code, each under a label for people."""
     manifest = run.manifest
     data = {f"{dataset.split} set {dataset.name}": dataset.content_hash[:12] for dataset in manifest.datasets}
     return data | {f"code of env.{name}": digest[:12] for name, digest in manifest.reward_hashes.items()}
 
 
 def first_divergence(first: RunFolder, second: RunFolder) -> Divergence | None:
-    """Null if every step that both runs have is the same to the last bit."""
-    runs, steps = (first, second), [run.ledger.steps() for run in (first, second)]
-    norms = [run.journal.series().get("train/grad_norm", {}) for run in runs]
-    for step in sorted(set(steps[0]) & set(steps[1])):
-        tables = [run.ledger.table(step, ["turns", *dict.fromkeys(STAGES.values())]) for run in runs]
-        for stage in STAGES:
-            ours, theirs = (_values(table, stage) for table in tables)
-            if rows := [row for row, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]]:
-                return Divergence(step, stage, rows)
-        if len(tables[0]) != len(tables[1]):
-            return Divergence(step, "prompts", list(range(*sorted(map(len, tables)))))
-        if all(step in side for side in norms) and repr(norms[0][step]) != repr(norms[1][step]):  # NaN equals NaN
+    """Returns where the runs first differ, or None if every step that both have is the same to the last bit."""
+    first_steps = first.ledger.steps()
+    second_steps = second.ledger.steps()
+    first_norms = first.journal.series().get("train/grad_norm", {})
+    second_norms = second.journal.series().get("train/grad_norm", {})
+    for step in sorted(set(first_steps) & set(second_steps)):
+        if divergence := _ledger_divergence(first, second, step):
+            return divergence
+        both_have_norm = step in first_norms and step in second_norms
+        if both_have_norm and repr(first_norms[step]) != repr(second_norms[step]):  # As text, NaN equals NaN.
             return Divergence(step, "gradient norm", [])
-    if steps[0] and steps[0][-1:] == steps[1][-1:] and first.final.exists() and second.final.exists():
-        names = [file.name for file in first.final.glob("*.safetensors")]
-        if any(filecmp.cmpfiles(first.final, second.final, names, shallow=False)[1:]):
-            return Divergence(steps[0][-1], "final weights", [])
+    same_last_step = first_steps and second_steps and first_steps[-1] == second_steps[-1]
+    if same_last_step and _final_weights_differ(first, second):
+        return Divergence(first_steps[-1], "final weights", [])
     return None
 
 
-def _values(table: pa.Table, stage: str) -> list[Any]:
+def _ledger_divergence(first: RunFolder, second: RunFolder, step: int) -> Divergence | None:
+    columns = ["turns", *dict.fromkeys(STAGES.values())]
+    first_table = first.ledger.table(step, columns)
+    second_table = second.ledger.table(step, columns)
+    common_rows = min(len(first_table), len(second_table))
+    for stage in STAGES:
+        first_values = _comparable_values(first_table, stage)
+        second_values = _comparable_values(second_table, stage)
+        if rows := [row for row in range(common_rows) if first_values[row] != second_values[row]]:
+            return Divergence(step, stage, rows)
+    if extra_rows := range(common_rows, max(len(first_table), len(second_table))):
+        return Divergence(step, "prompts", list(extra_rows))
+    return None
+
+
+def _final_weights_differ(first: RunFolder, second: RunFolder) -> bool:
+    """Compares the final weight files, byte for byte. It returns False if either run has none."""
+    if not (first.final.exists() and second.final.exists()):
+        return False
+    names = [file.name for file in first.final.glob("*.safetensors")]
+    _, different, unreadable = filecmp.cmpfiles(first.final, second.final, names, shallow=False)
+    return bool(different or unreadable)
+
+
+def _settings_without_logger(run: RunFolder) -> dict[str, Any]:
+    return {key: value for key, value in run.settings.items() if key != "logger"}
+
+
+def _versions_and_hardware(run: RunFolder) -> dict[str, Any]:
+    manifest = run.manifest
+    return manifest.versions | flatten(manifest.model_dump(include={"hardware", "precision", "backend"}))
+
+
+def _compare_metrics(first: RunFolder, second: RunFolder) -> dict[str, dict[str, list[float | None]]]:
+    first_series = first.journal.series()
+    second_series = second.journal.series()
+    metrics = {}
+    for name in first_series | second_series:
+        values_by_run = [first_series.get(name), second_series.get(name)]
+        metrics[name] = {
+            "mean": [fmean(values.values()) if values else None for values in values_by_run],
+            "last": [values[max(values)] if values else None for values in values_by_run],
+        }
+    return metrics
+
+
+def _comparable_values(table: pa.Table, stage: str) -> list[Any]:
+    """Returns each row's result of a stage, as text or bytes, so that `==` is exact and NaN equals NaN."""
     column = table[STAGES[stage]]
     if not pa.types.is_list(column.type):
         return list(map(repr, column.to_pylist()))
@@ -101,9 +136,10 @@ def _values(table: pa.Table, stage: str) -> list[Any]:
     if stage == "prompts":
         starts = [turns[0]["start"] if turns else None for turns in table["turns"].to_pylist()]
         arrays = [ids[:start] for ids, start in zip(arrays, starts, strict=True)]
-    return [np.add(array, 0).tobytes() for array in arrays]  # adding makes -0.0 into 0.0
+    return [np.add(array, 0).tobytes() for array in arrays]  # Adding 0 turns -0.0 into 0.0.
 
 
 def _differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    ours, theirs = flatten(first), flatten(second)
-    return {key: (ours.get(key), theirs.get(key)) for key in changed_keys(first, second)}
+    first_flat = flatten(first)
+    second_flat = flatten(second)
+    return {key: (first_flat.get(key), second_flat.get(key)) for key in changed_keys(first, second)}

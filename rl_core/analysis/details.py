@@ -1,4 +1,4 @@
-"""Single samples from the ledger: their text, each gate's reading, and where the engines disagree."""
+"""Reads single samples from the ledger: their text, each gate's reading, and where the engines disagree."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,12 +24,16 @@ _WORST_TOKENS = 3
 
 @dataclass(frozen=True)
 class Passage:
+    """A stretch of a sample's text: either one generated turn, or the input before or after one."""
+
     generated: bool
     text: str
 
 
 @dataclass(frozen=True)
 class GateValue:
+    """One gate's settings, and what it measured on one sample."""
+
     name: str
     enabled: bool
     threshold: float
@@ -39,6 +43,8 @@ class GateValue:
 
 @dataclass(frozen=True)
 class TokenGap:
+    """A generated token, with the generator's and the trainer's logprob for it."""
+
     position: int
     token: str
     generation_logprob: float
@@ -58,7 +64,7 @@ class SampleDetail:
     reward: float
     length: int
     advantage: float | None
-    """Of its first generated token."""
+    """The advantage of the first generated token."""
     passages: list[Passage]
     gates: list[GateValue]
     worst_tokens: list[TokenGap]
@@ -71,23 +77,38 @@ class SampleDetail:
 def find_samples(
     run: RunFolder, steps: Sequence[int], reason: str | None = None, sample: str | None = None
 ) -> Iterator[SampleDetail]:
-    """`reason` is a fate, or a gate that fired, whether or not it is on. `sample` is an id or a row number."""
+    """Yields the matching samples of each step, with a step's masked samples first.
+
+    `reason` is a fate, or a gate that fired, whether or not it is on. `sample` is an id or a row number.
+    """
     if reason not in (None, *FATES, *GATE_NAMES):
         raise BadInput(f"There is no reason {reason}.{nearest(str(reason), FATES + GATE_NAMES)}")
     decode = _decoder(run)
     for step in steps:
-        index = run.ledger.table(step, ["id", "row", "fate", *(f"{name}_fired" for name in GATE_NAMES)])
-        fates, chosen = index["fate"].to_numpy(), np.ones(len(index), dtype=bool)
-        if reason:
-            chosen &= fates == reason if reason in FATES else index[f"{reason}_fired"].to_numpy()
-        if sample:
-            chosen &= (index["id"].to_numpy() == sample) | (index["row"].to_numpy().astype(str) == sample)
-        if rows := sorted(np.flatnonzero(chosen), key=lambda row: fates[row] != "masked"):
+        if rows := _matching_rows(run, step, reason, sample):
             table = run.ledger.table(step)
-            yield from (_detail(table.slice(row, 1), decode) for row in rows)
+            for row in rows:
+                yield _detail(table.slice(row, 1), decode)
+
+
+def _matching_rows(run: RunFolder, step: int, reason: str | None, sample: str | None) -> list[int]:
+    """Returns the numbers of a step's matching rows, masked ones first. It reads only a few small columns."""
+    table = run.ledger.table(step, ["id", "row", "fate", *(f"{name}_fired" for name in GATE_NAMES)])
+    fates = table["fate"].to_numpy()
+    chosen = np.ones(len(table), dtype=bool)
+    if reason in FATES:
+        chosen &= fates == reason
+    elif reason:
+        chosen &= table[f"{reason}_fired"].to_numpy()
+    if sample:
+        id_matches = table["id"].to_numpy() == sample
+        row_matches = table["row"].to_numpy().astype(str) == sample
+        chosen &= id_matches | row_matches
+    return sorted(np.flatnonzero(chosen).tolist(), key=lambda row: fates[row] != "masked")
 
 
 def _decoder(run: RunFolder) -> Decode:
+    """Returns a function that turns token ids into text. If the run has no tokenizer, the text lists the ids."""
     file = run.tokenizer / "tokenizer.json"
     if not file.exists():
         return lambda ids: " ".join(map(str, ids))
@@ -95,17 +116,14 @@ def _decoder(run: RunFolder) -> Decode:
 
 
 def _detail(table: pa.Table, decode: Decode) -> SampleDetail:
-    (sample,), (row,) = samples_of(table), table.to_pylist()
-    edges = [0, *(edge for turn in sample.turns for edge in (turn.start, turn.end)), len(sample.token_ids)]
-    facts: dict[str, Any] = {name: row[name] for name in SampleDetail.__annotations__ if name in row}
+    """Describes the sample in a table of one row."""
+    (sample,) = samples_of(table)
+    (row,) = table.to_pylist()
+    stored_fields: dict[str, Any] = {name: row[name] for name in SampleDetail.__annotations__ if name in row}
     return SampleDetail(
-        **facts,
-        advantage=next(iter(row["advantages"]), None),
-        passages=[
-            Passage(number % 2 == 1, decode(row["token_ids"][start:end]))
-            for number, (start, end) in enumerate(pairwise(edges))
-            if start < end
-        ],
+        **stored_fields,
+        advantage=row["advantages"][0] if row["advantages"] else None,
+        passages=list(_passages(sample, decode)),
         gates=[
             GateValue(name, **settings, value=row[f"{name}_value"], fired=row[f"{name}_fired"])
             for name, settings in gate_settings(table).items()
@@ -114,12 +132,29 @@ def _detail(table: pa.Table, decode: Decode) -> SampleDetail:
     )
 
 
+def _passages(sample: Sample, decode: Decode) -> Iterator[Passage]:
+    edges = [0]
+    for turn in sample.turns:
+        edges += [turn.start, turn.end]
+    edges.append(len(sample.token_ids))
+    for number, (start, end) in enumerate(pairwise(edges)):
+        if start < end:
+            generated = number % 2 == 1  # Input and generated turns alternate.
+            yield Passage(generated, decode(sample.token_ids[start:end].tolist()))
+
+
 def _worst_tokens(sample: Sample, decode: Decode) -> Iterator[TokenGap]:
+    """Yields the tokens on which the generator and the trainer disagree most."""
     if sample.policy_logprobs is None:
         return
     with np.errstate(invalid="ignore"):
         gaps = np.abs(sample.generation_logprobs - sample.policy_logprobs)
-    for token in gaps.argsort()[::-1][:_WORST_TOKENS]:  # NaN sorts last, and so comes first
-        position = int(sample.positions[token])
-        logprobs = float(sample.generation_logprobs[token]), float(sample.policy_logprobs[token])
-        yield TokenGap(position, decode([int(sample.token_ids[position])]), *logprobs)
+    largest_first = gaps.argsort()[::-1]  # NaN sorts last, so here it comes first.
+    for index in largest_first[:_WORST_TOKENS]:
+        position = int(sample.positions[index])
+        yield TokenGap(
+            position=position,
+            token=decode([int(sample.token_ids[position])]),
+            generation_logprob=float(sample.generation_logprobs[index]),
+            policy_logprob=float(sample.policy_logprobs[index]),
+        )

@@ -1,4 +1,4 @@
-"""A run's books, and whether its gates favour some samples over others."""
+"""Counts what happened to a run's samples, and tests whether its gates favour some samples over others."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,24 +9,27 @@ import numpy as np
 import pyarrow as pa
 
 from rl_core.samples.gates import GATE_NAMES
-from rl_core.samples.sample import Floats
+from rl_core.samples.sample import Flags, Floats
 from rl_core.store.ledger import Ledger, gate_settings
 
-_COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", *(f"{n}_fired" for n in GATE_NAMES)]
+_FIRED_COLUMNS = [f"{name}_fired" for name in GATE_NAMES]
+_COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", *_FIRED_COLUMNS]
 _STANDARD_ERRORS = 3
-"""A smaller difference is not called a bias. Samples of one group are alike, so the usual 2 would be too eager."""
+"""A bias is a difference of more standard errors than this. Samples of one group are alike, so 2 would be too few."""
 _CAUSES_KEPT = 1000
 
 
 @dataclass
 class SampleCounts:
+    """How many samples were generated, and how many of those were trained on, masked and dropped."""
+
     generated: int = 0
     trained: int = 0
     masked: dict[str, int] = field(default_factory=dict)
-    """By first reason."""
+    """A sample that several gates masked is counted under the first."""
     dropped: dict[str, int] = field(default_factory=dict)
 
-    def enter(self, fate: str, cause: str, count: int) -> None:
+    def add(self, fate: str, cause: str, count: int) -> None:
         self.generated += count
         if fate == "trained":
             self.trained += count
@@ -45,7 +48,9 @@ class Contrast:
 
 
 @dataclass(frozen=True)
-class GateAccount:
+class GateSummary:
+    """One gate's settings and counts, and how the samples that it fired on differ from the rest."""
+
     name: str
     enabled: bool
     threshold: float
@@ -60,57 +65,100 @@ class Explanation:
     total: SampleCounts
     steps: dict[int, SampleCounts]
     tasks: dict[str, SampleCounts]
-    gates: list[GateAccount]
+    gates: list[GateSummary]
     failures: dict[str, int]
     """The commonest causes of `rollout_failed`."""
 
 
+@dataclass
+class _Moments:
+    """The running sums from which a mean and a variance follow."""
+
+    count: int = 0
+    total: float = 0.0
+    total_of_squares: float = 0.0
+
+    def add(self, values: Floats) -> None:
+        self.count += len(values)
+        self.total += float(values.sum())
+        self.total_of_squares += float(np.square(values).sum())
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+class _SplitMoments:
+    """The moments of one quantity, kept apart for the samples that a gate fired on and for the rest."""
+
+    def __init__(self) -> None:
+        self.fired = _Moments()
+        self.rest = _Moments()
+
+    def add(self, values: Floats, fired: Flags) -> None:
+        self.fired.add(values[fired])
+        self.rest.add(values[~fired])
+
+    def contrast(self) -> Contrast:
+        fired = self.fired
+        rest = self.rest
+        if fired.mean is None or rest.mean is None:
+            return Contrast(fired.mean, rest.mean, differs=False)
+        count = fired.count + rest.count
+        mean = (fired.total + rest.total) / count
+        variance = max(0, (fired.total_of_squares + rest.total_of_squares) / count - mean**2)
+        standard_error = math.sqrt(variance * (1 / fired.count + 1 / rest.count))
+        differs = abs(fired.mean - rest.mean) > _STANDARD_ERRORS * standard_error
+        return Contrast(fired.mean, rest.mean, differs)
+
+
 def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
-    total, failures, settings = SampleCounts(), Counter[str](), {}
+    """Counts the samples of `steps` by fate, and compares those that each gate fired on with the rest."""
+    total = SampleCounts()
     by_step: dict[int, SampleCounts] = defaultdict(SampleCounts)
     by_task: dict[str, SampleCounts] = defaultdict(SampleCounts)
-    moments = {name: np.zeros((2, 2, 3)) for name in GATE_NAMES}  # [length, correct] × [fired, rest]
+    failures = Counter[str]()
+    settings = {}
+    lengths = {name: _SplitMoments() for name in GATE_NAMES}
+    correctness = {name: _SplitMoments() for name in GATE_NAMES}
     for step in steps:
         table = ledger.table(step, _COLUMNS)
         settings = gate_settings(table)
-        for (task, fate, cause), count in _entries(table).items():
-            for books in (total, by_step[step], by_task[task]):
-                books.enter(fate, cause, count)
+        for (task, fate, cause), count in _count_rows(table).items():
+            for counts in (total, by_step[step], by_task[task]):
+                counts.add(fate, cause, count)
         failures.update(table["failure"].drop_null().to_pylist())
         failures = Counter(dict(failures.most_common(_CAUSES_KEPT)))
-        kept = table["dropped"].is_null().to_numpy()
-        measures = [table[column].to_numpy().astype(np.float64) for column in ("length", "correct")]
-        for name, sums in moments.items():
-            fired = table[f"{name}_fired"].to_numpy()
-            sums += [[_moments(values[rows & kept]) for rows in (fired, ~fired)] for values in measures]
+        _add_column(lengths, table, "length")
+        _add_column(correctness, table, "correct")
     gates = [
-        GateAccount(
+        GateSummary(
             name,
             **settings[name],
-            fired=int(length[0, 0]),
+            fired=lengths[name].fired.count,
             masked=total.masked.get(name, 0),
-            length=_contrast(*length),
-            correct=_contrast(*correct),
+            length=lengths[name].contrast(),
+            correct=correctness[name].contrast(),
         )
-        for name, (length, correct) in moments.items()
+        for name in GATE_NAMES
         if name in settings
     ]
     return Explanation(total, dict(by_step), dict(by_task), gates, dict(failures.most_common(5)))
 
 
-def _entries(table: pa.Table) -> Counter[tuple[str, str, str]]:
-    rows = zip(*(table[name].to_pylist() for name in ("task", "fate", "reasons", "dropped")), strict=True)
-    return Counter((task, fate, reasons[0] if reasons else dropped) for task, fate, reasons, dropped in rows)
+def _count_rows(table: pa.Table) -> Counter[tuple[str, str, str]]:
+    """Counts a step's rows by task, fate and cause. The cause is the first gate, or the reason for dropping."""
+    columns = [table[name].to_pylist() for name in ("task", "fate", "reasons", "dropped")]
+    counts = Counter[tuple[str, str, str]]()
+    for task, fate, reasons, dropped in zip(*columns, strict=True):
+        cause = reasons[0] if reasons else dropped
+        counts[task, fate, cause] += 1
+    return counts
 
 
-def _moments(values: Floats) -> list[float]:
-    return [len(values), float(values.sum()), float(np.square(values).sum())]
-
-
-def _contrast(fired: Floats, rest: Floats) -> Contrast:
-    means = [float(total / count) if count else None for count, total, _ in (fired, rest)]
-    if means[0] is None or means[1] is None:
-        return Contrast(means[0], means[1], differs=False)
-    count, total, squares = fired + rest
-    error = math.sqrt(max(0, squares / count - (total / count) ** 2) * (1 / fired[0] + 1 / rest[0]))
-    return Contrast(means[0], means[1], differs=abs(means[0] - means[1]) > _STANDARD_ERRORS * error)
+def _add_column(moments_by_gate: dict[str, _SplitMoments], table: pa.Table, column: str) -> None:
+    """Adds a step's values of `column` to each gate's moments. Dropped samples are left out."""
+    kept = table["dropped"].is_null().to_numpy()
+    values = table[column].to_numpy().astype(np.float64)[kept]
+    for name, moments in moments_by_gate.items():
+        moments.add(values, table[f"{name}_fired"].to_numpy()[kept])

@@ -1,4 +1,4 @@
-"""Batches that were stored, by a run's ledger or by NeMo-RL, with what was decided about them at the time."""
+"""Reads batches from a run's ledger or from NeMo-RL's dumps, with the masks and advantages that they were given."""
 
 import json
 import re
@@ -26,21 +26,27 @@ class StoredStep:
     samples: Sequence[Sample]
     trained: Flags
     advantages: Sequence[Floats | None]
-    """For each row: one a turn, one a token, or None if they were not stored."""
+    """Each row has one advantage a turn or one a token, or None if its advantages were not stored."""
     masked_upstream: Flags | None = None
     """Rows that another trainer masked, for a reason that it did not store."""
 
 
 def ledger_step(ledger: Ledger, step: int) -> StoredStep:
     table = ledger.table(step)
-    return StoredStep(step, samples_of(table), table["fate"].to_numpy() == "trained", arrays_of(table["advantages"]))
+    trained = table["fate"].to_numpy() == "trained"
+    return StoredStep(step, samples_of(table), trained, arrays_of(table["advantages"]))
 
 
 def find_dumps(path: Path) -> dict[int, Path]:
-    """NeMo-RL's files by step: one that is named, or all in a folder."""
+    """Returns NeMo-RL's dump files by step.
+
+    `path` is one file, or a folder that has them in it or one level down.
+    """
     if not path.exists():
         raise BadInput(f"{path}: no such file.")
-    files = [path] if path.is_file() else sorted(path.glob(DUMPS)) or sorted(path.glob(f"*/{DUMPS}"))
+    files = [path]
+    if not path.is_file():
+        files = sorted(path.glob(DUMPS)) or sorted(path.glob(f"*/{DUMPS}"))
     if not files:
         raise BadInput(
             f"{path} is not a Winnow run, and has no train_data_step*.jsonl. NeMo-RL writes none while "
@@ -48,13 +54,17 @@ def find_dumps(path: Path) -> dict[int, Path]:
         )
     steps: dict[int, Path] = {}
     for file in files:
-        step = int(found[1]) if (found := re.search(r"step(\d+)", file.name)) else 1
-        if steps.setdefault(step, file) != file:
+        match = re.search(r"step(\d+)", file.name)
+        step = int(match[1]) if match else 1
+        if step in steps:
             raise BadInput(f"Both {steps[step]} and {file} hold step {step}. Name one, or one run's folder.")
+        steps[step] = file
     return dict(sorted(steps.items()))
 
 
 class _DumpRow(BaseModel):
+    """One line of a dump. NeMo-RL may wrap each value in a list of one, which the validators remove."""
+
     rewards: float | None = None
     filtered_rewards: float | None = None
     input_lengths: int | None = None
@@ -72,30 +82,46 @@ class _DumpRow(BaseModel):
     @field_validator("token_loss_mask", "generation_logprobs", "prev_logprobs", "advantages", mode="before")
     @classmethod
     def _unwrap_list(cls, value: Any) -> Any:
-        return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
+        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+            return value[0]
+        return value
 
 
 def dump_step(file: Path, step: int, group_size: int) -> StoredStep:
-    """Groups are consecutive rows."""
-    samples, masks, advantages = [], [], []
+    """Reads one dump file. Each `group_size` consecutive rows form a group."""
+    samples = []
+    trained = []
+    advantages: list[Floats | None] = []
     for number, (where, row) in enumerate(_dump_rows(file)):
-        if not row.model_fields_set & {"rewards", "filtered_rewards"}:
-            raise BadInput(f"{where}: rewards is required.")
-        length = row.input_lengths
-        fields = {name: getattr(row, name)[:length] for name in ("generation_logprobs", "prev_logprobs")}
-        fields |= {"group": number // group_size, "token_mask": row.token_loss_mask[:length]}
-        fields["reward"] = row.rewards if row.filtered_rewards is None else row.filtered_rewards
-        sample = validate(PlainSample, fields, where).to_sample(str(number))
-        whole = row.advantages and len(row.advantages) >= len(sample.token_ids)
+        sample = _plain_sample(row, number // group_size, where).to_sample(str(number))
         samples.append(sample)
-        masks.append(row.sample_loss_mask > 0)
-        advantages.append(np.array(row.advantages)[sample.positions] if whole else None)
+        trained.append(row.sample_loss_mask > 0)
+        if row.advantages and len(row.advantages) >= len(sample.token_ids):
+            advantages.append(np.array(row.advantages)[sample.positions])
+        else:
+            advantages.append(None)
     if not samples:
         raise BadInput(f"{file} is empty.")
-    return StoredStep(step, samples, np.array(masks), advantages, masked_upstream=~np.array(masks))
+    return StoredStep(step, samples, np.array(trained), advantages, masked_upstream=~np.array(trained))
+
+
+def _plain_sample(row: _DumpRow, group: int, where: str) -> PlainSample:
+    """Converts a dump's row, without its padding."""
+    if not row.model_fields_set & {"rewards", "filtered_rewards"}:
+        raise BadInput(f"{where}: rewards is required.")
+    length = row.input_lengths
+    fields = {
+        "generation_logprobs": row.generation_logprobs[:length],
+        "prev_logprobs": row.prev_logprobs[:length],
+        "group": group,
+        "token_mask": row.token_loss_mask[:length],
+        "reward": row.rewards if row.filtered_rewards is None else row.filtered_rewards,
+    }
+    return validate(PlainSample, fields, where)
 
 
 def _dump_rows(file: Path) -> Iterator[tuple[str, _DumpRow]]:
+    """Yields each row of a dump, after its file and line for use in messages."""
     for number, line in enumerate(read_lines(file), start=1):
         if line.strip():
             where = f"{file}, line {number}"

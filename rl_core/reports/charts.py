@@ -1,4 +1,4 @@
-"""The report's pictures."""
+"""Draws the charts of a run's report and of an experiment's."""
 
 import base64
 import io
@@ -19,8 +19,9 @@ from rl_core.reports.summary import Series
 from rl_core.store.ledger import Ledger
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
-_POINTS = 2000
+_POINTS_PER_FATE = 2000
 _EXCESS_EDGES = np.logspace(-8, 3, 56)
+"""The bin edges for a logprob error's excess over 1, which is its value when the engines agree."""
 _STYLE: Any = {"font.size": 9, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -31,6 +32,7 @@ class Chart:
 
     @property
     def data_uri(self) -> str:
+        """The chart as a PNG image that an HTML page can hold inline."""
         image = io.BytesIO()
         self.save(image)
         return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
@@ -41,52 +43,67 @@ class Chart:
 
 def run_charts(ledger: Ledger, series: Series, explanation: Explanation) -> list[Chart]:
     charts: list[Chart] = []
-    with _drawing(charts, "Reward and validation accuracy", "step") as axes:
+    with _new_chart(charts, "Reward and validation accuracy", "step") as axes:
         for name, style in (("train/reward", "-"), ("validation/accuracy", "o--")):
             if values := series.get(name):
                 axes.plot(list(values), list(values.values()), style, label=name)
-    with _drawing(charts, "Masked share, by first reason", "step") as axes:
-        _masked_shares(axes, explanation)
-    with _drawing(charts, "Logprob error of each sample", "error less 1") as axes:
-        _errors(axes, ledger, explanation)
-    with _drawing(charts, "Reward against length", "generated tokens") as axes:
-        _reward_against_length(axes, ledger, explanation)
+    with _new_chart(charts, "Masked share, by first reason", "step") as axes:
+        _plot_masked_shares(axes, explanation)
+    with _new_chart(charts, "Logprob error of each sample", "error less 1") as axes:
+        _plot_logprob_errors(axes, ledger, explanation)
+    with _new_chart(charts, "Reward against length", "generated tokens") as axes:
+        _plot_reward_against_length(axes, ledger, explanation)
     return charts
 
 
 def arm_chart(metric: str, arms: Mapping[str, Sequence[Series]]) -> Chart:
-    """Each run is a thin line, and each arm's mean a thick one."""
+    """Charts one metric of an experiment, with a thin line for each run and a thick one for each arm's mean."""
     charts: list[Chart] = []
-    with _drawing(charts, metric, "step") as axes:
+    with _new_chart(charts, metric, "step") as axes:
         axes.set_ylabel(metric)
         for colour, (label, runs) in zip(_COLOURS, arms.items(), strict=False):
             curves = [series[metric] for series in runs if metric in series]
             for values in curves:
                 axes.plot(list(values), list(values.values()), color=colour, alpha=0.35, linewidth=0.8)
-            steps = sorted({step for values in curves for step in values})
-            means = [np.mean([values[step] for values in curves if step in values]) for step in steps]
+            steps, means = _mean_curve(curves)
             axes.plot(steps, means, color=colour, linewidth=2.2, label=label)
     return charts[0]
 
 
+def _mean_curve(curves: Sequence[Mapping[int, float]]) -> tuple[list[int], list[float]]:
+    """Returns every step that some curve has, and for each the mean of the curves that have it."""
+    steps = sorted({step for curve in curves for step in curve})
+    means = []
+    for step in steps:
+        values = [curve[step] for curve in curves if step in curve]
+        means.append(float(np.mean(values)))
+    return steps, means
+
+
 @contextmanager
-def _drawing(charts: list[Chart], title: str, x_label: str) -> Iterator[Axes]:
+def _new_chart(charts: list[Chart], title: str, x_label: str) -> Iterator[Axes]:
+    """Yields the axes of a new figure, and appends the finished chart to `charts`."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((5.4, 3.1))
         axes = figure.add_axes((0.12, 0.15, 0.85, 0.82), xlabel=x_label)
         axes.set_prop_cycle(color=_COLOURS)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         yield axes
-        if axes.get_legend_handles_labels()[0]:
+        handles, _ = axes.get_legend_handles_labels()
+        if handles:
             axes.legend(frameon=False)
     charts.append(Chart(title, figure))
 
 
-def _masked_shares(axes: Axes, explanation: Explanation) -> None:
-    steps, reasons = explanation.steps, list(explanation.total.masked)
-    edges, floor = [step - 0.5 for step in [*steps, max(steps, default=0) + 1]], np.zeros(len(steps))
+def _plot_masked_shares(axes: Axes, explanation: Explanation) -> None:
+    """Stacks, for each step, the share of its samples that each gate masked."""
+    steps = explanation.steps
+    reasons = list(explanation.total.masked)
+    after_last = max(steps, default=0) + 1
+    edges = [step - 0.5 for step in [*steps, after_last]]
+    floor = np.zeros(len(steps))
     for reason in reasons:
-        top = floor + [books.masked.get(reason, 0) / books.generated for books in steps.values()]
+        top = floor + [counts.masked.get(reason, 0) / counts.generated for counts in steps.values()]
         axes.stairs(top, edges, baseline=floor, fill=True, label=reason)
         floor = top
     if not reasons:
@@ -96,27 +113,40 @@ def _masked_shares(axes: Axes, explanation: Explanation) -> None:
     axes.set_ylim(0, max(0.05, 1.4 * floor.max(initial=0)))
 
 
-def _errors(axes: Axes, ledger: Ledger, explanation: Explanation) -> None:
-    counts, (low, high) = np.zeros(len(_EXCESS_EDGES) - 1), _EXCESS_EDGES[[0, -1]]
+def _plot_logprob_errors(axes: Axes, ledger: Ledger, explanation: Explanation) -> None:
+    """Draws a histogram of the samples' logprob errors, with the gate's threshold."""
+    counts = np.zeros(len(_EXCESS_EDGES) - 1)
+    low = _EXCESS_EDGES[0]
+    high = _EXCESS_EDGES[-1]
     for step in explanation.steps:
         errors = ledger.table(step, ["seq_logprob_error_value"])[0].to_numpy()
-        counts += np.histogram((errors[~np.isnan(errors)] - 1).clip(low, high), _EXCESS_EDGES)[0]
+        excess = errors[~np.isnan(errors)] - 1
+        step_counts, _ = np.histogram(excess.clip(low, high), _EXCESS_EDGES)
+        counts += step_counts
     axes.stairs(counts, _EXCESS_EDGES, fill=True)
     axes.set(xscale="log", ylabel="samples")
     axes.xaxis.set_major_formatter("{x:g}")
-    for gate in (gate for gate in explanation.gates if gate.name == "seq_logprob_error"):
-        label = f"threshold {gate.threshold:g}{'' if gate.enabled else ' (gate off)'}"
-        axes.axvline(max(low, gate.threshold - 1), color=_COLOURS[1], linestyle="--", label=label)
+    for gate in explanation.gates:
+        if gate.name == "seq_logprob_error":
+            label = f"threshold {gate.threshold:g}"
+            if not gate.enabled:
+                label += " (gate off)"
+            axes.axvline(max(low, gate.threshold - 1), color=_COLOURS[1], linestyle="--", label=label)
 
 
-def _reward_against_length(axes: Axes, ledger: Ledger, explanation: Explanation) -> None:
-    """Each fate is thinned to the same number of points, and spread a little so that equal samples show."""
-    random, total = np.random.default_rng(0), explanation.total
+def _plot_reward_against_length(axes: Axes, ledger: Ledger, explanation: Explanation) -> None:
+    """Draws a point for each trained or masked sample.
+
+    Each fate is subsampled to about the same number of points. The points are jittered, so that equal samples show.
+    """
+    random = np.random.default_rng(0)
+    total = explanation.total
     for fate, count in (("trained", total.trained), ("masked", sum(total.masked.values()))):
         points = [np.empty((0, 2))]
         for step in explanation.steps:
             table = ledger.table(step, ["fate", "length", "reward"])
-            chosen = (table["fate"].to_numpy() == fate) & (random.random(len(table)) * count < _POINTS)
+            subsampled = random.random(len(table)) * count < _POINTS_PER_FATE
+            chosen = (table["fate"].to_numpy() == fate) & subsampled
             points.append(np.column_stack([table[name].to_numpy()[chosen] for name in ("length", "reward")]))
         shown = np.concatenate(points)
         shown = shown + random.uniform(-1, 1, shown.shape) * [0.3, 0.03]

@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a run or an experiment."""
+"""Renders a run or an experiment as one self-contained HTML page."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -20,20 +20,34 @@ _TABLE_ROWS = 200
 
 
 def run_report(run: RunFolder, status: str | None = None) -> str:
-    steps, series, manifest = run.ledger.steps(), run.journal.series(), run.manifest
-    explanation, latest_first = explain(run.ledger, steps), steps[::-1]
-    reasons = [*(gate.name for gate in explanation.gates if gate.fired), "trained"]
+    """Returns a run's report as HTML. `status`, if given, is shown in place of the stored status."""
+    steps = run.ledger.steps()
+    series = run.journal.series()
+    manifest = run.manifest
+    explanation = explain(run.ledger, steps)
+
+    model_name = run.settings["policy"]["model_name"]
+    lines = [f"{manifest.name}: {model_name} on {manifest.hardware}; {status or run.status}"]
+    if manifest.error:
+        lines.append(manifest.error)
+    lines += outcome_lines(series)
+    lines += bias_notes(explanation)
+
+    latest_first = steps[::-1]
+    fired_gates = [gate.name for gate in explanation.gates if gate.fired]
+    examples = {}
+    for reason in [*fired_gates, "trained"]:
+        examples[reason] = list(islice(find_samples(run, latest_first, reason), _EXAMPLES))
+
     return _render(
         title=f"Run {manifest.run_id}",
-        lines=[
-            f"{manifest.name}: {run.settings['policy']['model_name']} on {manifest.hardware}; {status or run.status}",
-            *filter(None, [manifest.error]),
-            *outcome_lines(series),
-            *bias_notes(explanation),
-        ],
+        lines=lines,
         charts=run_charts(run.ledger, series, explanation),
-        tables={"Gates": (GATE_HEADER, list(gate_rows(series))), "Bias": (BIAS_HEADER, list(bias_rows(explanation)))},
-        examples={reason: list(islice(find_samples(run, latest_first, reason), _EXAMPLES)) for reason in reasons},
+        tables={
+            "Gates": (GATE_HEADER, list(gate_rows(series))),
+            "Bias": (BIAS_HEADER, list(bias_rows(explanation))),
+        },
+        examples=examples,
     )
 
 
@@ -50,15 +64,19 @@ def experiment_report(experiment: Experiment) -> str:
 
 def experiment_charts(experiment: Experiment, metrics: Iterable[str]) -> list[Chart]:
     trials = [trial for trial in experiment.trials if trial.run_dir]
-    arms = {f"{a}: {experiment.setting(a)}": [t.run.journal.series() for t in trials if t.arm == a] for a in ARMS}
+    arms = {}
+    for arm in ARMS:
+        label = f"{arm}: {experiment.setting(arm)}"
+        arms[label] = [trial.run.journal.series() for trial in trials if trial.arm == arm]
     return [arm_chart(metric, arms) for metric in dict.fromkeys(metrics)]
 
 
 def masked_table(run: RunFolder) -> dict[str, Any]:
-    """The latest masked samples, in the shape of an MLflow table."""
+    """Returns the latest masked samples, in the shape of an MLflow table."""
 
     def row(sample: SampleDetail) -> list[Any]:
-        texts = [shortened(text, 2000) for text in (sample.passages[0].text if sample.passages else "", sample.reply)]
+        prompt = sample.passages[0].text if sample.passages else ""
+        texts = [shortened(prompt, 2000), shortened(sample.reply, 2000)]
         return [sample.step, sample.id, ", ".join(sample.reasons), cell(sample.reward), sample.length, *texts]
 
     samples = islice(find_samples(run, run.ledger.steps()[::-1], "masked"), _TABLE_ROWS)

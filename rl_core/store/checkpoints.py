@@ -1,4 +1,4 @@
-"""Checkpoints: each appears whole or not at all, and only the latest and the best are kept."""
+"""Saves and lists a run's checkpoints. Each is written atomically, and only the latest and the best are kept."""
 
 import math
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from rl_core.system.files import atomic, remove
 
 
 class Progress(BaseModel, frozen=True):
-    """Where a run stands. Every seed follows from the recipe's and from `position`."""
+    """How far a run has come. Every random seed follows from the recipe's seed and from `position`."""
 
     step: int = 0
     position: int = 0
-    """Prompts drawn so far."""
+    """The number of prompts drawn so far."""
     streaks: dict[str, int] = {}
-    """Bad steps in a row, by guard."""
+    """For each guard, the number of steps in a row in which it has found a fault."""
     score: float | None = None
     """This step's `checkpointing.metric_name`, if it was measured."""
 
@@ -39,30 +39,38 @@ class Checkpoints:
         self.folder = folder
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first."""
-        found = []
-        for path in self.folder.glob("step-*"):
-            try:
-                found.append(Checkpoint(path, Progress.model_validate_json((path / "progress.json").read_text())))
-            except (OSError, ValueError):
-                raise BadInput(
-                    f"{path} is damaged: its progress.json cannot be read. Move it away to use another."
-                ) from None
+        """Returns the checkpoints, oldest first."""
+        found = [_read_checkpoint(path) for path in self.folder.glob("step-*")]
         return sorted(found, key=lambda checkpoint: checkpoint.progress.step)
 
     def save(self, progress: Progress, write_trainer: Callable[[Path], None], settings: Checkpointing) -> None:
+        """Writes a checkpoint, and then removes the older ones that are not among the best."""
         with atomic(self.folder / f"step-{progress.step:06}") as partial:
             partial.mkdir()
             write_trainer(Checkpoint(partial, progress).trainer)
             (partial / "progress.json").write_text(progress.model_dump_json())
-        *older, latest = self.all()
-        sign = 1 if settings.higher_is_better else -1
-        scores = {
-            c.path: (sign * s, c.progress.step)
-            for c in [*older, latest]
-            if (s := c.progress.score) is not None and math.isfinite(s)
-        }
-        best = sorted(scores, key=scores.__getitem__, reverse=True)[: settings.keep_top_k]
-        for checkpoint in older:
+        checkpoints = self.all()
+        best = _best_paths(checkpoints, settings)
+        for checkpoint in checkpoints[:-1]:
             if checkpoint.path not in best:
                 remove(checkpoint.path)
+
+
+def _read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        progress = Progress.model_validate_json((path / "progress.json").read_text())
+    except (OSError, ValueError):
+        raise BadInput(f"{path} is damaged: its progress.json cannot be read. Move it away to use another.") from None
+    return Checkpoint(path, progress)
+
+
+def _best_paths(checkpoints: list[Checkpoint], settings: Checkpointing) -> list[Path]:
+    """Returns the paths of the `keep_top_k` checkpoints with the best finite scores. A tie goes to the later one."""
+    sign = 1 if settings.higher_is_better else -1
+    sort_keys = {}
+    for checkpoint in checkpoints:
+        score = checkpoint.progress.score
+        if score is not None and math.isfinite(score):
+            sort_keys[checkpoint.path] = (sign * score, checkpoint.progress.step)
+    best_first = sorted(sort_keys, key=lambda path: sort_keys[path], reverse=True)
+    return best_first[: settings.keep_top_k]

@@ -21,7 +21,7 @@ _FILE = "experiment.json"
 
 
 class Trial(BaseModel, frozen=True):
-    """One arm with one seed."""
+    """One run of an experiment: one arm with one seed."""
 
     arm: str
     seed: int
@@ -29,16 +29,21 @@ class Trial(BaseModel, frozen=True):
     score: float | None = None
     error: str | None = None
     fall: float | None = None
+    """The furthest that the smoothed training reward fell below its own best."""
     collapsed: bool = False
 
     @property
     def run(self) -> RunFolder:
-        """Where it was written, or else in this `WINNOW_HOME`, which may have moved since."""
+        """The trial's run folder. If it is no longer where it was written, it is sought in this `WINNOW_HOME`."""
         assert self.run_dir
-        return RunFolder(self.run_dir if self.run_dir.exists() else home() / "runs" / self.run_dir.name)
+        if self.run_dir.exists():
+            return RunFolder(self.run_dir)
+        return RunFolder(home() / "runs" / self.run_dir.name)
 
 
 class Verdict(BaseModel, frozen=True):
+    """The result of an experiment. `difference` is the mean of arm b's score minus arm a's."""
+
     verdict: Outcome
     pairs: int
     difference: float | None
@@ -49,16 +54,19 @@ class Verdict(BaseModel, frozen=True):
 
 
 class Experiment(BaseModel):
+    """The contents of `experiment.json`. The two arms give the recipe key `key` the two `values`."""
+
     format_version: int = FORMAT_VERSION
     id: str
     plan_hash: str
-    """An unfinished experiment with the same one is continued."""
+    """An unfinished experiment with the same hash is continued, and not started again."""
     key: str
     values: tuple[str, str]
     seeds: list[int]
     metric: str
     higher_is_better: bool
     collapse: float
+    """A trial whose `fall` is larger than this counts as collapsed."""
     trials: list[Trial] = []
     result: Verdict | None = None
     mlflow: MlflowLink | None = None
@@ -68,11 +76,14 @@ class Experiment(BaseModel):
         return home() / "experiments" / self.id
 
     def setting(self, arm: str) -> str:
+        """Returns an arm's override, as `KEY=VALUE`."""
         return f"{self.key}={self.values[ARMS.index(arm)]}"
 
     def pairs(self) -> list[tuple[Trial, Trial]]:
+        """Returns the trials of arm a and arm b, for each seed that has both."""
         done = {(trial.seed, trial.arm): trial for trial in self.trials}
-        return [(done[seed, "a"], done[seed, "b"]) for seed in self.seeds if all((seed, arm) in done for arm in ARMS)]
+        seeds = [seed for seed in self.seeds if (seed, "a") in done and (seed, "b") in done]
+        return [(done[seed, "a"], done[seed, "b"]) for seed in seeds]
 
     def save(self) -> None:
         write_text(self.folder / _FILE, self.model_dump_json(indent=1))
@@ -80,11 +91,12 @@ class Experiment(BaseModel):
 
 @contextmanager
 def open_experiment(planned: Experiment) -> Iterator[Experiment]:
-    """Yields an interrupted experiment with the same plan if there is one, and else the planned one."""
-    unfinished = [e for e in all_experiments() if e.plan_hash == planned.plan_hash and e.result is None]
+    """Locks and yields an interrupted experiment with the same plan, or else the planned one."""
+    same_plan = [stored for stored in all_experiments() if stored.plan_hash == planned.plan_hash]
+    unfinished = [stored for stored in same_plan if stored.result is None]
     with ExitStack() as stack:
         for experiment in [*reversed(unfinished), planned]:
-            with suppress(Timeout):  # it is running elsewhere
+            with suppress(Timeout):  # Another process is running this one, so try the next.
                 stack.enter_context(FileLock(experiment.folder / "lock", timeout=0))
                 break
         experiment.save()
@@ -92,6 +104,7 @@ def open_experiment(planned: Experiment) -> Iterator[Experiment]:
 
 
 def all_experiments() -> list[Experiment]:
+    """Returns every experiment that can be read, oldest first."""
     found = []
     for file in sorted((home() / "experiments").glob(f"*/{_FILE}")):
         with suppress(BadInput):
@@ -100,7 +113,10 @@ def all_experiments() -> list[Experiment]:
 
 
 def find_experiment(name: str) -> Experiment | None:
-    """By folder, or by id or a prefix of one."""
-    named = [path for path in [Path(name).expanduser() / _FILE] if path.is_file()]
-    files = named or [f for f in (home() / "experiments").glob(f"*/{_FILE}") if f.parent.name.startswith(name)]
-    return read_versioned(Experiment, files[0]) if len(files) == 1 else None
+    """Finds an experiment by its folder, its id or a prefix of its id. It returns None unless exactly one matches."""
+    in_named_folder = Path(name).expanduser() / _FILE
+    if in_named_folder.is_file():
+        return read_versioned(Experiment, in_named_folder)
+    files = (home() / "experiments").glob(f"*/{_FILE}")
+    matches = [file for file in files if file.parent.name.startswith(name)]
+    return read_versioned(Experiment, matches[0]) if len(matches) == 1 else None

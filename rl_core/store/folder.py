@@ -23,19 +23,24 @@ from rl_core.system.machine import home
 
 
 class NoSuchRun(BadInput):
-    pass
+    """No run has the given name."""
 
 
 class RunFolder:
+    """The files of one run, and the means to read and write them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ledger = Ledger(path / "ledger")
         self.journal = Journal(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.recipe_file, self.report = path / "recipe.yaml", path / "report.html"
-        self.final, self.tokenizer, self.logs = path / "final", path / "tokenizer", path / "logs"
+        self.recipe_file = path / "recipe.yaml"
+        self.report = path / "report.html"
+        self.final = path / "final"
+        self.tokenizer = path / "tokenizer"
+        self.logs = path / "logs"
         self.artifacts = path / "artifacts"
-        """Further files for MLflow."""
+        """The folder of further files to upload to MLflow."""
 
     @property
     def manifest(self) -> Manifest:
@@ -65,24 +70,31 @@ class RunFolder:
 
     @property
     def status(self) -> str:
-        """The manifest's, or `interrupted` if the process that was running it is gone."""
+        """The manifest's status, or `interrupted` if the process that was running the run is gone."""
         status = self.manifest.status
-        if status != "running":
-            return status
+        if status == "running" and not self._has_writer():
+            return "interrupted"
+        return status
+
+    def _has_writer(self) -> bool:
+        """Returns whether some process holds the run's lock for writing."""
         try:
             with (self.path / "lock").open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return status
+            return True
         except FileNotFoundError:
-            pass
-        return "interrupted"
+            return False
+        return False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Only one process may write a run. The lock ends with the process, however that dies."""
+        """Holds the run's lock, so that only this process writes it.
+
+        The lock is released however the process ends.
+        """
         with (self.path / "lock").open("ab") as file:
-            for _ in range(10):  # a reader holds it for an instant
+            for _ in range(10):  # A reader of `status` holds the lock for an instant, so try several times.
                 with suppress(BlockingIOError):
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
@@ -93,6 +105,7 @@ class RunFolder:
 
 
 def stored_settings(recipe: Recipe) -> dict[str, Any]:
+    """Returns a recipe as a run folder stores it, with credentials hidden."""
     return dict(redact(recipe.model_dump(mode="json")))
 
 
@@ -107,29 +120,36 @@ def new_run() -> RunFolder:
 
 
 def all_runs() -> list[RunFolder]:
-    """Oldest first. A folder that cannot be read is left out, and says why when it is asked for by name."""
-    runs = []
+    """Returns the runs, oldest first. A folder that cannot be read is left out, and `find_run` says why."""
+    created = {}
     for file in (home() / "runs").glob("*/manifest.json"):
         with suppress(BadInput):
-            runs.append((read_versioned(Manifest, file).created, RunFolder(file.parent)))
-    return [run for _, run in sorted(runs, key=lambda pair: pair[0])]
+            created[file.parent] = read_versioned(Manifest, file).created
+    oldest_first = sorted(created, key=lambda path: created[path])
+    return [RunFolder(path) for path in oldest_first]
 
 
 def find_run(name: str) -> RunFolder:
-    """By folder, by `latest`, by id or a prefix of one, or by MLflow's id."""
+    """Finds one run by its folder, by `latest`, by its id or a prefix of its id, or by its MLflow id."""
     paths = sorted(file.parent for file in (home() / "runs").glob("*/manifest.json"))
-    if (Path(name).expanduser() / "manifest.json").is_file():
-        matches = [RunFolder(Path(name).expanduser().resolve())]
-    elif name == "latest":
-        matches = all_runs()[-1:]
-    else:
-        matches = [RunFolder(path) for path in paths if name and path.name.startswith(name)]
-        matches = matches or [run for run in map(RunFolder, paths) if run.mlflow and run.mlflow.run_id == name]
+    matches = _matching_runs(name, paths)
     if len(matches) > 1:
-        raise BadInput(f"{name} could be any of {len(matches)} runs: {', '.join(r.path.name for r in matches[-5:])}.")
+        examples = ", ".join(run.path.name for run in matches[-5:])
+        raise BadInput(f"{name} could be any of {len(matches)} runs: {examples}.")
     if not matches:
-        raise NoSuchRun(
-            f"There is no run {name} in {home() / 'runs'}.{nearest(name, [path.name for path in paths[-5:]])}"
-        )
-    _ = matches[0].manifest  # refuses a newer format
+        latest_ids = [path.name for path in paths[-5:]]
+        raise NoSuchRun(f"There is no run {name} in {home() / 'runs'}.{nearest(name, latest_ids)}")
+    _ = matches[0].manifest  # Reading the manifest refuses a newer format.
     return matches[0]
+
+
+def _matching_runs(name: str, paths: list[Path]) -> list[RunFolder]:
+    folder = Path(name).expanduser()
+    if (folder / "manifest.json").is_file():
+        return [RunFolder(folder.resolve())]
+    if name == "latest":
+        return all_runs()[-1:]
+    runs = [RunFolder(path) for path in paths]
+    if by_prefix := [run for run in runs if name and run.path.name.startswith(name)]:
+        return by_prefix
+    return [run for run in runs if run.mlflow and run.mlflow.run_id == name]

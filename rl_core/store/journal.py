@@ -1,4 +1,7 @@
-"""A run's metrics, a line a step. Training writes here, and MLflow is filled from here."""
+"""Stores a run's metrics, as one JSON line for each step.
+
+Training writes the journal, and MLflow is filled from it.
+"""
 
 import hashlib
 import json
@@ -12,8 +15,8 @@ from pathlib import Path
 from rl_core.errors import BadInput
 from rl_core.system.files import reporting_full_disk, write_text
 
-_REFUSED = re.compile(r"[^\w .:-]")
-_LONGEST_PART = 100
+_REFUSED_BY_MLFLOW = re.compile(r"[^\w .:-]")
+_MAX_PART_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -35,40 +38,54 @@ class Journal:
             os.fsync(file.fileno())
 
     def read(self, offset: int = 0) -> tuple[list[Entry], int]:
-        """The entries from a byte offset on, and where they end. A line that is still being written is left."""
+        """Returns the entries from a byte offset on, and the offset after them.
+
+        A partly written line is left out.
+        """
         if not self.path.exists():
             return [], 0
         with self.path.open("rb") as file:
             file.seek(offset)
             lines = [line for line in file if line.endswith(b"\n")]
         try:
-            return [Entry(**json.loads(line)) for line in lines], offset + sum(map(len, lines))
+            entries = [Entry(**json.loads(line)) for line in lines]
         except (ValueError, TypeError) as error:
             raise BadInput(f"{self.path} has a line that cannot be read: {error}") from None
+        return entries, offset + sum(map(len, lines))
+
+    def _entries(self) -> list[Entry]:
+        entries, _ = self.read()
+        return entries
 
     def history(self) -> list[dict[str, float]]:
-        return [{"step": entry.step, **entry.metrics} for entry in self.read()[0]]
+        """Returns each entry's metrics, with its step under the key `step`."""
+        return [{"step": entry.step, **entry.metrics} for entry in self._entries()]
 
     def series(self) -> dict[str, dict[int, float]]:
-        """Each metric's values by step."""
+        """Returns each metric's values by step."""
         series: dict[str, dict[int, float]] = {}
-        for entry in self.read()[0]:
+        for entry in self._entries():
             for name, value in entry.metrics.items():
                 series.setdefault(name, {})[entry.step] = value
         return series
 
     def forget_after(self, step: int) -> None:
-        write_text(self.path, "".join(_line(entry) for entry in self.read()[0] if entry.step <= step))
+        """Removes the entries of all steps after `step`."""
+        write_text(self.path, "".join(_line(entry) for entry in self._entries() if entry.step <= step))
 
 
 def metric_name(name: str) -> str:
-    """A name that MLflow takes. A part that had to change ends in a hash of itself, so that no two collide."""
-    parts = []
-    for part in name.split("/"):
-        safe = _REFUSED.sub("_", part)[:_LONGEST_PART]
-        fine = safe == part and part.strip(".")
-        parts.append(part if fine else f"{safe.lstrip('.')}_{hashlib.sha256(part.encode()).hexdigest()[:6]}")
-    return "/".join(parts)
+    """Returns a name that MLflow accepts. A part that had to change ends in its own hash, so that no two collide."""
+    return "/".join(_safe_part(part) for part in name.split("/"))
+
+
+def _safe_part(part: str) -> str:
+    safe = _REFUSED_BY_MLFLOW.sub("_", part)[:_MAX_PART_LENGTH]
+    empty_or_only_dots = not part.strip(".")
+    if safe == part and not empty_or_only_dots:
+        return part
+    digest = hashlib.sha256(part.encode()).hexdigest()[:6]
+    return f"{safe.lstrip('.')}_{digest}"
 
 
 def _line(entry: Entry) -> str:

@@ -15,12 +15,13 @@ from tests.builders import HOSTILE, recipe, sample, with_samples
 from tests.running import command, mlflow_of, rows
 
 
-def test_the_books_balance_by_gate_step_and_task(cli, gated_run):
-    result, ledger = cli("explain", gated_run.manifest.run_id, "--json").json, rows(gated_run)
+def test_the_sample_counts_balance_by_gate_step_and_task(cli, gated_run):
+    result = cli("explain", gated_run.manifest.run_id, "--json").json
+    ledger = rows(gated_run)
     assert result["total"]["masked"] == Counter(row["reasons"][0] for row in ledger if row["reasons"])
     assert result["total"]["masked"].keys() == {"rollout_failed", "non_finite", "env_flag"}
-    for books in [result["total"], *result["steps"].values(), *result["tasks"].values()]:
-        assert books["generated"] == books["trained"] + sum(books["masked"].values()) > 0
+    for counts in [result["total"], *result["steps"].values(), *result["tasks"].values()]:
+        assert counts["generated"] == counts["trained"] + sum(counts["masked"].values()) > 0
     assert "ConnectionError: the grader is down" in cli("explain", gated_run.path).out
 
 
@@ -43,7 +44,8 @@ def test_one_bad_token_is_kept_and_shown_though_the_mean_hides_it(cli, gated_run
 
 
 def test_bias_is_named_only_where_there_is_some(tmp_path):
-    random, ledger = np.random.default_rng(0), Ledger(tmp_path)
+    random = np.random.default_rng(0)
+    ledger = Ledger(tmp_path)
     samples = [
         sample(float(random.random() < 0.5), reply=[1] * length, truncated=length > 15, flagged=random.random() < 0.2)
         for length in random.integers(1, 20, 400).tolist()
@@ -61,13 +63,16 @@ def test_model_output_stays_text_in_the_terminal(cli, gated_run, tmp_path):
 
 def test_runs_are_found_by_prefix_and_by_mlflow_id_and_a_remote_one_names_its_host(cli, train, tmp_path):
     run = train("grpo.max_num_steps=1")
-    manifest, link, client = run.manifest, run.mlflow, mlflow_of(run)[0]
+    manifest = run.manifest
+    link = run.mlflow
+    client = mlflow_of(run)[0]
     assert cli("runs", "--json").json["runs"][-1]["run_id"] == manifest.run_id
     for name in ("latest", manifest.run_id[:-2], link.run_id):
         assert cli("explain", name, "--json").json["run_id"] == manifest.run_id
     shutil.move(run.path, tmp_path)
     client.set_tag(link.run_id, "winnow.host", "gpu-7")
-    assert "on the host gpu-7" in (done := cli("explain", link.run_id)).err and done.status == 2
+    done = cli("explain", link.run_id)
+    assert "on the host gpu-7" in done.err and done.status == 2
 
 
 @pytest.mark.parametrize("arguments", [["--step", 9], ["--reason", "overlng"], ["--sample", "9-9-9"]])

@@ -29,7 +29,8 @@ def test_a_changed_gate_gives_the_first_step_of_a_real_run_with_it(cli, gated_ru
     changes = "grpo.overlong_filtering=true", "grpo.exclude_from_baseline=[overlong]"
     real = train(UNRELIABLE, "grpo.max_num_steps=1", *changes)
     (step,) = cli("replay", gated_run.path, *changes, "--step", 1, "--json").json["steps"]
-    before, after = rows(gated_run, 1), rows(real, 1)
+    before = rows(gated_run, 1)
+    after = rows(real, 1)
     moved = [abs(old["advantages"][0] - new["advantages"][0]) for old, new in zip(before, after, strict=True)]
     assert step["masked"] == masked(real, 1)
     # Other masks mean other packs, so the trainer's logprobs differ in their last bit.
@@ -61,7 +62,8 @@ def test_through_the_trainer_packing_is_inert_and_a_gate_that_fires_is_not(cli, 
     def retrain(override):
         return cli("replay", gated_run.path, "--step", 3, "--train", override, "--json").json
 
-    packing, gate = retrain("policy.sequence_packing.enabled=false"), retrain("env.should_mask_flagged_samples=false")
+    packing = retrain("policy.sequence_packing.enabled=false")
+    gate = retrain("env.should_mask_flagged_samples=false")
     recorded = gated_run.journal.history()[2]
     assert recorded["train/gates/env_flag/masked"]
     assert packing["same"] and packing["gradient_difference"] < 1e-5 and packing["weights_step"] == 2
@@ -88,7 +90,8 @@ def test_a_sweep_tabulates_a_threshold(cli):
         (2, 1),
         (None, 0),
     ]
-    assert "16.7%" in (done := cli(*arguments)).out and "do not divide into groups of 16" in done.err
+    done = cli(*arguments)
+    assert "16.7%" in done.out and "do not divide into groups of 16" in done.err
 
 
 def test_in_a_dump_masked_rows_stay_masked_and_filtered_rewards_win(cli, tmp_path):
@@ -104,4 +107,5 @@ def test_in_a_dump_masked_rows_stay_masked_and_filtered_rewards_win(cli, tmp_pat
 def test_an_empty_folder_or_a_broken_dump_says_why(cli, tmp_path):
     assert "env.should_log_nemo_gym_responses" in cli("replay", tmp_path).err
     write_rows(tmp_path / "train_data_step1.jsonl", [{"rewards": [1], "token_loss_mask": [[0, 1]]}])
-    assert "line 1: generation_logprobs is required" in (done := cli("replay", tmp_path)).err and done.status == 2
+    done = cli("replay", tmp_path)
+    assert "line 1: generation_logprobs is required" in done.err and done.status == 2
