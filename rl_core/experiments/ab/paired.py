@@ -9,59 +9,74 @@ import numpy as np
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
-_LEVEL, _POWER = (1 + CONFIDENCE) / 2, 0.8
+_UPPER_QUANTILE = (1 + CONFIDENCE) / 2
+_POWER = 0.8
 SMOOTHING_STEPS = 5
-_MOST_SEEDS = 1000
+_MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
 class Difference:
-    """B less A, over pairs of runs."""
+    """The score of arm B minus that of arm A, over pairs of runs."""
 
     pairs: int
     mean: float
     spread: float | None
+    """The standard deviation of the pairs' differences, or None if the pairs cannot estimate it."""
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Student's."""
+        """Student's t confidence interval for the mean."""
         if self.spread is None:
             return None
-        margin = float(stdtrit(self.pairs - 1, _LEVEL)) * self.spread / math.sqrt(self.pairs)
+        margin = float(stdtrit(self.pairs - 1, _UPPER_QUANTILE)) * self.spread / math.sqrt(self.pairs)
         return self.mean - margin, self.mean + margin
 
     @property
     def sign(self) -> int:
-        """1 or -1 if the interval excludes zero."""
+        """The sign of the difference if the interval excludes zero, and 0 otherwise."""
         low, high = self.interval or (0, 0)
-        return (low > 0) - (high < 0)
+        if low > 0:
+            return 1
+        if high < 0:
+            return -1
+        return 0
 
     @property
     def seeds_needed(self) -> int | None:
-        """To find a true difference of this size four times in five. Null if there is no telling, or over 1000."""
+        """The number of seeds that would detect a true difference of this size four times in five.
+
+        It is None if the spread is unknown, or if more than 1000 seeds are needed.
+        """
         if self.spread is None:
             return None
-        sizes = np.arange(self.pairs + 1, _MOST_SEEDS + 1)
-        detectable = (stdtrit(sizes - 1, _LEVEL) + stdtrit(sizes - 1, _POWER)) * self.spread / np.sqrt(sizes)
-        return next(map(int, sizes[detectable < abs(self.mean)]), None)
+        sizes = np.arange(self.pairs + 1, _MAX_SEEDS + 1)
+        quantiles = stdtrit(sizes - 1, _UPPER_QUANTILE) + stdtrit(sizes - 1, _POWER)
+        detectable = quantiles * self.spread / np.sqrt(sizes)
+        enough = sizes[detectable < abs(self.mean)]
+        return int(enough[0]) if len(enough) else None
 
 
 def paired_difference(differences: Sequence[float]) -> Difference:
     count = len(differences)
-    unknown = count < 2 or (count == 2 and math.isclose(*differences))  # two equal values say nothing of the spread
-    return Difference(count, fmean(differences), None if unknown else stdev(differences))
+    # One value, or two equal ones, say nothing about the spread.
+    unknown = count < 2 or (count == 2 and math.isclose(*differences))
+    spread = None if unknown else stdev(differences)
+    return Difference(count, fmean(differences), spread)
 
 
 def final_value(values: Mapping[int, float]) -> float:
-    """The mean of the last fifth of a metric's values: with fewer than ten, simply the last."""
+    """Returns the mean of the last fifth of a metric's values. With fewer than ten values, that is the last one."""
     ordered = [values[step] for step in sorted(values)]
-    return fmean(ordered[-max(1, len(ordered) // 5) :])
+    count = max(1, len(ordered) // 5)
+    return fmean(ordered[-count:])
 
 
 def largest_fall(values: Mapping[int, float]) -> float:
-    """How far the metric's moving mean ever was below its own best so far."""
+    """Returns the furthest that a metric's moving mean fell below its own best so far."""
     ordered = [values[step] for step in sorted(values)]
     if len(ordered) <= SMOOTHING_STEPS:
         return 0.0
-    smooth = np.convolve(ordered, np.full(SMOOTHING_STEPS, 1 / SMOOTHING_STEPS), "valid")
-    return float((np.maximum.accumulate(smooth) - smooth).max())
+    moving_mean = np.convolve(ordered, np.full(SMOOTHING_STEPS, 1 / SMOOTHING_STEPS), "valid")
+    best_so_far = np.maximum.accumulate(moving_mean)
+    return float((best_so_far - moving_mean).max())

@@ -28,6 +28,7 @@ def plan_experiment(
     higher_is_better: bool,
     collapse: float,
 ) -> ExperimentPlan:
+    """Checks the arguments and both arms' recipes, and returns the plan. `vary` has the form `KEY=A,B`."""
     key, values = split_values(vary, "--vary")
     if len(values) != 2:
         raise BadInput(f"--vary takes two values, as in {key}=A,B, and got {len(values)}.")
@@ -36,14 +37,15 @@ def plan_experiment(
     if key.lstrip("+") == "grpo.seed":
         raise BadInput("The arms are paired by grpo.seed, so it cannot be what varies.")
     arms = [[*overrides, f"{key}={value}"] for value in values]
-    first, second = (load_recipe(recipe, arm) for arm in arms)
-    validated = all(arm.validates_at(1, last=True) for arm in (first, second))
-    metric = metric or ("validation/accuracy" if validated else "train/reward")
+    first = load_recipe(recipe, arms[0])
+    second = load_recipe(recipe, arms[1])
+    if not metric:
+        both_validate = first.validates_at(1, last=True) and second.validates_at(1, last=True)
+        metric = "validation/accuracy" if both_validate else "train/reward"
+    plan_hash = hash_json([stored_settings(first), stored_settings(second), seeds, metric, higher_is_better, collapse])
     experiment = Experiment(
         id=f"ab-{new_id()}",
-        plan_hash=hash_json(
-            [stored_settings(first), stored_settings(second), seeds, metric, higher_is_better, collapse]
-        ),
+        plan_hash=plan_hash,
         key=key.lstrip("+"),
         values=(values[0], values[1]),
         seeds=[first.grpo.seed + number for number in range(seeds)],

@@ -1,42 +1,72 @@
-"""What an A/B experiment's runs add up to."""
+"""Scores the runs of an A/B experiment, decides its verdict, and describes the result."""
 
 import math
 from collections.abc import Iterator
 
 from rl_core.analysis.compare import Divergence, first_divergence, inputs_of
 from rl_core.errors import nearest
-from rl_core.experiments.ab.paired import CONFIDENCE, SMOOTHING_STEPS, final_value, largest_fall, paired_difference
+from rl_core.experiments.ab.paired import (
+    CONFIDENCE,
+    SMOOTHING_STEPS,
+    Difference,
+    final_value,
+    largest_fall,
+    paired_difference,
+)
 from rl_core.samples.gates import GATES
 from rl_core.store.experiment import ARMS, Experiment, Outcome, Trial, Verdict
 from rl_core.store.folder import RunFolder
 
-_BEFORE_MASKING = ("prompts", "tokens", "rewards")
+_STAGES_BEFORE_MASKING = ("prompts", "tokens", "rewards")
 
 
 def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: Experiment) -> Trial:
+    """Returns the trial with its result: a score or an error, and how far its training reward fell."""
     series = run.journal.series() if run else {}
-    metric, score = experiment.metric, None
-    if not error and metric not in series:
-        error = f"It has no metric {metric}.{nearest(metric, series)[:200]}"
-    elif not error and not math.isfinite(score := final_value(series[metric])):
-        score, error = None, f"Its {metric} is not finite."
+    score = None
+    if not error:
+        score, error = _score(series, experiment.metric)
     fall = largest_fall(series.get("train/reward", {}))
-    facts = {"score": score, "error": error, "fall": fall, "collapsed": fall > experiment.collapse}
-    return trial.model_copy(update=facts | {"run_dir": run and run.path})
+    result = {
+        "score": score,
+        "error": error,
+        "fall": fall,
+        "collapsed": fall > experiment.collapse,
+        "run_dir": run.path if run else None,
+    }
+    return trial.model_copy(update=result)
+
+
+def _score(series: dict[str, dict[int, float]], metric: str) -> tuple[float | None, str | None]:
+    """Returns a run's score and None, or None and the reason why the run has no score."""
+    if metric not in series:
+        return None, f"It has no metric {metric}.{nearest(metric, series)[:200]}"
+    score = final_value(series[metric])
+    if not math.isfinite(score):
+        return None, f"Its {metric} is not finite."
+    return score, None
 
 
 def judge(experiment: Experiment) -> Verdict:
-    """A winner needs every run: those that fail are seldom a fair draw of their arm."""
-    pairs = [(a, b) for a, b in experiment.pairs() if a.score is not None and b.score is not None]
-    differences = [(b.score or 0) - (a.score or 0) for a, b in pairs]
+    """Compares the arms, seed by seed.
+
+    It names a winner only if every run has a score, because the runs that fail are seldom a fair sample of their arm.
+    """
+    pairs = []
+    differences = []
+    divergences = {}
+    for trial_a, trial_b in experiment.pairs():
+        if trial_a.score is None or trial_b.score is None:
+            continue
+        pairs.append((trial_a, trial_b))
+        differences.append(trial_b.score - trial_a.score)
+        if divergence := first_divergence(trial_a.run, trial_b.run):
+            divergences[trial_a.seed] = divergence
     difference = paired_difference(differences) if pairs else None
-    parted = {a.seed: at for a, b in pairs if (at := first_divergence(a.run, b.run))}
     verdict: Outcome = "inconclusive"
     if difference and len(pairs) == len(experiment.seeds):
-        if not any(differences) and not parted:
-            verdict = "identical"
-        elif difference.sign:
-            verdict = "b_better" if (difference.sign > 0) == experiment.higher_is_better else "a_better"
+        identical = not any(differences) and not divergences
+        verdict = "identical" if identical else _better_arm(difference, experiment.higher_is_better)
     return Verdict(
         verdict=verdict,
         pairs=len(pairs),
@@ -44,39 +74,64 @@ def judge(experiment: Experiment) -> Verdict:
         interval=difference.interval if difference else None,
         seeds_needed=difference.seeds_needed if difference and verdict == "inconclusive" else None,
         collapses={arm: sum(trial.collapsed for trial in experiment.trials if trial.arm == arm) for arm in ARMS},
-        warnings=list(_warnings(experiment, pairs, parted)),
+        warnings=[*_trial_warnings(experiment), *_gate_warnings(experiment.key, pairs, divergences)],
     )
 
 
-def _warnings(experiment: Experiment, pairs: list[tuple[Trial, Trial]], parted: dict[int, Divergence]) -> Iterator[str]:
-    yield from (f"Arm {t.arm} failed with seed {t.seed}. {t.error}" for t in experiment.trials if t.error)
-    if len({frozenset(inputs_of(t.run).values()) for t in experiment.trials if t.run_dir and t.arm == "a"}) > 1:
+def _better_arm(difference: Difference, higher_is_better: bool) -> Outcome:
+    if difference.sign == 0:
+        return "inconclusive"
+    b_is_higher = difference.sign > 0
+    return "b_better" if b_is_higher == higher_is_better else "a_better"
+
+
+def _trial_warnings(experiment: Experiment) -> Iterator[str]:
+    """Warns of runs that failed, and of inputs that changed during the experiment."""
+    for trial in experiment.trials:
+        if trial.error:
+            yield f"Arm {trial.arm} failed with seed {trial.seed}. {trial.error}"
+    runs_of_arm_a = [trial.run for trial in experiment.trials if trial.run_dir and trial.arm == "a"]
+    distinct_inputs = {frozenset(inputs_of(run).values()) for run in runs_of_arm_a}
+    if len(distinct_inputs) > 1:
         yield "The data or the reward code changed between this experiment's runs."
-    if not (pairs and (gate := _varied_gate(experiment.key))):
+
+
+def _gate_warnings(key: str, pairs: list[tuple[Trial, Trial]], divergences: dict[int, Divergence]) -> Iterator[str]:
+    """Warns if `key` controls a gate that cannot explain the difference between the arms. `divergences` is by seed."""
+    prefix = _gate_metric_prefix(key)
+    if not pairs or not prefix:
         return
-    acted = {a.seed: _first_action(gate, a.run, b.run) for a, b in pairs}
-    if all(step == math.inf for step in acted.values()):
-        yield f"The varied gate never fired, so this experiment says nothing about {experiment.key}."
-    for seed, at in parted.items():
-        if at.step < acted[seed] or (at.step == acted[seed] and at.stage in _BEFORE_MASKING):
+    first_firing = {trial_a.seed: _first_firing_step(prefix, trial_a.run, trial_b.run) for trial_a, trial_b in pairs}
+    if all(step == math.inf for step in first_firing.values()):
+        yield f"The varied gate never fired, so this experiment says nothing about {key}."
+    for seed, divergence in divergences.items():
+        at_earlier_step = divergence.step < first_firing[seed]
+        at_earlier_stage = divergence.step == first_firing[seed] and divergence.stage in _STAGES_BEFORE_MASKING
+        if at_earlier_step or at_earlier_stage:
             yield (
-                f"With seed {seed} the arms parted at step {at.step} ({at.stage}), before the gate had acted. "
-                "Part of their difference is the engines' own noise."
+                f"With seed {seed} the arms parted at step {divergence.step} ({divergence.stage}), "
+                "before the gate had acted. Part of their difference is the engines' own noise."
             )
 
 
 def in_words(experiment: Experiment) -> Iterator[str]:
+    """Yields the sentences that state an experiment's result."""
     result = experiment.result
     if result is None:
         yield "The experiment is not finished. The same command continues it."
         return
     yield f"Verdict: {result.verdict}. Arm a is {experiment.setting('a')}, and arm b is {experiment.setting('b')}."
     if result.difference is not None:
-        bounds = "; {:.0%} interval {:+.3f} to {:+.3f}".format(CONFIDENCE, *result.interval) if result.interval else ""
+        bounds = ""
+        if result.interval:
+            low, high = result.interval
+            bounds = f"; {CONFIDENCE:.0%} interval {low:+.3f} to {high:+.3f}"
         yield f"{experiment.metric}, b less a, over {result.pairs} pairs: {result.difference:+.3f}{bounds}."
     if result.verdict == "inconclusive":
-        needed = f"About {result.seeds_needed} seeds would settle a difference of this size."
-        yield needed if result.seeds_needed else "These pairs cannot say how many seeds would settle it."
+        if result.seeds_needed:
+            yield f"About {result.seeds_needed} seeds would settle a difference of this size."
+        else:
+            yield "These pairs cannot say how many seeds would settle it."
     yield (
         f"Collapses (train/reward, averaged over {SMOOTHING_STEPS} steps, more than {experiment.collapse:g} below the "
         f"run's best): {result.collapses['a']} in arm a, {result.collapses['b']} in arm b."
@@ -88,22 +143,28 @@ TRIAL_HEADER = ("seed", "arm", "score", "largest fall", "run")
 
 def trial_rows(experiment: Experiment) -> Iterator[tuple[object, ...]]:
     for trial in experiment.trials:
-        run = f"{trial.run_dir.name if trial.run_dir else ''}{' (failed)' if trial.error else ''}"
+        run = trial.run_dir.name if trial.run_dir else ""
+        if trial.error:
+            run += " (failed)"
         yield trial.seed, trial.arm, trial.score, trial.fall, run.strip()
 
 
-def _varied_gate(key: str) -> str | None:
-    """The prefix of its metrics."""
-    gates = {gate.key: f"train/gates/{gate.name}" for gate in GATES}
-    return "train/advantage_clip" if key.startswith("grpo.advantage_clip_") else gates.get(key)
+def _gate_metric_prefix(key: str) -> str | None:
+    """Returns the prefix of the metrics of the gate or the clip that a recipe key controls, if it controls one."""
+    if key.startswith("grpo.advantage_clip_"):
+        return "train/advantage_clip"
+    for gate in GATES:
+        if gate.key == key:
+            return f"train/gates/{gate.name}"
+    return None
 
 
-def _first_action(gate: str, *runs: RunFolder) -> float:
-    """The first step at which the gate was on and fired, in any of the runs."""
-    steps = [
-        step
-        for series in (run.journal.series() for run in runs)
-        for step, count in series.get(f"{gate}/fired", {}).items()
-        if count and series[f"{gate}/enabled"][step]
-    ]
+def _first_firing_step(prefix: str, *runs: RunFolder) -> float:
+    """Returns the first step at which a gate was on and fired in any of the runs, or infinity if there is none."""
+    steps = []
+    for run in runs:
+        series = run.journal.series()
+        for step, count in series.get(f"{prefix}/fired", {}).items():
+            if count and series[f"{prefix}/enabled"][step]:
+                steps.append(step)
     return min(steps, default=math.inf)

@@ -1,1 +1,1 @@
-"""Regression suites, their checks, and the comparison with earlier nights."""
+"""Regression suites, their checks, and the comparison with earlier nightly runs."""

@@ -1,4 +1,7 @@
-"""Checks on a run's metrics, such as `median(data["train/reward"]) > 0.5`. They are parsed, and never executed."""
+"""Checks on a run's metrics, such as `median(data["train/reward"]) > 0.5`.
+
+A check is parsed and interpreted here. Python never executes it.
+"""
 
 import ast
 import math
@@ -12,23 +15,34 @@ from typing import Any
 from rl_core.errors import BadInput, describe, nearest
 
 type Values = Mapping[int, float]
+"""One metric's values by step."""
 
-_LONGEST = 1000
+_MAX_CHECK_LENGTH = 1000
 
 
 def _select(values: Values, start: int, end: int) -> list[float]:
+    """Returns the values from step `start` up to, but not including, step `end`.
+
+    A negative bound counts back from the end of the run, and an `end` of 0 is the end of the run.
+    """
     after_last = max(values) + 1
-    start, end = start + after_last * (start < 0), end + after_last * (end <= 0)
-    if not (chosen := [value for step, value in values.items() if start <= step < end]):
+    if start < 0:
+        start += after_last
+    if end <= 0:
+        end += after_last
+    chosen = [value for step, value in values.items() if start <= step < end]
+    if not chosen:
         raise ValueError(f"there is no value from step {start} to step {end - 1}")
     return chosen
 
 
 def _mean(values: Values, range_start: int = 1, range_end: int = 0, ignore_top_p: float = 0) -> float:
+    """Returns the mean over a range of steps, without the largest `ignore_top_p` share of the values."""
     if not 0 <= ignore_top_p <= 1:
         raise ValueError("ignore_top_p must be from 0 to 1")
     chosen = sorted(_select(values, range_start, range_end))
-    return statistics.fmean(chosen[: max(1, math.floor(len(chosen) * (1 - ignore_top_p)))])
+    count = max(1, math.floor(len(chosen) * (1 - ignore_top_p)))
+    return statistics.fmean(chosen[:count])
 
 
 def _median(values: Values, range_start: int = 1, range_end: int = 0) -> float:
@@ -44,24 +58,47 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
     "abs": abs,
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.USub: operator.neg, ast.Not: operator.not_},
-    **{ast.And: all, ast.Or: any},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.And: all,
+    ast.Or: any,
 }
-_NODES = (ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Call, ast.keyword, ast.Subscript, ast.Constant, ast.Load)
+_ALLOWED_NODES = (
+    ast.Compare,
+    ast.BoolOp,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Call,
+    ast.keyword,
+    ast.Subscript,
+    ast.Constant,
+    ast.Load,
+)
 
 
 @dataclass(frozen=True)
 class CheckOutcome:
+    """Whether a check passed. `detail` has the measured values, or the reason why there are none."""
+
     passed: bool
     detail: str
 
 
 def parse_check(text: str) -> ast.expr:
+    """Returns a check's syntax tree. It raises `BadInput` unless the check is a comparison in the allowed syntax."""
     try:
-        if len(text) > _LONGEST:
-            raise SyntaxError(f"it is longer than {_LONGEST} characters")
+        if len(text) > _MAX_CHECK_LENGTH:
+            raise SyntaxError(f"it is longer than {_MAX_CHECK_LENGTH} characters")
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise BadInput(f"the check {text[:200]!r} cannot be read: {error.args[0]}.") from None
@@ -69,17 +106,21 @@ def parse_check(text: str) -> ast.expr:
         if isinstance(node, ast.Name):
             if node.id != "data" and node.id not in _FUNCTIONS:
                 raise BadInput(f"the check {text!r} names {node.id}.{nearest(node.id, ['data', *_FUNCTIONS])}")
-        elif not isinstance(node, _NODES) and type(node) not in _OPERATORS:
+        elif not isinstance(node, _ALLOWED_NODES) and type(node) not in _OPERATORS:
             raise BadInput(f"the check {text!r} uses {type(node).__name__} syntax, which checks do not have.")
     if not any(isinstance(node, ast.Name) and node.id == "data" for node in ast.walk(tree)):
         raise BadInput(f"the check {text!r} does not read `data`, so no run could change its result.")
-    if not isinstance(tree, ast.Compare | ast.BoolOp) and not isinstance(getattr(tree, "op", None), ast.Not):
+    is_negation = isinstance(tree, ast.UnaryOp) and isinstance(tree.op, ast.Not)
+    if not isinstance(tree, ast.Compare | ast.BoolOp) and not is_negation:
         raise BadInput(f"the check {text!r} is not a comparison, such as `… < 1.1`.")
     return tree
 
 
 def run_check(text: str, series: Mapping[str, Values]) -> CheckOutcome:
-    """A missing metric or step fails the check, and so does a NaN or an infinity anywhere in a metric that it reads."""
+    """Evaluates a check on a run's metrics.
+
+    A missing metric or step fails the check, and so does a NaN or an infinity anywhere in a metric that it reads.
+    """
     tree = parse_check(text)
     try:
         passed = bool(_evaluate(tree, series))
@@ -91,6 +132,7 @@ def run_check(text: str, series: Mapping[str, Values]) -> CheckOutcome:
 
 
 def finite_values(series: Mapping[str, Values], metric: str) -> Values:
+    """Returns a metric's values. It raises `ValueError` if there are none, or if one is not finite."""
     if not series.get(metric):
         raise ValueError(f"the run has no metric {metric}.{nearest(metric, series)[:120]}")
     for step, value in series[metric].items():
@@ -113,14 +155,19 @@ def _evaluate(node: ast.expr, series: Mapping[str, Values]) -> Any:
                 raise ValueError(f"{ast.unparse(values)} has no step {step}")
             return value(values)[int(step)]
         case ast.Call(ast.Name(name), arguments, keywords) if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*map(value, arguments), **{str(k.arg): value(k.value) for k in keywords})
+            positional = [value(argument) for argument in arguments]
+            named = {str(keyword.arg): value(keyword.value) for keyword in keywords}
+            return _FUNCTIONS[name](*positional, **named)
         case ast.UnaryOp(operation, operand):
             return _OPERATORS[type(operation)](value(operand))
         case ast.BinOp(left, operation, right):
             return _OPERATORS[type(operation)](value(left), value(right))
         case ast.BoolOp(operation, operands):
-            return _OPERATORS[type(operation)](list(map(value, operands)))  # all of them: a NaN must not go unseen
+            # Every operand is evaluated, so that a NaN in a later one still fails the check.
+            results = [value(operand) for operand in operands]
+            return _OPERATORS[type(operation)](results)
         case ast.Compare(left, operations, others):
-            sides = pairwise([float(value(side)) for side in (left, *others)])
-            return all(_OPERATORS[type(op)](*pair) for op, pair in zip(operations, sides, strict=True))
+            sides = [float(value(side)) for side in (left, *others)]
+            comparisons = [_OPERATORS[type(operation)] for operation in operations]
+            return all(compare(*pair) for compare, pair in zip(comparisons, pairwise(sides), strict=True))
     raise ValueError(f"{ast.unparse(node)} is not a number, a metric or a call")

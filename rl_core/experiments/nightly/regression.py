@@ -1,4 +1,4 @@
-"""A night's results: whether a metric fell behind earlier nights, and the whole as a table and as JUnit."""
+"""Compares a nightly run's metrics with earlier runs, and presents a suite's results as a table and as JUnit XML."""
 
 import math
 import re
@@ -17,8 +17,8 @@ from rl_core.experiments.nightly.checks import CheckOutcome, Values, finite_valu
 from rl_core.experiments.nightly.suite import BaselineComparison
 from rl_core.system.files import hash_json
 
-FEWEST_NIGHTS = 5
-_LEVEL = 0.99
+MIN_BASELINE_RUNS = 5
+_PREDICTION_QUANTILE = 0.99
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -32,6 +32,8 @@ class CheckResult:
 
 @dataclass
 class NightlyResult:
+    """The results of one run of a suite: every check, and the run folder of each recipe."""
+
     suite: str
     folder: Path
     checks: list[CheckResult] = field(default_factory=list)
@@ -44,7 +46,7 @@ class NightlyResult:
         return all(check.passed for check in self.checks)
 
     def rows(self) -> list[tuple[str, ...]]:
-        return [(c.recipe, c.check, "pass" if c.passed else "FAIL", c.detail) for c in self.checks]
+        return [(check.recipe, check.check, "pass" if check.passed else "FAIL", check.detail) for check in self.checks]
 
     def summary(self) -> str:
         failed = [check for check in self.checks if not check.passed]
@@ -60,46 +62,71 @@ class NightlyResult:
         root = ElementTree.Element("testsuites", name=self.suite)
         for recipe, group in groupby(self.checks, lambda check: check.recipe):
             checks = list(group)
-            counts = {"tests": str(len(checks)), "failures": str(sum(not check.passed for check in checks))}
+            failures = sum(not check.passed for check in checks)
+            counts = {"tests": str(len(checks)), "failures": str(failures)}
             suite = ElementTree.SubElement(root, "testsuite", counts, name=recipe)
             for check in checks:
                 case = ElementTree.SubElement(suite, "testcase", classname=recipe, name=check.check)
-                ElementTree.SubElement(case, "system-out" if check.passed else "failure").text = check.detail
+                detail = ElementTree.SubElement(case, "system-out" if check.passed else "failure")
+                detail.text = check.detail
         return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode", xml_declaration=True))
 
 
 def baseline_key(recipe: Recipe) -> str:
-    """Nights are comparable if this is the same. Seeds, places and changed defaults leave it alone."""
-    settings = flatten(
-        recipe.model_dump(mode="json", exclude_defaults=True, exclude={"logger": True, "grpo": {"seed"}})
-    )
-    named = {key: Path(value).name if str(value).startswith("/") else value for key, value in settings.items()}
-    return hash_json({key: value for key, value in named.items() if value != {}})[:16]
+    """Returns a hash of the recipe. Nightly runs with the same hash are comparable.
+
+    The seed, the logger, the folders of files and a change to a default value do not affect it.
+    """
+    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"logger": True, "grpo": {"seed"}})
+    hashed = {}
+    for key, value in flatten(settings).items():
+        if str(value).startswith("/"):
+            hashed[key] = Path(value).name
+        elif value != {}:
+            hashed[key] = value
+    return hash_json(hashed)[:16]
 
 
 def against_baseline(
-    watched: BaselineComparison, series: Mapping[str, Values], earlier: Sequence[Values]
+    comparison: BaselineComparison, series: Mapping[str, Values], earlier: Sequence[Values]
 ) -> CheckOutcome:
-    """One-sided: a night fails only if it is worse than both the prediction interval and the tolerance allow."""
+    """Compares a run's metric with its values in `earlier` runs.
+
+    The test is one-sided. A run fails only if it is worse than both the prediction interval and the tolerance allow.
+    """
     try:
-        value = _statistic(watched, finite_values(series, watched.metric))
+        value = _statistic(comparison, finite_values(series, comparison.metric))
     except ValueError as error:
         return CheckOutcome(False, str(error))
-    history = [past for values in earlier if values and math.isfinite(past := _statistic(watched, values))]
-    if watched.pinned_run and not history:
-        return CheckOutcome(False, f"the pinned run has no finite {watched.metric}")
-    if not watched.pinned_run and len(history) < FEWEST_NIGHTS:
-        return CheckOutcome(True, f"{value:.6g}; no baseline ({len(history)} of {FEWEST_NIGHTS} nights)")
-    centre, count = fmean(history), len(history)
-    interval = float(stdtrit(count - 1, _LEVEL)) * stdev(history) * math.sqrt(1 + 1 / count) if count > 1 else 0.0
-    margin = max(interval, watched.tolerance, watched.relative_tolerance * abs(centre))
-    limit = centre - margin if watched.higher_is_better else centre + margin
-    source = "the pinned run" if watched.pinned_run else f"{count} nights"
-    passed = value >= limit if watched.higher_is_better else value <= limit
+    statistics = [_statistic(comparison, values) for values in earlier if values]
+    history = [statistic for statistic in statistics if math.isfinite(statistic)]
+    if comparison.pinned_run and not history:
+        return CheckOutcome(False, f"the pinned run has no finite {comparison.metric}")
+    if not comparison.pinned_run and len(history) < MIN_BASELINE_RUNS:
+        return CheckOutcome(True, f"{value:.6g}; no baseline ({len(history)} of {MIN_BASELINE_RUNS} nights)")
+    centre = fmean(history)
+    margin = max(_prediction_margin(history), comparison.tolerance, comparison.relative_tolerance * abs(centre))
+    if comparison.higher_is_better:
+        limit = centre - margin
+        passed = value >= limit
+    else:
+        limit = centre + margin
+        passed = value <= limit
+    source = "the pinned run" if comparison.pinned_run else f"{len(history)} nights"
     return CheckOutcome(passed, f"{value:.6g}; limit {limit:.6g}, from {source} at {centre:.6g}")
 
 
-def _statistic(watched: BaselineComparison, values: Values) -> float:
-    if watched.statistic == "last":
+def _prediction_margin(history: Sequence[float]) -> float:
+    """Returns the distance from the mean of `history` to the one-sided prediction limit for one more value."""
+    count = len(history)
+    if count < 2:
+        return 0.0
+    return float(stdtrit(count - 1, _PREDICTION_QUANTILE)) * stdev(history) * math.sqrt(1 + 1 / count)
+
+
+def _statistic(comparison: BaselineComparison, values: Values) -> float:
+    if comparison.statistic == "last":
         return values[max(values)]
-    return fmean(values.values()) if watched.statistic == "mean" else median(values.values())
+    if comparison.statistic == "mean":
+        return fmean(values.values())
+    return median(values.values())

@@ -1,4 +1,4 @@
-"""A regression suite: recipes, the checks on each, and the metrics that are compared with earlier nights."""
+"""A regression suite: recipes, the checks on each, and the metrics that are compared with earlier nightly runs."""
 
 import json
 from collections.abc import Sequence
@@ -7,34 +7,38 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from rl_core.config.base import Section, require, validate
+from rl_core.config.base import Key, Section, require, validate
 from rl_core.config.loading import BUNDLED, Draft, parse_yaml, recipe_label
 from rl_core.config.paths import anchor_paths
 from rl_core.experiments.nightly.checks import parse_check
 from rl_core.system.machine import Places
 
 
-def _parsed(check: str) -> str:
+def _validate_check(check: str) -> str:
     parse_check(check)
     return check
 
 
-type Check = Annotated[str, AfterValidator(_parsed)]
+type Check = Annotated[str, AfterValidator(_validate_check)]
 
 
 class BaselineComparison(Section):
+    """A metric to compare with earlier nightly runs, and how much worse it may be."""
+
     metric: str
     statistic: Literal["mean", "median", "last"] = "mean"
     higher_is_better: bool = True
     tolerance: NonNegativeFloat = 0.0
-    """A night may always be this much worse than the baseline."""
+    """A run may always be this much worse than the baseline."""
     relative_tolerance: NonNegativeFloat = 0.05
-    """Likewise, as a share of the baseline. The wider of the two counts."""
+    """A run may also be worse by this share of the baseline. The wider of the two tolerances applies."""
     pinned_run: str | None = None
-    """An MLflow run id to compare with, instead of earlier nights."""
+    """The id of an MLflow run to compare with, instead of earlier nightly runs."""
 
 
 class Entry(Section):
+    """One recipe of a suite, with its own overrides and checks."""
+
     recipe: str
     name: str | None = None
     overrides: list[str] = Field(default_factory=list)
@@ -48,7 +52,7 @@ class Entry(Section):
 
 
 class Suite(Section):
-    """Its own `checks`, `compare` and `timeout_s` apply to every recipe."""
+    """The contents of a suite file. The suite's own `checks`, `compare` and `timeout_s` apply to every recipe."""
 
     recipes: list[Entry] = Field(min_length=1)
     timeout_s: PositiveFloat = 4 * 3600.0
@@ -64,27 +68,42 @@ class Suite(Section):
 
 
 def load_suite(name: str, overrides: Sequence[str] = (), project: Path | None = None) -> list[Entry]:
-    """Each entry stands alone: with the suite's settings, `overrides`, and paths that no longer need the file."""
+    """Reads a suite and returns its entries.
+
+    Each entry is self-contained: it includes the suite's settings and `overrides`, and its paths are no longer
+    relative to the suite file.
+    """
     draft = Draft(library=BUNDLED / "suites")
     project = project or Places().project
     draft.add_file(name, project)
     folder = draft.find(name, project).parent
-    suite = validate(Suite, draft.tree, lambda key: at.label if (at := draft.origin(key)) else name)
-    return [
-        Entry(
-            name=entry.label,
-            recipe=str(folder / entry.recipe) if (folder / entry.recipe).is_file() else entry.recipe,
-            overrides=[*(_anchored(override, folder) for override in entry.overrides), *overrides],
-            timeout_s=entry.timeout_s or suite.timeout_s,
-            checks=suite.checks + entry.checks,
-            compare=suite.compare + entry.compare,
-        )
-        for entry in suite.recipes
-    ]
+
+    def source_of(key: Key) -> str:
+        origin = draft.origin(key)
+        return origin.label if origin else name
+
+    suite = validate(Suite, draft.tree, source_of)
+    return [_resolve_entry(entry, suite, folder, overrides) for entry in suite.recipes]
 
 
-def _anchored(override: str, folder: Path) -> str:
+def _resolve_entry(entry: Entry, suite: Suite, folder: Path, overrides: Sequence[str]) -> Entry:
+    recipe_file = folder / entry.recipe
+    own_overrides = [_anchor_override(override, folder) for override in entry.overrides]
+    return Entry(
+        name=entry.label,
+        recipe=str(recipe_file) if recipe_file.is_file() else entry.recipe,
+        overrides=[*own_overrides, *overrides],
+        timeout_s=entry.timeout_s or suite.timeout_s,
+        checks=suite.checks + entry.checks,
+        compare=suite.compare + entry.compare,
+    )
+
+
+def _anchor_override(override: str, folder: Path) -> str:
+    """Resolves the relative paths in an override against `folder`. An override that interpolates is left as it is."""
     key, _, text = override.partition("=")
     value = parse_yaml(f"value: {text}", f"override {key}")["value"]
     anchored = anchor_paths(value, lambda _: folder, tuple(key.lstrip("+").split(".")))
-    return override if anchored == value or "${" in text else f"{key}={json.dumps(anchored, ensure_ascii=False)}"
+    if anchored == value or "${" in text:
+        return override
+    return f"{key}={json.dumps(anchored, ensure_ascii=False)}"
