@@ -7,7 +7,7 @@ NEWEST := .cache/newest-prefect
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 HEAVY := vllm or gym or browser or deployed or slow
 
-.PHONY: demo install lint test test-all test-gpu verify bench docs constraints chromium
+.PHONY: demo install lint test test-all test-gpu verify same bench docs constraints chromium
 
 demo: install
 	$(BIN)/winnow train demo
@@ -37,6 +37,10 @@ verify: .venv/.engines
 		--editable . --group dev prefect-docker prefect-kubernetes
 	$(NEWEST)/bin/prefect --version
 	$(NEWEST)/bin/python $(PYTEST) tests/flows tests/deployments -m "not (vllm or browser or verify)"
+
+# Proves that a refactor changed nothing: make same BASE=COMMIT [OVERRIDES='a.b=value']
+same: install
+	$(BIN)/python -m tests.same $(or $(BASE),HEAD) $(OVERRIDES)
 
 bench: install
 	$(PINNED) --group bench
