@@ -13,6 +13,6 @@ __all__ = ["BadInput", "RunFailed", "WinnowError", "replay_samples"]
 
 def replay_samples(samples: Sequence[Mapping[str, Any]], config: Mapping[str, Any] | None = None) -> "Replay":
     """Applies Winnow's gates, advantages and loss to one batch from any trainer. See docs/gates.md."""
-    from rl_core.algorithm.replay import replay  # here, so that importing the package does not load torch
+    from rl_core.algorithm.replay import replay  # It loads torch, which importing the package must not.
 
     return replay(samples, config or {})

@@ -1,17 +1,28 @@
-"""What a run leaves of its weights."""
+"""The checkpoints and the final weights that a run leaves."""
 
+from typing import TYPE_CHECKING
+
+from prefect import task
+
+from rl_core.run.clock import timed
 from rl_core.run.export import write_model
+from rl_core.store.checkpoints import Progress
+from rl_core.store.folder import RunFolder
+from tasks.runtime.options import SAFE_TO_REPEAT
 from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
+
+if TYPE_CHECKING:
+    from rl_core.run.engines import Engines
 
 
-@stage("timing/checkpoint")
-def save_checkpoint(run: Run) -> None:
-    """Weights, optimizer, schedule and the position in the data."""
-    run.folder.checkpoints.save(run.progress, run.engines.for_training().save, run.recipe.checkpointing)
+@task(**SAFE_TO_REPEAT)
+@timed("timing/checkpoint")
+def save_checkpoint(run: Run, engines: "Engines", progress: Progress) -> None:
+    """Saves the weights, the optimizer, the schedule and the position in the data."""
+    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing)
 
 
-@stage()
-def save_final_weights(run: Run) -> None:
-    """As a Hugging Face model, in the run's folder."""
-    write_model(run.engines.for_training(), run.engines.plan.model, run.folder.tokenizer, run.folder.final)
+@task(**SAFE_TO_REPEAT)
+def save_final_weights(folder: RunFolder, engines: "Engines") -> None:
+    """Writes the weights into the run's folder, as a Hugging Face model."""
+    write_model(engines.for_training(), engines.plan.model, folder.tokenizer, folder.final)

@@ -1,83 +1,94 @@
-"""Dataset preparation, with the rest of the preflight. A run exists once it has passed."""
+"""The preflight, which prepares the data, and the start of the run's record once the preflight has passed."""
 
 import socket
+from contextlib import closing
 from importlib.metadata import distributions
 
+from prefect import task
 from prefect.runtime import flow_run
 from prefect.utilities.urls import url_for
 
 from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
-from rl_core.run.plan import Plan
-from rl_core.run.preflight import preflight
-from rl_core.run.resume import check_same_data, rewind
+from rl_core.run.event_loop import EventLoop
+from rl_core.run.preflight import PreparedData, preflight
+from rl_core.run.resume import ResumePlan, check_same_data, rewind
+from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.manifest import Manifest
 from rl_core.system.files import atomic
 from tasks.runtime.messages import say, warn
-from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
-from tasks.tracking.tracker import Tracker
+from tasks.runtime.options import RUN_ONCE
+from tasks.runtime.run import Run, RunRequest
 
 _PACKAGES = ("winnow-rl", "torch", "megatron-core", "transformers", "vllm", "prefect", "mlflow", "math-verify")
 
 
-@stage()
-def prepare_dataset(run: Run) -> None:
-    """Reads, checks and tokenises the data, and tries the rewards and the gates."""
-    folder, source = run.folder, run.start.source
-    run.checked = preflight(run.recipe, run.loop, folder.logs)
-    plan = run.checked.plan
-    assert plan
-    if source:
-        check_same_data(source, run.checked.datasets.reports)
-        if source.manifest.reward_hashes != run.checked.environments.code_hashes:
+@task(**RUN_ONCE)
+def prepare_dataset(run: Run) -> PreparedData:
+    """Reads, checks and tokenises the data, starts the environments, and tries the rewards and the gates."""
+    loop = run.cleanup.enter_context(closing(EventLoop()))
+    return PreparedData(preflight(run.recipe, loop, run.folder.logs), loop)
+
+
+@task(**RUN_ONCE)
+def begin_run(run: Run, request: RunRequest, data: PreparedData) -> Checkpoint | None:
+    """Writes the run's recipe and manifest, and starts tracking it. Returns the checkpoint that it resumes from."""
+    resume = request.resume
+    if resume.source:
+        check_same_data(resume.source, data.datasets.reports)
+        if resume.source.manifest.reward_hashes != data.environments.code_versions:
             warn("The reward code has changed since this run began.")
-    run.checkpoint = rewind(run.start)
-    run.progress = run.checkpoint.progress if run.checkpoint else run.progress
-    if run.start.changes and not run.has_steps_left:
+    checkpoint = rewind(resume)
+    progress = checkpoint.progress if checkpoint else Progress()
+    if resume.changes and not data.has_step_after(progress):
         raise BadInput(
-            f"The run has no step left after its checkpoint at step {run.progress.step}. Raise grpo.max_num_steps."
+            f"The run has no step left after its checkpoint at step {progress.step}. Raise grpo.max_num_steps."
         )
-    with atomic(folder.tokenizer) as partial:
-        plan.chat.tokenizer.save_pretrained(partial)
-    folder.write_recipe(run.recipe)
-    folder.write_manifest(_manifest(run, plan))
-    run.tracker = Tracker(folder, run.recipe.logger.mlflow.tracking_uri)
-    _announce(run, plan)
+    with atomic(run.folder.tokenizer) as partial:
+        data.plan.chat.tokenizer.save_pretrained(partial)
+    run.folder.write_recipe(run.recipe)
+    run.folder.write_manifest(_manifest(request, data, progress))
+    run.tracker.start()
+    _announce(run, resume, data, checkpoint)
+    return checkpoint
 
 
-def _manifest(run: Run, plan: Plan) -> Manifest:
-    start = run.start
+def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Manifest:
+    resume = request.resume
+    prefect_url = url_for("flow-run", obj_id=flow_run.id)
     manifest = Manifest(
-        run_id=run.folder.path.name,
-        name=recipe_label(run.name),
+        run_id=resume.folder.path.name,
+        name=recipe_label(request.recipe_name),
         host=socket.gethostname(),
-        hardware=plan.hardware,
-        precision=plan.model.precision,
-        backend=plan.layout.backend,
+        hardware=data.plan.hardware,
+        precision=data.plan.model.precision,
+        backend=data.plan.layout.backend,
         versions={name: package.version for name in _PACKAGES for package in distributions(name=name)},
-        datasets=run.checked.datasets.reports,
-        reward_hashes=run.checked.environments.code_hashes,
-        parent=start.source.manifest.run_id if start.source else None,
-        first_step=run.progress.step + 1,
+        datasets=data.datasets.reports,
+        reward_hashes=data.environments.code_versions,
+        parent=resume.source.manifest.run_id if resume.source else None,
+        first_step=progress.step + 1,
         prefect_run_id=str(flow_run.id),
-        prefect_url=scrub(url) if (url := url_for("flow-run", obj_id=flow_run.id)) else None,
+        prefect_url=scrub(prefect_url) if prefect_url else None,
     )
-    if start.is_new:
+    if resume.is_new:
         return manifest
-    kept = run.folder.manifest.model_dump(include={"run_id", "name", "created", "parent", "first_step"})
-    return manifest.model_copy(update=kept)
+    identity = resume.folder.manifest.model_dump(include={"run_id", "name", "created", "parent", "first_step"})
+    return manifest.model_copy(update=identity)
 
 
-def _announce(run: Run, plan: Plan) -> None:
-    model, source, step = run.recipe.policy.model_name, run.start.source, run.progress.step
-    say(f"Run {run.folder.path.name}: {model}, {plan.model.precision}, {plan.layout.backend} generator")
-    if source and run.start.changes:
-        say(f"It goes on from step {step} of {source.path.name}, with another {', '.join(run.start.changes)}.")
-    elif source:
-        say(f"Resuming after step {step}." if run.checkpoint else "There is no checkpoint, so it starts again.")
-    for report in run.checked.datasets.reports:
+def _announce(run: Run, resume: ResumePlan, data: PreparedData, checkpoint: Checkpoint | None) -> None:
+    model_name = run.recipe.policy.model_name
+    say(f"Run {run.folder.path.name}: {model_name}, {data.plan.model.precision}, {data.plan.layout.backend} generator")
+    if resume.source and checkpoint and resume.changes:
+        changes = ", ".join(resume.changes)
+        say(f"It goes on from step {checkpoint.progress.step} of {resume.source.path.name}, with another {changes}.")
+    elif checkpoint:
+        say(f"Resuming after step {checkpoint.progress.step}.")
+    elif resume.source:
+        say("There is no checkpoint, so it starts again.")
+    for report in data.datasets.reports:
         say(report.summary())
-    for warning in run.checked.warnings:
+    for warning in data.warnings:
         warn(warning)

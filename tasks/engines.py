@@ -1,22 +1,33 @@
-"""Starts the trainer and the generator."""
+"""The start of the trainer and the generator."""
 
 import logging
-from contextlib import closing
+from typing import TYPE_CHECKING
 
+from prefect import task
+
+from rl_core.cluster.jobs import Jobs
+from rl_core.run.preflight import PreparedData
+from rl_core.store.checkpoints import Checkpoint
+from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.pools import pool_launcher
 from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
+
+if TYPE_CHECKING:
+    from rl_core.run.engines import Engines
 
 
-@stage()
-def start_engines(run: Run) -> None:
+@task(**RUN_ONCE)
+def start_engines(run: Run, data: PreparedData, checkpoint: Checkpoint | None) -> "Engines":
     """Loads the weights, or the checkpoint, into both engines and proves that they agree."""
-    from rl_core.run.engines import Engines  # loads Megatron, which registering a deployment does not need
-    from rl_core.run.rollout_queue import RolloutQueue
+    # These load Megatron, which must not happen before a deployed run has claimed its GPUs.
+    from rl_core.run.agreement import check_agreement
+    from rl_core.run.engines import open_engines
 
-    assert run.checked.plan
-    engines = Engines(run.recipe, run.checked.plan, run.loop, run.folder.path, pool_launcher(run.recipe.cluster))
-    run.engines = run.resources.enter_context(closing(engines))
-    error = engines.start(run.checked.prompts.total_steps * run.recipe.updates_per_step, run.checkpoint)
-    logging.getLogger("prefect.winnow").info("The probe's logprob error is %.6f.", error)
-    run.rollouts = RolloutQueue(engines, run.checked, run.progress)
+    recipe = run.recipe
+    launcher = pool_launcher(recipe.cluster)
+    jobs = Jobs(run.folder.path / "exchange", run.folder.logs, recipe.cluster, data.loop.monitor, launcher)
+    total_updates = data.prompts.total_steps * recipe.updates_per_step
+    engines = run.cleanup.enter_context(open_engines(recipe, data.plan, data.loop, jobs, total_updates, checkpoint))
+    error = check_agreement(engines, recipe.policy.generation)
+    logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
+    return engines

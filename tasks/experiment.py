@@ -2,7 +2,6 @@
 
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
 
 from rl_core.config.recipe import Mlflow
 from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
@@ -11,6 +10,7 @@ from rl_core.store.experiment import Experiment, Trial
 from rl_core.store.folder import RunFolder, all_runs
 from rl_core.system.files import write_text
 from tasks.runtime.messages import warn
+from tasks.runtime.options import RUN_ONCE
 from tasks.tracking.parent_run import finish_parent, nesting_tag, start_parent
 
 _TRIAL_TAG = "winnow.trial"
@@ -42,7 +42,7 @@ def earlier_run(experiment: Experiment, trial: Trial) -> RunFolder | None:
     return None
 
 
-@task(cache_policy=NO_CACHE, persist_result=False)
+@task(**RUN_ONCE)
 def publish_verdict(experiment: Experiment, settings: Mlflow) -> None:
     """Writes the experiment's report, and publishes its verdict in Prefect and MLflow."""
     from rl_core.reports.report import experiment_report  # loads matplotlib

@@ -1,12 +1,36 @@
-"""The trainer's view of the sampled tokens."""
+"""The trainer's passes over a step's samples that come before the gates."""
 
-from rl_core.rollout.collector import Rollouts
-from rl_core.trainer.stages import Scored, score_samples
-from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
+from typing import TYPE_CHECKING
+
+from prefect import task
+
+from rl_core.config.recipe import Recipe
+from rl_core.run.clock import timed
+from rl_core.samples.sample import Samples
+from rl_core.trainer import stages
+from rl_core.trainer.stages import HeldGradient
+from tasks.runtime.options import RUN_ONCE
+
+if TYPE_CHECKING:
+    from rl_core.run.engines import Engines
 
 
-@stage("timing/train/logprobs")
-def score_logprobs(run: Run, rollouts: Rollouts) -> Scored:
-    """Scores every sample. Where no gate waits for the result, this is also the backward pass."""
-    return score_samples(run.engines.for_training(), rollouts.samples, run.recipe)
+@task(**RUN_ONCE)
+@timed("timing/train/logprobs")
+def score_reference(engines: "Engines", samples: Samples, recipe: Recipe) -> Samples:
+    """Adds the reference policy's logprobs, if the recipe has a KL penalty."""
+    return stages.score_reference(engines.for_training(), samples, recipe)
+
+
+@task(**RUN_ONCE)
+@timed("timing/train/logprobs")
+def precompute_gradient(engines: "Engines", samples: Samples, recipe: Recipe) -> HeldGradient | None:
+    """Runs the backward pass early, unless logprobs could change the update. Its forward pass saves a scoring pass."""
+    return stages.precompute_gradient(engines.for_training(), samples, recipe)
+
+
+@task(**RUN_ONCE)
+@timed("timing/train/logprobs")
+def score_logprobs(engines: "Engines", samples: Samples, gradient: HeldGradient | None) -> Samples:
+    """Adds the policy's logprobs. It scores only the samples that `precompute_gradient` did not see."""
+    return stages.score_logprobs(engines.for_training(), samples, gradient)

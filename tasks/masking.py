@@ -1,18 +1,25 @@
 """The gates, and the record of what they did."""
 
+from prefect import task
+
 from rl_core.algorithm import masking
-from rl_core.trainer.stages import Scored
-from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
+from rl_core.algorithm.masking import MaskedBatch
+from rl_core.config.recipe import Recipe
+from rl_core.run.clock import timed
+from rl_core.samples.sample import Samples
+from rl_core.store.folder import RunFolder
+from tasks.runtime.options import RUN_ONCE, SAFE_TO_REPEAT
 
 
-@stage("timing/train/masking")
-def mask_batch(run: Run, scored: Scored) -> masking.MaskedBatch:
-    """Decides each sample's fate and advantage."""
-    return masking.mask_batch(scored.samples, run.recipe)
+@task(**RUN_ONCE)
+@timed("timing/train/masking")
+def mask_batch(samples: Samples, recipe: Recipe) -> MaskedBatch:
+    """Decides whether each sample is trained on, and computes its advantage."""
+    return masking.mask_batch(samples, recipe)
 
 
-@stage("timing/train/ledger")
-def write_ledger(run: Run, step: int, batch: masking.MaskedBatch) -> None:
-    """Comes before training, so that the batch that breaks a trainer is on record."""
-    run.folder.ledger.write(step, batch)
+@task(**SAFE_TO_REPEAT)
+@timed("timing/train/ledger")
+def write_ledger(folder: RunFolder, step: int, batch: MaskedBatch) -> None:
+    """Records every sample. This comes before training, so that a batch that breaks the trainer is on record."""
+    folder.ledger.write(step, batch)

@@ -1,16 +1,15 @@
-"""Closes a step's books: its metrics go to the journal, and the guards have their say."""
+"""Writes a step's metrics to the journal, from which they go to MLflow."""
 
-from rl_core.algorithm.guards import extend_streaks, find_faults, stop_cause
+from prefect import task
+
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, age_metrics, batch_metrics, prefixed, task_metrics
-from rl_core.errors import nearest
-from rl_core.rollout.collector import Rollouts
-from rl_core.store.checkpoints import Progress
-from tasks.runtime.messages import StepDone, say, warn
+from rl_core.run.clock import lap
+from tasks.runtime.messages import StepDone, say
+from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
 
-_SHOWN = {
+_PROGRESS_LINE = {
     "train/reward": "reward {:.3f}",
     "train/masked_fraction": "masked {:4.0%}",
     "train/token_mult_prob_error": "logprob error {:.3f}",
@@ -19,34 +18,24 @@ _SHOWN = {
 }
 
 
-@stage()
-def log_start(run: Run, validation: Metrics) -> None:
-    """The first validation is step 0."""
-    _record(run, 0, validation)
+@task(**RUN_ONCE)
+def log_start(run: Run, total_steps: int, validation: Metrics) -> None:
+    """Records the validation that comes before training, as step 0."""
+    _record(run, 0, total_steps, validation)
 
 
-@stage()
-def log_step(run: Run, step: int, rollouts: Rollouts, batch: MaskedBatch, metrics: Metrics) -> str | None:
-    """Returns why the run must stop, if it must."""
-    recipe, version = run.recipe, step - 1
-    described = batch_metrics(batch, recipe) | task_metrics(batch) | age_metrics(batch, version)
-    metrics = _record(run, step, prefixed("train", described) | metrics)
-    faults = find_faults(batch, metrics, version, recipe.guards)
-    for fault in faults.values():
-        warn(f"In step {step}, {fault}.")
-    ranking = recipe.checkpoint_metric
-    if recipe.saves_at(step, last=rollouts.last) and recipe.checkpointing.metric_name and ranking not in metrics:
-        warn(f"Step {step} has no {ranking}, so its checkpoint is not ranked.{nearest(ranking, metrics)[:200]}")
-    streaks = extend_streaks(run.progress.streaks, faults)
-    run.progress = Progress(step=step, position=rollouts.position, streaks=streaks, score=metrics.get(ranking))
-    return rollouts.shortfall or stop_cause(streaks, faults, recipe.guards)
+@task(**RUN_ONCE)
+def log_step(run: Run, step: int, total_steps: int, batch: MaskedBatch, metrics: Metrics) -> Metrics:
+    """Adds the batch's own metrics and the step's timings to `metrics`, records them all, and returns them."""
+    of_batch = batch_metrics(batch, run.recipe) | task_metrics(batch) | age_metrics(batch, weight_version=step - 1)
+    return _record(run, step, total_steps, prefixed("train", of_batch) | metrics)
 
 
-def _record(run: Run, step: int, metrics: Metrics) -> Metrics:
-    assert run.tracker
-    metrics, total = metrics | run.clock.lap(), run.checked.prompts.total_steps
+def _record(run: Run, step: int, total_steps: int, metrics: Metrics) -> Metrics:
+    metrics = metrics | lap()
     run.folder.journal.append(step, metrics)
     run.tracker.wake()
-    shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
-    say("  ".join([f"step {step:{len(str(total))}}/{total}", *shown]), done=StepDone(step, total))
+    counter = f"step {step:{len(str(total_steps))}}/{total_steps}"
+    values = [template.format(metrics[name]) for name, template in _PROGRESS_LINE.items() if name in metrics]
+    say("  ".join([counter, *values]), done=StepDone(step, total_steps))
     return metrics

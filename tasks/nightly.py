@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow, Recipe
@@ -19,6 +18,7 @@ from rl_core.reports.formatting import markdown
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import MlflowLink
 from rl_core.system.files import hash_json, write_text
+from tasks.runtime.options import RUN_ONCE
 from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
 from tasks.tracking.parent_run import finish_parent, unless_mlflow_is_down
 
@@ -30,7 +30,7 @@ BASELINE_TAG = "winnow.baseline"
 _MAX_BASELINE_RUNS = 30
 
 
-@task(cache_policy=NO_CACHE, persist_result=False)
+@task(**RUN_ONCE)
 def check_run(entry: Entry, run: RunFolder) -> list[CheckResult]:
     """Runs a suite entry's checks and comparisons, and tags the run as a baseline if they all pass."""
     recipe = load_recipe(entry.recipe, entry.overrides)
@@ -46,7 +46,7 @@ def check_run(entry: Entry, run: RunFolder) -> list[CheckResult]:
     return [CheckResult(entry.label, check, outcome.passed, outcome.detail) for check, outcome in outcomes]
 
 
-@task(cache_policy=NO_CACHE, persist_result=False)
+@task(**RUN_ONCE)
 def publish_nightly_result(result: NightlyResult, parent: MlflowLink | None, settings: Mlflow) -> None:
     """Writes the JUnit file and the table of checks, and publishes the result in Prefect and MLflow."""
     junit = result.folder / "junit.xml"

@@ -1,19 +1,29 @@
-"""The update, and its way to the generator."""
+"""The update of the weights, and their way to the generator."""
+
+from typing import TYPE_CHECKING
+
+from prefect import task
 
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, prefixed
-from rl_core.trainer.stages import Scored, train_batch
-from tasks.runtime.run import Run
-from tasks.runtime.stage import stage
+from rl_core.config.recipe import Recipe
+from rl_core.run.clock import timed
+from rl_core.trainer.stages import HeldGradient, train_batch
+from tasks.runtime.options import RUN_ONCE
+
+if TYPE_CHECKING:
+    from rl_core.run.engines import Engines
 
 
-@stage("timing/train/policy_training")
-def train_policy(run: Run, scored: Scored, batch: MaskedBatch) -> Metrics:
-    """One optimizer step for each global batch."""
-    return prefixed("train", train_batch(run.engines.for_training(), batch, scored.held, run.recipe))
+@task(**RUN_ONCE)
+@timed("timing/train/policy_training")
+def train_policy(engines: "Engines", batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Metrics:
+    """Takes one optimizer step for each global batch. It reuses the held gradient if the masks have not changed."""
+    return prefixed("train", train_batch(engines.for_training(), batch, gradient, recipe))
 
 
-@stage("timing/train/weight_sync")
-def sync_weights(run: Run, step: int) -> None:
+@task(**RUN_ONCE)
+@timed("timing/train/weight_sync")
+def sync_weights(engines: "Engines", step: int, recipe: Recipe) -> None:
     """Gives the generator the new weights, and fails unless it has them."""
-    run.engines.sync(step)
+    engines.sync(step, in_flight=recipe.grpo.async_grpo.in_flight_weight_updates)

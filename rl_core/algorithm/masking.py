@@ -11,7 +11,7 @@ from rl_core.algorithm.advantages import Advantages, estimate_advantages
 from rl_core.algorithm.rewards import shaped_rewards
 from rl_core.config.recipe import Algorithm
 from rl_core.samples.gates import GATES, Reading
-from rl_core.samples.sample import Flags, Floats, Sample
+from rl_core.samples.sample import Flags, Floats, Sample, Samples
 
 type Fate = Literal["trained", "masked", "dropped"]
 
@@ -20,9 +20,9 @@ type Fate = Literal["trained", "masked", "dropped"]
 class MaskedBatch:
     """Every generated sample of a step. Each row is exactly one of trained, masked and dropped."""
 
-    samples: Sequence[Sample]
+    samples: Samples
     rewards: Floats
-    """Scaled and shaped; NaN where there is no real reward."""
+    """The rewards after scaling and shaping. A sample without a real reward has NaN."""
     gates: Mapping[str, Reading]
     dropped: Flags
     masked: Flags
@@ -42,24 +42,39 @@ class MaskedBatch:
         return reasons
 
     def masked_first_by(self, gate: str) -> Flags:
-        """The books charge a masked sample to its first reason."""
+        """Marks the rows whose first reason is this gate. The sample counts charge each masked row to that one."""
         return np.array([reasons[:1] == [gate] for reasons in self.reasons], dtype=bool)
 
     def fate(self, row: int) -> Fate:
-        return "dropped" if self.dropped[row] else "masked" if self.masked[row] else "trained"
+        if self.dropped[row]:
+            return "dropped"
+        return "masked" if self.masked[row] else "trained"
 
 
 def mask_batch(samples: Sequence[Sample], config: Algorithm, masked_upstream: Flags | None = None) -> MaskedBatch:
-    """Rows that another trainer has already masked stay so, for the reason `unknown`."""
-    if not config.loss_fn.reference_policy_kl_penalty:  # a reference that nothing uses must not mask anything
-        samples = [s if s.reference_logprobs is None else replace(s, reference_logprobs=None) for s in samples]
+    """Applies the gates, and estimates the advantages.
+
+    The rows in `masked_upstream` were masked by another trainer. They stay masked, for the reason `unknown`.
+    """
+    if not config.loss_fn.reference_policy_kl_penalty:  # A reference that nothing uses must not mask anything.
+        samples = list(map(_without_reference, samples))
     rewards = shaped_rewards(samples, config.grpo)
-    gates = {} if masked_upstream is None else {"unknown": Reading(True, 0, masked_upstream.astype(np.float64))}
-    gates |= {gate.name: gate.read(samples, config) for gate in GATES}
+
+    gates = {}
+    if masked_upstream is not None:
+        gates["unknown"] = Reading(enabled=True, threshold=0, values=masked_upstream.astype(np.float64))
+    for gate in GATES:
+        gates[gate.name] = gate.read(samples, config)
+
     dropped = np.array([sample.dropped is not None for sample in samples], dtype=bool)
     masked = np.any([reading.masks for reading in gates.values()], axis=0) & ~dropped
-    excluded = np.any(
-        [np.isnan(rewards), dropped, *(gates[n].masks for n in config.grpo.exclude_from_baseline)], axis=0
-    )
-    advantages = estimate_advantages(samples, rewards, ~excluded, ~(masked | dropped), config)
-    return MaskedBatch(samples, rewards, gates, dropped, masked, advantages)
+    in_baseline = ~(np.isnan(rewards) | dropped)
+    for name in config.grpo.exclude_from_baseline:
+        in_baseline &= ~gates[name].masks
+    trained = ~(masked | dropped)
+    advantages = estimate_advantages(samples, rewards, in_baseline, trained, config)
+    return MaskedBatch(Samples(samples), rewards, gates, dropped, masked, advantages)
+
+
+def _without_reference(sample: Sample) -> Sample:
+    return sample if sample.reference_logprobs is None else replace(sample, reference_logprobs=None)

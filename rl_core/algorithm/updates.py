@@ -1,12 +1,13 @@
 """What a trainer is given. These types are closed, so nothing else about a sample can reach packing or the loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import batched
 
 import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch
+from rl_core.samples.arrays import TokenArrays, arrays_used_by
 from rl_core.samples.sample import Floats, Ints, Sample
 
 
@@ -18,10 +19,12 @@ class Tokens:
     positions: Ints
     group: str
     """Sequences of one group may share their common prefix."""
+    arrays: TokenArrays = field(default_factory=dict)
+    """The per-token arrays that the forward pass uses."""
 
     @classmethod
     def of(cls, sample: Sample) -> "Tokens":
-        return cls(sample.token_ids, sample.positions, sample.group_id)
+        return cls(sample.token_ids, sample.positions, sample.group_id, arrays_used_by("forward", sample.arrays))
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +34,13 @@ class Row:
     tokens: Tokens
     advantages: Floats
     generation: Floats
+    """The generator's logprobs."""
     previous: Floats | None
-    """Null if the policy has not changed since it would have been scored: the training pass then stands in."""
+    """The policy's logprobs before the step's first update. With None, those of the training pass stand in."""
     reference: Floats | None
+    """The reference policy's logprobs, if the recipe has a KL penalty."""
+    arrays: TokenArrays = field(default_factory=dict)
+    """The per-token arrays that the loss uses."""
 
 
 @dataclass(frozen=True)
@@ -53,21 +60,27 @@ class Update:
 
 
 def plan_updates(batch: MaskedBatch, samples_per_update: int) -> list[Update]:
-    """Masking selects: a masked sample keeps its place in the split, and appears in no update."""
-    parts = batched(np.flatnonzero(~batch.dropped).tolist(), samples_per_update)
-    return [_update(batch, [number for number in part if batch.trained[number]]) for part in parts]
+    """Splits a batch into updates. A masked sample keeps its place in the split, but appears in no update."""
+    updates = []
+    for numbers in batched(np.flatnonzero(~batch.dropped).tolist(), samples_per_update):
+        trained = [number for number in numbers if batch.trained[number]]
+        updates.append(_update(batch, trained))
+    return updates
 
 
 def _update(batch: MaskedBatch, numbers: Sequence[int]) -> Update:
-    rows = {
-        number: Row(
-            Tokens.of(sample),
-            batch.advantages.per_token(number).astype(np.float32),
-            sample.generation_logprobs,
-            sample.policy_logprobs,
-            sample.reference_logprobs,
-        )
-        for number in numbers
-        if (sample := batch.samples[number]).length
-    }
-    return Update(rows, Denominators(sum(len(row.advantages) for row in rows.values()), len(numbers)))
+    rows = {number: _row(batch, number) for number in numbers if batch.samples[number].length}
+    tokens = sum(len(row.advantages) for row in rows.values())
+    return Update(rows, Denominators(tokens, samples=len(numbers)))
+
+
+def _row(batch: MaskedBatch, number: int) -> Row:
+    sample = batch.samples[number]
+    return Row(
+        tokens=Tokens.of(sample),
+        advantages=batch.advantages.per_token(number).astype(np.float32),
+        generation=sample.generation_logprobs,
+        previous=sample.policy_logprobs,
+        reference=sample.reference_logprobs,
+        arrays=arrays_used_by("loss", sample.arrays),
+    )

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rl_core.data.prompts import Prompt
-from rl_core.generator.protocol import Generator, Request
+from rl_core.generator.protocol import Completion, Generator, Request
 from rl_core.model.messages import Message, Reply, Tool
+from rl_core.samples.arrays import TokenArrays, append_turn
 from rl_core.samples.sample import Sample, Turn
 
 if TYPE_CHECKING:
@@ -23,12 +24,15 @@ class SamplingContext:
     generator: Generator
     chat: "Chat"
     context: int
+    """The most tokens that a conversation may have."""
     max_new_tokens: int
     temperature: float
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What an environment says about a finished rollout."""
+
     reward: float = math.nan
     flagged: bool = False
     failure: str | None = None
@@ -39,41 +43,47 @@ class ContextOverflow(Exception):
 
 
 class Conversation:
+    """A prompt, followed by the model's replies and whatever the environment put between them."""
+
     def __init__(self, sampler: SamplingContext, prompt: Prompt, seed: int, affinity: int = 0) -> None:
-        self.sampler, self.prompt, self.seed, self.affinity = sampler, prompt, seed, affinity
+        self.sampler = sampler
+        self.prompt = prompt
+        self.seed = seed
+        self.affinity = affinity
         self.token_ids = list(prompt.token_ids)
-        self.messages, self.tools = list(prompt.messages), list(prompt.tools)
+        self.messages = list(prompt.messages)
+        self.tools = list(prompt.tools)
         self.turns: list[Turn] = []
         self.logprobs: list[float] = []
+        self.arrays: TokenArrays = {}
         self.truncated = False
 
     def restart(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
-        """Takes another opening than the dataset's, as an agent may."""
+        """Replaces the dataset's prompt before the first reply, as a Gym agent may."""
         assert not self.turns
-        self.messages, self.tools = list(messages), list(tools)
-        (ids,) = self.sampler.chat.encode([self.sampler.chat.render(messages, tools)])
+        self.messages = list(messages)
+        self.tools = list(tools)
+        chat = self.sampler.chat
+        (ids,) = chat.encode([chat.render(messages, tools)])
         self.token_ids = []
         self._append(ids)
 
     async def reply(self, max_tokens: int | None = None) -> Reply:
-        sampler, start = self.sampler, len(self.token_ids)
-        limit = min(sampler.max_new_tokens, sampler.context - start, max_tokens or sampler.context)
+        """Samples the model's next turn, and adds it to the conversation."""
+        sampler = self.sampler
+        room = sampler.context - len(self.token_ids)
+        limit = min(sampler.max_new_tokens, room, max_tokens or room)
         seed = derive_seed(self.seed, len(self.turns)) if self.turns else self.seed
         request = Request(tuple(self.token_ids), limit, sampler.temperature, seed, self.affinity)
         completion = await sampler.generator.generate(request)
-        reply = sampler.chat.parse(request.prompt, completion.token_ids, has_tools=bool(self.tools))
-        self.token_ids += completion.token_ids
-        self.logprobs += completion.logprobs
-        self.truncated |= completion.finish_reason == "length"
-        faults = reply.invalid_tool_call, reply.malformed_thinking
-        self.turns.append(
-            Turn(start, len(self.token_ids), completion.finish_reason, completion.weight_version, *faults)
-        )
+        reply = sampler.chat.replies.parse(request.prompt, completion.token_ids, has_tools=bool(self.tools))
+        self._add_turn(completion, reply)
         return reply
 
     def observe(self, messages: Sequence[Message]) -> None:
         """Adds what followed the last reply, such as tool output."""
-        self._append(self.sampler.chat.bridge(self.messages, messages, self.tools, self.token_ids[-1]))
+        chat = self.sampler.chat
+        self._append(chat.tokens_between_replies(self.messages, messages, self.tools, self.token_ids[-1]))
         self.messages += [{"role": "assistant", "content": ""}, *messages]
 
     def to_sample(self, sample_id: str, group_id: str, outcome: Outcome) -> Sample:
@@ -90,7 +100,24 @@ class Conversation:
             task=self.prompt.task,
             prompt_id=self.prompt.id,
             seed=self.seed,
+            arrays=self.arrays,
         )
+
+    def _add_turn(self, completion: Completion, reply: Reply) -> None:
+        start = len(self.token_ids)
+        self.token_ids += completion.token_ids
+        self.logprobs += completion.logprobs
+        self.arrays = append_turn(self.arrays, completion.arrays)
+        self.truncated |= completion.finish_reason == "length"
+        turn = Turn(
+            start=start,
+            end=len(self.token_ids),
+            finish_reason=completion.finish_reason,
+            weight_version=completion.weight_version,
+            invalid_tool_call=reply.invalid_tool_call,
+            malformed_thinking=reply.malformed_thinking,
+        )
+        self.turns.append(turn)
 
     def _append(self, ids: list[int]) -> None:
         if len(self.token_ids) + len(ids) >= self.sampler.context:
@@ -100,4 +127,6 @@ class Conversation:
 
 
 def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0] >> np.uint64(2))
+    """Mixes the numbers into a seed of 62 bits, which stays inside a signed 64-bit integer when engines add to it."""
+    (state,) = np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)
+    return int(state) >> 2

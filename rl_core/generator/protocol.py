@@ -1,16 +1,19 @@
-"""The generator's seam: token ids in; token ids, logprobs, finish reason and weight version out."""
+"""The interface of a generator. It takes token ids, and returns token ids, logprobs and the version of its weights."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rl_core.samples.arrays import TokenArrays
 from rl_core.samples.sample import FinishReason
 
-if TYPE_CHECKING:
-    from torch import Tensor
+type Checksums = Callable[[int], Mapping[tuple[int, str], str]]
+"""Takes a server's tensor-parallel size, and gives the checksum that each (rank, parameter) must have there."""
+
+type Transfer = Callable[[int], Awaitable[Checksums | None]]
+"""Puts that version of the weights into the generator. It returns None if it has checked each tensor itself."""
 
 
 @dataclass(frozen=True)
@@ -27,39 +30,34 @@ class Request:
 class Completion:
     token_ids: list[int]
     logprobs: list[float]
-    """Of the sampled tokens, after temperature."""
+    """The logprobs of the sampled tokens, after temperature."""
     finish_reason: FinishReason
     weight_version: int = 0
+    arrays: TokenArrays = field(default_factory=dict)
+    """The per-token arrays of this request. Its input tokens are the prompt and all but the last sampled token."""
 
 
 @dataclass(frozen=True)
 class Stops:
+    """The tokens and the strings that end a reply."""
+
     token_ids: frozenset[int]
     strings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Weights:
-    """A version of the weights, on its way to a generator."""
-
-    version: int
-    tensors: Callable[[], Iterable[tuple[str, "Tensor"]]]
-    folder: Path | None = None
-    """Where the same tensors are, as a model that another process can load."""
-
-
 class Generator(ABC):
-    """Takes concurrent requests and batches them itself. It owns its copy of the weights."""
+    """Takes concurrent requests and batches them itself. It starts with the model's own weights, as version 0."""
 
     def __init__(self) -> None:
         self.version = 0
         self._running = 0
-        self._admitting, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle = asyncio.Event()
+        self._admitting = asyncio.Event()
         self._admitting.set()
 
     async def generate(self, request: Request) -> Completion:
         await self._admitting.wait()
-        version = self.version  # the oldest weights that any of its tokens can come from
+        version = self.version  # These are the oldest weights that any of the request's tokens can come from.
         self._running += 1
         try:
             return replace(await self._generate(request), weight_version=version)
@@ -68,28 +66,46 @@ class Generator(ABC):
             if not self._running:
                 self._idle.set()
 
-    async def load_weights(self, weights: Weights, *, in_flight: bool = False) -> None:
-        """New requests wait. Running ones finish first, or with `in_flight` go on under the new weights."""
+    async def update(self, version: int, transfer: Transfer, *, in_flight: bool = False) -> None:
+        """Replaces the weights through `transfer`, and raises unless the new ones have arrived.
+
+        New requests wait meanwhile. Running ones finish first, or with `in_flight` go on under the new weights.
+        """
         self._admitting.clear()
         try:
             while self._running and not in_flight:
                 self._idle.clear()
                 await self._idle.wait()
-            await self._load(weights)
-            self.version = weights.version
+            await self._pause()
+            checksums = await transfer(version)
+            await self._resume(version)
+            if checksums:
+                await self._verify(version, checksums)
+            self.version = version
         finally:
             self._admitting.set()
 
     @abstractmethod
-    async def _generate(self, request: Request) -> Completion: ...
-
-    @abstractmethod
-    async def _load(self, weights: Weights) -> None:
-        """Must leave no cached prefix of the old weights, and raise unless it can show that the new ones are in."""
+    async def load_folder(self, folder: Path) -> None:
+        """Loads the weights of a Hugging Face model. A transport calls this during `update`."""
 
     async def sleep(self) -> None:  # noqa: B027
-        """Gives the GPU's memory back, until `wake` or `load_weights`."""
+        """Gives the GPU's memory back, until `wake` or `update`."""
 
-    async def wake(self) -> None: ...  # noqa: B027
+    async def wake(self) -> None:  # noqa: B027
+        """Takes the GPU's memory again, with the weights that the generator had before `sleep`."""
 
-    async def aclose(self) -> None: ...  # noqa: B027
+    async def aclose(self) -> None:  # noqa: B027
+        """Releases the generator's connections and memory."""
+
+    @abstractmethod
+    async def _generate(self, request: Request) -> Completion: ...
+
+    async def _pause(self) -> None:  # noqa: B027
+        """Makes the engine ready to receive weights."""
+
+    async def _resume(self, version: int) -> None:  # noqa: B027
+        """Makes the engine generate again, with no cached prefix of the old weights."""
+
+    async def _verify(self, version: int, checksums: Checksums) -> None:  # noqa: B027
+        """Raises unless an engine in another process holds exactly the weights that were sent."""

@@ -1,1 +1,1 @@
-"""What both engines need to know about a model: its files, its shape and its chat format."""
+"""What both engines need to know about a model: its family, its files and its chat format."""

@@ -17,7 +17,7 @@ _SHARD_BYTES = 2**31
 
 
 class TensorFolder(Mapping[str, Tensor]):
-    """Loads each tensor only when it is asked for."""
+    """The tensors of a folder, by name. Each is loaded only when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -44,7 +44,7 @@ class TensorFolder(Mapping[str, Tensor]):
 
 
 def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> None:
-    """Holds one shard in memory at a time."""
+    """Writes the tensors as numbered files. Only one file's tensors are in memory at a time."""
     for number, shard in enumerate(_shards(tensors)):
         save_file(shard, folder / f"{stem}-{number:03}.safetensors", {"format": "pt"})
 
@@ -65,10 +65,11 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        shard[name] = tensor.to("cpu", copy=True)  # safetensors refuses views of one buffer
+        shard[name] = tensor.to("cpu", copy=True)  # safetensors refuses several views of one buffer.
         size += tensor.nbytes
         if size > _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
     if shard:
         yield shard

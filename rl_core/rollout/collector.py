@@ -1,4 +1,4 @@
-"""Runs rollouts concurrently, and gathers a step's worth."""
+"""Runs rollouts concurrently, and collects the samples of a step."""
 
 import asyncio
 from collections import defaultdict
@@ -13,19 +13,36 @@ from rl_core.data.sampler import PromptSampler
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext, derive_seed
 from rl_core.envs.protocol import Environment, RolloutFailed
 from rl_core.errors import BadInput
-from rl_core.samples.sample import Sample
+from rl_core.samples.sample import Sample, Samples
 
-_TRAINING, _VALIDATION = 0, 1
+# These go into each sample's seed, so that training and validation never share one.
+_TRAINING = 0
+_VALIDATION = 1
+_LONGEST_FAILURE = 2000
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    samples: Sequence[Sample]
+    """All that was generated for one step."""
+
+    samples: Samples
     position: int
     """How many prompts the run has drawn, this step's included."""
     last: bool
+    """The run has no step after this one."""
     shortfall: str | None = None
-    """Why the run must fail, once these samples are in the ledger."""
+    """Says that dynamic sampling could not fill the step. The run fails once these samples are in the ledger."""
+
+
+@dataclass(frozen=True)
+class _Group:
+    """A prompt, and what identifies the samples that are generated from it."""
+
+    id: str
+    prompt: Prompt
+    split: int
+    number: int
+    """The prompt's place in the order of its split."""
 
 
 class Collector:
@@ -39,49 +56,55 @@ class Collector:
         step: int,
         position: int,
     ) -> None:
-        """`step` and `position` are where the run stands: 0 and 0, unless it is resumed."""
-        self.grpo, self.sampler, self.environments, self.prompts = recipe.grpo, sampler, environments, prompts
+        """`step` and `position` say where the run stands. Both are 0 unless it is resumed."""
+        self.grpo = recipe.grpo
+        self.sampler = sampler
+        self.environments = environments
+        self.prompts = prompts
         temperature = recipe.policy.generation.val_temperature
         self.validation_sampler = sampler if temperature is None else replace(sampler, temperature=temperature)
         self._slots = asyncio.Semaphore(self.grpo.max_concurrent_rollouts)
-        # Steps may be collected at the same time, but each takes its prompts from where the one before ends.
-        self._ends: dict[int, asyncio.Future[int]] = defaultdict(asyncio.Future)
-        self._ends[step].set_result(position)
+        # Several steps may be collected at once, but each takes its prompts from where the step before it ends.
+        self._end_positions: dict[int, asyncio.Future[int]] = defaultdict(asyncio.Future)
+        self._end_positions[step].set_result(position)
 
     async def collect(self, step: int) -> Rollouts:
-        grpo, position = self.grpo, await self._ends[step - 1]
-        del self._ends[step - 1]
+        """Generates a step's samples. With dynamic sampling, it draws prompts until the step is full."""
+        grpo = self.grpo
+        position = await self._end_positions[step - 1]
+        del self._end_positions[step - 1]
         samples: list[Sample] = []
         try:
             for _ in range(grpo.dynamic_sampling_max_gen_batches + 1):
                 if not self.prompts.can_draw(position):
                     break
-                start, position = position, position + grpo.prompts_per_draw
-                if not grpo.use_dynamic_sampling:
-                    self._ends[step].set_result(position)
-                groups = {
-                    f"{step}-{len(samples) // grpo.num_generations_per_prompt + offset}": (start + offset, prompt)
-                    for offset, prompt in enumerate(self.prompts.draw(start))
-                }
-                samples += await self._roll_out(groups, grpo.num_generations_per_prompt, self.sampler, _TRAINING)
+                groups = self._draw(step, position, earlier_groups=len(samples) // grpo.num_generations_per_prompt)
+                position += grpo.prompts_per_draw
+                if not grpo.use_dynamic_sampling:  # There will be no other draw, so the next step can begin.
+                    self._end_positions[step].set_result(position)
+                samples += await self._roll_out(groups, grpo.num_generations_per_prompt, self.sampler)
                 selected = select_groups(samples, grpo)
                 if sum(not sample.dropped for sample in selected) == grpo.samples_per_step:
-                    return Rollouts(
-                        selected, position, step == grpo.max_num_steps or not self.prompts.can_draw(position)
-                    )
-            return self._short_step(samples, position)
+                    last = step == grpo.max_num_steps or not self.prompts.can_draw(position)
+                    return Rollouts(Samples(selected), position, last)
+            return self._incomplete_step(samples, position)
         finally:
             if grpo.use_dynamic_sampling:
-                self._ends[step].set_result(position)
+                self._end_positions[step].set_result(position)
 
     async def validate(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        """Every validation uses the same seeds, so that a change in accuracy comes from the weights."""
-        groups = {f"validation-{number}": (number, prompt) for number, prompt in enumerate(prompts)}
-        return await self._roll_out(
-            groups, self.grpo.val_num_generations_per_prompt, self.validation_sampler, _VALIDATION
-        )
+        """Generates validation samples. The seeds are always the same, so a change comes from the weights."""
+        groups = [_Group(f"validation-{number}", prompt, _VALIDATION, number) for number, prompt in enumerate(prompts)]
+        return await self._roll_out(groups, self.grpo.val_num_generations_per_prompt, self.validation_sampler)
 
-    def _short_step(self, samples: Sequence[Sample], position: int) -> Rollouts:
+    def _draw(self, step: int, position: int, earlier_groups: int) -> list[_Group]:
+        return [
+            _Group(f"{step}-{earlier_groups + offset}", prompt, _TRAINING, position + offset)
+            for offset, prompt in enumerate(self.prompts.draw(position))
+        ]
+
+    def _incomplete_step(self, samples: Sequence[Sample], position: int) -> Rollouts:
+        """Drops every sample of a step that could not be filled. That is a failure unless the data has run out."""
         selected = select_groups(samples, self.grpo)
         found = sum(not sample.dropped for sample in selected) // self.grpo.num_generations_per_prompt
         shortfall = (
@@ -89,26 +112,28 @@ class Collector:
             f"{len(samples)} samples. Raise grpo.batch_multiplier or grpo.dynamic_sampling_max_gen_batches, or use "
             "prompts that are neither all solved nor all missed."
         )
-        dropped = [replace(sample, dropped=sample.dropped or "incomplete_step") for sample in selected]
+        dropped = Samples(replace(sample, dropped=sample.dropped or "incomplete_step") for sample in selected)
         return Rollouts(dropped, position, last=True, shortfall=shortfall if self.prompts.can_draw(position) else None)
 
-    async def _roll_out(
-        self, groups: Mapping[str, tuple[int, Prompt]], size: int, sampler: SamplingContext, split: int
-    ) -> list[Sample]:
-        async def one(group: str, number: int, prompt: Prompt, member: int) -> Sample:
-            async with self._slots:
-                conversation = Conversation(sampler, prompt, derive_seed(self.grpo.seed, split, number, member), number)
-                try:
-                    outcome = await self.environments[prompt.environment].roll_out(conversation)
-                except (RolloutFailed, BadInput) as error:  # the template may refuse what a tool returned
-                    outcome = Outcome(failure=scrub(str(error))[:2000].encode(errors="replace").decode())
-                return conversation.to_sample(f"{group}-{member}", group, outcome)
-
+    async def _roll_out(self, groups: Sequence[_Group], group_size: int, sampler: SamplingContext) -> list[Sample]:
         tasks = [
-            asyncio.create_task(one(name, *group, member)) for name, group in groups.items() for member in range(size)
+            asyncio.create_task(self._roll_out_one(group, member, sampler))
+            for group in groups
+            for member in range(group_size)
         ]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
+
+    async def _roll_out_one(self, group: _Group, member: int, sampler: SamplingContext) -> Sample:
+        async with self._slots:
+            seed = derive_seed(self.grpo.seed, group.split, group.number, member)
+            conversation = Conversation(sampler, group.prompt, seed, affinity=group.number)
+            try:
+                outcome = await self.environments[group.prompt.environment].roll_out(conversation)
+            except (RolloutFailed, BadInput) as error:  # The chat template may refuse what a tool returned.
+                cause = scrub(str(error))[:_LONGEST_FAILURE]
+                outcome = Outcome(failure=cause.encode(errors="replace").decode())
+            return conversation.to_sample(f"{group.id}-{member}", group.id, outcome)

@@ -1,1 +1,1 @@
-"""Puts the parts together for one run: its preflight, its engines, where it starts from, and what it leaves."""
+"""Puts the parts of a run together: its preflight, its engines, its resumption and its export."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_core.config.loading import load_recipe
+from rl_core.config.parallelism import Parallelism
 from rl_core.errors import BadInput
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
@@ -15,10 +16,11 @@ if TYPE_CHECKING:
     from rl_core.model.source import ModelSpec
     from rl_core.trainer.protocol import Trainer
 
-_ONE_RANK = [f"policy.megatron_cfg.{kind}_model_parallel_size=1" for kind in ("tensor", "pipeline")]
+_ONE_RANK = [f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().settings.items()]
 
 
 def write_model(trainer: "Trainer", model: "ModelSpec", tokenizer: Path, target: Path) -> None:
+    """Writes the trainer's weights, the model's config and the files in the `tokenizer` folder to `target`."""
     from rl_core.model.files import write_description
 
     with atomic(target) as partial:
@@ -28,7 +30,7 @@ def write_model(trainer: "Trainer", model: "ModelSpec", tokenizer: Path, target:
 
 
 def export_run(run: RunFolder, target: Path, step: int | None = None) -> int:
-    """Takes that step's checkpoint; else the final weights, or the latest checkpoint. Returns the weights' step."""
+    """Exports the checkpoint of `step`, or without one the newest weights. Returns the step that they are from."""
     if target.is_file() or (target.exists() and any(target.iterdir())):
         raise BadInput(f"{target} already exists and is not an empty folder.")
     try:
@@ -36,23 +38,31 @@ def export_run(run: RunFolder, target: Path, step: int | None = None) -> int:
             with atomic(target) as partial:
                 shutil.copytree(run.final, partial)
             return max(run.ledger.steps(), default=0)
-        checkpoints = {checkpoint.progress.step: checkpoint for checkpoint in run.checkpoints.all()}
-        step = max(checkpoints, default=0) if step is None else step
-        if step not in checkpoints:
-            kept = f"none of step {step}, only of {', '.join(map(str, checkpoints))}" if checkpoints else "none"
-            raise BadInput(f"The export needs a checkpoint, and the run {run.path.name} has {kept}.")
-        _convert(run, checkpoints[step], target)
+        checkpoint = _find_checkpoint(run, step)
+        _convert(run, checkpoint, target)
     except OSError as error:
         raise BadInput(f"Cannot write {target}: {error}") from None
-    return step
+    return checkpoint.progress.step
+
+
+def _find_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
+    checkpoints = {checkpoint.progress.step: checkpoint for checkpoint in run.checkpoints.all()}
+    if step is None:
+        step = max(checkpoints, default=0)
+    if step not in checkpoints:
+        kept = f"none of step {step}, only of {', '.join(map(str, checkpoints))}" if checkpoints else "none"
+        raise BadInput(f"The export needs a checkpoint, and the run {run.path.name} has {kept}.")
+    return checkpoints[step]
 
 
 def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
+    """Loads the checkpoint into a trainer with one rank, whatever layout saved it, and writes its weights."""
     from rl_core.trainer.megatron import MegatronTrainer
     from rl_core.trainer.protocol import TrainerSpec
 
     changes = [*_ONE_RANK, f"policy.precision={run.manifest.precision}", "loss_fn.reference_policy_kl_penalty=0"]
     recipe = load_recipe(run.settings, changes)
-    with closing(MegatronTrainer(TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1))) as trainer:
+    spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1)
+    with closing(MegatronTrainer(spec)) as trainer:
         trainer.load(checkpoint.trainer, weights_only=True)
         write_model(trainer, trainer.model, run.tokenizer, target)

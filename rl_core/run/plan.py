@@ -1,4 +1,4 @@
-"""What a recipe comes to on this machine."""
+"""Works out what a recipe means on this machine: the model, its chat format, the layout and the memory."""
 
 import os
 import platform
@@ -23,17 +23,19 @@ class Plan:
     estimate: Estimate
     hardware: str
     gpu_gib: float | None
+    """The memory of each GPU, if this machine has any."""
 
 
 def plan_run(recipe: Recipe) -> Plan:
-    model, gpus = describe_model(recipe.policy), torch.cuda.device_count()
-    layout = plan_layout(recipe, model.config, gpus)
-    device = torch.cuda.get_device_properties(0) if gpus else None
-    hardware = f"{gpus} × {device.name}" if device else f"{os.cpu_count()} cores of {cpu_name()}"
+    model = describe_model(recipe.policy)
+    gpus = torch.cuda.device_count()
+    layout = plan_layout(recipe, model.split_limits, gpus)
     estimate = estimate_needs(recipe, model, layout)
-    return Plan(
-        model, Chat(recipe.policy, model), layout, estimate, hardware, device.total_memory / 2**30 if device else None
-    )
+    chat = Chat(recipe.policy, model)
+    if not gpus:
+        return Plan(model, chat, layout, estimate, f"{os.cpu_count()} cores of {cpu_name()}", gpu_gib=None)
+    gpu = torch.cuda.get_device_properties(0)
+    return Plan(model, chat, layout, estimate, f"{gpus} × {gpu.name}", gpu_gib=gpu.total_memory / 2**30)
 
 
 def cpu_name() -> str:

@@ -1,19 +1,22 @@
 """A sample and its facts. Nothing about it is inferred from position, role, padding or text."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rl_core.samples.arrays import TokenArrays, check_arrays
 
 type Floats = NDArray[np.floating]
 type Ints = NDArray[np.integer]
 type Flags = NDArray[np.bool_]
 type FinishReason = Literal["stop", "length"]
 
-_SAFE_EXPONENT = 60.0  # below this, a sum of exponentials fits float32
+_SAFE_EXPONENT = 60.0  # Below this, a sum of exponentials fits float32.
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Disagreement:
     error: float = math.nan
     """The mean of exp|gap| over generated tokens."""
     worst_gap: float = math.nan
-    """The largest |gap|, in nats. One bad token hides in a long sample's mean."""
+    """The largest |gap|, in nats. A single bad token barely moves the mean of a long sample."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +52,9 @@ class Sample:
     turns: tuple[Turn, ...]
     generation_logprobs: Floats
     reward: float
-    """As the environment gave it; NaN if it gave none."""
+    """The reward as the environment gave it, or NaN if it gave none."""
     truncated: bool = False
+    """A turn was cut off at its token limit, or the conversation overflowed the context."""
     flagged: bool = False
     """The environment asked for this sample to be masked."""
     failure: str | None = None
@@ -58,10 +62,16 @@ class Sample:
     dropped: str | None = None
     """Why dynamic sampling left the sample out of the batch, if it did."""
     policy_logprobs: Floats | None = None
+    """The trainer's logprobs under the current weights, once the sample has been scored."""
     reference_logprobs: Floats | None = None
     task: str = ""
     prompt_id: str = ""
     seed: int = 0
+    arrays: TokenArrays = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.arrays:
+            check_arrays(self.arrays, input_tokens=self.turns[-1].end - 1, generated_tokens=self.length)
 
     @property
     def length(self) -> int:
@@ -83,6 +93,7 @@ class Sample:
 
     @property
     def weight_version(self) -> int | None:
+        """The version of the weights that generated the oldest turn."""
         return min((turn.weight_version for turn in self.turns), default=None)
 
     @cached_property
@@ -91,9 +102,37 @@ class Sample:
             return Disagreement()
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = self.generation_logprobs - self.policy_logprobs
-            worst = float(gaps[np.abs(gaps, out=gaps).argmax()])  # argmax finds a NaN first
+            np.abs(gaps, out=gaps)
+            worst = float(gaps[gaps.argmax()])  # argmax finds a NaN first.
             if not math.isfinite(worst):
                 return Disagreement()
             if worst > _SAFE_EXPONENT:
                 gaps = gaps.astype(np.float64)
-            return Disagreement(float(np.add.reduce(np.exp(gaps, out=gaps))) / len(gaps), worst)
+            total = float(np.add.reduce(np.exp(gaps, out=gaps)))
+        return Disagreement(error=total / len(gaps), worst_gap=worst)
+
+
+class Samples(Sequence[Sample]):
+    """A read-only list of samples.
+
+    Prefect walks through every list and dataclass in a task's arguments, which takes seconds for a large batch. It
+    does not look inside a plain class such as this one.
+    """
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self._samples = tuple(samples)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Sample]: ...
+
+    def __getitem__(self, index: int | slice) -> Sample | Sequence[Sample]:
+        return self._samples[index]
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self._samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)

@@ -1,4 +1,4 @@
-"""The ledger: a Parquet file a step, with a row for every sample that was generated."""
+"""The ledger: a Parquet file for each step, with a row for every sample that was generated."""
 
 import json
 from collections.abc import Sequence
@@ -13,15 +13,22 @@ import pyarrow.parquet as pq
 
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.errors import BadInput
+from rl_core.samples.arrays import TokenArrays, arrays_by_name
 from rl_core.samples.sample import Sample, Turn
 from rl_core.system.files import atomic
 
 _TURN = pa.struct(
-    {"start": pa.int32(), "end": pa.int32(), "finish_reason": pa.string(), "weight_version": pa.int32()}
-    | {"invalid_tool_call": pa.bool_(), "malformed_thinking": pa.bool_()}
+    {
+        "start": pa.int32(),
+        "end": pa.int32(),
+        "finish_reason": pa.string(),
+        "weight_version": pa.int32(),
+        "invalid_tool_call": pa.bool_(),
+        "malformed_thinking": pa.bool_(),
+    }
 )
-# Columns that are a sample's attributes, under the same names. Those that are its fields can rebuild it.
-_FACTS = {
+# These columns hold the sample's attributes of the same names.
+_SAMPLE_COLUMNS = {
     **dict.fromkeys(["id", "group_id", "task", "prompt_id", "failure", "dropped"], pa.string()),
     **dict.fromkeys(["seed", "length", "weight_version"], pa.int64()),
     **dict.fromkeys(["truncated", "flagged", "correct"], pa.bool_()),
@@ -39,20 +46,22 @@ class Ledger:
         return sorted(int(path.stem.removeprefix("step-")) for path in self.folder.glob("step-*.parquet"))
 
     def write(self, step: int, batch: MaskedBatch) -> None:
+        """Writes the step's file atomically, in the place of any earlier one."""
         samples = batch.samples
         columns = {"step": np.full(len(samples), step), "row": np.arange(len(samples))}
-        columns |= {name: pa.array([getattr(s, name) for s in samples], kind) for name, kind in _FACTS.items()}
+        columns |= _sample_columns(samples)
+        columns |= _masking_columns(batch)
+        columns |= _token_array_columns(samples)
         gates = {name: {"enabled": gate.enabled, "threshold": gate.threshold} for name, gate in batch.gates.items()}
-        table = pa.table(columns | _turns(samples) | _verdicts(batch), metadata={"gates": json.dumps(gates)})
+        table = pa.table(columns, metadata={"gates": json.dumps(gates)})
         with atomic(self._path(step)) as partial:
             pq.write_table(table, partial, compression="zstd", use_dictionary=["task", "fate"])
 
     def table(self, step: int, columns: Sequence[str] | None = None) -> pa.Table:
         if not self._path(step).exists():
             steps = self.steps()
-            raise BadInput(
-                f"The ledger has no step {step}; it has {f'{steps[0]} to {steps[-1]}' if steps else 'none yet'}."
-            )
+            available = f"{steps[0]} to {steps[-1]}" if steps else "none yet"
+            raise BadInput(f"The ledger has no step {step}; it has {available}.")
         try:
             with pq.ParquetFile(self._path(step)) as file:
                 return file.read(columns)
@@ -60,53 +69,61 @@ class Ledger:
             raise BadInput(f"{self._path(step)} is damaged: {error}") from None
 
     def set_aside_after(self, step: int, folder: Path) -> None:
-        """A resume undoes these steps. They leave the ledger, and are kept because they may explain a crash."""
-        for path in (self._path(later) for later in self.steps() if later > step):
-            folder.mkdir(parents=True, exist_ok=True)
-            path.rename(folder / f"{path.name}.undone")
+        """Moves the later steps to `folder`. A resume undoes them, but they may explain why the run crashed."""
+        for later in self.steps():
+            if later > step:
+                path = self._path(later)
+                folder.mkdir(parents=True, exist_ok=True)
+                path.rename(folder / f"{path.name}.undone")
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:06}.parquet"
 
 
 def samples_of(table: pa.Table) -> list[Sample]:
-    columns = {
-        name: arrays_of(table[name]) if pa.types.is_list(_FACTS[name]) else table[name].to_pylist()
-        for field in fields(Sample)
-        if (name := field.name) in _FACTS
-    }
+    """Rebuilds the samples from the rows of a ledger file."""
+    columns = {}
+    for name in (field.name for field in fields(Sample) if field.name in _SAMPLE_COLUMNS):
+        is_list = pa.types.is_list(_SAMPLE_COLUMNS[name])
+        columns[name] = arrays_of(table[name]) if is_list else table[name].to_pylist()
     columns["turns"] = [tuple(Turn(**turn) for turn in turns) for turns in table["turns"].to_pylist()]
+    columns["arrays"] = _token_arrays_of(table)
     return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
 
 
 def arrays_of(column: pa.ChunkedArray) -> list[Any]:
-    """A column of lists as views of its memory, with None for a null."""
+    """Returns a column of lists as NumPy views of its memory, with None for a null."""
     arrays: list[Any] = []
     for chunk in column.chunks:
-        values, bounds = chunk.values.to_numpy(), pairwise(chunk.offsets.to_pylist())
-        arrays += [
-            values[a:b] if valid else None for (a, b), valid in zip(bounds, chunk.is_valid().to_pylist(), strict=True)
-        ]
+        values = chunk.values.to_numpy()
+        bounds = pairwise(chunk.offsets.to_pylist())
+        for (start, end), is_valid in zip(bounds, chunk.is_valid().to_pylist(), strict=True):
+            arrays.append(values[start:end] if is_valid else None)
     return arrays
 
 
 def gate_settings(table: pa.Table) -> dict[str, dict[str, Any]]:
-    """Each gate's `enabled` and `threshold` in that step."""
+    """Returns the `enabled` and `threshold` that each gate had in the table's step."""
     return dict(json.loads(table.schema.metadata[b"gates"]))
 
 
-def _turns(samples: Sequence[Sample]) -> dict[str, Any]:
-    return {
-        "turns": pa.array([[vars(turn) for turn in sample.turns] for sample in samples], pa.list_(_TURN)),
-        "finish_reason": pa.array([s.turns[-1].finish_reason if s.turns else None for s in samples], pa.string()),
-    }
+def _sample_columns(samples: Sequence[Sample]) -> dict[str, Any]:
+    columns = {}
+    for name, kind in _SAMPLE_COLUMNS.items():
+        columns[name] = pa.array([getattr(sample, name) for sample in samples], kind)
+    turns = [[vars(turn) for turn in sample.turns] for sample in samples]
+    finish_reasons = [sample.turns[-1].finish_reason if sample.turns else None for sample in samples]
+    columns["turns"] = pa.array(turns, pa.list_(_TURN))
+    columns["finish_reason"] = pa.array(finish_reasons, pa.string())
+    return columns
 
 
-def _verdicts(batch: MaskedBatch) -> dict[str, Any]:
-    advantages = batch.advantages
+def _masking_columns(batch: MaskedBatch) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for name, reading in batch.gates.items():
-        columns |= {f"{name}_value": reading.values, f"{name}_fired": reading.fired}
+        columns[f"{name}_value"] = reading.values
+        columns[f"{name}_fired"] = reading.fired
+    advantages = batch.advantages
     offsets = pa.array(advantages.offsets, pa.int32())
     return columns | {
         "worst_logprob_gap": np.array([sample.disagreement.worst_gap for sample in batch.samples]),
@@ -117,3 +134,28 @@ def _verdicts(batch: MaskedBatch) -> dict[str, Any]:
         "reasons": pa.array(batch.reasons, pa.list_(pa.string())),
         "fate": pa.array([batch.fate(row) for row in range(len(batch.samples))], pa.string()),
     }
+
+
+def _token_array_columns(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Stores each per-token array flattened, with its shape in the column `NAME_shape`."""
+    columns = {}
+    for name, array in arrays_by_name().items():
+        rows = [sample.arrays.get(array) for sample in samples]
+        if array.in_ledger and any(values is not None for values in rows):
+            flattened = [None if values is None else values.ravel() for values in rows]
+            shapes = [None if values is None else values.shape for values in rows]
+            columns[name] = pa.array(flattened, pa.list_(pa.from_numpy_dtype(array.dtype)))
+            columns[f"{name}_shape"] = pa.array(shapes, pa.list_(pa.int32()))
+    return columns
+
+
+def _token_arrays_of(table: pa.Table) -> list[TokenArrays]:
+    rows: list[TokenArrays] = [{} for _ in range(len(table))]
+    for name, array in arrays_by_name().items():
+        if name not in table.column_names:
+            continue
+        for row, (stored, shape) in enumerate(zip(table[name], table[f"{name}_shape"].to_pylist(), strict=True)):
+            if stored.is_valid:
+                values = stored.values.to_numpy(zero_copy_only=False).reshape(shape)
+                rows[row] = {**rows[row], array: values}
+    return rows

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from rl_core.data.report import DatasetReport
 from rl_core.errors import BadInput
@@ -14,12 +14,18 @@ FORMAT_VERSION = 1
 
 type Status = Literal["running", "finished", "failed", "cancelled"]
 
+# The first release recorded the built-in graders by the hashes of their files.
+_FIRST_GRADERS = (
+    "7aa3555a79a8dfbd9e07aad5bf1e793c4ad6f1c27217c3cc5a4db42225dde902",  # math
+    "10f6c8a9a9f7edf916a42042d6c9ab3c060850b5e383c6c261725a85c8658f3c",  # multiple_choice
+)
+
 
 class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     run_id: str
     name: str
-    """The recipe's."""
+    """The name of the recipe that started the run."""
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
     status: Status = "running"
     error: str | None = None
@@ -30,15 +36,21 @@ class Manifest(BaseModel, frozen=True):
     versions: dict[str, str]
     datasets: list[DatasetReport]
     reward_hashes: dict[str, str]
+    """For each environment, the hash of the user's file, or `version N` for a built-in grader."""
     parent: str | None = None
     """The run whose checkpoint this one began from, with other settings."""
     first_step: int = 1
     prefect_run_id: str | None = None
     prefect_url: str | None = None
 
+    @field_validator("reward_hashes")
+    @classmethod
+    def _name_first_graders(cls, hashes: dict[str, str]) -> dict[str, str]:
+        return {name: "version 1" if digest in _FIRST_GRADERS else digest for name, digest in hashes.items()}
+
 
 class MlflowLink(BaseModel, frozen=True):
-    """Apart from the manifest, because another thread or a later command writes it."""
+    """Where a run is in MLflow. It has a file of its own, because another thread or a later command writes it."""
 
     tracking_uri: str
     run_id: str | None = None
@@ -48,9 +60,11 @@ class MlflowLink(BaseModel, frozen=True):
 
 
 def read_versioned[T: BaseModel](model: type[T], path: Path) -> T:
+    """Reads a JSON file that has a `format_version`, and refuses one that a newer Winnow wrote."""
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
-        if (version := fields["format_version"]) > FORMAT_VERSION:
+        version = fields["format_version"]
+        if version > FORMAT_VERSION:
             raise BadInput(
                 f"{path.parent} has the format version {version}, and this Winnow reads up to {FORMAT_VERSION}. "
                 "A newer Winnow wrote it: upgrade to open it."

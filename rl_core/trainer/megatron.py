@@ -20,7 +20,7 @@ from rl_core.algorithm.updates import Tokens, Update
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
 from rl_core.trainer.cpu import megatron_device
-from rl_core.trainer.model import Forward, build_model
+from rl_core.trainer.model import PackForward, build_network
 from rl_core.trainer.offload import Parked, park, unpark
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.packing import Pack, idle_pack, plan_packs
@@ -31,7 +31,9 @@ from rl_core.trainer.weights import export_weights, import_weights
 class MegatronTrainer:
     def __init__(self, spec: TrainerSpec, *, torchrun: bool = False, check: Callable[[], None] = lambda: None) -> None:
         """`check` is called before each pack, and may raise to cut a long step short."""
-        self.spec, self.check, self.model = spec, check, describe_model(spec.policy)
+        self.spec = spec
+        self.check = check
+        self.model = describe_model(spec.policy)
         self._parked: list[Parked] = []
         self.device = _join_ranks(torchrun)
         try:
@@ -42,29 +44,30 @@ class MegatronTrainer:
 
     @megatron_device()
     def _build(self) -> None:
-        settings, folder = self.spec.policy.megatron_cfg, self.model.weights_folder()
-        parallel_state.initialize_model_parallel(
-            settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
-        )
-        self.network = build_model(self.model, settings, self.device)
-        import_weights(self.network, folder)
+        settings = self.spec.policy.megatron_cfg
+        parallel_state.initialize_model_parallel(**settings.parallelism.settings)
+        self.network = build_network(self.model, settings, self.device)
+        import_weights(self.network, self.model)
         self.reference = None
         if self.spec.loss.reference_policy_kl_penalty:
-            self.reference = build_model(self.model, settings, self.device).requires_grad_(False)
-            import_weights(self.reference, folder)
+            self.reference = build_network(self.model, settings, self.device).requires_grad_(False)
+            import_weights(self.reference, self.model)
         reduction = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,  # or packs' gradients would be summed in bf16
+            grad_reduce_in_fp32=True,  # Otherwise the packs' gradients are summed in bfloat16.
             use_distributed_optimizer=settings.optimizer.use_distributed_optimizer,
         )
         self.ddp = DistributedDataParallel(self.network.config, reduction, self.network)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
-        self.forward = Forward(self.model, self.spec.policy.generation.temperature, self.device)
+        self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device)
 
     @megatron_device()
     @torch.no_grad()
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         packs = self._own_packs(sequences)
-        return self._run(self.reference if reference else self.network, packs, sequences, None) if packs else {}
+        if not packs:
+            return {}
+        network = self.reference if reference else self.network
+        return self._run_packs(network, packs, sequences, loss=None)
 
     @megatron_device()
     def train(self, update: Update) -> Logprobs:
@@ -79,30 +82,28 @@ class MegatronTrainer:
         if not update.rows:
             return {}
         sequences = {number: row.tokens for number, row in update.rows.items()}
-        return self._run(self.ddp, self._own_packs(sequences) or [idle_pack()], sequences, loss)
+        packs = self._own_packs(sequences) or [idle_pack()]
+        return self._run_packs(self.ddp, packs, sequences, loss)
 
     @megatron_device()
     def step(self) -> OptimizerStep:
         return self.optimizer.step()
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """For a generator in this process, when this rank is the only one."""
-        return export_weights(self.network)
+        """Yields the weights for a generator in this process. This rank must be the only one."""
+        return export_weights(self.network, self.model)
 
     @megatron_device()
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
-        if gradient and self.ddp.ddp_config.use_distributed_optimizer:  # each rank has summed only its own slice
-            group = parallel_state.get_data_parallel_group()
-            for bucket in (bucket for buffer in self.ddp.buffers for bucket in buffer.buckets):
-                slices = list(bucket.grad_data.chunk(group.size()))
-                dist.all_gather(slices, slices[group.rank()].clone(), group)
+        if gradient and self.ddp.ddp_config.use_distributed_optimizer:
+            self._gather_gradient()
         if parallel_state.get_data_parallel_rank() > 0:
             return
-        tensors = export_weights(self.network, gradient=gradient)
+        tensors = export_weights(self.network, self.model, gradient=gradient)
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
             write_tensors(tensors, folder, f"model-{parallel_state.get_pipeline_model_parallel_rank():02}")
-        for _ in tensors:  # the other ranks take part in each gather
+        for _ in tensors:  # The other tensor-parallel ranks must take part in each gather.
             pass
 
     def offload(self) -> None:
@@ -117,11 +118,11 @@ class MegatronTrainer:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         dist.barrier()
-        dist_checkpointing.save(self._state(loading=False) | {"updates": self.optimizer.updates}, str(folder))
+        dist_checkpointing.save(self._sharded_state(loading=False) | {"updates": self.optimizer.updates}, str(folder))
 
     @megatron_device()
     def load(self, folder: Path, *, weights_only: bool = False) -> None:
-        state = dist_checkpointing.load(self._state(loading=True, weights_only=weights_only), str(folder))
+        state = dist_checkpointing.load(self._sharded_state(loading=True, weights_only=weights_only), str(folder))
         self.network.load_state_dict(state["model"])
         if weights_only:
             self.optimizer.megatron.reload_model_params()
@@ -137,24 +138,36 @@ class MegatronTrainer:
         gc.collect()
         torch.cuda.empty_cache()
 
+    def _gather_gradient(self) -> None:
+        """Gives every rank the whole gradient. With the distributed optimizer, each has summed only its own slice."""
+        group = parallel_state.get_data_parallel_group()
+        for buffer in self.ddp.buffers:
+            for bucket in buffer.buckets:
+                slices = list(bucket.grad_data.chunk(group.size()))
+                dist.all_gather(slices, slices[group.rank()].clone(), group)
+
     def _own_packs(self, sequences: Mapping[int, Tokens]) -> list[Pack]:
-        ranks, packing = parallel_state.get_data_parallel_world_size(), self.spec.policy.sequence_packing
-        shares = plan_packs(sequences, packing, ranks, self.model.config.hidden_size)
+        ranks = parallel_state.get_data_parallel_world_size()
+        shares = plan_packs(sequences, self.spec.policy.sequence_packing, ranks, self.model.config.hidden_size)
         return shares[int(parallel_state.get_data_parallel_rank())]
 
-    def _run(
+    def _run_packs(
         self,
         network: Any,
         packs: Sequence[Pack],
         sequences: Mapping[int, Tokens],
         loss: Callable[[Pack, Tensor], Tensor] | None,
     ) -> Logprobs:
+        """Runs the packs through Megatron's pipeline schedule, with a backward pass if there is a loss."""
+
         def finish(pack: Pack, logprobs: Tensor) -> tuple[Tensor, Tensor, Logprobs]:
             ends = np.cumsum([len(sequences[row].positions) for row in pack.rows], dtype=np.int64)
-            by_row = dict(zip(pack.rows, np.split(logprobs.detach().cpu().numpy(), ends), strict=False))
+            pieces = np.split(logprobs.detach().cpu().numpy(), ends)
+            by_row = dict(zip(pack.rows, pieces, strict=False))
             # The loss is already a share of the whole. Told of no tokens, Megatron divides the gradient by 1.
             no_tokens = torch.zeros((), dtype=torch.int, device=self.device)
-            return loss(pack, logprobs) if loss else logprobs.sum(), no_tokens, by_row
+            value = loss(pack, logprobs) if loss else logprobs.sum()
+            return value, no_tokens, by_row
 
         def forward(remaining: Iterator[Pack], network: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             self.check()
@@ -166,7 +179,7 @@ class MegatronTrainer:
             data_iterator=iter(packs),
             model=[network],
             num_microbatches=len(packs),
-            seq_length=1,  # not used with variable lengths
+            seq_length=1,  # Megatron does not use it with variable lengths.
             micro_batch_size=1,
             forward_only=loss is None,
         )
@@ -174,27 +187,27 @@ class MegatronTrainer:
             return {}
         return {row: logprobs for result in results for row, logprobs in result.items()}
 
-    def _state(self, *, loading: bool, weights_only: bool = False) -> dict[str, Any]:
+    def _sharded_state(self, *, loading: bool, weights_only: bool = False) -> dict[str, Any]:
         metadata = {
             "distrib_optim_sharding_type": "fully_reshardable",
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         }
         state = {"model": self.network.sharded_state_dict(metadata=metadata)}
-        return (
-            state
-            if weights_only
-            else state | {"optimizer": self.optimizer.sharded_state(state, metadata, loading=loading)}
-        )
+        if weights_only:
+            return state
+        return state | {"optimizer": self.optimizer.sharded_state(state, metadata, loading=loading)}
 
     def _state_tensors(self) -> Iterator[Tensor]:
         yield from self.network.parameters()
-        yield from self.reference.parameters() if self.reference else ()
+        if self.reference:
+            yield from self.reference.parameters()
         yield from self.optimizer.megatron.get_parameters()
         for moments in self.optimizer.adam.state.values():
             yield from filter(torch.is_tensor, moments.values())
 
 
 def _join_ranks(torchrun: bool) -> torch.device:
+    """Starts the process group, and returns this rank's device."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if torchrun else 0)

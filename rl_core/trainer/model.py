@@ -1,4 +1,4 @@
-"""Builds a Hugging Face architecture from Megatron's layers, and runs a pack through it."""
+"""Builds a model of any family from Megatron's layers, and runs a pack through it."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig, Transformer
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from rl_core.config.parallelism import Parallelism
 from rl_core.config.policy import Megatron
 from rl_core.model.source import ModelSpec
 from rl_core.trainer.attention import PackedAttention, PackLayout
@@ -20,69 +21,88 @@ from rl_core.trainer.logprobs import token_logprobs
 from rl_core.trainer.packing import Pack
 
 
-def build_model(model: ModelSpec, settings: Megatron, device: torch.device) -> Any:
-    """This rank's part, without weights. Megatron counts attention (*) and the MLP (-) as a layer each."""
-    source = model.config
-    each, extra = divmod(source.num_hidden_layers, settings.pipeline_model_parallel_size)
-    stages = ["*-" * (each + (stage < extra)) for stage in range(settings.pipeline_model_parallel_size)]
+def build_network(model: ModelSpec, settings: Megatron, device: torch.device) -> Any:
+    """Builds this rank's part of the model, without its weights."""
+    megatron_config = _megatron_config(model, settings)
     network = HybridModel(
-        _config(model, settings),
-        _stack(qk_norm=source.model_type == "qwen3"),
-        source.vocab_size,
+        megatron_config,
+        _layer_specs(megatron_config),
+        model.config.vocab_size,
         model.context,
-        hybrid_layer_pattern="|".join(stages),
+        hybrid_layer_pattern=_pattern_by_stage(model, settings.parallelism),
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=source.tie_word_embeddings,
-        position_embedding_type="none",
+        share_embeddings_and_output_weights=model.config.tie_word_embeddings,
+        position_embedding_type="none",  # `PackedAttention` applies RoPE itself.
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
-    return network.to(device, model.dtype)  # the local RMSNorm ignores params_dtype
+    return network.to(device, model.dtype)  # Megatron's local RMSNorm ignores params_dtype.
 
 
-class Forward:
-    """Gives a pack's logprobs on the last pipeline stage, and its hidden states on the others."""
+class PackForward:
+    """Runs a pack through a network. The last pipeline stage gives logprobs, and the others give hidden states."""
 
     def __init__(self, model: ModelSpec, temperature: float, device: torch.device) -> None:
-        self.temperature, self.device = temperature, device
-        self.rotary = LlamaRotaryEmbedding(model.config).to(device)  # Qwen's is the same
-        self.like = torch.empty(0, dtype=model.dtype, device=device)
+        self.temperature = temperature
+        self.device = device
+        self.rotary = LlamaRotaryEmbedding(model.config).to(device)  # Every family so far has this RoPE.
+        self._dtype_example = torch.empty(0, dtype=model.dtype, device=device)
 
     def __call__(self, network: Any, pack: Pack) -> Tensor:
         ids, positions, sources, targets = (
             torch.from_numpy(array).to(self.device) for array in (pack.ids, pack.positions, pack.sources, pack.targets)
         )
-        cos, sin = self.rotary(self.like, positions[None])
+        cos, sin = self.rotary(self._dtype_example, positions[None])
 
-        def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+        def output_head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
             weight = output_layer.weight if output_weight is None else output_weight
             group = parallel_state.get_tensor_model_parallel_group()
-            return token_logprobs(
-                hidden_states[:, 0].index_select(0, sources), weight, targets, self.temperature, group
-            )
+            predicting = hidden_states[:, 0].index_select(0, sources)
+            return token_logprobs(predicting, weight, targets, self.temperature, group)
 
         layout = PackLayout(pack.segments, cos[0], sin[0])
-        output: Tensor = network(ids[None], None, None, packed_seq_params=layout, output_processor=head)
+        output: Tensor = network(ids[None], None, None, packed_seq_params=layout, output_processor=output_head)
         return output
 
 
-def _config(model: ModelSpec, settings: Megatron) -> Any:
-    source = model.config
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+def _pattern_by_stage(model: ModelSpec, parallelism: Parallelism) -> str:
+    """Returns the family's layer pattern with a `|` between pipeline stages. No checkpoint layer is cut in two."""
+    remaining = model.family.layer_pattern(model.config)
+    stages = []
+    for layers in parallelism.layers_per_stage(model.config.num_hidden_layers):
+        length = layers * model.family.megatron_layers_per_layer(model.config)
+        stages.append(remaining[:length])
+        remaining = remaining[length:]
+    return "|".join(stages)
+
+
+def _megatron_config(model: ModelSpec, settings: Megatron) -> Any:
+    config = model.config
+    architecture = {
+        "num_layers": len(model.family.layer_pattern(config)),
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "num_attention_heads": config.num_attention_heads,
+        "num_query_groups": config.num_key_value_heads,
+        "kv_channels": model.head_size,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": config.rms_norm_eps,
+        "add_bias_linear": False,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+    }
+    architecture |= model.family.megatron_options(config)
+    recomputation = {}
+    if settings.activation_checkpointing:
+        recomputation = {
+            "recompute_granularity": "full",
+            "recompute_method": "uniform",
+            "recompute_num_layers": model.family.megatron_layers_per_layer(config),
+        }
     return TransformerConfig(
-        num_layers=2 * source.num_hidden_layers,
-        hidden_size=source.hidden_size,
-        ffn_hidden_size=source.intermediate_size,
-        num_attention_heads=source.num_attention_heads,
-        num_query_groups=source.num_key_value_heads,
-        kv_channels=model.head_size,
-        normalization="RMSNorm",
-        layernorm_epsilon=source.rms_norm_eps,
-        qk_layernorm=source.model_type == "qwen3",
-        add_qkv_bias=source.model_type == "qwen2",
-        add_bias_linear=False,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
+        **architecture,
+        **recomputation,
+        **settings.parallelism.settings,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=model.dtype,
@@ -91,28 +111,26 @@ def _config(model: ModelSpec, settings: Megatron) -> Any:
         use_cpu_initialization=True,
         perform_initialization=False,
         is_hybrid_model=True,
-        tensor_model_parallel_size=settings.tensor_model_parallel_size,
-        pipeline_model_parallel_size=settings.pipeline_model_parallel_size,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # unused, but the default refuses variable lengths
+        moe_token_dispatcher_type="alltoall",  # It is unused, but the default refuses variable lengths.
         batch_p2p_sync=False,
-        calculate_per_token_loss=True,  # or Megatron would divide by each rank's number of micro-batches
+        calculate_per_token_loss=True,  # Otherwise Megatron divides by each rank's number of micro-batches.
         finalize_model_grads_func=finalize_model_grads,
-        **(recompute if settings.activation_checkpointing else {}),
     )
 
 
-def _stack(*, qk_norm: bool) -> Any:
-    layer = get_gpt_layer_local_submodules(normalization="RMSNorm", qk_layernorm=qk_norm)
-    layer.self_attention.submodules.core_attention = PackedAttention
+def _layer_specs(megatron_config: Any) -> Any:
+    """Tells Megatron which modules make each kind of layer. Attention and the MLP are the halves of its GPT layer."""
+    gpt_layer = get_gpt_layer_local_submodules(normalization="RMSNorm", qk_layernorm=megatron_config.qk_layernorm)
+    gpt_layer.self_attention.submodules.core_attention = PackedAttention
 
-    def half(*parts: str) -> Any:
-        chosen = TransformerLayerSubmodules(**{part: getattr(layer, part) for part in parts})
-        return ModuleSpec(TransformerLayer, submodules=chosen)
+    def layer_of(*parts: str) -> Any:
+        submodules = TransformerLayerSubmodules(**{part: getattr(gpt_layer, part) for part in parts})
+        return ModuleSpec(TransformerLayer, submodules=submodules)
 
-    halves = HybridStackSubmodules(
-        attention_layer=half("input_layernorm", "self_attention", "self_attn_bda"),
-        mlp_layer=half("pre_mlp_layernorm", "mlp", "mlp_bda"),
-        final_norm=layer.input_layernorm,
+    layers = HybridStackSubmodules(
+        attention_layer=layer_of("input_layernorm", "self_attention", "self_attn_bda"),
+        mlp_layer=layer_of("pre_mlp_layernorm", "mlp", "mlp_bda"),
+        final_norm=gpt_layer.input_layernorm,
     )
-    return ModuleSpec(HybridStack, submodules=halves)
+    return ModuleSpec(HybridStack, submodules=layers)

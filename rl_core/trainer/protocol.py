@@ -1,4 +1,4 @@
-"""The trainer's seam. Arguments and results are serialisable, so a trainer may live in other processes."""
+"""The interface of the trainer. Arguments and results are serialisable, so a trainer may live in other processes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,25 +13,28 @@ from rl_core.config.policy import Policy
 from rl_core.samples.sample import Floats
 
 type Logprobs = dict[int, Floats]
-"""By row number."""
+"""The logprobs of each sequence, by its row number in the batch."""
 
 
 class TrainerSpec(BaseModel, frozen=True):
+    """All that a rank needs to build its part of the trainer."""
+
     policy: Policy
     loss: Loss
     total_updates: int
+    """The length of the learning-rate schedule, unless the recipe sets one."""
 
 
 @dataclass(frozen=True)
 class OptimizerStep:
     grad_norm: float
-    """Before clipping. If it is not finite, nothing was changed."""
+    """The norm of the gradient before clipping. If it is not finite, the step changed nothing."""
     lr: float
 
 
 class Trainer(Protocol):
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
-        """Logprobs at the sampling temperature, without gradient."""
+        """Returns the logprobs at the sampling temperature, and computes no gradient."""
 
     def train(self, update: Update) -> Logprobs:
         """Replaces the held gradient by that of the update's loss, and returns the logprobs that it saw."""
@@ -45,11 +48,14 @@ class Trainer(Protocol):
     def offload(self) -> None:
         """Gives the GPU's memory back, until `restore`."""
 
-    def restore(self) -> None: ...
+    def restore(self) -> None:
+        """Moves what `offload` took away back to the GPU."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Writes the weights, the optimizer's state and the position in the schedule."""
 
-    def load(self, folder: Path, *, weights_only: bool = False) -> None: ...
+    def load(self, folder: Path, *, weights_only: bool = False) -> None:
+        """Reads what `save` wrote, on this layout or on another."""
 
     def close(self) -> None:
-        """Leaves no global state, so that another trainer can follow in the same process."""
+        """Frees the trainer and all global state, so that another trainer can follow in the same process."""

@@ -1,6 +1,6 @@
 """What torchrun starts on each GPU: `python -m rl_core.trainer.rank FOLDER HOST:PORT`.
 
-It joins the flow with the token in the folder, and does as it is told until the connection closes.
+A rank connects to the flow with the token in the folder, and runs the flow's commands until the connection closes.
 """
 
 import os
@@ -24,12 +24,13 @@ def serve(folder: Path, address: str) -> int:
     with Client((host, int(port)), authkey=(folder / "token").read_bytes()) as flow:
         wire.send(flow, rank=rank)
         try:
-            trainer = MegatronTrainer(
-                TrainerSpec.model_validate_json((folder / "spec.json").read_text()), torchrun=True
-            )
+            spec = TrainerSpec.model_validate_json((folder / "spec.json").read_text())
+            trainer = MegatronTrainer(spec, torchrun=True)
             wire.send(flow, result=None)
             while True:
-                wire.send(flow, result=_dispatch(trainer, wire.receive(flow), folder / f"logprobs-{rank}.safetensors"))
+                command = wire.receive(flow)
+                result = _dispatch(trainer, command, output=folder / f"logprobs-{rank}.safetensors")
+                wire.send(flow, result=result)
         except EOFError:
             trainer.close()
             return 0
@@ -40,12 +41,15 @@ def serve(folder: Path, address: str) -> int:
 
 
 def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -> Any:
+    """Runs one command. Logprobs are written to `output`, and the result is then that file's path."""
     match command:
         case {"do": "score", "path": path, "reference": reference}:
-            wire.write_logprobs(output, trainer.score(wire.read_sequences(Path(path)), reference=reference))
+            sequences = wire.read_sequences(Path(path))
+            wire.write_logprobs(output, trainer.score(sequences, reference=reference))
             return str(output)
         case {"do": "train", "path": path, "denominators": denominators}:
-            wire.write_logprobs(output, trainer.train(wire.read_update(Path(path), Denominators(**denominators))))
+            update = wire.read_update(Path(path), Denominators(**denominators))
+            wire.write_logprobs(output, trainer.train(update))
             return str(output)
         case {"do": "step"}:
             return asdict(trainer.step())

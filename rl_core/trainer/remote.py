@@ -19,14 +19,17 @@ from rl_core.errors import RunFailed
 from rl_core.trainer import wire
 from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerSpec
 
-_LAST_WORDS_SECONDS = 10
+_TORCHRUN_EXIT_SECONDS = 10
+_OTHER_ERRORS_SECONDS = 2
 
 
 class RemoteTrainer:
     def __init__(self, spec: TrainerSpec, nodes: Sequence[Slot], jobs: Jobs) -> None:
-        """Returns once the nodes are started. The first command waits for their ranks."""
-        self.jobs, self.size = jobs, sum(len(node.gpus) for node in nodes)
-        self.folder, self.batch = jobs.folder, jobs.folder / "batch.safetensors"
+        """Starts torchrun on each node and returns. The first command waits for the ranks to connect."""
+        self.jobs = jobs
+        self.size = sum(len(node.gpus) for node in nodes)
+        self.folder = jobs.folder
+        self.batch = jobs.folder / "batch.safetensors"
         self.connections: dict[int, Connection] = {}
         self._ready = False
         self._token = secrets.token_hex(32).encode()
@@ -43,11 +46,13 @@ class RemoteTrainer:
 
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         wire.write_sequences(self.batch, sequences)
-        return self._gather(self._command(do="score", path=str(self.batch), reference=reference))
+        return self._read_logprobs(self._command(do="score", path=str(self.batch), reference=reference))
 
     def train(self, update: Update) -> Logprobs:
         wire.write_update(self.batch, update)
-        return self._gather(self._command(do="train", path=str(self.batch), denominators=asdict(update.denominators)))
+        return self._read_logprobs(
+            self._command(do="train", path=str(self.batch), denominators=asdict(update.denominators))
+        )
 
     def step(self) -> OptimizerStep:
         return OptimizerStep(**self._command(do="step")[0])
@@ -69,14 +74,16 @@ class RemoteTrainer:
 
     def close(self) -> None:
         with suppress(OSError):
-            self.listener.shutdown(socket.SHUT_RDWR)  # wakes the thread in accept()
+            self.listener.shutdown(socket.SHUT_RDWR)  # This wakes the thread that waits in accept().
         self.listener.close()
         for connection in list(self.connections.values()):
             connection.close()
 
     def _launch(self, nodes: Sequence[Slot]) -> None:
         flow = f"{self.jobs.cluster.address}:{self.listener.getsockname()[1]}"
-        host, port = "{host}", "{port}"
+        # The first node chooses its own address for the rendezvous, and the others are told what it chose.
+        host = "{host}"
+        port = "{port}"
         for number, node in enumerate(nodes):
             command = ["{python}", "-P", "-m", "torch.distributed.run", f"--nproc-per-node={len(node.gpus)}"]
             command += [f"--nnodes={len(nodes)}", f"--node-rank={number}"]
@@ -90,11 +97,12 @@ class RemoteTrainer:
 
     def _accept(self) -> None:
         with suppress(OSError):
-            while True:  # a thread each, so that a caller who says nothing keeps no rank waiting
+            while True:  # Each caller gets a thread, so that a silent one keeps no rank waiting.
                 connection = Connection(self.listener.accept()[0].detach())
                 threading.Thread(target=self._admit, args=[connection], daemon=True).start()
 
     def _admit(self, connection: Connection) -> None:
+        """Keeps the connection if the caller has the token."""
         try:
             deliver_challenge(connection, self._token)
             answer_challenge(connection, self._token)
@@ -103,6 +111,7 @@ class RemoteTrainer:
             connection.close()
 
     def _command(self, **command: Any) -> list[Any]:
+        """Sends a command to every rank, and returns their results in the order of their numbers."""
         if not self._ready:
             timeout = self.jobs.cluster.startup_timeout_s
             self.jobs.monitor.wait_for(
@@ -111,7 +120,7 @@ class RemoteTrainer:
             self._results()
             self._ready = True
         for connection in self.connections.values():
-            with suppress(OSError):  # a dead rank is reported below
+            with suppress(OSError):  # `_results` reports a dead rank.
                 wire.send(connection, **command)
         return self._results()
 
@@ -125,24 +134,27 @@ class RemoteTrainer:
                 try:
                     replies[pending[connection]] = wire.receive(connection)
                 except (EOFError, OSError):
-                    replies[pending[connection]] = {"error": "it died without a word"}
+                    replies[pending[connection]] = {"error": "it died without an error message"}
             if any("error" in reply for reply in replies.values()):
-                deadline = min(deadline, time.monotonic() + 2)  # the first to speak may only be a bystander
+                # The first error may only be the effect of another rank's, so the others get a moment to report.
+                deadline = min(deadline, time.monotonic() + _OTHER_ERRORS_SECONDS)
             elif not arrived:
                 self.jobs.monitor.check()
-        if errors := [f"Trainer rank {rank} failed: {r['error']}" for rank, r in replies.items() if "error" in r]:
+        failed = {rank: reply["error"] for rank, reply in replies.items() if "error" in reply}
+        if failed:
+            errors = [f"Trainer rank {rank} failed: {error}" for rank, error in failed.items()]
             raise RunFailed("\n".join([*errors[:4], self._torchrun_error()]))
         return [replies[rank]["result"] for rank in sorted(replies)]
 
     def _torchrun_error(self) -> str:
-        """What torchrun says as it ends, which names a signal if there was one."""
+        """Waits for torchrun to end and returns its last error, which names the signal if one killed a rank."""
         try:
-            self.jobs.monitor.wait_for(lambda: False, _LAST_WORDS_SECONDS, "torchrun to end")
+            self.jobs.monitor.wait_for(lambda: False, _TORCHRUN_EXIT_SECONDS, "torchrun to end")
         except RunFailed as error:
             return str(error)
         return ""
 
-    def _gather(self, paths: Sequence[str]) -> Logprobs:
+    def _read_logprobs(self, paths: Sequence[str]) -> Logprobs:
         logprobs: Logprobs = {}
         for path in map(Path, paths):
             logprobs |= wire.read_logprobs(path)

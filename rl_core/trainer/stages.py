@@ -1,82 +1,112 @@
-"""A step's two uses of the trainer, with no pass that cannot change the result.
+"""What a step asks of the trainer, with no pass that cannot change the result.
 
-Only rows that have a gradient get a backward pass. And where logprobs are not expected to change the masks, the
-training pass is also the scoring pass: it runs first, and its gradient is held until the masks confirm it.
+Only rows that have a gradient get a backward pass. Where logprobs are not expected to change the masks, the training
+pass is also the scoring pass: it runs first, and the trainer holds its gradient until the masks confirm it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rl_core.algorithm.loss import has_gradient, update_metrics
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, combine_updates
 from rl_core.algorithm.updates import Tokens, Update, plan_updates
 from rl_core.config.recipe import Recipe
-from rl_core.samples.sample import Sample
+from rl_core.samples.sample import Sample, Samples
 from rl_core.trainer.protocol import Logprobs, Trainer
 
 
-@dataclass(frozen=True)
-class Scored:
-    samples: Sequence[Sample]
-    held: Update | None = None
-    """The update whose gradient the trainer already holds."""
+class HeldGradient:
+    """Describes a gradient that the trainer holds. It is a plain class, so that Prefect does not walk through it."""
+
+    def __init__(self, rows: frozenset[int], logprobs: Logprobs) -> None:
+        self.rows = rows
+        """The rows of the update that it is the gradient of."""
+        self.logprobs = logprobs
+        """The logprobs that its forward pass computed."""
 
 
-def score_samples(trainer: Trainer, samples: Sequence[Sample], recipe: Recipe) -> Scored:
-    """Gives every sample in the batch, masked or not, the trainer's logprobs."""
-    sequences = {row: Tokens.of(sample) for row, sample in enumerate(samples) if sample.length and not sample.dropped}
-    if recipe.loss_fn.reference_policy_kl_penalty:
-        reference = trainer.score(sequences, reference=True)
-        samples = [replace(sample, reference_logprobs=reference.get(row)) for row, sample in enumerate(samples)]
-    held, policy = None, {}
-    if sequences and _scores_while_training(recipe):
-        (held,) = plan_updates(mask_batch(samples, recipe), recipe.samples_per_update)
-        policy = trainer.train(_with_gradient(held, recipe))
-    policy |= _score(trainer, {row: tokens for row, tokens in sequences.items() if row not in policy})
-    return Scored([replace(sample, policy_logprobs=policy.get(row)) for row, sample in enumerate(samples)], held)
+def score_reference(trainer: Trainer, samples: Sequence[Sample], recipe: Recipe) -> Samples:
+    """Gives the samples the reference policy's logprobs, if the recipe has a KL penalty."""
+    if not recipe.loss_fn.reference_policy_kl_penalty:
+        return Samples(samples)
+    logprobs = trainer.score(_sequences(samples), reference=True)
+    return Samples(replace(sample, reference_logprobs=logprobs.get(row)) for row, sample in enumerate(samples))
 
 
-def train_batch(trainer: Trainer, batch: MaskedBatch, held: Update | None, recipe: Recipe) -> Metrics:
-    """An update without tokens changes neither weights nor optimizer nor schedule."""
-    updates, changed = [], False
+def precompute_gradient(trainer: Trainer, samples: Sequence[Sample], recipe: Recipe) -> HeldGradient | None:
+    """Runs the training pass before the samples are scored, so that it can stand in for scoring.
+
+    Returns None if logprobs could change the update, or if the step has several updates.
+    """
+    if not (_can_train_before_scoring(recipe) and any(map(_needs_logprobs, samples))):
+        return None
+    (update,) = plan_updates(mask_batch(samples, recipe), recipe.samples_per_update)
+    logprobs = trainer.train(_rows_with_gradient(update, recipe))
+    return HeldGradient(frozenset(update.rows), logprobs)
+
+
+def score_logprobs(trainer: Trainer, samples: Sequence[Sample], gradient: HeldGradient | None) -> Samples:
+    """Gives every sample in the batch, masked or not, the policy's logprobs."""
+    known = gradient.logprobs if gradient else {}
+    logprobs = _score_remaining(trainer, _sequences(samples), known)
+    return Samples(replace(sample, policy_logprobs=logprobs.get(row)) for row, sample in enumerate(samples))
+
+
+def train_batch(trainer: Trainer, batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Metrics:
+    """Takes an optimizer step for each update. One without tokens changes no weight, optimizer state or schedule."""
+    all_metrics = []
+    weights_changed = False
     for update in plan_updates(batch, recipe.samples_per_update):
-        metrics = accumulate(trainer, update, recipe, held=held, weights_changed=changed)
+        metrics = compute_gradient(trainer, update, recipe, held=gradient, weights_changed=weights_changed)
         if update.rows:
-            step, changed = trainer.step(), True
+            step = trainer.step()
+            weights_changed = True
             metrics |= {"lr": step.lr, "grad_norm": step.grad_norm}
         metrics["skipped_empty_updates"] = int(not update.rows)
         metrics["skipped_non_finite_updates"] = int(not math.isfinite(metrics.get("grad_norm", 0)))
-        updates.append(metrics)
-    return combine_updates(updates)
+        all_metrics.append(metrics)
+    return combine_updates(all_metrics)
 
 
-def accumulate(
-    trainer: Trainer, update: Update, recipe: Recipe, *, held: Update | None, weights_changed: bool = False
+def compute_gradient(
+    trainer: Trainer, update: Update, recipe: Recipe, *, held: HeldGradient | None, weights_changed: bool = False
 ) -> Metrics:
     """Leaves the update's gradient in the trainer, and returns the loss's metrics over all of its rows."""
-    wanted = _with_gradient(update, recipe)
+    backward = _rows_with_gradient(update, recipe)
     # Gates that read logprobs can only take rows away, so the same rows mean the same masks and advantages.
-    current = {} if held is not None and held.rows.keys() == update.rows.keys() else trainer.train(wanted)
+    is_held = held is not None and held.rows == update.rows.keys()
+    current = {} if is_held else trainer.train(backward)
     if weights_changed:
-        current |= _score(trainer, {number: row.tokens for number, row in update.rows.items() if number not in current})
-    previous = {number: row.previous for number, row in update.rows.items() if row.previous is not None}
-    logprobs = [(current if number in current else previous)[number] for number in update.rows]
-    return update_metrics(update, logprobs, recipe.loss_fn) | {"backward_samples": len(wanted.rows)}
+        current = _score_remaining(trainer, {number: row.tokens for number, row in update.rows.items()}, current)
+    else:
+        previous = {number: row.previous for number, row in update.rows.items() if row.previous is not None}
+        current = previous | current
+    metrics = update_metrics(update, [current[number] for number in update.rows], recipe.loss_fn)
+    return metrics | {"backward_samples": len(backward.rows)}
 
 
-def _scores_while_training(recipe: Recipe) -> bool:
-    unaffected = recipe.grpo.seq_logprob_error_threshold is None and not recipe.loss_fn.kl_in_reward
-    return unaffected and recipe.updates_per_step == 1
+def _can_train_before_scoring(recipe: Recipe) -> bool:
+    logprobs_matter = recipe.grpo.seq_logprob_error_threshold is not None or recipe.loss_fn.kl_in_reward
+    return recipe.updates_per_step == 1 and not logprobs_matter
 
 
-def _with_gradient(update: Update, recipe: Recipe) -> Update:
-    """Rows without a gradient leave the pass, and stay in the denominators."""
-    return replace(
-        update, rows={number: row for number, row in update.rows.items() if has_gradient(row, recipe.loss_fn)}
-    )
+def _needs_logprobs(sample: Sample) -> bool:
+    return sample.length > 0 and not sample.dropped
 
 
-def _score(trainer: Trainer, sequences: Mapping[int, Tokens]) -> Logprobs:
-    return trainer.score(sequences) if sequences else {}
+def _sequences(samples: Sequence[Sample]) -> dict[int, Tokens]:
+    return {row: Tokens.of(sample) for row, sample in enumerate(samples) if _needs_logprobs(sample)}
+
+
+def _rows_with_gradient(update: Update, recipe: Recipe) -> Update:
+    """Takes the rows without a gradient out of the update. They stay in its denominators."""
+    rows = {number: row for number, row in update.rows.items() if has_gradient(row, recipe.loss_fn)}
+    return replace(update, rows=rows)
+
+
+def _score_remaining(trainer: Trainer, sequences: Mapping[int, Tokens], known: Logprobs) -> Logprobs:
+    """Returns the logprobs of all sequences, and scores only those that are not known yet."""
+    remaining = {row: tokens for row, tokens in sequences.items() if row not in known}
+    return known | trainer.score(remaining) if remaining else known

@@ -1,88 +1,82 @@
-"""Maps weights between Hugging Face's tensors and Megatron's fused, sharded ones."""
+"""Maps weights between a Hugging Face checkpoint's tensors and Megatron's fused, sharded ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, Fusion, WeightRule
 from rl_core.model.files import TensorFolder
-
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-# Megatron's module: the Hugging Face modules fused in it, and the dimension that tensor parallelism splits.
-_LAYER: dict[str, tuple[tuple[str, ...], int | None]] = {
-    "input_layernorm": (("input_layernorm",), None),
-    "self_attention.linear_qkv": (_QKV, 0),
-    "self_attention.q_layernorm": (("self_attn.q_norm",), None),
-    "self_attention.k_layernorm": (("self_attn.k_norm",), None),
-    "self_attention.linear_proj": (("self_attn.o_proj",), 1),
-    "pre_mlp_layernorm": (("post_attention_layernorm",), None),
-    "mlp.linear_fc1": (("mlp.gate_proj", "mlp.up_proj"), 0),
-    "mlp.linear_fc2": (("mlp.down_proj",), 1),
-}
-_EMBEDDING = "model.embed_tokens.weight"
+from rl_core.model.source import ModelSpec
 
 
 @dataclass(frozen=True)
-class _Link:
-    parameter: Any
-    names: list[str]
-    split: int | None
-    duplicate: bool = False
-    """The last pipeline stage's copy of a tied embedding."""
+class _MappedParameter:
+    """One of Megatron's parameters, with the names of the checkpoint's tensors that it holds."""
 
-    def parts(self, tensor: Tensor, config: Any) -> tuple[Tensor, ...]:
-        """Views of `tensor`, one for each name. Q, K and V are interleaved, a query group at a time."""
-        if len(self.names) < len(_QKV):
-            return tensor[None].chunk(len(self.names), dim=1)
-        grouped = tensor.unflatten(0, (config.num_query_groups // config.tensor_model_parallel_size, -1))
-        size = config.kv_channels
-        return tuple(grouped.split([grouped.shape[1] - 2 * size, size, size], dim=1))
+    parameter: Any
+    rule: WeightRule
+    hf_names: list[str]
+    is_tied_copy: bool
+    """It is the last pipeline stage's copy of a tied embedding."""
+
+    def unfuse(self, tensor: Tensor, megatron_config: Any) -> dict[str, Tensor]:
+        """Returns a view of `tensor` for each name. Each view has its rows in two dimensions: [groups, rows, …]."""
+        if self.rule.fusion is Fusion.BY_QUERY_GROUP:
+            groups = megatron_config.num_query_groups // megatron_config.tensor_model_parallel_size
+            grouped = tensor.unflatten(0, (groups, -1))
+            head_size = megatron_config.kv_channels
+            query_rows = grouped.shape[1] - 2 * head_size
+            views = grouped.split([query_rows, head_size, head_size], dim=1)
+        else:
+            views = tensor[None].chunk(len(self.hf_names), dim=1)
+        return dict(zip(self.hf_names, views, strict=True))
 
 
 @torch.no_grad()
-def import_weights(network: Any, folder: Path) -> None:
-    group, tensors = network.pg_collection.tp, TensorFolder(folder)
-    for link in _links(network):
-        for name, part in zip(link.names, link.parts(link.parameter, network.config), strict=True):
-            whole = tensors[name]
-            shard = whole if link.split is None else whole.chunk(group.size(), link.split)[group.rank()]
-            part.copy_(shard.unflatten(0, part.shape[:2]))
-
-
-def export_weights(network: Any, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """This pipeline stage's whole tensors. Every tensor-parallel rank must consume them in step."""
+def import_weights(network: Any, model: ModelSpec) -> None:
+    """Fills this rank's part of the network from the model's checkpoint."""
     group = network.pg_collection.tp
-    for link in _links(network):
-        if link.duplicate:
+    tensors = TensorFolder(model.weights_folder())
+    for mapped in _map_parameters(network, model):
+        for name, view in mapped.unfuse(mapped.parameter, network.config).items():
+            shard = tensors[name]
+            if mapped.rule.split_dim is not None:
+                shard = shard.chunk(group.size(), mapped.rule.split_dim)[group.rank()]
+            view.copy_(shard.unflatten(0, view.shape[:2]))
+
+
+def export_weights(network: Any, model: ModelSpec, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """Yields this pipeline stage's whole tensors. All tensor-parallel ranks must consume them together."""
+    group = network.pg_collection.tp
+    for mapped in _map_parameters(network, model):
+        if mapped.is_tied_copy:
             continue
-        fused = link.parameter.main_grad if gradient else link.parameter.detach()
-        for name, part in zip(link.names, link.parts(fused, network.config), strict=True):
-            tensor = part.flatten(0, 1).contiguous()
-            if link.split is not None and group.size() > 1:
+        fused = mapped.parameter.main_grad if gradient else mapped.parameter.detach()
+        for name, view in mapped.unfuse(fused, network.config).items():
+            tensor = view.flatten(0, 1).contiguous()
+            if mapped.rule.split_dim is not None and group.size() > 1:
                 shards = [torch.empty_like(tensor) for _ in range(group.size())]
                 dist.all_gather(shards, tensor, group)
-                tensor = torch.cat(shards, link.split)
+                tensor = torch.cat(shards, mapped.rule.split_dim)
             yield name, tensor
 
 
-def _links(network: Any) -> Iterator[_Link]:
-    """Goes by the model's own parameters, so that one without a counterpart is an error and not a silent gap."""
+def _map_parameters(network: Any, model: ModelSpec) -> Iterator[_MappedParameter]:
+    """Goes through the network's own parameters, so that one without a rule is an error and not a silent gap."""
+    family = model.family
     for path, parameter in network.named_parameters():
-        match path.split("."):
-            case ["embedding", *_]:
-                yield _Link(parameter, [_EMBEDDING], 0)
-            case ["output_layer", _]:
-                tied = network.share_embeddings_and_output_weights
-                yield _Link(parameter, [_EMBEDDING if tied else "lm_head.weight"], 0, duplicate=tied)
-            case ["decoder", "final_norm", _]:
-                yield _Link(parameter, ["model.norm.weight"], None)
-            case ["decoder", "layers", number, *module, kind]:
-                layer = (network.decoder.layers[int(number)].layer_number - 1) // 2
-                modules, split = _LAYER[".".join(module)]
-                yield _Link(parameter, [f"model.layers.{layer}.{name}.{kind}" for name in modules], split)
-            case _:
-                raise KeyError(path)
+        module, _, weight_or_bias = path.rpartition(".")
+        prefix = ""
+        if module.startswith("decoder.layers."):
+            local_index, _, module = module.removeprefix("decoder.layers.").partition(".")
+            megatron_index = network.decoder.layers[int(local_index)].layer_number - 1
+            hf_index = megatron_index // family.megatron_layers_per_layer(model.config)
+            prefix = f"{family.hf_layers}.{hf_index}."
+        is_tied_copy = module == OUTPUT_MODULE and network.share_embeddings_and_output_weights
+        rule = family.rule_for(EMBEDDING_MODULE if is_tied_copy else module)
+        hf_names = [f"{prefix}{name}.{weight_or_bias}" for name in rule.hf]
+        yield _MappedParameter(parameter, rule, hf_names, is_tied_copy)

@@ -13,10 +13,13 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
+from rl_core.samples.arrays import TokenArrays, arrays_by_name, arrays_used_by
 from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Logprobs
 
 _MAX_MESSAGE_BYTES = 2**20
+_DECLARED = "declared."
+"""The prefix that keeps the names of declared per-token arrays apart from the other arrays of a row."""
 
 
 def send(connection: Connection, **message: Any) -> None:
@@ -28,7 +31,7 @@ def receive(connection: Connection) -> dict[str, Any]:
 
 
 def write_sequences(path: Path, sequences: Mapping[int, Tokens]) -> None:
-    _write(path, {number: _token_arrays(tokens) for number, tokens in sequences.items()})
+    _write(path, {number: _arrays_of_tokens(tokens) for number, tokens in sequences.items()})
 
 
 def read_sequences(path: Path) -> dict[int, Tokens]:
@@ -39,15 +42,21 @@ def write_update(path: Path, update: Update) -> None:
     rows = {}
     for number, row in update.rows.items():
         arrays = {name: array for name, array in vars(row).items() if isinstance(array, np.ndarray)}
-        rows[number] = arrays | _token_arrays(row.tokens)
+        rows[number] = arrays | _arrays_of_tokens(row.tokens) | _name_declared(row.arrays)
     _write(path, rows)
 
 
 def read_update(path: Path, denominators: Denominators) -> Update:
-    rows = {
-        number: Row(_tokens(row), row["advantages"], row["generation"], row.get("previous"), row.get("reference"))
-        for number, row in _read(path).items()
-    }
+    rows = {}
+    for number, arrays in _read(path).items():
+        rows[number] = Row(
+            tokens=_tokens(arrays),
+            advantages=arrays["advantages"],
+            generation=arrays["generation"],
+            previous=arrays.get("previous"),
+            reference=arrays.get("reference"),
+            arrays=arrays_used_by("loss", _find_declared(arrays)),
+        )
     return Update(rows, denominators)
 
 
@@ -59,16 +68,30 @@ def read_logprobs(path: Path) -> Logprobs:
     return {number: arrays["logprobs"] for number, arrays in _read(path).items()}
 
 
-def _token_arrays(tokens: Tokens) -> dict[str, Any]:
-    return {"ids": tokens.ids, "positions": tokens.positions, "group": np.frombuffer(tokens.group.encode(), np.uint8)}
+def _arrays_of_tokens(tokens: Tokens) -> dict[str, Any]:
+    group = np.frombuffer(tokens.group.encode(), np.uint8)
+    return {"ids": tokens.ids, "positions": tokens.positions, "group": group} | _name_declared(tokens.arrays)
 
 
 def _tokens(arrays: Mapping[str, Any]) -> Tokens:
-    return Tokens(arrays["ids"], arrays["positions"], arrays["group"].tobytes().decode())
+    group = arrays["group"].tobytes().decode()
+    return Tokens(arrays["ids"], arrays["positions"], group, arrays_used_by("forward", _find_declared(arrays)))
+
+
+def _name_declared(arrays: TokenArrays) -> dict[str, Any]:
+    return {_DECLARED + array.name: values for array, values in arrays.items()}
+
+
+def _find_declared(arrays: Mapping[str, Any]) -> TokenArrays:
+    declared = {_DECLARED + name: array for name, array in arrays_by_name().items()}
+    return {declared[key]: values for key, values in arrays.items() if key.startswith(_DECLARED)}
 
 
 def _write(path: Path, rows: Mapping[int, Mapping[str, Any]]) -> None:
-    flat = {f"{number}/{name}": np.ascontiguousarray(a) for number, row in rows.items() for name, a in row.items()}
+    flat = {}
+    for number, arrays in rows.items():
+        for name, array in arrays.items():
+            flat[f"{number}/{name}"] = np.ascontiguousarray(array)
     with atomic(path, durable=False) as partial:
         save_file(flat, partial)
 

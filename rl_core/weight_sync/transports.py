@@ -1,78 +1,103 @@
-"""How weights get from the trainer to the generator. A transfer over NCCL would be a third class here."""
+"""The ways in which weights get from the trainer to the generator. A transport drives both sides of the exchange."""
 
 import os
 import shutil
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import psutil
 
 from rl_core.errors import BadInput
-from rl_core.generator.protocol import Weights
+from rl_core.generator.protocol import Checksums, Generator
+from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.files import TensorFolder, write_description
 from rl_core.model.source import ModelSpec
 from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Trainer
 
 if TYPE_CHECKING:
+    from rl_core.generator.embedded.engine import EmbeddedGenerator
     from rl_core.trainer.megatron import MegatronTrainer
 
 SHARED_MEMORY = Path("/dev/shm")
 
 
-class WeightTransfer(Protocol):
-    def publish(self, version: int) -> Weights: ...
+class WeightTransport(Protocol):
+    def prepare(self, version: int) -> None:
+        """Does the work that needs only the trainer. Rollouts may go on meanwhile, and the trainer has its GPUs."""
+
+    async def transfer(self, version: int) -> Checksums | None:
+        """Puts the weights into the paused generator, and returns the checksums that it must then report.
+
+        Both engines may work at once here. It returns None if it has checked each tensor itself.
+        """
 
     def close(self) -> None: ...
 
 
-class DirectTransfer:
-    """Both engines are in this process, so tensors are copied from one to the other."""
+class DirectTransport:
+    """Copies each tensor from the trainer to the generator, when both are in this process."""
 
-    def __init__(self, trainer: "MegatronTrainer") -> None:
+    def __init__(self, trainer: "MegatronTrainer", generator: "EmbeddedGenerator") -> None:
         self.trainer = trainer
+        self.generator = generator
 
-    def publish(self, version: int) -> Weights:
-        return Weights(version, self.trainer.named_weights)
+    def prepare(self, version: int) -> None:
+        pass
+
+    async def transfer(self, version: int) -> None:
+        await self.generator.load_tensors(self.trainer.named_weights())
 
     def close(self) -> None:
         pass
 
 
-class FolderTransfer:
-    """Through a folder of this run's own, which never holds more than two versions."""
+class FolderTransport:
+    """Passes the weights through a folder of this run's own, which never holds more than two versions."""
 
-    def __init__(self, trainer: Trainer, model: ModelSpec, parent: Path) -> None:
-        self.trainer, self.model = trainer, model
+    def __init__(self, trainer: Trainer, generator: Generator, model: ModelSpec, parent: Path) -> None:
+        self.trainer = trainer
+        self.generator = generator
+        self.model = model
         self._published: list[Path] = []
         try:
             parent.mkdir(parents=True, exist_ok=True)
             self.folder = Path(tempfile.mkdtemp(prefix=f"winnow-weights-{os.getpid()}-", dir=parent))
         except OSError as error:
             raise BadInput(f"policy.generation.weights_dir: cannot write in {parent}: {error.strerror}.") from None
-        self.folder.chmod(0o755)  # a server may run as another user
+        self.folder.chmod(0o755)  # A server may run as another user.
 
-    def publish(self, version: int) -> Weights:
+    def prepare(self, version: int) -> None:
         while len(self._published) > 1:
             shutil.rmtree(self._published.pop(0))
-        folder = self.folder / f"version-{version}"
-        with atomic(folder, durable=False) as partial:
+        with atomic(self._folder_of(version), durable=False) as partial:
             self.trainer.publish(partial)
             write_description(self.model, partial)
-        self._published.append(folder)
-        return Weights(version, lambda: TensorFolder(folder).items(), folder)
+        self._published.append(self._folder_of(version))
+
+    async def transfer(self, version: int) -> Checksums:
+        folder = self._folder_of(version)
+        await self.generator.load_folder(folder)
+        return cache(lambda ranks: predict_checksums(TensorFolder(folder).items(), self.model, ranks))
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _folder_of(self, version: int) -> Path:
+        return self.folder / f"version-{version}"
 
-def shared_memory(needed_bytes: float) -> Path | None:
-    """Shared memory, if this host has enough. First takes back what runs that were killed have left in it."""
+
+def shared_memory_folder(needed_bytes: float) -> Path | None:
+    """Returns a folder in shared memory, if this host has enough. It first deletes what killed runs left there."""
     if not SHARED_MEMORY.is_dir():
         return None
-    own = SHARED_MEMORY / f"winnow-{os.getuid()}-{Path('/proc/self/ns/pid').stat().st_ino}"  # containers may share it
-    for folder in own.glob("winnow-weights-*-*"):
-        if not psutil.pid_exists(int(folder.name.split("-")[2])):
+    # Containers may share this memory, and a process id means something only inside its own namespace.
+    pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
+    parent = SHARED_MEMORY / f"winnow-{os.getuid()}-{pid_namespace}"
+    for folder in parent.glob("winnow-weights-*-*"):
+        owner_pid = int(folder.name.split("-")[2])
+        if not psutil.pid_exists(owner_pid):
             shutil.rmtree(folder, ignore_errors=True)
-    return own if shutil.disk_usage(SHARED_MEMORY).free > 1.1 * needed_bytes else None
+    return parent if shutil.disk_usage(SHARED_MEMORY).free > 1.1 * needed_bytes else None

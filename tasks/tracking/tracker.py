@@ -15,43 +15,56 @@ from tasks.tracking.delivery import Delivery, undelivered
 from tasks.tracking.mlflow_client import run_url, tracking_uri
 
 _RETRY_SECONDS = 5
-_PATIENCE_SECONDS = 120
+_CLOSE_TIMEOUT_SECONDS = 120
 """How long the end of a run waits for an MLflow that neither answers nor refuses."""
 
 
 class Tracker:
     def __init__(self, folder: RunFolder, configured_uri: str | None) -> None:
-        self.folder, self.delivery = folder, Delivery(folder, tracking_uri(configured_uri))
-        stored, fresh = folder.mlflow, self.delivery.link
-        same = stored and stored.tracking_uri == fresh.tracking_uri
-        folder.write_mlflow(stored.model_copy(update={"delivered": False}) if stored and same else fresh)
-        self._news, self._ending = threading.Event(), threading.Event()
+        self.folder = folder
+        self.delivery = Delivery(folder, tracking_uri(configured_uri))
+        self.started = False
+        self._has_news = threading.Event()
+        self._ending = threading.Event()
         self._problem: str | None = None
-        self._linked = False
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._work], name="mlflow", daemon=True
-        )
+        self._linked_from_prefect = False
+        # The thread gets the flow's context, so that its warnings and its link belong to the flow run.
+        flow_context = contextvars.copy_context()
+        self._thread = threading.Thread(target=flow_context.run, args=[self._work], name="mlflow", daemon=True)
+
+    def start(self) -> None:
+        """Starts to deliver the run, whose manifest must exist. A resumed run keeps its MLflow run."""
+        link = self.delivery.link
+        stored = self.folder.mlflow
+        if stored and stored.tracking_uri == link.tracking_uri:
+            link = stored.model_copy(update={"delivered": False})
+        self.folder.write_mlflow(link)
         self._thread.start()
+        self.started = True
 
     def wake(self) -> None:
-        self._news.set()
+        """Tells the thread that the journal has a new step."""
+        self._has_news.set()
 
     def close(self) -> None:
+        """Sends the rest of the run and its last status, and warns if MLflow did not get all of it."""
         self._ending.set()
-        self._news.set()
-        self._thread.join(_PATIENCE_SECONDS)
+        self._has_news.set()
+        self._thread.join(_CLOSE_TIMEOUT_SECONDS)
         if self._problem or self._thread.is_alive():
             warn(f"MLflow lacks part of this run ({self._problem or 'it is slow'}). `winnow deliver` will send it.")
 
     def _work(self) -> None:
         while not self._ending.is_set():
-            self._news.clear()
+            self._has_news.clear()
             self._attempt("running")
-            self._news.wait(_RETRY_SECONDS if self._problem else None)
+            self._has_news.wait(_RETRY_SECONDS if self._problem else None)
         status = self.folder.manifest.status
-        self._attempt("failed" if status == "running" else status)  # the manifest could not be written
+        if status == "running":  # The manifest could not be written.
+            status = "failed"
+        self._attempt(status)
         if not self._problem and status == "finished":
-            self._catch_up()
+            self._deliver_earlier_runs()
 
     def _attempt(self, status: str) -> None:
         try:
@@ -64,12 +77,13 @@ class Tracker:
             self._problem = problem
             return
         self._problem = None
-        if not self._linked and (url := run_url(self.delivery.link)):
-            with suppress(Exception):  # tried again after the next step
+        url = run_url(self.delivery.link)
+        if url and not self._linked_from_prefect:
+            with suppress(Exception):  # It is tried again after the next step.
                 create_link_artifact(url, "MLflow run", description="This run's metrics in MLflow")
-                self._linked = True
+                self._linked_from_prefect = True
 
-    def _catch_up(self) -> None:
+    def _deliver_earlier_runs(self) -> None:
         """Sends what earlier runs could not, now that this MLflow answers."""
         for folder, link in undelivered():
             if link.tracking_uri == self.delivery.link.tracking_uri:

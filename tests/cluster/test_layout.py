@@ -1,5 +1,4 @@
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 
@@ -7,17 +6,16 @@ from rl_core import BadInput
 from rl_core.cluster import gpus, layout, lease
 from rl_core.cluster.jobs import visible_gpus
 from rl_core.cluster.layout import Slot, plan_layout
+from rl_core.config.parallelism import SplitLimits
 from tests.builders import recipe
 from tests.running import ASYNC
 
-SHAPE = SimpleNamespace(
-    num_key_value_heads=8, num_attention_heads=32, intermediate_size=64, vocab_size=64, num_hidden_layers=4
-)
+LIMITS = SplitLimits(layers=4, attention_heads=32, tensor_dimensions={"num_key_value_heads": 8, "vocab_size": 64})
 VLLM = "policy.generation.backend=vllm"
 
 
 def plan(*overrides, here=8):
-    return plan_layout(recipe(*overrides), SHAPE, here)
+    return plan_layout(recipe(*overrides), LIMITS, here)
 
 
 def test_engines_take_turns_unless_training_is_asynchronous():

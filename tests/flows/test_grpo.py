@@ -63,7 +63,7 @@ def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run):
         ours = [a for a in client.read_artifacts() if str(a.flow_run_id) == smoke_run.manifest.prefect_run_id]
     assert len(ours) == 1 and "960 samples = 960 trained" in ours[0].data
     log = (smoke_run.logs / "flow.log").read_text()
-    assert log.count("prefect.task_runs: Finished in state Completed") == 15 * 7 + 8
+    assert log.count("prefect.task_runs: Finished in state Completed") == 15 * 10 + 9
 
 
 def test_the_exported_model_gives_the_trainers_logprobs(train, cli, tmp_path):
@@ -151,14 +151,14 @@ def test_a_non_finite_gradient_is_skipped_and_counted(train, monkeypatch):
 
 
 def test_a_missed_sync_stops_the_run(train, monkeypatch):
-    monkeypatch.setattr(Engines, "sync", lambda self, version, real=Engines.sync: version or real(self, version))
+    monkeypatch.setattr(Engines, "sync", lambda self, version, real=Engines.sync, **_: version or real(self, version))
     with pytest.raises(RunFailed, match="the generator has version 0, not 1"):
         train()
 
 
 def test_the_probe_catches_a_wrong_weight_mapping(train, monkeypatch):
-    def scrambled(network, real=megatron.export_weights):
-        return ((name, tensor.flip(0) if "v_proj" in name else tensor) for name, tensor in real(network))
+    def scrambled(network, model, real=megatron.export_weights):
+        return ((name, tensor.flip(0) if "v_proj" in name else tensor) for name, tensor in real(network, model))
 
     monkeypatch.setattr(megatron, "export_weights", scrambled)
     with pytest.raises(RunFailed, match="disagree on the same weights"):

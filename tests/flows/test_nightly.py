@@ -57,7 +57,7 @@ def never_mask(patch):
     patch.setattr(gates.Reading, "masks", property(lambda self: self.fired & False))
 
 
-def mask_in_the_books_only(patch):
+def mask_in_the_counts_only(patch):
     def update(batch, numbers, real=updates._update):
         return real(batch, [row for row, sample in enumerate(batch.samples) if sample.has_reward])
 
@@ -71,7 +71,7 @@ def mask_in_the_books_only(patch):
         (skip_sync, "grpo", "token_mult_prob_error"),
         (flip_sign, "grpo", "train/reward"),
         (never_mask, "gates", "overlong/masked"),
-        (mask_in_the_books_only, "gates", "num_valid_samples"),
+        (mask_in_the_counts_only, "gates", "num_valid_samples"),
     ],
 )
 def test_the_smoke_suite_fails_on_a_planted_fault(nightly, monkeypatch, tmp_path, plant, recipe, caught_by):

@@ -27,7 +27,7 @@ class Scripted(Generator):
         self.sampled[request.seed] = [*request.prompt, *kept]
         return Completion(kept, [-0.5] * len(kept), "stop" if kept == ids else "length")
 
-    async def _load(self, weights):
+    async def load_folder(self, folder):
         pass
 
 

@@ -11,7 +11,7 @@ from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
-from rl_core.trainer.stages import accumulate, score_samples
+from rl_core.trainer import stages
 from tests.builders import NO_KL, hf_logprobs, local_trainer, random_model, recipe
 
 
@@ -33,11 +33,18 @@ def published(trainer, gradient=False):
         return {name: tensor.clone() for name, tensor in TensorFolder(Path(folder)).items()}
 
 
+def score(trainer, samples, config):
+    """The stages before the update, as in the loop. Returns the masked batch and the held gradient."""
+    samples = stages.score_reference(trainer, samples, config)
+    gradient = stages.precompute_gradient(trainer, samples, config)
+    return mask_batch(stages.score_logprobs(trainer, samples, gradient), config), gradient
+
+
 def through(trainer, samples, config):
-    scored = score_samples(trainer, samples, config)
-    (update,) = plan_updates(mask_batch(scored.samples, config), len(samples))
-    loss = accumulate(trainer, update, config, held=scored.held)["loss"]
-    return Result(loss, [sample.policy_logprobs for sample in scored.samples], published(trainer, gradient=True))
+    batch, gradient = score(trainer, samples, config)
+    (update,) = plan_updates(batch, len(samples))
+    loss = stages.compute_gradient(trainer, update, config, held=gradient)["loss"]
+    return Result(loss, [sample.policy_logprobs for sample in batch.samples], published(trainer, gradient=True))
 
 
 def on_one_rank(samples, config):

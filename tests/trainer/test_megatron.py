@@ -8,10 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens
 from rl_core.trainer import attention, logprobs, stages
-from rl_core.trainer.stages import score_samples, train_batch
+from rl_core.trainer.stages import train_batch
 from tests.builders import ARCHITECTURES, NO_KL, hf_logprobs, local_trainer, random_samples, recipe, sample
 from tests.trainer.gradients import (
     assert_same,
@@ -21,6 +20,7 @@ from tests.trainer.gradients import (
     on_one_rank,
     plain_backward,
     published,
+    score,
     through,
 )
 
@@ -29,8 +29,7 @@ OPTIMIZER = "policy.megatron_cfg.optimizer"
 
 
 def step(trainer, samples, config):
-    scored = score_samples(trainer, samples, config)
-    return train_batch(trainer, mask_batch(scored.samples, config), scored.held, config)
+    return train_batch(trainer, *score(trainer, samples, config), config)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -98,9 +97,9 @@ def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing(monkeyp
     config = config_for()
     with local_trainer(config) as trainer:
         seen = {"train": [], "score": []}
-        train, score = trainer.train, trainer.score
+        train, real_score = trainer.train, trainer.score
         monkeypatch.setattr(trainer, "train", lambda update: seen["train"].append([*update.rows]) or train(update))
-        monkeypatch.setattr(trainer, "score", lambda rows: seen["score"].append([*rows]) or score(rows))
+        monkeypatch.setattr(trainer, "score", lambda rows: seen["score"].append([*rows]) or real_score(rows))
         ours = through(trainer, samples, config)
     assert seen == {"train": [[1, 2, 3, 8, 9, 10, 11]], "score": [[0, 4, 5, 6, 7]]}
     theirs = by_transformers(samples, config)
@@ -109,7 +108,7 @@ def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing(monkeyp
 
 
 def test_held_gradient_is_recomputed_when_logprobs_mask_a_row(monkeypatch):
-    monkeypatch.setattr(stages, "_scores_while_training", lambda recipe: True)
+    monkeypatch.setattr(stages, "_can_train_before_scoring", lambda recipe: True)
     samples = random_samples()
     samples[2] = replace(samples[2], generation_logprobs=samples[2].generation_logprobs - 20)
     config = config_for("grpo.seq_logprob_error_threshold=100")

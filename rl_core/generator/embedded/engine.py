@@ -2,31 +2,36 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.embedded.cpu_linear import tune_for_decoding
 from rl_core.generator.embedded.decoding import ATTENTION, DecodeBatch, DecodeState, cache_shape
-from rl_core.generator.protocol import Completion, Generator, Request, Stops, Weights
+from rl_core.generator.protocol import Completion, Generator, Request, Stops
+from rl_core.model.files import TensorFolder
 from rl_core.model.source import ModelSpec
 from rl_core.system.threads import release_openmp_threads
 
-_CACHE_BYTES = 2**32
-_MAX_REPLIES = 256
-_MAX_LANE = 16
+_MAX_CACHE_BYTES = 2**32
+_MAX_BATCH_REPLIES = 256
+_MAX_LANE_REPLIES = 16
 
 
 class EmbeddedGenerator(Generator):
-    def __init__(self, model: ModelSpec, stops: Stops, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, spec: ModelSpec, stops: Stops, decode: Callable[[list[int]], str]) -> None:
         super().__init__()
-        self.description, self.stops, self.decode = model, stops, decode
+        self.spec = spec
+        self.stops = stops
+        self.decode = decode
         self.model: Any = AutoModelForCausalLM.from_pretrained(
-            model.weights_folder(), dtype=model.dtype, attn_implementation=ATTENTION
+            spec.weights_folder(), dtype=spec.dtype, attn_implementation=ATTENTION
         )
         self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
         tune_for_decoding(self.model)
@@ -35,19 +40,12 @@ class EmbeddedGenerator(Generator):
         # One thread does all that touches the model, so new weights go in between two tokens.
         self._thread = ThreadPoolExecutor(1, "generator")
 
-    async def _generate(self, request: Request) -> Completion:
-        reply = DecodeState(request)
-        future = self._waiting[reply] = asyncio.Future[Completion]()
-        if self._server is None or self._server.done():
-            self._server = asyncio.create_task(self._serve())
-        try:
-            return await future
-        finally:
-            reply.abandoned = True
-            self._waiting.pop(reply, None)
+    async def load_folder(self, folder: Path) -> None:
+        await self.load_tensors(TensorFolder(folder).items())
 
-    async def _load(self, weights: Weights) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._copy, weights))
+    async def load_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Copies the tensors into the model, and raises unless every parameter got one."""
+        await asyncio.wrap_future(self._thread.submit(self._copy, tensors))
 
     async def aclose(self) -> None:
         if self._server:
@@ -55,26 +53,44 @@ class EmbeddedGenerator(Generator):
         self._thread.shutdown()
         self.model = None
 
+    async def _generate(self, request: Request) -> Completion:
+        state = DecodeState(request)
+        future = asyncio.Future[Completion]()
+        self._waiting[state] = future
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        try:
+            return await future
+        finally:
+            state.abandoned = True
+            self._waiting.pop(state, None)
+
     async def _serve(self) -> None:
-        while await self._requests_settled():
-            lanes = self._next_lanes()
-            futures = {reply: self._waiting.pop(reply) for lane in lanes for reply in lane}
-            wave = DecodeBatch(self.model, self.description.head_size, lanes, self.stops, self.decode)
-            try:
-                while wave.live:
-                    for reply in await asyncio.wrap_future(self._thread.submit(wave.advance)):
-                        if reply.completion and not futures[reply].done():
-                            futures[reply].set_result(reply.completion)
-            except Exception as error:
-                failure = RunFailed(f"The transformers generator failed: {describe(error)}")
-                failure.__cause__ = error
-                for future in futures.values():
-                    if not future.done():
-                        future.set_exception(failure)
+        """Decodes one batch after another, until no request is waiting."""
+        while await self._wait_for_requests():
+            await self._decode_batch(self._next_lanes())
             self._thread.submit(release_openmp_threads)
 
-    async def _requests_settled(self) -> bool:
-        """Lets requests that were made together all arrive, so that they form the same batch every time."""
+    async def _decode_batch(self, lanes: list[list[DecodeState]]) -> None:
+        futures = {state: self._waiting.pop(state) for lane in lanes for state in lane}
+        batch = DecodeBatch(self.model, self.spec.head_size, lanes, self.stops, self.decode)
+        try:
+            while batch.live:
+                for state in await asyncio.wrap_future(self._thread.submit(batch.advance)):
+                    if state.completion and not futures[state].done():
+                        futures[state].set_result(state.completion)
+        except Exception as error:
+            failure = RunFailed(f"The transformers generator failed: {describe(error)}")
+            failure.__cause__ = error
+            for future in futures.values():
+                if not future.done():
+                    future.set_exception(failure)
+
+    async def _wait_for_requests(self) -> bool:
+        """Lets all requests that were made together arrive, so that they form the same batch every time.
+
+        Returns whether any request is waiting.
+        """
         seen = -1
         while seen != len(self._waiting):
             seen = len(self._waiting)
@@ -82,23 +98,26 @@ class EmbeddedGenerator(Generator):
         return seen > 0
 
     def _next_lanes(self) -> list[list[DecodeState]]:
+        """Chooses the next batch from the waiting requests. A lane holds requests that have the same prompt."""
         by_prompt: dict[tuple[int, ...], list[DecodeState]] = {}
-        for reply in self._waiting:
-            by_prompt.setdefault(reply.request.prompt, []).append(reply)
+        for state in self._waiting:
+            by_prompt.setdefault(state.request.prompt, []).append(state)
         lanes: list[list[DecodeState]] = []
-        for replies in by_prompt.values():
-            wider = [*lanes, replies[:_MAX_LANE]]
-            size = (
-                math.prod(cache_shape(self.model.config, self.description.head_size, wider)) * self.model.dtype.itemsize
-            )
-            if lanes and (size > _CACHE_BYTES or sum(map(len, wider)) > _MAX_REPLIES):
+        for states in by_prompt.values():
+            lane = states[:_MAX_LANE_REPLIES]
+            if lanes and not self._fits([*lanes, lane]):
                 break
-            lanes = wider
+            lanes.append(lane)
         return lanes
 
-    def _copy(self, weights: Weights) -> None:
-        parameters = dict(self.model.named_parameters())
-        for name, tensor in weights.tensors():
-            parameters.pop(name).copy_(tensor)
-        if parameters:
-            raise RunFailed(f"Weight sync {weights.version} did not reach {', '.join(list(parameters)[:3])}.")
+    def _fits(self, lanes: list[list[DecodeState]]) -> bool:
+        shape = cache_shape(self.model.config, self.spec.head_size, lanes)
+        cache_bytes = math.prod(shape) * self.spec.dtype.itemsize
+        return cache_bytes <= _MAX_CACHE_BYTES and sum(map(len, lanes)) <= _MAX_BATCH_REPLIES
+
+    def _copy(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        remaining = dict(self.model.named_parameters())
+        for name, tensor in tensors:
+            remaining.pop(name).copy_(tensor)
+        if remaining:
+            raise RunFailed(f"A weight sync did not reach {', '.join(list(remaining)[:3])}.")

@@ -2,7 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -10,101 +11,114 @@ import httpx
 from rl_core.config.policy import Vllm
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
-from rl_core.generator.protocol import Completion, Generator, Request, Stops, Weights
+from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Stops
 from rl_core.generator.vllm.checksums import find_mismatches
-from rl_core.model.source import ModelSpec
 
 _RETRY_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 8
 
 
 class VllmGenerator(Generator):
-    def __init__(
-        self, urls: Sequence[str], model: ModelSpec, stops: Stops, settings: Vllm, check: Callable[[], None]
-    ) -> None:
-        """`check` raises if a server's process has died, which says more than the lost connection does."""
+    def __init__(self, urls: Sequence[str], stops: Stops, settings: Vllm, check_servers: Callable[[], None]) -> None:
+        """`check_servers` raises if a server's process has died, which says more than a lost connection does."""
         super().__init__()
         self.urls = list(map(server_root, urls))
-        self.model, self.stops, self.settings, self.check = model, stops, settings, check
+        self.stops = stops
+        self.settings = settings
+        self.check_servers = check_servers
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx.AsyncClient(timeout=httpx.Timeout(settings.request_timeout_s, connect=10), limits=limits)
-        self._owner = uuid.uuid4().hex[:8]  # so that another run's version 3 cannot pass for ours
+        self._owner = uuid.uuid4().hex[:8]  # It is in each version's label, so that another run's cannot pass for ours.
         self._asleep = False
-        self._weights: Weights | None = None
+        self._checksums: Checksums | None = None
 
-    async def _generate(self, request: Request) -> Completion:
-        url = self.urls[request.affinity % len(self.urls)]
-        body = {"prompt": request.prompt, "max_tokens": request.max_tokens, "seed": request.seed}
-        body |= {"temperature": request.temperature, "logprobs": 0}
-        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        # All is spelled out, because an attached server may have taken other defaults from the model.
-        body |= {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-        body |= {"ignore_eos": True, "stop_token_ids": sorted(self.stops.token_ids), "stop": self.stops.strings}
-        reply = await self._call(url, "/v1/completions", body)
-        try:
-            return _completion(reply["choices"][0])
-        except (LookupError, TypeError, ValueError) as error:
-            raise RunFailed(f"vLLM at {scrub(url)} sent a reply that cannot be trained on: {describe(error)}") from None
-
-    async def _load(self, weights: Weights) -> None:
-        async def load(url: str) -> None:
-            if self._asleep:
-                await self._call(url, "/wake_up?tags=weights")
-            else:  # `keep` holds running requests, and clearing the cache makes them compute their prefix again
-                await self._call(url, "/pause?mode=keep&clear_cache=true")
-            arguments = {"weights_path": str(weights.folder)}
-            await self._call(url, "/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
-            await self._call(url, "/update_weight_version", {"new_version": self._label(weights)})
-            if self._asleep:
-                await self._call(url, "/wake_up?tags=kv_cache")
-            if not (await self._call(url, "/reset_prefix_cache?reset_running_requests=true")).get("success"):
-                raise RunFailed(
-                    f"vLLM at {scrub(url)} refused to reset its prefix cache, which holds old weights' work."
-                )
-            await self._call(url, "/resume")
-
-        await self._on_all(load)
-        self._asleep, self._weights = False, weights
-        await self._verify(weights)
+    async def load_folder(self, folder: Path) -> None:
+        await self._call_all("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
 
     async def sleep(self) -> None:
-        await self._on_all(lambda url: self._call(url, "/sleep?level=1"))
+        await self._call_all("/sleep?level=1")
         self._asleep = True
 
     async def wake(self) -> None:
-        await self._on_all(lambda url: self._call(url, "/wake_up"))
+        await self._call_all("/wake_up")
         self._asleep = False
-        if self._weights:
-            await self._verify(self._weights)
+        if self._checksums:
+            await self._verify(self.version, self._checksums)
 
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def _verify(self, weights: Weights) -> None:
-        """In bf16 a small update is lost in logprob noise, so only checksums can show that it arrived."""
-        assert weights.folder
-        expected: dict[tuple[str, int], str] = {}
-        sums = await self._on_all(lambda url: self._call(url, "/weight_checker", {"action": "checksum"}))
-        for url, reported in zip(self.urls, sums, strict=True):
-            where = f"Weight sync {weights.version} failed: vLLM at {scrub(url)}"
-            version = (await self._call(url, "/weight_info", method="GET")).get("weight_version")
-            if version != self._label(weights):
-                raise RunFailed(f"{where} reports the version {version}, not {self._label(weights)}.")
-            if wrong := await asyncio.to_thread(
-                find_mismatches, reported["checksums"], weights.folder, self.model, expected
-            ):
+    async def _generate(self, request: Request) -> Completion:
+        url = self.urls[request.affinity % len(self.urls)]
+        body = {
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
+            "temperature": request.temperature,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            # These are spelled out, because an attached server may have taken other defaults from the model.
+            "top_p": 1.0,
+            "top_k": 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(self.stops.token_ids),
+            "stop": self.stops.strings,
+        }
+        reply = await self._call(url, "/v1/completions", body)
+        try:
+            return _read_completion(reply["choices"][0])
+        except (LookupError, TypeError, ValueError) as error:
+            raise RunFailed(f"vLLM at {scrub(url)} sent a reply that cannot be trained on: {describe(error)}") from None
+
+    async def _pause(self) -> None:
+        if self._asleep:
+            await self._call_all("/wake_up?tags=weights")
+        else:  # `keep` holds the running requests, and clearing the cache makes them compute their prefix again.
+            await self._call_all("/pause?mode=keep&clear_cache=true")
+
+    async def _resume(self, version: int) -> None:
+        await self._call_all("/update_weight_version", {"new_version": self._label(version)})
+        if self._asleep:
+            await self._call_all("/wake_up?tags=kv_cache")
+        resets = await self._call_all("/reset_prefix_cache?reset_running_requests=true")
+        for url, reset in resets.items():
+            if not reset.get("success"):
                 raise RunFailed(
-                    f"{where} has other checksums than the trainer for {len(wrong)} tensors, such as {wrong[0]}."
+                    f"vLLM at {scrub(url)} refused to reset its prefix cache, which holds old weights' work."
+                )
+        await self._call_all("/resume")
+        self._asleep = False
+
+    async def _verify(self, version: int, checksums: Checksums) -> None:
+        """Compares checksums, because in bfloat16 a small update is lost in the noise of the logprobs."""
+        self._checksums = checksums
+        reports = await self._call_all("/weight_checker", {"action": "checksum"})
+        for url, report in reports.items():
+            failure = f"Weight sync {version} failed: vLLM at {scrub(url)}"
+            label = (await self._call(url, "/weight_info", method="GET")).get("weight_version")
+            if label != self._label(version):
+                raise RunFailed(f"{failure} reports the version {label}, not {self._label(version)}.")
+            if wrong := await asyncio.to_thread(find_mismatches, report["checksums"], checksums):
+                raise RunFailed(
+                    f"{failure} has other checksums than the trainer for {len(wrong)} tensors, such as {wrong[0]}."
                 )
 
-    def _label(self, weights: Weights) -> str:
-        return f"{self._owner}-{weights.version}"
+    def _label(self, version: int) -> str:
+        return f"{self._owner}-{version}"
 
-    async def _on_all[T](self, action: Callable[[str], Awaitable[T]]) -> list[T]:
-        return await asyncio.gather(*map(action, self.urls))
+    async def _call_all(self, route: str, body: Any = None) -> dict[str, Any]:
+        """Calls the route on every server at once, and returns the replies by address."""
+        replies = await asyncio.gather(*(self._call(url, route, body) for url in self.urls))
+        return dict(zip(self.urls, replies, strict=True))
 
     async def _call(self, url: str, route: str, body: Any = None, method: str = "POST") -> Any:
+        """Returns a server's JSON reply. It tries again after a lost connection or an error that may pass."""
         for attempt in range(self.settings.max_retries + 1):
-            await asyncio.sleep(attempt and min(8, _RETRY_PAUSE_SECONDS * 2**attempt))
+            pause = min(_LONGEST_PAUSE_SECONDS, _RETRY_PAUSE_SECONDS * 2**attempt) if attempt else 0
+            await asyncio.sleep(pause)
             try:
                 response = await self._client.request(method, url + route, json=body)
                 if response.is_success:
@@ -117,25 +131,23 @@ class VllmGenerator(Generator):
                     problem += " Start the server with VLLM_SERVER_DEV_MODE=1."
                 if response.is_client_error and response.status_code != httpx.codes.TOO_MANY_REQUESTS:
                     break
-            self.check()
+            self.check_servers()
         raise RunFailed(scrub(f"vLLM at {url} failed on {route}, {attempt + 1} times. {problem}"))
 
 
 def server_root(url: str) -> str:
-    """Users often give the address of a server's OpenAI routes."""
+    """Cuts `/v1` off an address, because users often give the address of a server's OpenAI routes."""
     return url.rstrip("/").removesuffix("/v1")
 
 
-def _completion(choice: dict[str, Any]) -> Completion:
-    ids, logprobs = choice["token_ids"], choice["logprobs"]
-    if (
-        not ids
-        or logprobs["tokens"] != [f"token_id:{token}" for token in ids]
-        or len(logprobs["token_logprobs"]) != len(ids)
-    ):
+def _read_completion(choice: dict[str, Any]) -> Completion:
+    ids = choice["token_ids"]
+    scored_tokens = choice["logprobs"]["tokens"]
+    logprobs = choice["logprobs"]["token_logprobs"]
+    if not ids or scored_tokens != [f"token_id:{token}" for token in ids] or len(logprobs) != len(ids):
         raise ValueError("its logprobs are not those of the sampled tokens")
-    if None in logprobs["token_logprobs"]:
+    if None in logprobs:
         raise ValueError("a sampled token has no logprob")
     if choice["finish_reason"] not in ("stop", "length"):
         raise ValueError(f"it ended with the reason {choice['finish_reason']}")
-    return Completion(ids, logprobs["token_logprobs"], choice["finish_reason"])
+    return Completion(ids, logprobs, choice["finish_reason"])

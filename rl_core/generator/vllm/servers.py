@@ -1,4 +1,4 @@
-"""Starts `vllm serve` where the layout says, and watches its health."""
+"""Starts `vllm serve` where the layout says, and watches the health of each server."""
 
 import json
 import time
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx
 import torch
@@ -19,51 +20,58 @@ from rl_core.errors import RunFailed
 from rl_core.generator.vllm.client import server_root
 from rl_core.model.source import ModelSpec
 
-_HEALTH_SECONDS, _REFUSALS = 5, 4
+_HEALTH_PERIOD_SECONDS = 5
+_FAILED_CHECKS_ALLOWED = 3
+_ATTACH_TIMEOUT_SECONDS = 10
 
 
 def start_servers(generation: Generation, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
-    """Returns their addresses at once; `await_servers` waits for them to be ready."""
+    """Starts the servers and returns their addresses at once. `await_servers` waits until they are ready."""
     command = serve_command(generation, model, sleeps=layout.takes_turns and torch.cuda.is_available())
+    environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
     names = [f"vllm-{number}" for number in range(len(layout.servers))]
     for name, slot in zip(names, layout.servers, strict=True):
-        environment = {"VLLM_SERVER_DEV_MODE": "1"}  # the routes for weight sync
         jobs.start(Job(name=name, role="generator", **asdict(slot), command=command, environment=environment))
     return [f"http://{jobs.address(name)}" for name in names]
 
 
 def await_servers(urls: list[str], generation: Generation, jobs: Jobs) -> None:
-    """From then on, the run watches their health too."""
+    """Waits until every server answers. From then on, the run's monitor also checks their health."""
     attached = bool(generation.vllm_cfg.urls)
+    timeout = _ATTACH_TIMEOUT_SECONDS if attached else generation.vllm_cfg.startup_timeout_s
     for number, url in enumerate(urls):
-        health = Health(url, None if attached else jobs.logs / f"vllm-{number}.log")
-        timeout = 10 if attached else generation.vllm_cfg.startup_timeout_s
+        health = HealthCheck(url, log=None if attached else jobs.logs / f"vllm-{number}.log")
         jobs.monitor.wait_for(partial(answers, health.url), timeout, f"vLLM at {scrub(url)} to answer")
         jobs.monitor.add(health)
 
 
-class Health:
-    """A server whose engine has died stays up for as long as a request waits on it, and that request never ends."""
+class HealthCheck:
+    """Finds a server whose engine has died. Its process stays up while a request waits, and the request never ends."""
 
     def __init__(self, url: str, log: Path | None) -> None:
-        self.url, self.log = f"{server_root(url)}/health", log
-        self._asked, self._refusals = time.monotonic(), 0
+        self.url = f"{server_root(url)}/health"
+        self.log = log
+        self._checked_at = time.monotonic()
+        self._failed_checks = 0
 
     def check(self) -> None:
-        if time.monotonic() - self._asked < _HEALTH_SECONDS:
+        if time.monotonic() - self._checked_at < _HEALTH_PERIOD_SECONDS:
             return
-        self._asked = time.monotonic()
-        with suppress(httpx.TimeoutException):  # a busy server is slow, and not dead
-            try:
-                healthy = httpx.get(self.url, timeout=2, verify=self.url.startswith("https")).is_success
-            except (httpx.NetworkError, httpx.ProtocolError):
-                healthy = False
-            self._refusals = 0 if healthy else self._refusals + 1
-        if self._refusals >= _REFUSALS:
-            raise RunFailed(scrub(f"vLLM no longer answers {self.url}. {last_error(self.log) if self.log else ''}"))
+        self._checked_at = time.monotonic()
+        with suppress(httpx.TimeoutException):  # A busy server is slow, and not dead.
+            self._failed_checks = 0 if self._is_healthy() else self._failed_checks + 1
+        if self._failed_checks > _FAILED_CHECKS_ALLOWED:
+            cause = last_error(self.log) if self.log else ""
+            raise RunFailed(scrub(f"vLLM no longer answers {self.url}. {cause}"))
 
     def stop(self) -> None:
-        pass
+        """Does nothing, because the server's process has an entry of its own in the monitor."""
+
+    def _is_healthy(self) -> bool:
+        try:
+            return httpx.get(self.url, timeout=2, verify=self.url.startswith("https")).is_success
+        except (httpx.NetworkError, httpx.ProtocolError):
+            return False
 
 
 def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> list[str]:
@@ -73,22 +81,30 @@ def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> 
         "port": "{port}",
         "dtype": model.precision,
         "max_model_len": model.context,
-        "logprobs_mode": "processed_logprobs",  # after temperature
-        "generation_config": "vllm",  # not the model's own sampling defaults
+        "logprobs_mode": "processed_logprobs",  # These are the logprobs after temperature.
+        "generation_config": "vllm",  # This ignores the model's own sampling defaults.
         "tensor_parallel_size": settings.tensor_parallel_size,
         "gpu_memory_utilization": settings.gpu_memory_utilization,
-        "enforce_eager": settings.enforce_eager,
-        "enable_sleep_mode": sleeps,
+        "enforce_eager": settings.enforce_eager or None,
+        "enable_sleep_mode": sleeps or None,
         "disable_uvicorn_access_log": True,
-    } | generation.vllm_kwargs
-    command = [*(settings.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]), "serve"]
-    command.append(model.location)  # not the folder that a hub model has here: the server may be on another host
-    for name, value in arguments.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            command += [f"--{flag}"] if value else [f"--no-{flag}"] if name in generation.vllm_kwargs else []
-        elif isinstance(value, list):
-            command += [f"--{flag}", *map(str, value)]
-        elif value is not None:
-            command += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    }
+    program = settings.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
+    # A hub model goes by its name and not by its folder here, because the server may be on another host.
+    command = [*program, "serve", model.location]
+    for name, value in (arguments | generation.vllm_kwargs).items():
+        command += _as_flag(name.replace("_", "-"), value)
     return command
+
+
+def _as_flag(name: str, value: Any) -> list[str]:
+    match value:
+        case None:
+            return []
+        case bool():
+            return [f"--{name}" if value else f"--no-{name}"]
+        case list():
+            return [f"--{name}", *map(str, value)]
+        case dict():
+            return [f"--{name}", json.dumps(value)]
+    return [f"--{name}", str(value)]

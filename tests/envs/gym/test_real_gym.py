@@ -1,5 +1,6 @@
 """Against the servers of the nemo-gym package, in the environment that `make test-all` sets up."""
 
+import asyncio
 import json
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,6 @@ from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.config.data import NemoGym
 from rl_core.data.prepare import prepare_datasets
 from rl_core.envs.gym.servers import start_servers
-from rl_core.generator.protocol import Weights
 from tests.builders import recipe, smoke
 from tests.envs.test_tools import FORGETFUL
 from tests.rollout.scripted import call, stage
@@ -97,7 +97,7 @@ def test_a_weight_sync_in_mid_conversation_shows_in_the_turns_versions(workplace
 
         async def script(text, request):
             if "<|tool|>" in text and not scene.generator.version:
-                await scene.generator.load_weights(Weights(1, list), in_flight=True)
+                await scene.generator.update(1, lambda version: asyncio.sleep(0), in_flight=True)
             return solve(text, request)
 
         samples = scene.play(script)

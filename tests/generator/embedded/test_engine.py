@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from rl_core.generator.embedded.cpu_linear import FewRowsLinear, tune_for_decoding
 from rl_core.generator.embedded.engine import EmbeddedGenerator
 from rl_core.generator.embedded.sampling import sample_tokens
-from rl_core.generator.protocol import Request, Stops, Weights
+from rl_core.generator.protocol import Request, Stops
 from rl_core.model.source import describe_model
 from rl_core.trainer.logprobs import token_logprobs
 from tests.builders import ARCHITECTURES, hf_logprobs, random_model, recipe
@@ -24,7 +24,7 @@ def generate(requests, architecture="llama", stops=(), strings=(), weights=None)
             model, Stops(frozenset(stops), strings), lambda ids: "".join(f"<{n}>" for n in ids)
         )
         if weights:
-            await generator.load_weights(weights)
+            await generator.update(4, lambda version: generator.load_tensors(weights))
         completions = await asyncio.gather(*map(generator.generate, requests))
         await generator.aclose()
         return completions
@@ -64,7 +64,7 @@ def test_any_stop_token_or_string_ends_a_reply_even_at_the_cap_and_is_kept():
 def test_new_weights_and_their_version_reach_the_samples():
     model, request = AutoModelForCausalLM.from_pretrained(random_model()), Request((5, 6, 7), 6, 1.0, 0)
     model.model.norm.weight.data *= 3
-    (completion,) = generate([request], weights=Weights(4, lambda: [(n, p.data) for n, p in model.named_parameters()]))
+    (completion,) = generate([request], weights=[(name, p.data) for name, p in model.named_parameters()])
     assert completion.weight_version == 4
     assert_logprobs_are_the_models(model, request, completion)
 

@@ -1,6 +1,6 @@
 import asyncio
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from rl_core import RunFailed
 from rl_core.algorithm.updates import Tokens
+from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request
-from rl_core.run.engines import Engines
+from rl_core.run.agreement import check_agreement
+from rl_core.run.engines import open_engines
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from tasks import training
@@ -69,13 +71,15 @@ def engines_on(url, folder, *overrides, takes_turns=False):
     config = smoke(*attached(url), *overrides)
     plan = plan_run(config)
     plan = replace(plan, layout=replace(plan.layout, takes_turns=takes_turns))
-    with closing(EventLoop()) as loop, closing(Engines(config, plan, loop, folder)) as engines:
-        engines.start(10, None)
+    loop = EventLoop()
+    jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, loop.monitor)
+    with open_engines(config, plan, loop, jobs, total_updates=10) as engines:
+        check_agreement(engines, config.policy.generation)
         yield engines
 
 
 def update(engines):
-    through(engines.for_training(), random_samples(), engines.recipe)
+    through(engines.for_training(), random_samples(), smoke())
     engines.for_training().step()
 
 
@@ -159,9 +163,7 @@ def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, 
 
 
 def test_a_sync_fails_none_of_the_requests_in_flight(url, tmp_path):
-    with engines_on(
-        url, tmp_path, *ASYNC, "grpo.async_grpo.in_flight_weight_updates=true", "policy.generation.stop_token_ids=[]"
-    ) as engines:
+    with engines_on(url, tmp_path, *ASYNC, "policy.generation.stop_token_ids=[]") as engines:
         update(engines)
 
         async def generate():
@@ -169,7 +171,7 @@ def test_a_sync_fails_none_of_the_requests_in_flight(url, tmp_path):
 
         running = engines.loop.submit(generate)
         time.sleep(0.3)
-        engines.sync(1)
+        engines.sync(1, in_flight=True)
         assert not running.done()
         assert {(len(c.token_ids), c.weight_version) for c in engines.loop.wait(running)} == {(500, 0)}
 

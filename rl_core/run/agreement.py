@@ -1,0 +1,60 @@
+"""Checks at the start of a run that both engines give the same tokens the same logprobs.
+
+That shows the weight mapping and the generator's logprob settings to be right.
+"""
+
+import asyncio
+
+import numpy as np
+
+from rl_core.algorithm.updates import Tokens
+from rl_core.config.policy import Generation
+from rl_core.errors import RunFailed
+from rl_core.generator.protocol import Completion, Request
+from rl_core.run.engines import Engines
+
+# Rounding stays far below these, and a tensor in the wrong place goes far above.
+_ERROR_LIMITS = {"float32": 1.02, "bfloat16": 1.5}
+_PROMPT = "One, two, three, and after that come"
+_REPLY_TOKENS = 16
+_REPLIES_PER_SERVER = 2
+
+
+def check_agreement(engines: Engines, generation: Generation) -> float:
+    """Samples a few replies and scores them in the trainer. Returns the worst logprob error, if that is small."""
+    model = engines.plan.model
+    (ids,) = engines.plan.chat.encode([_PROMPT])
+    prompt = tuple(ids[: max(1, model.context // 2)])
+    completions = _sample_from_every_server(engines, prompt, generation)
+    sequences = {row: _as_sequence(prompt, completion) for row, completion in enumerate(completions)}
+    scores = engines.for_training().score(sequences)
+
+    gaps = [np.array(completion.logprobs) - scores[row] for row, completion in enumerate(completions)]
+    error = float(np.max([np.exp(np.abs(gap)).mean() for gap in gaps]))
+    limit = _ERROR_LIMITS[model.precision] ** max(1, 1 / generation.temperature)
+    if not error <= limit:  # This also catches NaN.
+        raise RunFailed(
+            f"Generator and trainer disagree on the same weights: the logprob error is {error:.3g}, and "
+            f"{limit:.3g} is allowed. A vLLM server needs --logprobs-mode processed_logprobs, the recipe's "
+            "model and its precision."
+        )
+    return error
+
+
+def _sample_from_every_server(engines: Engines, prompt: tuple[int, ...], generation: Generation) -> list[Completion]:
+    servers = len(engines.plan.layout.servers) or len(generation.vllm_cfg.urls) or 1
+    max_tokens = min(_REPLY_TOKENS, engines.plan.model.context - len(prompt))
+    requests = [
+        Request(prompt, max_tokens, generation.temperature, seed=number, affinity=number)
+        for number in range(_REPLIES_PER_SERVER * servers)
+    ]
+
+    async def generate_all() -> list[Completion]:
+        return await asyncio.gather(*map(engines.generator.generate, requests))
+
+    return engines.loop.run(generate_all)
+
+
+def _as_sequence(prompt: tuple[int, ...], completion: Completion) -> Tokens:
+    ids = np.array([*prompt, *completion.token_ids])
+    return Tokens(ids, positions=np.arange(len(prompt), len(ids)), group="probe")

@@ -1,0 +1,62 @@
+"""Further arrays that a sample carries beside its logprobs, with an entry for each token.
+
+A new array needs a declaration in `TOKEN_ARRAYS`, a generator that fills it, and code that reads it. Conversations,
+the trainer's messages, packing and the ledger carry every declared array, and name none.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class TokenArray:
+    """Declares an array whose first dimension runs over tokens. It may have further dimensions."""
+
+    name: str
+    dtype: type[np.generic]
+    covers: Literal["input_tokens", "generated_tokens"]
+    """The input tokens are all that the model read: every token before the last generated one."""
+    used_by: Literal["forward", "loss"]
+    """The forward pass finds the array in `Pack.arrays`, and the loss finds it in `Row.arrays`."""
+    in_ledger: bool
+
+
+type TokenArrays = Mapping[TokenArray, NDArray[Any]]
+
+TOKEN_ARRAYS: tuple[TokenArray, ...] = ()
+
+
+def arrays_by_name() -> dict[str, TokenArray]:
+    return {array.name: array for array in TOKEN_ARRAYS}
+
+
+def arrays_used_by(user: Literal["forward", "loss"], arrays: TokenArrays) -> TokenArrays:
+    return {array: values for array, values in arrays.items() if array.used_by == user}
+
+
+def check_arrays(arrays: TokenArrays, *, input_tokens: int, generated_tokens: int) -> None:
+    """Refuses an array that is not declared, or whose type or length is not the declared one."""
+    for array, values in arrays.items():
+        if array not in TOKEN_ARRAYS:
+            raise ValueError(f"The per-token array {array.name} is not declared in TOKEN_ARRAYS.")
+        if values.dtype != array.dtype:
+            raise ValueError(f"The per-token array {array.name} holds {values.dtype}, not {np.dtype(array.dtype)}.")
+        expected = input_tokens if array.covers == "input_tokens" else generated_tokens
+        if len(values) != expected:
+            raise ValueError(f"The per-token array {array.name} has {len(values)} entries for {expected} tokens.")
+
+
+def append_turn(earlier: TokenArrays, turn: TokenArrays) -> TokenArrays:
+    """Adds the arrays of a conversation's latest turn to those of its earlier turns.
+
+    A turn's input tokens include all earlier turns. Those keep the entries with which they were sampled.
+    """
+    joined = dict(turn)
+    for array, values in earlier.items():
+        new = turn[array][len(values) :] if array.covers == "input_tokens" else turn[array]
+        joined[array] = np.concatenate([values, new])
+    return joined
