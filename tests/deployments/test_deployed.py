@@ -4,6 +4,8 @@ import json
 import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 import pytest
@@ -24,6 +26,7 @@ from tests.serving import serving
 
 pytestmark = pytest.mark.deployed
 
+RELEASED = sorted(Path(__file__).with_name("released").glob("*.json"))
 ENDLESS = [*SHORT, reward("slow"), "grpo.max_num_steps=10000"]
 ON_POOLS = [*ON_CPU, "cluster={trainer_pool: trainers, generator_pool: generators}"]
 
@@ -58,6 +61,24 @@ def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up
         f"{up.mlflow_url}/#/experiments/{run.mlflow.experiment_id}/runs/{run.mlflow.run_id}" in str(link)
         for link in links
     )
+
+
+@pytest.mark.parametrize("release", RELEASED, ids=lambda file: file.stem)
+def test_a_deployment_that_a_release_registered_still_runs(up, release):
+    """The file holds what the release's `winnow up` stored on its server. Only the site's paths are replaced."""
+    registered = json.loads(release.read_text())
+    for name, stored in registered.items():
+        flow = resolve_name(stored["entrypoint"])
+        assert flow.name == name.partition("/")[0]
+        assert stored["parameter_openapi_schema"]["properties"].keys() <= flow.parameters.properties.keys()
+
+    stored = registered["grpo/cpu"] | {"name": release.stem}
+    stored["job_variables"]["env"] |= {"WINNOW_HOME": str(up.home), "WINNOW_PROJECT": str(up.project)}
+    stored["job_variables"]["env"] |= {"MLFLOW_TRACKING_URI": up.mlflow_url}
+    up.client.create_deployment(up.client.create_flow_from_name("grpo"), **stored)
+    flow_run = up.start(f"grpo/{release.stem}", recipe="smoke", overrides=list(SHORT))
+    assert (state := up.ending(flow_run)).is_completed(), state.message
+    assert logged(up.folder_of(flow_run), "train/samples/trained") == [(1, 64), (2, 64)]
 
 
 def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path):

@@ -1,6 +1,7 @@
-"""Each folder in `formats/` was written by a release. It is never changed, and must work with every later one."""
+"""Each archive in `formats/` holds a run of an earlier Winnow. It never changes, and every later one must open it."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -8,25 +9,67 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+from rl_core.envs.registry import GRADER_VERSIONS
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import FORMAT_VERSION
+from tasks.runtime.messages import MARK
 from tests.running import rows, weights
 
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def unpack(archive, folder):
+    """Each archive has two steps of `smoke` on `rows.csv`, with overlong_filtering on and a checkpoint at the end."""
+    with tarfile.open(archive) as files:
+        files.extractall(folder, filter="data")
+    return RunFolder(next(folder.glob("*/manifest.json")).parent)
+
+
+@pytest.fixture(params=sorted(FORMATS.glob("*.tar.xz")), ids=lambda archive: archive.name.removesuffix(".tar.xz"))
 def stored(request, tmp_path):
-    """Two steps of `smoke` on `rows.csv`, with overlong_filtering on and a checkpoint after the second."""
-    with tarfile.open(FORMATS / f"{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return RunFolder(next(tmp_path.glob("*/manifest.json")).parent)
+    return unpack(request.param, tmp_path)
+
+
+def resume(train, run, steps):
+    return train(f"data.train.data_path={run.path.parent}/rows.csv", f"grpo.max_num_steps={steps}", resume=run)
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING" and hasattr(record, MARK)]
+
+
+def test_every_format_has_an_archive():
+    versions = {int(re.match(r"\d+", archive.name)[0]) for archive in FORMATS.iterdir()}
+    assert versions == set(range(1, FORMAT_VERSION + 1))
+
+
+def test_a_run_of_the_first_release_is_listed_read_exported_and_resumed_without_a_warning(
+    train, cli, tmp_path, monkeypatch, caplog
+):
+    run = unpack(FORMATS / "1-9cced9c.tar.xz", tmp_path / "runs")
+    with monkeypatch.context() as patch:
+        patch.setenv("WINNOW_HOME", str(tmp_path))
+        (listed,) = cli("runs", "--json").json["runs"]
+        assert (listed["run_id"], listed["status"], listed["steps"]) == (run.path.name, "finished", 2)
+        for arguments in (["explain", "latest"], ["replay", "latest"], ["export", "latest", tmp_path / "model"]):
+            done = cli(*arguments)
+            assert (done.status, done.err) == (0, "")
+    assert resume(train, run, steps=3).ledger.steps() == [1, 2, 3]
+    assert warnings_in(caplog) == []
+
+
+def test_a_grader_of_another_version_is_warned_of_once(train, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(GRADER_VERSIONS, "math", 2)
+    run = unpack(FORMATS / "1-9cced9c.tar.xz", tmp_path)
+    for steps in (3, 4):
+        resume(train, run, steps)
+    assert warnings_in(caplog) == ["The reward code has changed since this run began."]
 
 
 def test_it_is_explained_replayed_and_reported(cli, stored):
-    books = cli("explain", stored.path, "--reason", "masked", "--json").json
-    assert books["total"] == {"generated": 128, "trained": 122, "masked": {"overlong": 6}, "dropped": {}}
-    assert books["samples"][0]["passages"][0]["text"].startswith("<|user|>")
+    explained = cli("explain", stored.path, "--reason", "masked", "--json").json
+    assert explained["total"] == {"generated": 128, "trained": 122, "masked": {"overlong": 6}, "dropped": {}}
+    assert explained["samples"][0]["passages"][0]["text"].startswith("<|user|>")
     steps = cli("replay", stored.path, "--json").json["steps"]
     assert sum(len(step["masked"]) for step in steps) == 6
     assert max(step["largest_advantage_change"] for step in steps) < 1e-12
@@ -41,9 +84,9 @@ def test_its_checkpoint_holds_its_final_weights(cli, stored, tmp_path):
     assert all(exported[name].equal(tensor) for name, tensor in final.items())
 
 
-def test_it_resumes_as_the_same_run(train, stored, tmp_path):
+def test_it_resumes_as_the_same_run(train, stored):
     before, old = rows(stored), weights(stored)
-    run = train(f"data.train.data_path={tmp_path}/rows.csv", "grpo.max_num_steps=3", resume=stored)
+    run = resume(train, stored, steps=3)
     assert (run.path, run.ledger.steps()) == (stored.path, [1, 2, 3]) and weights(run) != old
     assert list(map(repr, rows(run)[:128])) == list(map(repr, before))
     assert not {row["seed"] for row in before} & {row["seed"] for row in rows(run, 3)}
