@@ -32,7 +32,7 @@ def prepare_dataset(run: Run) -> PreparedData:
 
 
 @task(**RUN_ONCE)
-def begin_run(run: Run, request: RunRequest, data: PreparedData) -> Checkpoint | None:
+def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Checkpoint | None:
     """Writes the run's recipe and manifest, and starts tracking it. Returns the checkpoint that it resumes from."""
     resume = request.resume
     if resume.source:

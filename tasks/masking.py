@@ -21,5 +21,5 @@ def mask_batch(samples: Samples, recipe: Recipe) -> MaskedBatch:
 @task(**SAFE_TO_REPEAT)
 @timed("timing/train/ledger")
 def write_ledger(folder: RunFolder, step: int, batch: MaskedBatch) -> None:
-    """Records every sample. This comes before training, so that a batch that breaks the trainer is on record."""
+    """Records each sample's fate. This comes before training, so that a batch that breaks the trainer is on record."""
     folder.ledger.write(step, batch)

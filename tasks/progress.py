@@ -33,10 +33,12 @@ def check_guards(progress: Progress, batch: MaskedBatch, metrics: Metrics, recip
     return GuardCheck(streaks, stop_cause(streaks, faults, recipe.guards))
 
 
-def advance(progress: Progress, rollouts: Rollouts, guards: GuardCheck, metrics: Metrics, recipe: Recipe) -> Progress:
+def advance(
+    progress: Progress, rollouts: Rollouts, guard_check: GuardCheck, metrics: Metrics, recipe: Recipe
+) -> Progress:
     """Returns where the run stands one step after `progress`."""
     step = progress.step + 1
     ranking = recipe.checkpoint_metric
     if recipe.checkpointing.metric_name and recipe.saves_at(step, last=rollouts.last) and ranking not in metrics:
         warn(f"Step {step} has no {ranking}, so its checkpoint is not ranked.{nearest(ranking, metrics)[:200]}")
-    return Progress(step=step, position=rollouts.position, streaks=guards.streaks, score=metrics.get(ranking))
+    return Progress(step=step, position=rollouts.position, streaks=guard_check.streaks, score=metrics.get(ranking))

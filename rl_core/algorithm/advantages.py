@@ -58,7 +58,7 @@ def estimate_advantages(
     lengths = np.array([turn.end - turn.start for turn in turns], dtype=np.int64)
     penalties = np.array([_penalty(turn, grpo) for turn in turns], dtype=np.float64)
     span_counts = np.array([len(sample.turns) for sample in samples], dtype=np.int64)
-    if config.loss_fn.kl_in_reward:
+    if config.loss_fn.kl_reward_coefficient:
         # Each token becomes a span of its own.
         penalties = np.repeat(penalties, lengths)
         lengths = np.ones(lengths.sum(), dtype=np.int64)
@@ -69,9 +69,9 @@ def estimate_advantages(
         if rows := [row for row in group if in_baseline[row]]:
             per_row[rows] = _against_group(rewards[rows], estimator)
     values: Floats = np.repeat(per_row, span_counts)
-    if config.loss_fn.kl_in_reward:
+    if config.loss_fn.kl_reward_coefficient:
         kl = [_reward_kl(sample, config.loss_fn.reference_policy_kl_type) for sample in samples]
-        values -= config.loss_fn.kl_in_reward * np.concatenate(kl)
+        values -= config.loss_fn.kl_reward_coefficient * np.concatenate(kl)
     if estimator.name == "reinforce_plus_plus":
         trained_tokens = np.where(np.repeat(trained, span_counts), lengths, 0)
         values = _whiten(values, trained_tokens)

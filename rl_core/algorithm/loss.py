@@ -45,8 +45,8 @@ class PolicyLoss:
             weights, _ = self._importance
             surrogate = surrogate * weights
         loss = self._average(surrogate)
-        if self.config.kl_in_loss:
-            return loss + self.config.kl_in_loss * self._kl
+        if self.config.kl_loss_coefficient:
+            return loss + self.config.kl_loss_coefficient * self._kl
         return loss
 
     def metrics(self) -> dict[str, float]:
@@ -59,7 +59,7 @@ class PolicyLoss:
         average_weights = self._mean_over_samples if config.sequence_level_importance_ratios else self._mean_over_tokens
         metrics = {
             "loss": self.value,
-            "kl_penalty": self._kl if config.kl_in_loss else torch.zeros(()),
+            "kl_penalty": self._kl if config.kl_loss_coefficient else torch.zeros(()),
             "token_mult_prob_error": self._mean_over_tokens(gap.abs().double().exp()),
             "gen_kl_error": self._mean_over_tokens(_estimate_kl(gap, kind)),
             "policy_kl_error": self._mean_over_tokens(_estimate_kl(-gap, kind)),
@@ -166,7 +166,7 @@ class PolicyLoss:
 
 def has_gradient(row: Row, config: Loss) -> bool:
     """Returns False only if the row's gradient is exactly zero, so that its backward pass can be left out."""
-    return config.kl_in_loss > 0 or bool(row.advantages.any())
+    return config.kl_loss_coefficient > 0 or bool(row.advantages.any())
 
 
 def update_metrics(update: Update, current: Sequence[Floats], config: Loss) -> dict[str, float]:

@@ -74,7 +74,7 @@ class RunSource:
         """Yields a warning for each changed setting whose effect the ledger cannot show."""
         original = self.original
         yield from _unreplayed(original, config, "Add --train to see what it does to the gradient.")
-        if config.loss_fn.kl_in_reward and not original.loss_fn.reference_policy_kl_penalty:
+        if config.loss_fn.kl_reward_coefficient and not original.loss_fn.reference_policy_kl_penalty:
             yield "The ledger lacks reference logprobs, because the run's KL penalty was 0, so the KL counts as 0."
         if config.grpo.use_dynamic_sampling and not original.grpo.use_dynamic_sampling:
             yield "The ledger lacks the further draws that dynamic sampling would have made, so steps come out short."
@@ -119,7 +119,7 @@ class DumpSource:
             for key in keys:
                 if key in given_keys:
                     yield f"A dump holds no {missing}, so {key} changes nothing."
-        if config.loss_fn.kl_in_reward:
+        if config.loss_fn.kl_reward_coefficient:
             yield "A dump holds no reference logprobs, so the KL counts as 0."
         if self._uneven_files:
             file, rows = next(iter(self._uneven_files.items()))
@@ -166,11 +166,11 @@ def _unreplayed(original: Algorithm, config: Algorithm, advice: str) -> Iterator
 
     `advice` is added for a key that can change the gradient.
     """
-    kl_in_reward = original.loss_fn.kl_in_reward or config.loss_fn.kl_in_reward
+    kl_reward_coefficient = original.loss_fn.kl_reward_coefficient or config.loss_fn.kl_reward_coefficient
     for key in changed_keys(original.model_dump(), config.model_dump()):
         effect = on_replay(key)
         if effect is OnReplay.ADVANTAGES_IF_KL_IN_REWARD:
-            effect = OnReplay.MASKS_OR_ADVANTAGES if kl_in_reward else OnReplay.GRADIENT
+            effect = OnReplay.MASKS_OR_ADVANTAGES if kl_reward_coefficient else OnReplay.GRADIENT
         message = f"{key} cannot change the masks or advantages of stored samples."
         if effect is OnReplay.GRADIENT:
             yield f"{message} {advice}"

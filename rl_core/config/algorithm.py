@@ -253,12 +253,12 @@ class Loss(Section):
     """Put the KL into the `reinforce_plus_plus` advantage, and not into the loss."""
 
     @property
-    def kl_in_loss(self) -> float:
+    def kl_loss_coefficient(self) -> float:
         """The coefficient of the KL in the loss."""
         return 0.0 if self.use_kl_in_reward else self.reference_policy_kl_penalty
 
     @property
-    def kl_in_reward(self) -> float:
+    def kl_reward_coefficient(self) -> float:
         """The coefficient of the KL in the reward."""
         return self.reference_policy_kl_penalty if self.use_kl_in_reward else 0.0
 
@@ -301,6 +301,6 @@ class Loss(Section):
             "use_kl_in_reward",
         )
         kl_loss_keys = ("kl_input_clamp_value", "kl_output_clamp_value", "use_on_policy_kl_approximation")
-        yield from self.unused_unless(self.kl_in_loss, "without a KL term in the loss", *kl_loss_keys)
+        yield from self.unused_unless(self.kl_loss_coefficient, "without a KL term in the loss", *kl_loss_keys)
         clipped = not (self.disable_ppo_ratio or self.force_on_policy_ratio)
         yield from self.unused_unless(clipped, "while the ratio is not clipped", "ratio_clip_min", "ratio_clip_max")

@@ -78,7 +78,7 @@ class Algorithm(Section):
                 self.grpo.adv_estimator.name == "reinforce_plus_plus",
                 "loss_fn.use_kl_in_reward needs grpo.adv_estimator.name: reinforce_plus_plus, or the KL would vanish.",
             )
-        if self.loss_fn.kl_in_reward and self.loss_fn.force_on_policy_ratio:
+        if self.loss_fn.kl_reward_coefficient and self.loss_fn.force_on_policy_ratio:
             require(
                 self.grpo.seq_logprob_error_threshold is not None,
                 "loss_fn.use_kl_in_reward with force_on_policy_ratio needs grpo.seq_logprob_error_threshold.",
@@ -139,12 +139,14 @@ class Recipe(Algorithm, BaseSettings):
             return self.checkpointing.metric_name
         return "validation/accuracy" if self.data.has_validation else "train/reward"
 
+    @property
+    def validates_at_start(self) -> bool:
+        return self.data.has_validation and self.grpo.val_at_start is not False
+
     def validates_at(self, step: int, *, last: bool) -> bool:
-        """Returns whether validation runs after this step. Step 0 is the start of the run."""
+        """Returns whether validation runs after this step."""
         if not self.data.has_validation:
             return False
-        if step == 0:
-            return self.grpo.val_at_start is not False
         periodic = self.grpo.val_period > 0 and step % self.grpo.val_period == 0
         return periodic or (last and self.grpo.val_at_end is not False)
 

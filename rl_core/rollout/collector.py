@@ -30,7 +30,7 @@ class Rollouts:
     """How many prompts the run has drawn, this step's included."""
     last: bool
     """The run has no step after this one."""
-    shortfall: str | None = None
+    dynamic_sampling_error: str | None = None
     """Says that dynamic sampling could not fill the step. The run fails once these samples are in the ledger."""
 
 
@@ -107,13 +107,18 @@ class Collector:
         """Drops every sample of a step that could not be filled. That is a failure unless the data has run out."""
         selected = select_groups(samples, self.grpo)
         found = sum(not sample.dropped for sample in selected) // self.grpo.num_generations_per_prompt
-        shortfall = (
+        dynamic_sampling_error = (
             f"Dynamic sampling found only {found} of {self.grpo.num_prompts_per_step} groups whose rewards differ, in "
             f"{len(samples)} samples. Raise grpo.batch_multiplier or grpo.dynamic_sampling_max_gen_batches, or use "
             "prompts that are neither all solved nor all missed."
         )
         dropped = Samples(replace(sample, dropped=sample.dropped or "incomplete_step") for sample in selected)
-        return Rollouts(dropped, position, last=True, shortfall=shortfall if self.prompts.can_draw(position) else None)
+        return Rollouts(
+            dropped,
+            position,
+            last=True,
+            dynamic_sampling_error=dynamic_sampling_error if self.prompts.can_draw(position) else None,
+        )
 
     async def _roll_out(self, groups: Sequence[_Group], group_size: int, sampler: SamplingContext) -> list[Sample]:
         tasks = [

@@ -89,7 +89,7 @@ def open_engines(
             loop.run(generator.sleep)
         trainer = resources.enter_context(closing(start_trainer(recipe, plan.model, plan.layout, jobs, total_updates)))
         if checkpoint:
-            trainer.load(checkpoint.trainer)
+            trainer.load(checkpoint.trainer_folder)
         if not plan.layout.takes_turns:
             generator = open_generator(generation, plan, urls, jobs, loop)
         transport = resources.enter_context(closing(_choose_transport(recipe, plan, trainer, generator, jobs)))

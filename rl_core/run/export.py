@@ -64,5 +64,5 @@ def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
     recipe = load_recipe(run.settings, changes)
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1)
     with closing(MegatronTrainer(spec)) as trainer:
-        trainer.load(checkpoint.trainer, weights_only=True)
+        trainer.load(checkpoint.trainer_folder, weights_only=True)
         write_model(trainer, trainer.model, run.tokenizer, target)

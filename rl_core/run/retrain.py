@@ -105,7 +105,7 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
         jobs = Jobs(folder / "exchange", home() / "logs", recipe.cluster, monitor)
         with closing(start_trainer(recipe, model, layout, jobs, total_updates=1)) as trainer:
             if checkpoint:
-                trainer.load(checkpoint.trainer, weights_only=True)
+                trainer.load(checkpoint.trainer_folder, weights_only=True)
             samples = stages.score_reference(trainer, samples, recipe)
             gradient = stages.precompute_gradient(trainer, samples, recipe)
             batch = mask_batch(stages.score_logprobs(trainer, samples, gradient), recipe)

@@ -11,17 +11,19 @@ from rl_core.config.recipe import Checkpointing
 from rl_core.errors import BadInput
 from rl_core.system.files import atomic, remove
 
+_TRAINER_FOLDER = "trainer"
+
 
 class Progress(BaseModel, frozen=True):
-    """How far a run has come. Every random seed follows from the recipe's seed and from `position`."""
+    """How far a run has come."""
 
     step: int = 0
     position: int = 0
-    """The number of prompts drawn so far."""
+    """The number of prompts drawn so far. Each sample's seed follows from it and from the recipe's seed."""
     streaks: dict[str, int] = {}
     """For each guard, the number of steps in a row in which it has found a fault."""
     score: float | None = None
-    """This step's `checkpointing.metric_name`, if it was measured."""
+    """This step's value of `Recipe.checkpoint_metric`, by which checkpoints are ranked, if it was measured."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Checkpoint:
     progress: Progress
 
     @property
-    def trainer(self) -> Path:
-        return self.path / "trainer"
+    def trainer_folder(self) -> Path:
+        return self.path / _TRAINER_FOLDER
 
 
 class Checkpoints:
@@ -47,7 +49,7 @@ class Checkpoints:
         """Writes a checkpoint, and then removes the older ones that are not among the best."""
         with atomic(self.folder / f"step-{progress.step:06}") as partial:
             partial.mkdir()
-            write_trainer(Checkpoint(partial, progress).trainer)
+            write_trainer(partial / _TRAINER_FOLDER)
             (partial / "progress.json").write_text(progress.model_dump_json())
         checkpoints = self.all()
         best = _best_paths(checkpoints, settings)

@@ -70,7 +70,7 @@ class MegatronTrainer:
         return self._run_packs(network, packs, sequences, loss=None)
 
     @megatron_device()
-    def train(self, update: Update) -> Logprobs:
+    def forward_backward(self, update: Update) -> Logprobs:
         def loss(pack: Pack, logprobs: Tensor) -> Tensor:
             if not pack.rows:
                 return logprobs.sum() * 0

@@ -36,7 +36,7 @@ class Trainer(Protocol):
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         """Returns the logprobs at the sampling temperature, and computes no gradient."""
 
-    def train(self, update: Update) -> Logprobs:
+    def forward_backward(self, update: Update) -> Logprobs:
         """Replaces the held gradient by that of the update's loss, and returns the logprobs that it saw."""
 
     def step(self) -> OptimizerStep:

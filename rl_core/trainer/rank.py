@@ -47,9 +47,9 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             sequences = wire.read_sequences(Path(path))
             wire.write_logprobs(output, trainer.score(sequences, reference=reference))
             return str(output)
-        case {"do": "train", "path": path, "denominators": denominators}:
+        case {"do": "forward_backward", "path": path, "denominators": denominators}:
             update = wire.read_update(Path(path), Denominators(**denominators))
-            wire.write_logprobs(output, trainer.train(update))
+            wire.write_logprobs(output, trainer.forward_backward(update))
             return str(output)
         case {"do": "step"}:
             return asdict(trainer.step())

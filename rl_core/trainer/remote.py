@@ -48,10 +48,10 @@ class RemoteTrainer:
         wire.write_sequences(self.batch, sequences)
         return self._read_logprobs(self._command(do="score", path=str(self.batch), reference=reference))
 
-    def train(self, update: Update) -> Logprobs:
+    def forward_backward(self, update: Update) -> Logprobs:
         wire.write_update(self.batch, update)
         return self._read_logprobs(
-            self._command(do="train", path=str(self.batch), denominators=asdict(update.denominators))
+            self._command(do="forward_backward", path=str(self.batch), denominators=asdict(update.denominators))
         )
 
     def step(self) -> OptimizerStep:

@@ -1,7 +1,8 @@
-"""What a step asks of the trainer, with no pass that cannot change the result.
+"""What a step asks of the trainer. It runs only the passes that can change the result.
 
-Only rows that have a gradient get a backward pass. Where logprobs are not expected to change the masks, the training
-pass is also the scoring pass: it runs first, and the trainer holds its gradient until the masks confirm it.
+A row gets a backward pass only if it has a gradient. Unless a gate (a rule that masks samples) reads logprobs, the
+backward pass runs before scoring, and its forward pass supplies the logprobs. The trainer keeps that gradient, and
+the update uses it if the final masks are the same.
 """
 
 import math
@@ -22,7 +23,7 @@ class HeldGradient:
 
     def __init__(self, rows: frozenset[int], logprobs: Logprobs) -> None:
         self.rows = rows
-        """The rows of the update that it is the gradient of."""
+        """The numbers of the rows that were unmasked when the gradient was computed."""
         self.logprobs = logprobs
         """The logprobs that its forward pass computed."""
 
@@ -32,7 +33,7 @@ def score_reference(trainer: Trainer, samples: Sequence[Sample], recipe: Recipe)
     if not recipe.loss_fn.reference_policy_kl_penalty:
         return Samples(samples)
     logprobs = trainer.score(_sequences(samples), reference=True)
-    return Samples(replace(sample, reference_logprobs=logprobs.get(row)) for row, sample in enumerate(samples))
+    return Samples(replace(sample, reference_logprobs=logprobs.get(number)) for number, sample in enumerate(samples))
 
 
 def precompute_gradient(trainer: Trainer, samples: Sequence[Sample], recipe: Recipe) -> HeldGradient | None:
@@ -43,19 +44,19 @@ def precompute_gradient(trainer: Trainer, samples: Sequence[Sample], recipe: Rec
     if not (_can_train_before_scoring(recipe) and any(map(_needs_logprobs, samples))):
         return None
     (update,) = plan_updates(mask_batch(samples, recipe), recipe.samples_per_update)
-    logprobs = trainer.train(_rows_with_gradient(update, recipe))
+    logprobs = trainer.forward_backward(_rows_with_gradient(update, recipe))
     return HeldGradient(frozenset(update.rows), logprobs)
 
 
 def score_logprobs(trainer: Trainer, samples: Sequence[Sample], gradient: HeldGradient | None) -> Samples:
-    """Gives every sample in the batch, masked or not, the policy's logprobs."""
+    """Gives the samples the policy's logprobs. Masked samples get them too, but dropped and empty ones do not."""
     known = gradient.logprobs if gradient else {}
     logprobs = _score_remaining(trainer, _sequences(samples), known)
-    return Samples(replace(sample, policy_logprobs=logprobs.get(row)) for row, sample in enumerate(samples))
+    return Samples(replace(sample, policy_logprobs=logprobs.get(number)) for number, sample in enumerate(samples))
 
 
 def train_batch(trainer: Trainer, batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Metrics:
-    """Takes an optimizer step for each update. One without tokens changes no weight, optimizer state or schedule."""
+    """Takes an optimizer step for each update. An update that has no tokens is skipped."""
     all_metrics = []
     weights_changed = False
     for update in plan_updates(batch, recipe.samples_per_update):
@@ -77,10 +78,10 @@ def compute_gradient(
     backward = _rows_with_gradient(update, recipe)
     # Gates that read logprobs can only take rows away, so the same rows mean the same masks and advantages.
     is_held = held is not None and held.rows == update.rows.keys()
-    current = {} if is_held else trainer.train(backward)
+    current = {} if is_held else trainer.forward_backward(backward)
     if weights_changed:
         current = _score_remaining(trainer, {number: row.tokens for number, row in update.rows.items()}, current)
-    else:
+    else:  # The logprobs from scoring are still current, and serve for the rows that had no pass here.
         previous = {number: row.previous for number, row in update.rows.items() if row.previous is not None}
         current = previous | current
     metrics = update_metrics(update, [current[number] for number in update.rows], recipe.loss_fn)
@@ -88,7 +89,7 @@ def compute_gradient(
 
 
 def _can_train_before_scoring(recipe: Recipe) -> bool:
-    logprobs_matter = recipe.grpo.seq_logprob_error_threshold is not None or recipe.loss_fn.kl_in_reward
+    logprobs_matter = recipe.grpo.seq_logprob_error_threshold is not None or recipe.loss_fn.kl_reward_coefficient
     return recipe.updates_per_step == 1 and not logprobs_matter
 
 
@@ -97,7 +98,7 @@ def _needs_logprobs(sample: Sample) -> bool:
 
 
 def _sequences(samples: Sequence[Sample]) -> dict[int, Tokens]:
-    return {row: Tokens.of(sample) for row, sample in enumerate(samples) if _needs_logprobs(sample)}
+    return {number: Tokens.of(sample) for number, sample in enumerate(samples) if _needs_logprobs(sample)}
 
 
 def _rows_with_gradient(update: Update, recipe: Recipe) -> Update:
@@ -108,5 +109,7 @@ def _rows_with_gradient(update: Update, recipe: Recipe) -> Update:
 
 def _score_remaining(trainer: Trainer, sequences: Mapping[int, Tokens], known: Logprobs) -> Logprobs:
     """Returns the logprobs of all sequences, and scores only those that are not known yet."""
-    remaining = {row: tokens for row, tokens in sequences.items() if row not in known}
-    return known | trainer.score(remaining) if remaining else known
+    remaining = {number: tokens for number, tokens in sequences.items() if number not in known}
+    if not remaining:
+        return known
+    return known | trainer.score(remaining)

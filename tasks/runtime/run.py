@@ -39,8 +39,8 @@ class RunRequest:
     resume: ResumePlan
 
 
-def resolve_request(recipe_name: str | None, overrides: Sequence[str], resume: str | None) -> RunRequest:
-    """Loads the recipe, and decides which folder the run writes. A flow run that Prefect retries resumes itself."""
+def prepare_request(recipe_name: str | None, overrides: Sequence[str], resume: str | None) -> RunRequest:
+    """Prepares the host, loads the recipe and chooses the run's folder. A retried flow run resumes itself."""
     prepare_host()
     resumed = run_of(str(flow_run.id)) if flow_run.run_count > 1 else None
     if resume and not resumed:

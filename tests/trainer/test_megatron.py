@@ -97,8 +97,10 @@ def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing(monkeyp
     config = config_for()
     with local_trainer(config) as trainer:
         seen = {"train": [], "score": []}
-        train, real_score = trainer.train, trainer.score
-        monkeypatch.setattr(trainer, "train", lambda update: seen["train"].append([*update.rows]) or train(update))
+        train, real_score = trainer.forward_backward, trainer.score
+        monkeypatch.setattr(
+            trainer, "forward_backward", lambda update: seen["train"].append([*update.rows]) or train(update)
+        )
         monkeypatch.setattr(trainer, "score", lambda rows: seen["score"].append([*rows]) or real_score(rows))
         ours = through(trainer, samples, config)
     assert seen == {"train": [[1, 2, 3, 8, 9, 10, 11]], "score": [[0, 4, 5, 6, 7]]}

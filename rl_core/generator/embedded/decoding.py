@@ -21,7 +21,7 @@ from transformers import AttentionInterface
 from rl_core.generator.embedded.sampling import sample_tokens
 from rl_core.generator.protocol import Completion, Request, Stops
 
-ATTENTION = "winnow_lanes"
+LANE_ATTENTION = "winnow_lanes"
 _PREFILL_TOKENS = 2048
 
 type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -37,7 +37,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, 
     return output[None], None
 
 
-AttentionInterface.register(ATTENTION, _attention)
+AttentionInterface.register(LANE_ATTENTION, _attention)
 
 
 @dataclass(eq=False)
@@ -72,13 +72,13 @@ class DecodeBatch:
         head_size: int,
         lanes: Sequence[Sequence[DecodeState]],
         stops: Stops,
-        decode: Callable[[list[int]], str],
+        detokenise: Callable[[list[int]], str],
     ) -> None:
         self.model = model
         self.head_size = head_size
         self.lanes = lanes
         self.stops = stops
-        self.decode = decode
+        self.detokenise = detokenise
         self.prompts = [lane[0].request.prompt for lane in lanes]
         self.row_and_slot: dict[DecodeState, tuple[int, int]] = {}
         for row, lane in enumerate(lanes):
@@ -208,7 +208,7 @@ class DecodeBatch:
         for string in self.stops.strings:
             # A token holds at least one byte, so a stop string lies within as many tokens as it has bytes.
             window = len(string.encode()) + 1
-            if string in self.decode(ids[-window:]):
+            if string in self.detokenise(ids[-window:]):
                 return True
         return False
 

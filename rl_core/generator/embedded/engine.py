@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.embedded.cpu_linear import tune_for_decoding
-from rl_core.generator.embedded.decoding import ATTENTION, DecodeBatch, DecodeState, cache_shape
+from rl_core.generator.embedded.decoding import LANE_ATTENTION, DecodeBatch, DecodeState, cache_shape
 from rl_core.generator.protocol import Completion, Generator, Request, Stops
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import ModelSpec
@@ -25,18 +25,18 @@ _MAX_LANE_REPLIES = 16
 
 
 class EmbeddedGenerator(Generator):
-    def __init__(self, spec: ModelSpec, stops: Stops, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, spec: ModelSpec, stops: Stops, detokenise: Callable[[list[int]], str]) -> None:
         super().__init__()
         self.spec = spec
         self.stops = stops
-        self.decode = decode
+        self.detokenise = detokenise
         self.model: Any = AutoModelForCausalLM.from_pretrained(
-            spec.weights_folder(), dtype=spec.dtype, attn_implementation=ATTENTION
+            spec.weights_folder(), dtype=spec.dtype, attn_implementation=LANE_ATTENTION
         )
         self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
         tune_for_decoding(self.model)
         self._waiting: dict[DecodeState, asyncio.Future[Completion]] = {}
-        self._server: asyncio.Task[None] | None = None
+        self._decode_task: asyncio.Task[None] | None = None
         # One thread does all that touches the model, so new weights go in between two tokens.
         self._thread = ThreadPoolExecutor(1, "generator")
 
@@ -48,8 +48,8 @@ class EmbeddedGenerator(Generator):
         await asyncio.wrap_future(self._thread.submit(self._copy, tensors))
 
     async def aclose(self) -> None:
-        if self._server:
-            self._server.cancel()
+        if self._decode_task:
+            self._decode_task.cancel()
         self._thread.shutdown()
         self.model = None
 
@@ -57,23 +57,24 @@ class EmbeddedGenerator(Generator):
         state = DecodeState(request)
         future = asyncio.Future[Completion]()
         self._waiting[state] = future
-        if self._server is None or self._server.done():
-            self._server = asyncio.create_task(self._serve())
+        if self._decode_task is None or self._decode_task.done():
+            self._decode_task = asyncio.create_task(self._decode_all())
         try:
             return await future
         finally:
             state.abandoned = True
             self._waiting.pop(state, None)
 
-    async def _serve(self) -> None:
+    async def _decode_all(self) -> None:
         """Decodes one batch after another, until no request is waiting."""
         while await self._wait_for_requests():
             await self._decode_batch(self._next_lanes())
-            self._thread.submit(release_openmp_threads)
+            self._thread.submit(release_openmp_threads)  # Idle threads of ours would slow the trainer down.
 
     async def _decode_batch(self, lanes: list[list[DecodeState]]) -> None:
+        """Generates the replies of a batch. Each lane holds the requests that have one prompt."""
         futures = {state: self._waiting.pop(state) for lane in lanes for state in lane}
-        batch = DecodeBatch(self.model, self.spec.head_size, lanes, self.stops, self.decode)
+        batch = DecodeBatch(self.model, self.spec.head_size, lanes, self.stops, self.detokenise)
         try:
             while batch.live:
                 for state in await asyncio.wrap_future(self._thread.submit(batch.advance)):
@@ -92,13 +93,13 @@ class EmbeddedGenerator(Generator):
         Returns whether any request is waiting.
         """
         seen = -1
-        while seen != len(self._waiting):
+        while seen != len(self._waiting):  # Other tasks get a turn until the count stops changing.
             seen = len(self._waiting)
             await asyncio.sleep(0)
         return seen > 0
 
     def _next_lanes(self) -> list[list[DecodeState]]:
-        """Chooses the next batch from the waiting requests. A lane holds requests that have the same prompt."""
+        """Chooses the next batch from the waiting requests."""
         by_prompt: dict[tuple[int, ...], list[DecodeState]] = {}
         for state in self._waiting:
             by_prompt.setdefault(state.request.prompt, []).append(state)
