@@ -5,42 +5,10 @@ import pytest
 from rl_core import BadInput
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
-from rl_core.envs import math as math_env
-from rl_core.envs import multiple_choice
 from rl_core.model.tiny import byte_tokenizer
 from tests.builders import recipe, smoke
 from tests.rollout.scripted import stage
 from tests.running import USER_CODE, reward, write_rows
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "expected"),
-    [
-        ("So it is \\boxed{0.5}.", "1/2", 1),
-        ("9 + 9 = 18", "18", 1),
-        ("She has $1,200 left.", "1200", 1),
-        ("It is 19.", "18", 0),
-        ("<think>18</think>No idea.", "18", 0),
-        ("", "18", 0),
-        ("9 + 9 is a classic problem.", "18", 0),
-        ("9 + 9 = 19. So much for 9 + 9", "18", 0),
-        ("\\boxed{6 \\times 3}", "18", 0),
-        ("36 / 2, which is easy", "18", 0),
-        ("\\boxed{\\frac{1}{2}}", "0.5", 1),
-        ("\\boxed{1.2 \\times 10^3}", "1200", 1),
-        ("\\boxed{1 + \\sqrt{2}}", "\\sqrt{2} + 1", 1),
-    ],
-)
-def test_math(completion, answer, expected):
-    assert math_env.reward(completion, {"expected_answer": answer}) == expected
-
-
-@pytest.mark.parametrize(
-    ("completion", "expected"),
-    [("\\boxed{B}", 1), ("(b)", 1), ("A is wrong. The answer is B.", 1), ("The answer is B or C", 0), ("But no", 0)],
-)
-def test_multiple_choice(completion, expected):
-    assert multiple_choice.reward(completion, {"expected_answer": "B"}) == expected
 
 
 def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):

@@ -1,0 +1,89 @@
+"""The places where a reply gives a value, and whether a later one replaces an earlier one or stands beside it."""
+
+import re
+from dataclasses import dataclass
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])[ ]*")
+# The argument of a box that has no braces: \boxed 5.
+_BARE_ARGUMENT = re.compile(r"-?\w+(?:\.\d+)?")
+# A brace, or an escaped character, which is matched so that \{ is passed over.
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_LATEX_COMMAND = re.compile(r"\\[A-Za-z]+")
+_WORD = re.compile(r"[^\W\d_]{2,}")
+_SENTENCE_BREAK = re.compile(r"[.!?]\s|\n")
+_CORRECTION = re.compile(
+    r"\b(?:wait|actually|no|wrong|mistake|error|incorrect|correction|corrected|instead|rather|sorry|oops)\b",
+    re.IGNORECASE,
+)
+# Words that offer what follows as one more possibility.
+_HEDGE = re.compile(
+    r"""\b(?: or | maybe | perhaps | possibly | alternatively | otherwise | (?:could|might|may)[ ](?:also[ ])?be
+            | guess | candidate | possibility )
+        (?:[ ](?:the|answer|it|is|s|else|even|just|option))*$""",
+    re.VERBOSE,
+)
+_LEAD_IN_LENGTH = 80
+_MAX_NESTED_LENGTH = 1000  # a longer box is not searched for boxes, which would take quadratic time
+
+
+@dataclass(frozen=True)
+class Claim:
+    start: int
+    end: int
+    text: str
+    boxed: bool = False
+
+
+def find_boxes(text: str) -> list[Claim] | None:
+    r"""Returns the innermost boxes, less empty ones such as a prompt's `\boxed{}`. None means that one was cut off."""
+    boxes = []
+    position = 0
+    while opening := _BOX.search(text, position):
+        position = opening.end()
+        if text.startswith("{", position):
+            closing = closing_brace(text, position)
+            if closing is None:
+                return None
+            content = text[position + 1 : closing]
+            if len(content) > _MAX_NESTED_LENGTH or not _BOX.search(content):
+                boxes.append(Claim(opening.start(), closing + 1, content, boxed=True))
+                position = closing
+        elif argument := _BARE_ARGUMENT.match(text, position):
+            boxes.append(Claim(opening.start(), argument.end(), argument[0], boxed=True))
+        elif position == len(text):
+            return None
+    return [box for box in boxes if box.text.strip()]
+
+
+def closing_brace(text: str, opening: int) -> int | None:
+    depth = 0
+    for brace in _BRACE.finditer(text, opening):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def words_in(text: str) -> list[str]:
+    """Returns the words of two letters or more, in lower case. LaTeX commands are not words."""
+    return _WORD.findall(_LATEX_COMMAND.sub(" ", text).lower())
+
+
+def is_correction(gap: str) -> bool:
+    return bool(_CORRECTION.search(gap))
+
+
+def is_hedge(gap: str) -> bool:
+    return bool(_HEDGE.search(" ".join(words_in(gap[-_LEAD_IN_LENGTH:]))))
+
+
+def are_listed(text: str, earlier: Claim, later: Claim) -> bool:
+    """Says whether the text between two claims offers both, so that the later one does not replace the earlier."""
+    gap = text[earlier.end : later.start]
+    if is_hedge(gap):
+        return True
+    if is_correction(gap):
+        return False
+    before = text[max(0, earlier.start - _LEAD_IN_LENGTH) : earlier.start]
+    lead_in = _SENTENCE_BREAK.split(before)[-1]
+    return words_in(gap) in ([], ["and"], words_in(lead_in))

@@ -1,0 +1,204 @@
+"""Decides whether a normalised answer equals a normalised reference."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+
+from rl_core.envs.grading.arithmetic import Number, close, distance, inexact
+from rl_core.envs.grading.formulas import values_of
+from rl_core.envs.grading.numerals import Numeral, read_numeral
+from rl_core.envs.grading.spelling import MAX_ANSWER_LENGTH, text_key
+from rl_core.envs.grading.structure import UNORDERED, Answer, Group, Relation, read_structure
+from rl_core.envs.grading.units import PERCENT, same_unit, split_unit
+
+_MIN_ROUNDED_DIGITS = 5
+_FLOAT_DIGITS = range(15, 18)
+"""How many significant digits a spreadsheet or Python writes for a float that it cannot write exactly."""
+# What an equation's left side is when it only names the value: x, a_1, AB, f(x), \theta, (x, y).
+_NAME = re.compile(r"\\?[A-Za-z]+(?:_\{?\w+\}?)? ?(?:\([\w, ]+\))?|\([A-Za-z, ]+\)")
+
+
+def same_answer(reference: str, answer: str) -> bool:
+    if not reference or not answer:
+        return False
+    if reference == answer:
+        return True
+    if max(len(reference), len(answer)) > MAX_ANSWER_LENGTH:
+        return False
+    return _same(_read(reference), _read(answer))
+
+
+def _read(text: str) -> Answer:
+    return text if read_numeral(text) else read_structure(text)
+
+
+def _same(reference: Answer, answer: Answer) -> bool:
+    match reference, answer:
+        case str(), str():
+            return _same_value(reference, answer)
+        case Group(), Group() if len(reference.items) == len(answer.items):
+            return _same_group(reference, answer)
+        case Relation(), Relation():
+            return _same_relation(reference, answer)
+        case _, Relation():
+            return any(_same(reference, _read(result)) for result in _results(answer))
+        case _, Group() if answer.brackets == UNORDERED and answer.items:
+            return _is_restated(reference, answer.items)
+        case Relation(), _:
+            return _name(reference) is not None and _same(_read(reference.sides[-1]), answer)
+        case Group(), str():
+            return reference.brackets == UNORDERED and len(reference.items) == 1 and _same(reference.items[0], answer)
+    return False
+
+
+def _is_restated(reference: Answer, items: Sequence[Answer]) -> bool:
+    """Says whether every item of a list is the reference. Only the last item must be worked out."""
+    *earlier, last = items
+    if _name(reference) and isinstance(reference, Relation) and isinstance(_read(reference.sides[-1]), Group):
+        return _same(_read(reference.sides[-1]), Group(UNORDERED, tuple(items)))
+    return _same(reference, last) and all(_same(reference, item) or _is_working(item, reference) for item in earlier)
+
+
+def _is_working(item: Answer, reference: Answer) -> bool:
+    working = item.sides[-1] if isinstance(item, Relation) else item
+    return isinstance(working, str) and isinstance(reference, str) and _same_value(working, reference)
+
+
+def _same_group(reference: Group, answer: Group) -> bool:
+    expected = reference.items
+    given = answer.items
+    if reference.brackets == answer.brackets == UNORDERED:
+        if not _names_differ(expected) or _names_differ(given):
+            return _same_in_any_order(expected, given)
+    elif (reference.brackets, answer.brackets) == ("()", UNORDERED):  # 1, 2 or x = 1, y = 2 for (1, 2)
+        given = tuple(sorted(given, key=lambda item: _name(item) or ""))
+    elif reference.brackets != answer.brackets and not (_names_differ(expected) and answer.brackets == "()"):
+        return False
+    return all(map(_same, expected, given))
+
+
+def _same_in_any_order(expected: Sequence[Answer], given: Sequence[Answer]) -> bool:
+    unmatched = list(given)
+    for item in expected:
+        partner = next((other for other in unmatched if _same(item, other)), None)
+        if partner is None:
+            return False
+        unmatched.remove(partner)
+    return True
+
+
+def _name(answer: Answer) -> str | None:
+    """Returns the x of `x = 5`."""
+    if isinstance(answer, Relation) and set(answer.signs) == {"="} and _NAME.fullmatch(answer.sides[0]):
+        return text_key(answer.sides[0])
+    return None
+
+
+def _names_differ(items: Sequence[Answer]) -> bool:
+    return len({_name(item) for item in items} - {None}) > 1
+
+
+def _results(equation: Relation) -> list[str]:
+    """Returns an equation's last side, and also the one before it if the last side only rounds that."""
+    if set(equation.signs) != {"="}:
+        return []
+    *_, exact, last = equation.sides
+    rounded = read_numeral(split_unit(last)[0])
+    values = _values(split_unit(exact)[0])
+    if rounded and values and _rounds_to(values, rounded):
+        return [last, exact]
+    return [last]
+
+
+def _same_relation(reference: Relation, answer: Relation) -> bool:
+    name = _name(reference)
+    if name and name == _name(answer):
+        return _same(_read(reference.sides[-1]), answer)
+    if reference.signs != answer.signs:
+        return False
+    if all(map(_same_value, reference.sides, answer.sides)):
+        return True
+    if name and read_numeral(reference.sides[-1]):  # 2x = 10 is the question to which x = 5 is the answer
+        return all(map(_same_value, reference.sides, reversed(answer.sides)))
+    return len(reference.signs) == 1 and _is_multiple(reference, answer)
+
+
+def _is_multiple(reference: Relation, answer: Relation) -> bool:
+    """Says whether one relation is the other with its terms moved and multiplied by a constant."""
+    expected, given = (values_of("({})-({})".format(*relation.sides)) for relation in (reference, answer))
+    if not expected or not given or not all(expected) or not all(given):
+        return False
+    ratios = [inexact(left) / inexact(right) for left, right in zip(expected, given, strict=True)]
+    keeps_direction = reference.signs[0] in "=≠" or ratios[0].real > 0
+    return keeps_direction and all(close(ratios[0], ratio) for ratio in ratios)
+
+
+def _same_value(reference: str, answer: str) -> bool:
+    if text_key(reference) == text_key(answer):
+        return True
+    expected, expected_unit = split_unit(reference)
+    given, given_unit = split_unit(answer)
+    if not same_unit(expected_unit, given_unit):
+        return False
+    if text_key(expected) == text_key(given) or _same_quantity(expected, given):
+        return True
+    units = (expected_unit, given_unit)
+    if units == (PERCENT, ""):
+        return _is_percentage(expected, given)
+    return units == ("", PERCENT) and _is_percentage(given, expected)
+
+
+def _is_percentage(percentage: str, share: str) -> bool:
+    hundredths = read_numeral(percentage)
+    number = read_numeral(share)
+    return hundredths is not None and number is not None and hundredths.value == 100 * number.value
+
+
+def _same_quantity(reference: str, answer: str) -> bool:
+    expected = read_numeral(reference)
+    given = read_numeral(answer)
+    if expected and given:
+        return _same_numeral(expected, given)
+    if expected and not _may_be_rounded(expected):
+        return False  # the answer is not worked out
+    expected_values = _values(reference)
+    given_values = expected_values and _values(answer)
+    if not expected_values or not given_values:
+        return False
+    if expected:
+        return all(not close(value, expected.value) and _is_rounded_from(expected, value) for value in given_values)
+    if given:
+        return all(close(value, given.value) or _is_rounded_from(given, value) for value in expected_values)
+    return all(map(close, expected_values, given_values))
+
+
+def _same_numeral(expected: Numeral, given: Numeral) -> bool:
+    if expected.value == given.value:
+        is_undone_division = given.is_fraction and not expected.is_fraction and expected.value.denominator == 1
+        return not is_undone_division
+    is_float = expected.significant_digits in _FLOAT_DIGITS and _may_be_rounded(expected)
+    if is_float and given.significant_digits < _FLOAT_DIGITS.start:
+        is_float_error = abs(expected.value - given.value) <= abs(expected.value) / 10**15
+        if is_float_error or _is_rounded_from(given, expected.value):
+            return True
+    if not expected.last_place:
+        return _is_rounded_from(given, expected.value)
+    return not given.last_place and _is_rounded_from(expected, given.value)
+
+
+def _values(text: str) -> Sequence[Number] | None:
+    numeral = read_numeral(text)
+    return values_of(text) if numeral is None else [numeral.value]
+
+
+def _may_be_rounded(numeral: Numeral) -> bool:
+    return numeral.significant_digits >= _MIN_ROUNDED_DIGITS and numeral.value.denominator != 1
+
+
+def _is_rounded_from(numeral: Numeral, value: Number) -> bool:
+    is_integer = isinstance(value, Fraction) and value.denominator == 1
+    return _may_be_rounded(numeral) and not is_integer and _rounds_to([value], numeral)
+
+
+def _rounds_to(values: Sequence[Number], numeral: Numeral) -> bool:
+    return all(distance(value, numeral.value) <= inexact(numeral.last_place / 2) for value in values)

@@ -1,0 +1,153 @@
+"""Finds the final answer of a reply to a mathematical question."""
+
+import re
+from bisect import bisect_left
+
+from rl_core.envs.grading.claims import Claim, are_listed, find_boxes, is_correction, is_hedge, words_in
+from rl_core.envs.grading.mentions import find_mentions, has_value
+from rl_core.envs.grading.reply import answering_part
+
+# Announces the answer: "the answer is", "**Final Answer:**", a heading "Answer", GSM8K's "####" on the last line.
+_STATEMENT = re.compile(
+    r"""(?: \banswer[*"]{0,2}[ ]?(?:(?:is|would[ ]be|should[ ]be|must[ ]be)\b|[:=：])
+          | \bfinal[ ]answer\b(?:[ ]is\b)?
+          | \#\#\#\#(?=[^\n]{1,200}\Z)
+          | 答案[是为：:]
+        ) (?:[\s:]|\*\*)*+""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# Ends the phrase that a statement announces. The full stop of "a.m." does not.
+_PHRASE_END = re.compile(r"(?<!\b[ap]\.m)[.!?](?:\s|$)|\n|,? (?:because|since|as|which|but|not)\b|$")
+# A sentence, with the mark that ends it. The point of a decimal does not end one.
+_SENTENCE = re.compile(r"(?:[^.!?\n]|[.!](?=\S))++[.!?]?")
+# Sets a problem, unlike "Does that help?"
+_PROBLEM = re.compile(
+    r"""\b(?:what|how|which|when|where|who)\b(?!.{0,40}\b(?:help|else|assist)\b)""",
+    re.IGNORECASE,
+)
+_INSTRUCTION = re.compile(r"(?:^\s*|, )(?:find|calculate|compute|determine|evaluate|simplify|solve)\b", re.IGNORECASE)
+# Gives a result within an instruction: "Solve it to get 5", "Calculate the sum: 5".
+_RESULT = re.compile(r"\b(?:get|gives?|obtain|is)\b|: ")
+# Ends with the result of a calculation: "29 = 34".
+_CALCULATION = re.compile(r"[\d)}] ?= ?\S+$")
+# Denies or bounds the value that follows.
+_DENIAL = re.compile(r"(?:\bnot|n['’]t|\bnever|\b(?:more|less|greater|fewer) than)(?: be| equal to| equal)?[ *$]*$")
+# Restates a value in another unit: the "minutes, or" of "120 minutes, or 2 hours".
+_CONVERSION = re.compile(r" ?(?P<unit>[a-z]+)?, or ")
+_MAX_LISTED = 100
+
+
+def find_answer(completion: str) -> list[str]:
+    """Returns the final answer, read as mathematics and as words. Values that are offered together are one list."""
+    text = answering_part(completion)
+    boxes = find_boxes(text)
+    if boxes is None:
+        return []
+    mentions = find_mentions(text, boxes)
+    phrases = _stated_phrases(text, boxes)
+    for phrase in reversed(phrases):
+        if stated := _mentions_in(phrase, mentions):
+            return _stated_answer(text, phrase, stated, mentions)
+    if boxes:
+        return _boxed_answer(text, boxes, mentions)
+    words = phrases[-1].text if phrases else text
+    results = _without_problems(text, [mention for mention in mentions if has_value(mention.text)])
+    return [*_with_rivals(text, results, results[-1]), words] if results else [words]
+
+
+def _stated_phrases(text: str, boxes: list[Claim]) -> list[Claim]:
+    """Returns what each "the answer is" announces, or nothing if a box outranks them."""
+    after_boxes = boxes[-1].end if boxes else 0
+    statements = list(_STATEMENT.finditer(text, after_boxes))
+    if boxes and statements and not is_correction(text[after_boxes : statements[-1].start()]):
+        return []
+    return [_phrase_at(text, statement.end()) for statement in statements[-_MAX_LISTED:]]
+
+
+def _stated_answer(text: str, phrase: Claim, stated: list[Claim], mentions: list[Claim]) -> list[str]:
+    """Returns the value that the phrase begins with, or else its last. The whole phrase may be the answer too."""
+    chosen = stated[-1] if words_in(text[phrase.start : stated[0].start]) else stated[0]
+    answer = _with_rivals(text, mentions, chosen)
+    return [*answer, phrase.text] if answer == [chosen.text] else answer
+
+
+def _phrase_at(text: str, start: int) -> Claim:
+    ending = _PHRASE_END.search(text, start, start + 1000)
+    end = ending.start() if ending else start
+    return Claim(start, end, text[start:end])
+
+
+def _mentions_in(phrase: Claim, mentions: list[Claim]) -> list[Claim]:
+    first = bisect_left(mentions, phrase.start, key=lambda mention: mention.start)
+    last = bisect_left(mentions, phrase.end, key=lambda mention: mention.start)
+    return mentions[first:last]
+
+
+def _boxed_answer(text: str, boxes: list[Claim], mentions: list[Claim]) -> list[str]:
+    """Returns the last box with its rivals: other boxes, and unboxed values that only an "or" parts from it."""
+    last = boxes[-1]
+    index = mentions.index(last)
+    claims = set(boxes)
+    for neighbour in mentions[max(0, index - 1) : index + 2]:
+        gap = text[min(neighbour.end, last.end) : max(neighbour.start, last.start)]
+        if words_in(gap) in (["or"], ["or", "maybe"], ["or", "perhaps"], ["or", "possibly"]):
+            claims.add(neighbour)
+    return _with_rivals(text, sorted(claims, key=lambda claim: claim.start), last)
+
+
+def _without_problems(text: str, mentions: list[Claim]) -> list[Claim]:
+    """Drops what a question mentions, and what leads up to a problem, unless it was calculated."""
+    problem_end = 0
+    asked: set[Claim] = set()
+    for match in _SENTENCE.finditer(text):
+        sentence = match[0]
+        is_question = sentence.endswith("?")
+        is_instruction = _INSTRUCTION.search(sentence) and not _RESULT.search(sentence)
+        if is_question:
+            asked.update(_mentions_in(Claim(match.start(), match.end(), sentence), mentions))
+        if is_instruction or (is_question and _PROBLEM.search(sentence)):
+            problem_end = match.end()
+    return [
+        mention
+        for mention in mentions
+        if mention not in asked and (mention.start >= problem_end or _CALCULATION.search(mention.text[-80:]))
+    ]
+
+
+def _with_rivals(text: str, claims: list[Claim], chosen: Claim) -> list[str]:
+    """Returns the chosen claim and those listed with it as one text, or nothing if the reply denies the claim."""
+    if _DENIAL.search(text[max(0, chosen.start - 40) : chosen.start]) and not chosen.boxed:
+        return []
+    first = claims.index(chosen)
+    last = first
+    while first > 0 and _are_rivals(text, claims[first - 1], claims[first]):
+        first -= 1
+    while last + 1 < len(claims) and _are_rivals(text, claims[last], claims[last + 1]):
+        last += 1
+    listed = claims[first : last + 1]
+    return [", ".join(claim.text for claim in listed)] if len(listed) <= _MAX_LISTED else []
+
+
+def _are_rivals(text: str, earlier: Claim, later: Claim) -> bool:
+    gap = text[earlier.end : later.start]
+    if earlier.boxed and later.boxed:
+        return are_listed(text, earlier, later)
+    if _is_conversion(text, earlier, later):
+        return False
+    is_next_step = "=" in later.text and _left_side(later) != _left_side(earlier)
+    is_label = gap.strip(" *") == ":"
+    if is_label or (is_next_step and not is_hedge(gap) and words_in(gap) != ["and"]):
+        return False
+    return are_listed(text, earlier, later)
+
+
+def _left_side(claim: Claim) -> str:
+    return claim.text.partition("=")[0].strip()
+
+
+def _is_conversion(text: str, earlier: Claim, later: Claim) -> bool:
+    if not _CONVERSION.fullmatch(text, earlier.end, later.start):
+        return False
+    earlier_units = words_in(text[earlier.start : later.start])[:-1]
+    later_units = words_in(text[later.start : later.end + 20])[:1]
+    return bool(earlier_units and later_units) and earlier_units != later_units

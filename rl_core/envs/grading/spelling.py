@@ -1,0 +1,135 @@
+"""Rewrites an answer so that spellings that differ only in typography become the same text."""
+
+import re
+import unicodedata
+
+from rl_core.envs.grading.claims import closing_brace
+
+MAX_ANSWER_LENGTH = 1000
+"""A longer answer is neither normalised nor parsed."""
+
+_CHARACTERS = str.maketrans(
+    {
+        **dict.fromkeys("−–—‐", "-"),
+        **dict.fromkeys("×·⋅∗", "*"),
+        **dict.fromkeys("÷⁄", "/"),
+        **dict.fromkeys('`"“”\u200b', ""),
+        "~": " ",
+        "º": "°",
+        "≈": "=",
+        "π": r"\pi ",
+        "θ": r"\theta ",
+        "∞": r"\infty ",
+        "∪": r"\cup ",
+        "∈": r"\in ",
+        "∅": r"\{\}",
+    }
+)
+_SUPERSCRIPT = re.compile(r"[⁰¹²³⁴-⁹⁺⁻]+")
+_VULGAR_FRACTION = re.compile(r"[¼-¾⅐-⅞]")
+# A command that changes only how its argument looks.
+_WRAPPER = re.compile(
+    r"\\(?P<name>text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|bm|emph|underline"
+    r"|boxed|fbox)\s*(?=\{)"
+)
+_SYNONYMS = {
+    **dict.fromkeys(["dfrac", "tfrac", "cfrac"], r"\frac"),
+    **dict.fromkeys(["dbinom", "tbinom"], r"\binom"),
+    **dict.fromkeys(["times", "cdot", "ast"], "*"),
+    **dict.fromkeys(["le", "leq", "leqslant"], "≤"),
+    **dict.fromkeys(["ge", "geq", "geqslant"], "≥"),
+    **dict.fromkeys(["ne", "neq"], "≠"),
+    **dict.fromkeys(["dots", "cdots", "ldots"], "..."),
+    **dict.fromkeys(["emptyset", "varnothing"], r"\{\}"),
+    **dict.fromkeys(["vert", "lvert", "rvert", "mid"], "|"),
+    **dict.fromkeys(["left", "right", "big", "Big", "bigl", "bigr", "Bigl", "Bigr", "displaystyle"], ""),
+    **dict.fromkeys(["quad", "qquad"], " "),
+    **dict.fromkeys(["euro", "pounds", "textdollar"], ""),
+    "approx": "=",
+    "circ": "°",
+    "degree": "°",
+    "div": "/",
+    "lt": "<",
+    "gt": ">",
+    "pm": "±",
+    "mp": "∓",
+    "langle": "(",
+    "rangle": ")",
+    "lbrace": r"\{",
+    "rbrace": r"\}",
+}
+# A command, or an escaped character. Matching both keeps a matrix's \\ from being read as the start of a command.
+_COMMAND = re.compile(r"\\([A-Za-z]+|.)", re.DOTALL)
+_ESCAPES = {**dict.fromkeys("()[]$!", ""), **dict.fromkeys(",;: ", " "), "%": "%"}
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"[$€£¥₹]", ""),  # currency signs and math delimiters
+        (r"(?<=[\w)])\*\*(?=[\d(-])", "^"),  # Python's power
+        (r"\*\*|__", ""),  # bold
+        (r"\s+", " "),
+        (r"\^ ?(?:°|\{ ?° ?\})", "°"),
+        (r"\b([ap])\.m\b\.?", r"\1m"),
+        (r"\b([AP])\.?M\b\.?", r"\1M"),
+        (r"√ ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
+        (r"√", r"\\sqrt "),
+        (r"<=", "≤"),
+        (r">=", "≥"),
+        (r"\+ ?(?=\\infty)", ""),
+        (r"(?i)\binfinity\b", r"\\infty"),
+        (r"\{([^{}]+)\\over\b([^{}]+)\}", r"\\frac{\1}{\2}"),
+        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
+        (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
+        (r"\{ | \}", lambda brace: brace[0].strip()),
+        (r"^[ *=]+|(?<!\.\.)[ .,;*]+$", ""),  # italics, a leading "=", and the sentence's punctuation
+        (r"^(?i:about|approximately|roughly|exactly) ", ""),
+    ]
+]
+# LaTeX's thousands separators: 1{,}200, 1,\!200 and 1\,200.
+_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))")
+# What text comparison ignores: spaces, except between digits, and the braces around one character.
+_INSIGNIFICANT = re.compile(r"(?<!\d) | (?!\d)|\{(?=\w\})|(?<=\{\w)\}")
+# A letter in brackets, as a choice is written.
+_BRACKETED_LETTER = re.compile(r"\(([A-Za-z])\)")
+# The zero in 09:15 or 01/05/2024.
+_LEADING_ZERO = re.compile(r"^0(?=\d[:/])|(?<=/)0(?=\d/)")
+# A sign that makes text a formula, in which N and n differ.
+_FORMULA_SIGN = re.compile(r"[\\^_+=]")
+
+
+def normalise(answer: str) -> str:
+    text = answer.strip()
+    if len(text) > MAX_ANSWER_LENGTH:
+        return text
+    text = _SUPERSCRIPT.sub(r"^{\g<0>}", text)
+    text = _VULGAR_FRACTION.sub(r" \g<0>", text)
+    text = unicodedata.normalize("NFKC", text.translate(_CHARACTERS)).translate(_CHARACTERS)
+    text = _LATEX_THOUSANDS.sub("", text)
+    text = _unwrap(text)
+    text = _COMMAND.sub(_respell_command, text)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip()
+
+
+def text_key(text: str) -> str:
+    """Returns what two normalised answers must share to be equal as text."""
+    if letter := _BRACKETED_LETTER.fullmatch(text):
+        text = letter[1]
+    text = _LEADING_ZERO.sub("", _INSIGNIFICANT.sub("", text))
+    return text if _FORMULA_SIGN.search(text) else text.casefold()
+
+
+def _unwrap(text: str) -> str:
+    r"""Replaces `\text{cm}` and its like by their content, with a space in front to part a unit from its number."""
+    while wrapper := _WRAPPER.search(text):
+        closing = closing_brace(text, wrapper.end())
+        if closing is None:
+            break
+        text = f"{text[: wrapper.start()]} {text[wrapper.end() + 1 : closing]}{text[closing + 1 :]}"
+    return text
+
+
+def _respell_command(command: re.Match[str]) -> str:
+    return _SYNONYMS.get(command[1], _ESCAPES.get(command[1], command[0]))

@@ -1,0 +1,65 @@
+"""Runs the tables of docs/graders.md."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rl_core.envs import math, multiple_choice
+from rl_core.envs.grading.references import reference_problem
+
+ROOT = Path(__file__).parents[3]
+PAGE = (ROOT / "docs/graders.md").read_text()
+GRADERS = {"math": math, "multiple_choice": multiple_choice}
+
+
+def rows_under(header, text):
+    tables = re.findall(rf"^{re.escape(header)}\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    lines = "".join(tables).splitlines()
+    return [[unescape(cell) for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in lines]
+
+
+def unescape(cell):
+    return cell.strip().strip("`").replace("\\|", "|").replace("⏎", "\n")
+
+
+def examples():
+    for grader in GRADERS:
+        section = PAGE.split(f"\n## `{grader}`\n")[1].split("\n## ")[0]
+        for row in rows_under("| Reference | Reply | Reward |", section):
+            yield grader, *row
+
+
+@pytest.mark.parametrize(("grader", "reference", "reply", "reward"), list(examples()))
+def test_a_reply_gets_the_reward_in_the_table(grader, reference, reply, reward):
+    expected = json.loads(reference) if reference.startswith('["') else reference
+    assert GRADERS[grader].reward(reply, {"expected_answer": expected}) == int(reward)
+
+
+def test_every_example_on_the_page_is_run():
+    assert len(list(examples())) == len(re.findall(r"\| [01] \|$", PAGE, re.MULTILINE)) > 0
+
+
+@pytest.mark.parametrize(("grader", "reference", "why"), rows_under("| Grader | Reference | Why |", PAGE))
+def test_a_reference_that_can_never_match_is_explained(grader, reference, why):
+    assert why in reference_problem(grader, reference)
+
+
+def test_a_reference_that_can_match_has_no_problem_and_matches_itself():
+    for grader, reference, _, reward in examples():
+        if reward == "1" and not reference.startswith('["'):
+            assert reference_problem(grader, reference) is None
+            assert GRADERS[grader].reward(f"\\boxed{{{reference}}}", {"expected_answer": reference}) == 1, reference
+
+
+def test_the_references_of_a_users_own_reward_are_not_judged():
+    assert reference_problem("own", "") is None
+
+
+def test_checking_references_loads_no_mathematics_library():
+    code = "import sys, rl_core.envs.grading.references; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert not {"sympy", "math_verify", "mpmath"} & set(loaded)
