@@ -23,6 +23,7 @@ _HEDGE = re.compile(
     re.VERBOSE,
 )
 _LEAD_IN_LENGTH = 80
+_MAX_BOXES = 200
 _MAX_NESTED_LENGTH = 1000  # a longer box is not searched for boxes, which would take quadratic time
 
 
@@ -35,7 +36,12 @@ class Claim:
 
 
 def find_boxes(text: str) -> list[Claim] | None:
-    r"""Returns the innermost boxes, less empty ones such as a prompt's `\boxed{}`. None means that one was cut off."""
+    r"""Returns the innermost boxes, less empty ones such as a prompt's `\boxed{}`.
+
+    Returns None if a box was cut off, or if there are too many.
+    """
+    if len(_BOX.findall(text)) > _MAX_BOXES:
+        return None
     boxes = []
     position = 0
     while opening := _BOX.search(text, position):
@@ -62,6 +68,11 @@ def closing_brace(text: str, opening: int) -> int | None:
         if depth == 0:
             return brace.start()
     return None
+
+
+def blank_out(pattern: re.Pattern[str], text: str) -> str:
+    """Replaces each match by as many spaces, so that positions in the text stay the same."""
+    return pattern.sub(lambda match: " " * len(match[0]), text)
 
 
 def words_in(text: str) -> list[str]:

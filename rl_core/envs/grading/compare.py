@@ -14,6 +14,7 @@ from rl_core.envs.grading.units import PERCENT, same_unit, split_unit
 _MIN_ROUNDED_DIGITS = 5
 _FLOAT_DIGITS = range(15, 18)
 """How many significant digits a spreadsheet or Python writes for a float that it cannot write exactly."""
+_WORDS = re.compile(r"[A-Za-z ]+")
 # What an equation's left side is when it only names the value: x, a_1, AB, f(x), \theta, (x, y).
 _NAME = re.compile(r"\\?[A-Za-z]+(?:_\{?\w+\}?)? ?(?:\([\w, ]+\))?|\([A-Za-z, ]+\)")
 
@@ -161,6 +162,8 @@ def _same_quantity(reference: str, answer: str) -> bool:
         return _same_numeral(expected, given)
     if expected and not _may_be_rounded(expected):
         return False  # the answer is not worked out
+    if _WORDS.fullmatch(reference) and _WORDS.fullmatch(answer):
+        return False  # as products of variables, "no" and "on" would be equal
     expected_values = _values(reference)
     given_values = expected_values and _values(answer)
     if not expected_values or not given_values:

@@ -2,10 +2,10 @@
 
 import re
 
-from rl_core.envs.grading.claims import Claim, are_listed, find_boxes
+from rl_core.envs.grading.claims import Claim, are_listed, blank_out, find_boxes
 from rl_core.envs.grading.reply import answering_part
 
-# Bold, quotes, math delimiters and LaTeX wrappers. They are blanked, so that positions stay the same.
+# Bold, quotes, math delimiters and LaTeX wrappers.
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]*|\\(?:boxed|fbox|left|right)|\\[()\[\], ]|[*$`\"“”{}]|(?<!\w)_|_(?!\w)")
 # A letter that is not part of a word, as it is in "I'm", "B-cell" and "C4".
 _LETTER = r"(?<![\w'’])(?P<letter>[A-Z]|[a-z](?=[)\]]|[ ]*+\.?[ ]*+$))(?![\w+]|['’-]\w)"
@@ -13,7 +13,10 @@ _LETTER = r"(?<![\w'’])(?P<letter>[A-Z]|[a-z](?=[)\]]|[ ]*+\.?[ ]*+$))(?![\w+]
 _STATED_BEFORE = re.compile(
     rf"""(?i: (?<!wrong[ ])(?<!incorrect[ ])
               (?: \banswer (?:[ ]to[ ](?:the|this)[ ]question)? (?:[ ]*+(?:is|(?:would|should|must)[ ]be)\b)?
-                | \b(?:option|choice|letter|statement) [ ]*+ (?:is\b|(?:would|should|must)[ ]be\b|:)
+                | \b(?:correct|right|best|final|true|my|the)[ ](?:option|choice|letter|statement) [ ]*+
+                  (?:is\b|(?:would|should|must)[ ]be\b|:)
+                | ^(?:option|choice): (?=\W{{1,8}}\w\W{{0,8}}\Z)
+                | \bit(?:[ ]is|['’]s) (?=\W{{1,8}}\w\W{{0,8}}\Z)
                 | \bI(?:[ ]would|[ ]will|['’]d|['’]ll)?[ ](?:choose|pick|select|go[ ]with)
                 | 答案[是为]? )
               [\s:：=–—-]*+ (?:(?:therefore|thus|clearly|option|choice|letter)[ ]++)*+ )
@@ -22,7 +25,8 @@ _STATED_BEFORE = re.compile(
 )
 # Confirms a choice: "B is correct", "(B) is the best answer".
 _STATED_AFTER = re.compile(
-    rf"{_LETTER}[)\]]?[ ]++is[ ](?:correct|the[ ](?:answer|(?:correct|right|best)[ ](?:answer|option|choice|one)))\b"
+    rf"(?<!\bif )(?<!whether ){_LETTER}[)\]]?[ ]++"
+    r"is[ ](?:correct|the[ ](?:answer|(?:correct|right|best)[ ](?:answer|option|choice|one)))\b"
 )
 # What shows that a letter is an article or a pronoun: "A tricky one", "I think".
 _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|as|and|or|but|which|given|due|for|so|is|with|based)\b)[a-z]")
@@ -38,7 +42,7 @@ _SECOND_AFTER = re.compile(
     r"""[ )\]]*+ (?: [.,]?\s*+\(? (?:(?:[,/&;]|(?i:or|and|maybe|perhaps|possibly|option)\b)\s*+)++
                      [(\[]? (?!I[ ][a-z]|A[ ](?!or|and)[a-z]) [A-Z] (?![\w'’-]|\)?[ ](?:is|are|was)\b)  # C or D
                    | \s*+ \(?[A-Z]\)? (?=[ ]*+(?:\n|\Z|\(?[A-Z]\b))                                     # C D
-                   | [^\n]{0,200}? \bor[ ]+(?:\([A-Z]\)|[A-Z]\))                                        # C) x or D) y
+                   | [^\n]{0,200}? \bor[ ]+(?:\([A-Za-z]\)|[A-Za-z]\))                                  # C) x or D) y
                  )""",
     re.VERBOSE,
 )
@@ -53,7 +57,7 @@ def find_choice(completion: str) -> str | None:
     boxes = find_boxes(marked_up)
     if boxes is None:
         return None
-    text = _blank_markup(marked_up)
+    text = blank_out(_MARKUP, marked_up)
     boxed = _boxed_letters(text, boxes)
     # Another letter in a box may be a symbol in the working, so it counts only if nothing else is chosen.
     usual = [claim for claim in boxed if "A" <= claim.text <= _LAST_USUAL_OPTION]
@@ -61,10 +65,6 @@ def find_choice(completion: str) -> str | None:
     if not claims or _is_hedged(text, claims):
         return None
     return claims[-1].text
-
-
-def _blank_markup(text: str) -> str:
-    return _MARKUP.sub(lambda markup: " " * len(markup[0]), text)
 
 
 def _claim(match: re.Match[str]) -> Claim:

@@ -34,12 +34,17 @@ _CALCULATION = re.compile(r"[\d)}] ?= ?\S+$")
 _DENIAL = re.compile(r"(?:\bnot|n['’]t|\bnever|\b(?:more|less|greater|fewer) than)(?: be| equal to| equal)?[ *$]*$")
 # Restates a value in another unit: the "minutes, or" of "120 minutes, or 2 hours".
 _CONVERSION = re.compile(r" ?(?P<unit>[a-z]+)?, or ")
+# GSM8K's notes: <<9*2=18>>.
+_CALCULATOR_NOTE = re.compile(r"<<[^<>\n]{1,80}>>")
+# A value that begins a clause of its own: "18. 9 eggs were sold", "18, and 9 are left".
+_CLAUSE_BREAK = re.compile(r"\.\s+|, and ")
+_WORD_FOLLOWS = re.compile(r" [a-z]{2}")
 _MAX_LISTED = 100
 
 
 def find_answer(completion: str) -> list[str]:
     """Returns the final answer, read as mathematics and as words. Values that are offered together are one list."""
-    text = answering_part(completion)
+    text = _CALCULATOR_NOTE.sub("", answering_part(completion))
     boxes = find_boxes(text)
     if boxes is None:
         return []
@@ -134,8 +139,10 @@ def _are_rivals(text: str, earlier: Claim, later: Claim) -> bool:
         return are_listed(text, earlier, later)
     if _is_conversion(text, earlier, later):
         return False
+    if _CLAUSE_BREAK.fullmatch(gap) and _WORD_FOLLOWS.match(text, later.end):
+        return False
     is_next_step = "=" in later.text and _left_side(later) != _left_side(earlier)
-    is_label = gap.strip(" *") == ":"
+    is_label = gap.strip(" *") == ":" or "####" in gap
     if is_label or (is_next_step and not is_hedge(gap) and words_in(gap) != ["and"]):
         return False
     return are_listed(text, earlier, later)

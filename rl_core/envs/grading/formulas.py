@@ -29,8 +29,7 @@ _TOKEN = re.compile(
 )
 # Text that only looks like a formula.
 _NOT_A_FORMULA = re.compile(
-    r"""(?![ei]$|pi$)[A-Za-z][A-Za-z '-]*(?<![ -][A-Za-z])$     # words, or one letter
-      | \d+(?:-\d+)+$ | \d+/\d+/\d+$                            # a date, a range or a score
+    r"""  \d+(?:-\d+)+$ | \d+/\d+/\d+$                            # a date, a range or a score
       | .*\d[eE][-+]?\d{2}                                      # an exponent that no numeral may have""",
     re.VERBOSE,
 )

@@ -2,7 +2,7 @@
 
 import re
 
-from rl_core.envs.grading.claims import Claim
+from rl_core.envs.grading.claims import Claim, blank_out
 from rl_core.envs.grading.units import KNOWN_UNIT
 
 _MASK = "\0"
@@ -21,7 +21,8 @@ _PIECE = r"""
   | \\(?:text|mathrm|mbox)\{[^{}]{0,80}\}
   | \\[A-Za-z]+ | \\[$%{},;!\\]
   | [$€£¥₹] (?=[ ]?[-−.\d])
-  | [-+−–*×·÷/^_=≈<>≤≥≠±√π∞∪%°(){}\[\]&²³¼-¾⅐-⅞⁰-⁻]
+  | [-/](?!(?!sqrt)[A-Za-z]{3})                       # not in "18-year" or "15/hour"
+  | [+−–*×·÷^_=≈<>≤≥≠±√π∞∪%°(){}\[\]&²³¼-¾⅐-⅞⁰-⁻]
   | (?<=\d)!(?=[ ]?[-+*/=)])                          # a factorial; elsewhere "!" ends a sentence
   | \b(?:sqrt|pi|sin|cos|tan|ln|log)\b
   | (?<![A-Za-z'’]) [A-Za-z] (?=[ ]?[-+−*/^_=<>≤≥)}](?![A-Za-z]{2})|\()   # a variable before a sign
@@ -36,13 +37,14 @@ _CONTINUATION = r"""
 _MENTION = re.compile(
     rf"""{_DELIMITED}
     | (?<![A-Za-z]) (?P<bare> (?:{_PIECE}) (?:[ \u00a0\u2009\u202f]?(?:{_PIECE}|{_CONTINUATION}))*+
-                              (?:[ ](?:[ap]\.m\.|{KNOWN_UNIT})(?![\w'’-]))? )""",
+                              (?:[ ](?:[ap]\.m\.|{KNOWN_UNIT})(?:\^\d|[²³])?(?![\w'’-]))? )""",
     re.VERBOSE,
 )
-# Markup that would pass for signs: bold, a bullet or item number, and GSM8K's calculator notes.
-_MARKUP = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)|^[ ]{0,8}(?:[-*•]|\d{1,2}[.)])[ ](?=\S)|<<[^<>\n]{1,80}>>", re.MULTILINE)
+# Markup that would pass for signs: bold, and a bullet.
+_MARKUP = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)|^[ ]{0,8}[-*•][ ](?=\S)", re.MULTILINE)
+_ITEM_NUMBER = re.compile(r"^[ ]{0,8}\d{1,2}[.)][ ](?=\S)", re.MULTILINE)
 _HAS_VALUE = re.compile(r"[\dπ∞¼-¾⅐-⅞]|\\(?:pi|infty|frac|sqrt|emptyset)|[A-Za-z] ?[+=^] ?[A-Za-z]")
-# The brackets and signs that the prose around a run leaves at its end: "18 (", "18 -".
+# The brackets and signs that the prose around a run leaves at its end, as in "18 (".
 _LOOSE_END = " ([{*_"
 # A remark in brackets after a value: "18 (9 + 9)", or "18 (3" where words follow.
 _REMARK = re.compile(r"(?<=[\d%]) \((?:[^()]*\)?)$")
@@ -50,7 +52,9 @@ _REMARK = re.compile(r"(?<=[\d%]) \((?:[^()]*\)?)$")
 
 def find_mentions(text: str, boxes: list[Claim]) -> list[Claim]:
     """Returns the boxes and all other mathematics in order. A formula that holds a box is represented by the box."""
-    masked = _MARKUP.sub(lambda markup: " " * len(markup[0]), _mask(text, boxes))
+    masked = blank_out(_MARKUP, _mask(text, boxes))
+    if "\n" in text:  # on a reply's only line, "18. That is all" begins with the answer
+        masked = blank_out(_ITEM_NUMBER, masked)
     mentions = list(boxes)
     for match in _MENTION.finditer(masked):
         content = match[match.lastgroup or 0]

@@ -25,11 +25,13 @@ _CHARACTERS = str.maketrans(
         "∅": r"\{\}",
     }
 )
+# In \frac{1}{2} m and \pi h the letter is a variable, because LaTeX would have a unit in \text{}.
+_SPACE_BEFORE_VARIABLE = re.compile(r"(?:(?<=\d\})|(?<=\\pi)) (?=[ghmsJKLNVW]\b)")
 _SUPERSCRIPT = re.compile(r"[⁰¹²³⁴-⁹⁺⁻]+")
 _VULGAR_FRACTION = re.compile(r"[¼-¾⅐-⅞]")
 # A command that changes only how its argument looks.
 _WRAPPER = re.compile(
-    r"\\(?P<name>text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|bm|emph|underline"
+    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|bm|emph|underline"
     r"|boxed|fbox)\s*(?=\{)"
 )
 _SYNONYMS = {
@@ -68,6 +70,7 @@ _REWRITES = [
         (r"(?<=[\w)])\*\*(?=[\d(-])", "^"),  # Python's power
         (r"\*\*|__", ""),  # bold
         (r"\s+", " "),
+        (r"\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|(?:\\\\ ?)?&(?= ?=)", ""),  # a chain of equations
         (r"\^ ?(?:°|\{ ?° ?\})", "°"),
         (r"\b([ap])\.m\b\.?", r"\1m"),
         (r"\b([AP])\.?M\b\.?", r"\1M"),
@@ -83,6 +86,8 @@ _REWRITES = [
         (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
         (r"\{ | \}", lambda brace: brace[0].strip()),
         (r"^[ *=]+|(?<!\.\.)[ .,;*]+$", ""),  # italics, a leading "=", and the sentence's punctuation
+        (r"^(?i:(?:the )?(?:final )?answer(?: is:?|:)) ", ""),
+        (r"^\((-?[\d.]+)\)$", r"\1"),
         (r"^(?i:about|approximately|roughly|exactly) ", ""),
     ]
 ]
@@ -102,6 +107,7 @@ def normalise(answer: str) -> str:
     text = answer.strip()
     if len(text) > MAX_ANSWER_LENGTH:
         return text
+    text = _SPACE_BEFORE_VARIABLE.sub("*", text)
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", text)
     text = _VULGAR_FRACTION.sub(r" \g<0>", text)
     text = unicodedata.normalize("NFKC", text.translate(_CHARACTERS)).translate(_CHARACTERS)

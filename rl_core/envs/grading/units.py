@@ -70,10 +70,11 @@ _NOT_A_UNIT = re.compile(
 _TRAILING = re.compile(
     r"""(?: (?<=[\d})]) | (?<=\\pi) | (?<=illion) | (?<=thousand) ) (?P<space>[ ]?)
         (?P<unit> % | °(?:[ ]?[CF])? | _\{?\d+\}?
-                | [A-Za-z]+ (?: \^\{?-?\d\}? | \.?[ /*]+[A-Za-z]+ )*+ )$""",
+                | /?[ ]?[A-Za-z]+ (?: \^\{?-?\d\}? | \.?[ /*]+[A-Za-z]+ )*+ )$""",
     re.VERBOSE,
 )
-_FIRST_WORD = re.compile(r"[A-Za-z]*")
+# The v of "2 m v", which shows that m is a variable too.
+_LONE_LETTER = re.compile(r"(?<= )[b-z]\b")
 # A word of three letters or more with a vowel, unlike a product of variables such as xyz.
 _NOUN = re.compile(r"(?=.*[aeiou])[A-Za-z]{3,}")
 _TRIGONOMETRY = re.compile(r"sin|cos|tan|cot|sec|csc")
@@ -110,8 +111,12 @@ def _is_unit(unit: str, value: str, *, spaced: bool) -> bool:
         return value.isalnum()
     if unit == PERCENT:
         return True
-    word = _FIRST_WORD.findall(unit)[0]
+    word = _UNIT_WORD.findall(unit)[0]
     if _NOT_A_UNIT.search(unit):
+        return False
+    if unit.startswith("/"):  # 15/hour has a unit, but 15/h has a variable
+        return len(word) > 1 and (word in _UNITS or bool(_NOUN.fullmatch(word)))
+    if any(letter not in _UNITS for letter in _LONE_LETTER.findall(unit)):
         return False
     if not spaced:  # 5cm and 5th have a unit, but 5m has a variable
         return value[-1].isdigit() and len(word) > 1 and (word in _UNITS or unit in ("st", "nd", "rd", "th"))
