@@ -10,6 +10,7 @@ from rl_core.envs.grading.reply import answering_part
 # Announces the answer: "the answer is", "**Final Answer:**", a heading "Answer", GSM8K's "####" on the last line.
 _STATEMENT = re.compile(
     r"""(?: \banswer[*"]{0,2}[ ]?(?:(?:is|would[ ]be|should[ ]be|must[ ]be)\b|[:=：])
+          | \banswer[ ]to[ ][^.!?\n]{1,60}?[ ]is\b
           | \bfinal[ ]answer\b(?:[ ]is\b)?
           | \#\#\#\#(?=[^\n]{1,200}\Z)
           | 答案[是为：:]
@@ -106,7 +107,7 @@ def _without_problems(text: str, mentions: list[Claim]) -> list[Claim]:
     asked: set[Claim] = set()
     for match in _SENTENCE.finditer(text):
         sentence = match[0]
-        is_question = sentence.endswith("?")
+        is_question = sentence.endswith("?") and not sentence.endswith((", right?", ", correct?"))
         is_instruction = _INSTRUCTION.search(sentence) and not _RESULT.search(sentence)
         if is_question:
             asked.update(_mentions_in(Claim(match.start(), match.end(), sentence), mentions))
