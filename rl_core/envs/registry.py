@@ -18,7 +18,7 @@ from rl_core.system.files import hash_content
 if TYPE_CHECKING:
     from rl_core.envs.gym.environment import GymEnvironment
 
-GRADER_VERSIONS = {"math": 1, "multiple_choice": 1}
+GRADER_VERSIONS = {"math": 2, "multiple_choice": 2}
 """Raise a built-in grader's version whenever some reply would get another reward. A resumed run then warns."""
 
 

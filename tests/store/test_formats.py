@@ -46,6 +46,8 @@ def test_every_format_has_an_archive():
 def test_a_run_of_the_first_release_is_listed_read_exported_and_resumed_without_a_warning(
     train, cli, tmp_path, monkeypatch, caplog
 ):
+    """The graders have changed since, which the next test covers. Here they keep that release's version."""
+    monkeypatch.setitem(GRADER_VERSIONS, "math", 1)
     run = unpack(FORMATS / "1-9cced9c.tar.xz", tmp_path / "runs")
     with monkeypatch.context() as patch:
         patch.setenv("WINNOW_HOME", str(tmp_path))
@@ -58,8 +60,7 @@ def test_a_run_of_the_first_release_is_listed_read_exported_and_resumed_without_
     assert warnings_in(caplog) == []
 
 
-def test_a_grader_of_another_version_is_warned_of_once(train, tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(GRADER_VERSIONS, "math", 2)
+def test_a_run_of_the_first_release_warns_once_that_its_grader_has_changed(train, tmp_path, caplog):
     run = unpack(FORMATS / "1-9cced9c.tar.xz", tmp_path)
     for steps in (3, 4):
         resume(train, run, steps)
