@@ -1,8 +1,8 @@
 """Opens text files however they were saved: gzipped, with a byte-order mark, in UTF-16 or UTF-32."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,12 +11,6 @@ from pathlib import Path
 from rl_core.errors import BadInput
 
 MAX_ROW_CHARACTERS = 16 * 2**20
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # The "surrogateescape" error handler turns each byte that it cannot decode into one of these.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -59,19 +53,5 @@ def _open(path: Path) -> io.TextIOWrapper:
     with path.open("rb") as file:
         gzipped = file.read(2) == _GZIP_MAGIC
     binary = gzip.GzipFile(path) if gzipped else path.open("rb")
-    encoding = _detect_encoding(binary.peek(4)[:4])
+    encoding = json.detect_encoding(binary.peek(4)[:4])
     return io.TextIOWrapper(binary, encoding=encoding, errors="surrogateescape")
-
-
-def _detect_encoding(first_bytes: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if first_bytes.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero byte of an ASCII character.
-    first_is_zero = first_bytes[:1] == b"\0"
-    second_is_zero = first_bytes[1:2] == b"\0"
-    if second_is_zero and not first_is_zero:
-        return "utf-16-le"
-    if first_is_zero and not second_is_zero:
-        return "utf-16-be"
-    return "utf-8"
