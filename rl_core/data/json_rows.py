@@ -12,6 +12,7 @@ from rl_core.system.text import MAX_ROW_CHARACTERS, first_nonblank_line, read_li
 
 MAX_NESTING = 64
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_KEY_OF_ROWS = re.compile(r'"([^"\\]{1,60})"\s*:\s*\[\s*\{')
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
@@ -28,8 +29,11 @@ class FloatWithText(float):
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
     """Yields each value with the line on which it starts."""
-    first_line = first_nonblank_line(path).strip()
-    if first_line.startswith("[") or first_line.endswith(("{", "[")):  # an array, or values that span lines
+    first_line = first_nonblank_line(path)
+    is_overlong = len(first_line) > MAX_ROW_CHARACTERS
+    first_line = first_line.strip()
+    spans_lines = first_line.endswith(("{", "[", ","))
+    if first_line.startswith("[") or spans_lines or is_overlong:
         yield from _StreamParser(path).values()
         return
     for number, line in enumerate(read_lines(path), start=1):
@@ -91,10 +95,18 @@ class _StreamParser:
                 raise _bad_input(self.path, self.line, error) from None
 
     def _check_length(self, end: int) -> None:
-        if end - self.start > MAX_ROW_CHARACTERS:
-            raise BadInput(
-                f"{self.path}, line {self.line}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
+        if end - self.start <= MAX_ROW_CHARACTERS:
+            return
+        message = (
+            f"{self.path}, line {self.line}: the JSON value that starts here is longer than the limit of "
+            f"{MAX_ROW_CHARACTERS:,} characters."
+        )
+        if key := _KEY_OF_ROWS.search(self.text, self.start, end):
+            message += (
+                f' If it holds all the rows under "{key[1]}", save them as JSON Lines or as a plain array, which may '
+                f"have any size: jq -c '.\"{key[1]}\"[]' {self.path.name}"
             )
+        raise BadInput(message)
 
     def _skip_separators(self) -> bool:
         """Moves past spaces and commas. Returns False at the end of the file."""
