@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_core.data.prompts import Prompt
 from rl_core.generator.protocol import Completion, Generator, Request
-from rl_core.model.messages import Message, Reply, Tool
+from rl_core.model.messages import PREFILL, Message, Reply, Tool
 from rl_core.samples.arrays import TokenArrays, append_turn
 from rl_core.samples.sample import Sample, Turn
 
@@ -52,6 +52,10 @@ class Conversation:
         self.affinity = affinity
         self.token_ids = list(prompt.token_ids)
         self.messages = list(prompt.messages)
+        self.prefill: list[int] = []
+        """The start of the first reply, if the prompt supplies it. These tokens are not sampled, so not trained on."""
+        if self.messages and self.messages[-1].get(PREFILL):
+            self.prefill = sampler.chat.prefill_tokens(self.messages.pop()["content"], prompt.token_ids)
         self.tools = list(prompt.tools)
         self.turns: list[Turn] = []
         self.logprobs: list[float] = []
@@ -62,6 +66,7 @@ class Conversation:
         """Replaces the dataset's prompt before the first reply, as a Gym agent may."""
         assert not self.turns
         self.messages = list(messages)
+        self.prefill = []
         self.tools = list(tools)
         chat = self.sampler.chat
         (ids,) = chat.encode([chat.render(messages, tools)])
@@ -69,14 +74,16 @@ class Conversation:
         self._append(ids)
 
     async def reply(self, max_tokens: int | None = None) -> Reply:
-        """Samples the model's next turn, and adds it to the conversation."""
+        """Samples the model's next turn, and adds it to the conversation. The first reply begins with the prefill."""
         sampler = self.sampler
         room = sampler.context - len(self.token_ids)
         limit = min(sampler.max_new_tokens, room, max_tokens or room)
         seed = derive_seed(self.seed, len(self.turns)) if self.turns else self.seed
         request = Request(tuple(self.token_ids), limit, sampler.temperature, seed, self.affinity)
         completion = await sampler.generator.generate(request)
-        reply = sampler.chat.replies.parse(request.prompt, completion.token_ids, has_tools=bool(self.tools))
+        prefill = [] if self.turns else self.prefill
+        before_reply = request.prompt[: len(request.prompt) - len(prefill)]
+        reply = sampler.chat.replies.parse(before_reply, [*prefill, *completion.token_ids], has_tools=bool(self.tools))
         self._add_turn(completion, reply)
         return reply
 

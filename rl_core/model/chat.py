@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
-from rl_core.model.messages import Message, Tool
+from rl_core.model.messages import PREFILL, Message, Tool
 from rl_core.model.replies import ReplyParser
 from rl_core.model.source import ModelSpec
 from rl_core.model.tokenizer import load_tokenizer, stop_token_ids
@@ -33,12 +33,20 @@ class Chat:
         return hash_json([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, self.template_options])
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        """Returns the text of a prompt, which ends where the model's reply begins."""
+        """Returns the text of a prompt, which ends where the model begins to write: after a prefill, if it has one."""
+        prefill = messages[-1]["content"] if messages and messages[-1].get(PREFILL) else ""
+        if prefill.lstrip().startswith("<think>") and "</think>" not in prefill:
+            # Qwen3's template would put an empty thought first. Some others open the thought themselves.
+            opening = self.render(messages[:-1], tools)
+            if opening.rstrip().endswith("<think>"):
+                opening = opening.rstrip().removesuffix("<think>")
+            return opening + prefill
         try:
             text: str = self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
-                add_generation_prompt=True,
+                add_generation_prompt=not prefill,
+                continue_final_message=bool(prefill),
                 tokenize=False,
                 **self.template_options,
             )
@@ -52,6 +60,12 @@ class Chat:
         """Tokenises rendered texts. It adds no special token, because the template has written them all, BOS too."""
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(encoded["input_ids"])
+
+    def prefill_tokens(self, prefill: str, prompt: Sequence[int]) -> list[int]:
+        """Returns the tokens of the prefill that ends a prompt. A template may have trimmed its last spaces."""
+        ends_in_space = self.tokenizer.decode(prompt[-2:])[-1:].isspace()
+        (ids,) = self.encode([prefill if ends_in_space else prefill.rstrip()])
+        return ids
 
     def tokens_between_replies(
         self, history: Sequence[Message], new: Sequence[Message], tools: Sequence[Tool], last_token: int

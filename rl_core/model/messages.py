@@ -12,6 +12,10 @@ type Message = dict[str, Any]
 type Tool = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_DETAILS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+
+PREFILL = "prefill"
+"""The key that marks a prompt's last message as the start of the reply, which the model continues."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,14 @@ def chat_tools(tools: Any) -> list[Tool]:
     return converted
 
 
+def without_details(message: Message) -> Message:
+    """Returns a message with only its role, its content and its tool calls. Names, ids and reasoning are left out."""
+    plain = {"role": message["role"], "content": message["content"]}
+    if "tool_calls" in message:
+        plain["tool_calls"] = [{"type": "function", "function": call["function"]} for call in message["tool_calls"]]
+    return plain
+
+
 def _function_fields(item: Any) -> Mapping[str, Any] | None:
     """Returns the fields of a tool or a tool call. Chat Completions nests them under `function`; Responses does not."""
     if not isinstance(item, Mapping):
@@ -87,7 +99,8 @@ def _message(item: Mapping[str, Any]) -> Message:
     if role is None:
         raise BadInput(f"a message's role should be one of {', '.join(_ROLES)}, not {item.get('role')!r}.")
     message: Message = {"role": role, "content": _content_text(item.get("content"))}
-    if calls := item.get("tool_calls"):
+    message |= {key: item[key] for key in _DETAILS if item.get(key) is not None}
+    if calls := item.get("tool_calls") or item.get("function_call"):
         if not isinstance(calls, list):
             calls = [calls]
         message["tool_calls"] = [_tool_call(call) for call in calls]
@@ -101,7 +114,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
     arguments: Any = function.get("arguments") or {}
     with suppress(TypeError, ValueError, RecursionError):
         arguments = json.loads(arguments)  # templates take a mapping
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    converted = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if call.get("id") and function is not call:  # In Responses, `id` names the item and not the call.
+        converted["id"] = call["id"]
+    return converted
 
 
 def _content_text(content: Any) -> str:
