@@ -33,6 +33,9 @@ class DatasetOptions(Section):
     """The column that holds the prompt. Set it if the column does not have one of the usual names."""
     output_key: str | None = None
     """The column that holds the reference answer. Set it if the column does not have one of the usual names."""
+    prefill: bool | None = None
+    """Have the model continue a chat's last assistant turn. Null does so if the row has a reference of its own and
+    the turn gives no answer."""
     prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
     """A file with a template for the last user message. `{}` stands for that message, and `{column}` for a column."""
     system_prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
@@ -61,6 +64,9 @@ class Dataset(DatasetOptions):
     """A JSON Lines, JSON, Parquet or CSV file, or a Hugging Face dataset's folder."""
     dataset_name: str | None = None
     """A dataset on the Hugging Face hub."""
+    # A resumed run compares the rows' content, so it may name the commit that it started with.
+    revision: Annotated[str | None, OnResume.SAME_RUN] = None
+    """The branch, tag or commit of a dataset on the hub. Null means `main`."""
     subset: str | None = None
     """The configuration of a Hugging Face dataset."""
     split: str | None = None
@@ -71,6 +77,7 @@ class Dataset(DatasetOptions):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         require(bool(self.data_path) != bool(self.dataset_name), "give either data_path or dataset_name.")
+        require(self.dataset_name or not self.revision, "only a dataset_name has a revision.")
         return self
 
 

@@ -14,7 +14,8 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from rl_core.config.data import Dataset
-from rl_core.data.columns import ANSWER_COLUMNS, Columns
+from rl_core.data.answers import ANSWER_COLUMNS
+from rl_core.data.columns import Columns
 from rl_core.data.sources import Source
 from rl_core.errors import BadInput
 from rl_core.model.messages import Message, Tool
@@ -24,7 +25,7 @@ from rl_core.system.machine import home
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat
 
-_VERSION = 1  # raise it when the same input would give other rows
+_VERSION = 2  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**22
 _SCHEMA = pa.schema(
@@ -33,10 +34,10 @@ _SCHEMA = pa.schema(
         "key": pa.int64(),  # equal for rows with the same prompt
         "length": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
+        "answers": pa.list_(pa.string()),
         "facts": pa.string(),  # the other fields of `Prompt`, as JSON
     }
 )
-_NEED_ANSWERS = ("math", "multiple_choice")
 # A number with a decimal comma or with spaces between its thousands, such as 0,5 or 1 200.
 _AMBIGUOUS_NUMBER = re.compile(r"-?(\d+(\.\d{3})*,(\d{1,2}|\d{4,})|\d{1,3}(\s\d{3})+(,\d+)?)")
 
@@ -51,12 +52,20 @@ class ReadStats(BaseModel):
     """For each reason, the first line that it applied to."""
     first_ambiguous_answer: int | None = None
     """The first line whose answer could be read as one number or as two."""
+    remarks: Counter[str] = Counter()
+    """The number of rows that each warning applies to."""
+    first_remarks: dict[str, int] = {}
+    """For each warning, the first line that it applies to."""
     agents: set[str | None] = set()
     """The Gym agents that rows ask for, with None for a row that names none."""
 
     def leave_out(self, reason: str, line: int) -> None:
         self.left_out[reason] += 1
         self.first_left_out.setdefault(reason, line)
+
+    def remark(self, text: str, line: int) -> None:
+        self.remarks[text] += 1
+        self.first_remarks.setdefault(text, line)
 
 
 @dataclass
@@ -76,7 +85,7 @@ class Preparation:
 
     def load(self) -> tuple[pa.Table, ReadStats]:
         """Returns the prepared rows, mapped into memory, and their statistics. Fills the cache first if need be."""
-        columns = self._columns()
+        columns = Columns(self.dataset, self.environment, from_arrow=self.source.from_arrow)
         folder = home() / "datasets" / self._cache_key(columns)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -87,16 +96,11 @@ class Preparation:
         stats = ReadStats.model_validate_json((folder / "tally.json").read_text())
         return table, stats
 
-    def _columns(self) -> Columns:
-        """Returns the reader of the dataset's columns. Rows for Gym get no template and no system prompt."""
-        if self.environment == "nemo_gym":
-            return Columns(self.dataset.model_copy(update={"prompt_file": None, "system_prompt_file": None}))
-        return Columns(self.dataset)
-
     def _cache_key(self, columns: Columns) -> str:
         dataset = self.dataset
         fingerprint = self.chat.fingerprint if self.chat else None
-        settings = [dataset.input_key, dataset.output_key, dataset.agent, columns.template, columns.system_prompt]
+        settings = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
+        settings += [columns.template, columns.system_prompt]
         rendering = [self.environment, self.tools, fingerprint, self.token_limit]
         return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 
@@ -143,31 +147,37 @@ class Preparation:
         """Checks a row and renders its prompt. Returns None if the row is left out."""
         if not isinstance(row, dict):
             raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
-        messages, row_tools, answer = columns.read(row)
-        needs_answer = self.environment in _NEED_ANSWERS
-        if needs_answer and answer is None:
+        reading = columns.read(row)
+        if columns.for_grader and not reading.answers:
             raise BadInput(
                 f"the {self.environment} environment needs a reference answer, and none of the columns "
                 f"{', '.join(row)} is called {' or '.join(ANSWER_COLUMNS[:2])}. Set output_key, or another env_name."
             )
         # A Gym agent may write the prompt from the row's other fields.
-        if not messages and self.environment != "nemo_gym":
+        if not reading.messages and not columns.for_gym:
             self.stats.leave_out("blank_prompt", line)
             return None
-        if needs_answer and not answer:
+        if reading.answers == [""] and columns.for_grader:
             self.stats.leave_out("blank_answer", line)
             return None
-        if self.environment == "math" and _AMBIGUOUS_NUMBER.fullmatch(answer or ""):
+        if reading.answers == [""] and not columns.for_gym:
+            self.stats.remark("the reference is blank, and the row is still used. Remove it if it is no prompt.", line)
+        for remark in reading.remarks:
+            self.stats.remark(remark, line)
+        if self.environment == "math" and any(map(_AMBIGUOUS_NUMBER.fullmatch, reading.answers)):
             self.stats.first_ambiguous_answer = self.stats.first_ambiguous_answer or line
 
         agent = _agent_name(row) or self.dataset.agent
         self.stats.agents.add(str(agent) if agent else agent)
-        tools = list(self.tools) or row_tools
-        prompt_fields = {"messages": messages, "tools": tools, "row": row, "answer": answer, "agent": agent}
+        messages = reading.messages
+        tools = list(self.tools) or reading.tools
+        prompt_fields = {"messages": messages, "tools": tools, "row": reading.row, "agent": agent}
+        _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
         return {
             "line": line,
-            "key": _prompt_key(messages, tools, row),
+            "key": _prompt_key(reading.question, list(self.tools) or reading.listed_tools, row),
             "text": self.chat.render(messages, tools) if self.chat and messages else "",
+            "answers": reading.answers,
             "facts": json.dumps(prompt_fields, default=str),
         }
 
@@ -179,10 +189,16 @@ def _agent_name(row: dict[str, Any]) -> Any:
 
 
 def _prompt_key(messages: list[Message], tools: list[Tool], row: dict[str, Any]) -> int:
-    """Hashes a prompt to 64 bits. A row without messages is hashed whole."""
-    identity = [messages, tools] if messages else row
-    try:
-        encoded = json.dumps(identity, ensure_ascii=False, default=str).encode()
-    except UnicodeError:
-        raise BadInput("the prompt holds half of a surrogate pair, which is not text.") from None
+    """Hashes a prompt to 64 bits. A row without messages is hashed whole.
+
+    The keys choose the rows that are held out, so a resumed run relies on a row's key staying the same.
+    """
+    encoded = _encode([messages, tools] if messages else row)
     return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), signed=True)
+
+
+def _encode(value: Any) -> bytes:
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str).encode()
+    except UnicodeError:
+        raise BadInput("the row holds half of a surrogate pair, which is not text.") from None

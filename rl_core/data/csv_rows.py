@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from rl_core.data.columns import normalise_name
+from rl_core.data.names import normalise_name
 from rl_core.errors import BadInput
 from rl_core.system.text import MAX_ROW_CHARACTERS, read_lines
 

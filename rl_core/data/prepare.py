@@ -58,6 +58,7 @@ class Datasets:
             rows=len(prompts),
             source=source.label,
             content_hash=source.content_hash,
+            revision=source.revision,
             environment=prompts.environment,
             **stats.model_dump(exclude={"agents"}),
             prompt_tokens=_length_summary(prompts),

@@ -1,9 +1,11 @@
 """Defines a prompt, and a set of prompts that stays on disk until one is asked for."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rl_core.model.messages import Message, Tool
@@ -24,9 +26,11 @@ class Prompt:
     row: dict[str, Any]
     """Every column, as it was read."""
     answer: str | None = None
-    """The reference answer."""
+    """The reference answer. Of several accepted answers, it is the first."""
     agent: str | None = None
     """The name of the Gym agent that runs the rollout."""
+    accepted_answers: list[str] = field(default_factory=list)
+    """Every answer that the reference accepts. It is empty if the row has no reference."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +53,19 @@ class PromptSet:
         (stored,) = self.table.slice(int(self.rows[index]), 1).to_pylist()
         prompt_id = f"{self.task}:{stored['line']}"
         other_fields = json.loads(stored["facts"])
+        answers = stored["answers"]
+        other_fields |= {"answer": answers[0] if answers else None, "accepted_answers": answers}
         return Prompt(prompt_id, self.task, self.environment, stored["token_ids"], **other_fields)
+
+    def references(self) -> Iterator[tuple[int, str]]:
+        """Yields each distinct accepted answer with the first line that has it, in the order of the file."""
+        rows = self.table.select(["line", "answers"]).take(np.unique(self.rows))
+        seen = set()
+        for line, answers in zip(rows["line"].to_pylist(), rows["answers"].to_pylist(), strict=True):
+            for answer in answers:
+                if answer not in seen:
+                    seen.add(answer)
+                    yield line, answer
 
     def column(self, name: str) -> Ints:
         """Returns an integer column of the table, for the set's rows only."""

@@ -26,6 +26,12 @@ class DatasetReport(BaseModel, frozen=True):
     """The number of validation prompts that a training set has too."""
     first_ambiguous_answer: int | None = None
     """The first line whose answer could be read as one number or as two."""
+    remarks: dict[str, int] = {}
+    """Warnings about rows that are in use, each with the number of rows that it applies to."""
+    first_remarks: dict[str, int] = {}
+    """For each warning, the first line that it applies to."""
+    revision: str | None = None
+    """The commit of a dataset from the hub."""
 
     def metrics(self) -> dict[str, float]:
         counts = {"rows": self.rows, "rows_read": self.rows_read, "rows_left_out": sum(self.left_out.values())}
@@ -43,6 +49,9 @@ class DatasetReport(BaseModel, frozen=True):
         for reason, count in self.left_out.items():
             first = self.first_left_out[reason]
             yield f"{self.source}: {count:,} rows are left out ({reason.replace('_', ' ')}), the first at line {first}."
+        for remark, count in self.remarks.items():
+            others = f" and {count - 1:,} more" if count > 1 else ""
+            yield f"{self.source}, line {self.first_remarks[remark]}{others}: {remark}"
         if self.first_ambiguous_answer:
             yield (
                 f"{self.source}, line {self.first_ambiguous_answer}: an answer such as 0,5 or 1 200 may be read as two "

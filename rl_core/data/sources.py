@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_core.config.data import Dataset
-from rl_core.data.columns import normalise_name
 from rl_core.data.csv_rows import read_csv
+from rl_core.data.hugging_face import load_split
 from rl_core.data.json_rows import read_json
-from rl_core.errors import BadInput, describe, install_hint, nearest
+from rl_core.data.names import normalise_name
+from rl_core.errors import BadInput, nearest
 from rl_core.system.files import hash_content, hash_json
 from rl_core.system.text import first_nonblank_line
 
@@ -37,6 +38,13 @@ class Source:
     """What a row's number counts: `line` or `row`."""
     rows: Callable[[Collection[str]], Rows]
     """Reads the rows, given the names that a prompt's column may have."""
+    revision: str | None = None
+    """The commit of a dataset from the hub."""
+
+    @property
+    def from_arrow(self) -> bool:
+        """Whether the rows are stored as Arrow structs, as in Parquet and in a Hugging Face dataset."""
+        return self.unit == "row"
 
 
 def open_source(dataset: Dataset) -> Source:
@@ -116,21 +124,8 @@ def _read_parquet(path: Path) -> Rows:
 
 
 def _open_hugging_face(dataset: Dataset) -> Source:
-    """Loads one split of a dataset from the hub, or from a folder."""
     name = dataset.dataset_name or str(dataset.data_path)
     split = dataset.split or "train"
-    try:
-        import datasets
-    except ImportError:
-        raise BadInput(f"{name} is a Hugging Face dataset. {install_hint('hub-datasets')}") from None
-    try:
-        saved_to_disk = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
-        if saved_to_disk:
-            loaded = datasets.load_from_disk(name)
-            table = loaded[split] if isinstance(loaded, dict) else loaded
-        else:
-            table = datasets.load_dataset(name, dataset.subset, split=split)
-    except Exception as error:  # the library has no common class for its errors
-        raise BadInput(f"Cannot load the split {split} of {name}. {describe(error).splitlines()[0]}") from None
+    table, commit = load_split(name, dataset.subset, split, dataset.revision)
     file_hashes = [hash_content(Path(file["filename"])) for file in table.cache_files]
-    return Source(name, hash_json([file_hashes, split]), "row", lambda wanted: enumerate(table, start=1))
+    return Source(name, hash_json([file_hashes, split]), "row", lambda wanted: enumerate(table, start=1), commit)
