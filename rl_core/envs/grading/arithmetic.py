@@ -47,11 +47,11 @@ def divide(left: Number, right: Number) -> Number:
 
 
 def power(base: Number, exponent: Number) -> Number:
-    if base in (1, -1) and _is_integer(exponent):
+    if base in (1, -1) and is_integer(exponent):
         return base ** (exponent % 2)
     if abs(inexact(exponent)) * max(_bits(base), 1) > _MAX_BITS:
         raise NoValue("the power is too large")
-    if _is_integer(exponent):
+    if is_integer(exponent):
         return _checked(base ** int(exponent))
     is_odd_root = isinstance(exponent, Fraction) and exponent.denominator % 2 == 1
     if is_odd_root and base.imag == 0 and base.real < 0:
@@ -61,7 +61,7 @@ def power(base: Number, exponent: Number) -> Number:
 
 def factorial(number: Number) -> Number:
     _check_argument(number)
-    if _is_integer(number) and number >= 0:
+    if is_integer(number) and number >= 0:
         return Fraction(math.factorial(int(number)))
     return _checked(_mp.factorial(inexact(number)))
 
@@ -104,7 +104,7 @@ def _combine(operation: Callable[[Number, Number], Number], left: Number, right:
     return _checked(operation(inexact(left), inexact(right)))
 
 
-def _is_integer(number: Number) -> bool:
+def is_integer(number: Number) -> bool:
     return isinstance(number, Fraction) and number.denominator == 1
 
 

@@ -1,6 +1,7 @@
 """The places where a reply gives a value, and whether a later one replaces an earlier one or stands beside it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])[ ]*")
@@ -12,17 +13,22 @@ _LATEX_COMMAND = re.compile(r"\\[A-Za-z]+")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _SENTENCE_BREAK = re.compile(r"[.!?]\s|\n")
 _CORRECTION = re.compile(
-    r"\b(?:wait|actually|no|wrong|mistake|error|incorrect|correction|corrected|instead|rather|sorry|oops)\b",
+    r"\b(?:wait|actually|no(?! [a-z])|wrong|mistake|error|incorrect|correction|corrected|instead|rather|sorry|oops)\b",
     re.IGNORECASE,
 )
 # Words that offer what follows as one more possibility.
 _HEDGE = re.compile(
     r"""\b(?: or | maybe | perhaps | possibly | alternatively | otherwise | (?:could|might|may)[ ](?:also[ ])?be
-            | guess | candidate | possibility )
+            | guess | candidate | possibility | another )
         (?:[ ](?:the|answer|it|is|s|else|even|just|option))*$""",
     re.VERBOSE,
 )
+# What may tell the steps of a solution apart: "(b)", a number that is not a list's, a word, a sign, an arrow.
+_LABEL_PART = re.compile(r"^ {0,8}\d+[.)] |\\[A-Za-z]+|(\([a-z]\)|\w+|[=+*/→⇒])", re.MULTILINE)
+_ARROW = re.compile(r"\\(?:[Rr]ightarrow|implies|to|approx)\b")
+_NAMING = re.compile(r"(?:[A-Za-z]\w* =)?")
 _LEAD_IN_LENGTH = 80
+_MAX_HEDGE_LENGTH = 200
 _MAX_BOXES = 200
 _MAX_NESTED_LENGTH = 1000  # a longer box is not searched for boxes, which would take quadratic time
 
@@ -33,6 +39,9 @@ class Claim:
     end: int
     text: str
     boxed: bool = False
+
+
+type _Test = Callable[[str, Claim, Claim], bool]
 
 
 def find_boxes(text: str) -> list[Claim] | None:
@@ -85,7 +94,8 @@ def is_correction(gap: str) -> bool:
 
 
 def is_hedge(gap: str) -> bool:
-    return bool(_HEDGE.search(" ".join(words_in(gap[-_LEAD_IN_LENGTH:]))))
+    """Says whether the text ends by offering another value. After longer working, "or" only restates a result."""
+    return len(gap) <= _MAX_HEDGE_LENGTH and bool(_HEDGE.search(" ".join(words_in(gap))))
 
 
 def are_listed(text: str, earlier: Claim, later: Claim) -> bool:
@@ -97,4 +107,33 @@ def are_listed(text: str, earlier: Claim, later: Claim) -> bool:
         return False
     before = text[max(0, earlier.start - _LEAD_IN_LENGTH) : earlier.start]
     lead_in = _SENTENCE_BREAK.split(before)[-1]
-    return words_in(gap) in ([], ["and"], words_in(lead_in))
+    words = words_in(gap)
+    if "step" in words or words not in ([], ["and"], words_in(lead_in)):
+        return False
+    are_boxes = earlier.boxed and later.boxed
+    return not are_boxes or words == ["and"] or "answer" in words or not _is_next_step(lead_in, earlier, gap, later)
+
+
+def _is_next_step(lead_in: str, earlier: Claim, gap: str, later: Claim) -> bool:
+    """Says whether the later box holds another quantity. Named values on one line are parts of one answer."""
+    labels = [_label(lead_in, earlier), _label(gap, later)]
+    are_names = "\n" not in gap and all(_NAMING.fullmatch(label) for label in labels)
+    return not are_names and labels[1] not in ("", labels[0])
+
+
+def listed_with(text: str, claims: list[Claim], chosen: Claim, are_rivals: _Test = are_listed) -> list[str]:
+    """Returns the texts of the chosen claim and of those that are listed with it, without repeats."""
+    first = claims.index(chosen)
+    last = first
+    while first > 0 and are_rivals(text, claims[first - 1], claims[first]):
+        first -= 1
+    while last + 1 < len(claims) and are_rivals(text, claims[last], claims[last + 1]):
+        last += 1
+    return list(dict.fromkeys(claim.text for claim in claims[first : last + 1]))
+
+
+def _label(lead_in: str, box: Claim) -> str:
+    r"""Returns what a box is said to be: the `x + y =` of `x + y = \boxed{7}` and of `\boxed{x + y = 7}`."""
+    left, sign, _ = box.text.partition("=")
+    label = _ARROW.sub("=", lead_in + (left + sign if sign else ""))
+    return " ".join(filter(None, _LABEL_PART.findall(label)))

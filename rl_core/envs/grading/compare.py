@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from rl_core.envs.grading.arithmetic import Number, close, distance, inexact
-from rl_core.envs.grading.formulas import values_of
+from rl_core.envs.grading.formulas import paired_values, values_of
 from rl_core.envs.grading.numerals import Numeral, read_numeral
 from rl_core.envs.grading.spelling import MAX_ANSWER_LENGTH, text_key
 from rl_core.envs.grading.structure import UNORDERED, Answer, Group, Relation, read_structure
@@ -15,18 +15,33 @@ _MIN_ROUNDED_DIGITS = 5
 _FLOAT_DIGITS = range(15, 18)
 """How many significant digits a spreadsheet or Python writes for a float that it cannot write exactly."""
 _WORDS = re.compile(r"[A-Za-z ]+")
-# What an equation's left side is when it only names the value: x, a_1, AB, f(x), \theta, (x, y).
-_NAME = re.compile(r"\\?[A-Za-z]+(?:_\{?\w+\}?)? ?(?:\([\w, ]+\))?|\([A-Za-z, ]+\)")
+# Letters that are a product of variables rather than a word: xy, ab, mgh.
+_PRODUCT = re.compile(r"(?:[abcxyz] ?){2,3}|(?:[b-df-hj-np-tv-z] ?){2,3}")
+# What an equation's left side is when it only names the value: x, a_1, AB, f(x), \angle A, |AB|, a:b, (x, y).
+_NAME = re.compile(r"(?:\\?[A-Za-z]++|_\w|_\{[^{}]*\}|[|:{} ]|\([\w, ]+\))++")
 
 
-def same_answer(reference: str, answer: str) -> bool:
+def any_reading_matches(reference: str, readings: Sequence[str]) -> bool:
+    """Compares the ways to read one answer. A number is compared with one only, so no reply passes for two."""
+    if len(set(readings)) > 1 and _is_number(reference):
+        readings = [reading for reading in readings if _is_number(reading)][-1:] or readings[:1]
+    return any(_same_answer(reference, reading) for reading in dict.fromkeys(readings))
+
+
+def _is_number(text: str) -> bool:
+    return len(text) <= MAX_ANSWER_LENGTH and read_numeral(split_unit(text)[0]) is not None
+
+
+def _same_answer(reference: str, answer: str) -> bool:
     if not reference or not answer:
         return False
     if reference == answer:
         return True
     if max(len(reference), len(answer)) > MAX_ANSWER_LENGTH:
         return False
-    return _same(_read(reference), _read(answer))
+    expected = _read(reference)
+    is_set_for_tuple = answer.startswith(r"\{") and isinstance(expected, Group) and expected.brackets == "()"
+    return not is_set_for_tuple and _same(expected, _read(answer))
 
 
 def _read(text: str) -> Answer:
@@ -53,16 +68,27 @@ def _same(reference: Answer, answer: Answer) -> bool:
 
 
 def _is_restated(reference: Answer, items: Sequence[Answer]) -> bool:
-    """Says whether every item of a list is the reference. Only the last item must be worked out."""
-    *earlier, last = items
+    """Says whether every item of a list is the reference. One must be worked out, and the others may round it."""
     if _name(reference) and isinstance(reference, Relation) and isinstance(_read(reference.sides[-1]), Group):
         return _same(_read(reference.sides[-1]), Group(UNORDERED, tuple(items)))
-    return _same(reference, last) and all(_same(reference, item) or _is_working(item, reference) for item in earlier)
+    others = [item for item in items if not _same(reference, item)]
+    return len(others) < len(items) and all(_is_working(item, reference) for item in others)
 
 
 def _is_working(item: Answer, reference: Answer) -> bool:
     working = item.sides[-1] if isinstance(item, Relation) else item
-    return isinstance(working, str) and isinstance(reference, str) and _same_value(working, reference)
+    if not isinstance(working, str) or not isinstance(reference, str):
+        return False
+    return _same_value(working, reference) or _is_approximation(working, reference)
+
+
+def _is_approximation(decimal: str, exact: str) -> bool:
+    """Says whether a decimal with a point and two significant digits rounds a fraction or a formula."""
+    rounded = read_numeral(split_unit(decimal)[0])
+    if rounded is None or rounded.significant_digits < 2 or rounded.last_place >= 1:
+        return False
+    values = _values(split_unit(exact)[0])
+    return bool(values) and _rounds_to(values, rounded)
 
 
 def _same_group(reference: Group, answer: Group) -> bool:
@@ -104,11 +130,7 @@ def _results(equation: Relation) -> list[str]:
     if set(equation.signs) != {"="}:
         return []
     *_, exact, last = equation.sides
-    rounded = read_numeral(split_unit(last)[0])
-    values = _values(split_unit(exact)[0])
-    if rounded and values and _rounds_to(values, rounded):
-        return [last, exact]
-    return [last]
+    return [last, exact] if _is_approximation(last, exact) else [last]
 
 
 def _same_relation(reference: Relation, answer: Relation) -> bool:
@@ -126,10 +148,10 @@ def _same_relation(reference: Relation, answer: Relation) -> bool:
 
 def _is_multiple(reference: Relation, answer: Relation) -> bool:
     """Says whether one relation is the other with its terms moved and multiplied by a constant."""
-    expected, given = (values_of("({})-({})".format(*relation.sides)) for relation in (reference, answer))
-    if not expected or not given or not all(expected) or not all(given):
+    pairs = paired_values(*("({})-({})".format(*relation.sides) for relation in (reference, answer)))
+    if not pairs or not all(map(all, pairs)):
         return False
-    ratios = [inexact(left) / inexact(right) for left, right in zip(expected, given, strict=True)]
+    ratios = [inexact(left) / inexact(right) for left, right in pairs]
     keeps_direction = reference.signs[0] in "=≠" or ratios[0].real > 0
     return keeps_direction and all(close(ratios[0], ratio) for ratio in ratios)
 
@@ -146,7 +168,8 @@ def _same_value(reference: str, answer: str) -> bool:
     units = (expected_unit, given_unit)
     if units == (PERCENT, ""):
         return _is_percentage(expected, given)
-    return units == ("", PERCENT) and _is_percentage(given, expected)
+    is_count = expected.isdecimal() and int(expected) > 1  # or else 500% would pass for both 500 and 5
+    return units == ("", PERCENT) and not is_count and _is_percentage(given, expected)
 
 
 def _is_percentage(percentage: str, share: str) -> bool:
@@ -162,7 +185,7 @@ def _same_quantity(reference: str, answer: str) -> bool:
         return _same_numeral(expected, given)
     if expected and not _may_be_rounded(expected):
         return False  # the answer is not worked out
-    if _WORDS.fullmatch(reference) and _WORDS.fullmatch(answer):
+    if _WORDS.fullmatch(reference) and _WORDS.fullmatch(answer) and not _PRODUCT.fullmatch(reference):
         return False  # as products of variables, "no" and "on" would be equal
     expected_values = _values(reference)
     given_values = expected_values and _values(answer)
@@ -172,7 +195,8 @@ def _same_quantity(reference: str, answer: str) -> bool:
         return all(not close(value, expected.value) and _is_rounded_from(expected, value) for value in given_values)
     if given:
         return all(close(value, given.value) or _is_rounded_from(given, value) for value in expected_values)
-    return all(map(close, expected_values, given_values))
+    pairs = paired_values(reference, answer)
+    return bool(pairs) and all(close(*pair) for pair in pairs)
 
 
 def _same_numeral(expected: Numeral, given: Numeral) -> bool:
@@ -189,9 +213,9 @@ def _same_numeral(expected: Numeral, given: Numeral) -> bool:
     return not given.last_place and _is_rounded_from(expected, given.value)
 
 
-def _values(text: str) -> Sequence[Number] | None:
+def _values(text: str) -> list[Number]:
     numeral = read_numeral(text)
-    return values_of(text) if numeral is None else [numeral.value]
+    return list(values_of(text).values()) if numeral is None else [numeral.value]
 
 
 def _may_be_rounded(numeral: Numeral) -> bool:

@@ -12,21 +12,23 @@ _LETTER = r"(?<![\w'’])(?P<letter>[A-Z]|[a-z](?=[)\]]|[ ]*+\.?[ ]*+$))(?![\w+]
 # Announces a choice: "Answer: B", "the correct option is (B)", "I choose B".
 _STATED_BEFORE = re.compile(
     rf"""(?i: (?<!wrong[ ])(?<!incorrect[ ])
-              (?: \banswer (?:[ ]to[ ](?:the|this)[ ]question)? (?:[ ]*+(?:is|(?:would|should|must)[ ]be)\b)?
+              (?: \banswer (?!(?-i:[ ]\(?[A-Z]\)?[ ](?!because|since)[a-z]))     # not "Answer C confuses"
+                  (?:[ ]to[ ](?:the|this)[ ]question)? (?:[ ]*+(?:is|(?:would|should|must)[ ]be)\b)?
                 | \b(?:correct|right|best|final|true|my|the)[ ](?:option|choice|letter|statement) [ ]*+
                   (?:is\b|(?:would|should|must)[ ]be\b|:)
-                | ^(?:option|choice): (?=\W{{1,8}}\w\W{{0,8}}\Z)
+                | ^(?:option|choice)(?:[ ]selected)?: (?=\W{{1,8}}\w\W{{0,8}}\Z)
                 | \bit(?:[ ]is|['’]s) (?=\W{{1,8}}\w\W{{0,8}}\Z)
                 | \bI(?:[ ]would|[ ]will|['’]d|['’]ll)?[ ](?:choose|pick|select|go[ ]with)
                 | 答案[是为]? )
-              [\s:：=–—-]*+ (?:(?:therefore|thus|clearly|option|choice|letter)[ ]++)*+ )
-         [(\['‘]?[ ]*+ {_LETTER}""",
+              (?:\.(?=[ ]\w\Z))? [\s:：=>–—-]*+ (?:(?:therefore|thus|clearly|option|choice|letter)[ ]++)*+ )
+         [(\[<'‘]?[ ]*+ {_LETTER}""",
     re.VERBOSE | re.MULTILINE,
 )
 # Confirms a choice: "B is correct", "(B) is the best answer".
 _STATED_AFTER = re.compile(
     rf"(?<!\bif )(?<!whether ){_LETTER}[)\]]?[ ]++"
     r"is[ ](?:correct|the[ ](?:answer|(?:correct|right|best)[ ](?:answer|option|choice|one)))\b"
+    r"(?! (?:only|in part|if|when)\b)"
 )
 # What shows that a letter is an article or a pronoun: "A tricky one", "I think".
 _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|as|and|or|but|which|given|due|for|so|is|with|based)\b)[a-z]")
@@ -35,14 +37,15 @@ _REJECTED = re.compile(r"[)\]]? +(?:is|was) (?:wrong|incorrect|not)\b")
 _BOXED = re.compile(r"\s*+(?:(?i:option|answer):?\s++)?\(?(?P<letter>[A-Za-z])(?:\s*+\Z|\s*+[).:])")
 # A line that is a letter, or a letter with its option's text: "B", "(b)", "B) Paris".
 _OPTION_LINE = re.compile(
-    r"^[ -]*+(?:Option[ ])?[(\[]?(?P<letter>[A-Za-z](?=[ ]*+[)\].:]*+[ ]*+$)|[A-Z](?=[)\].:][ ]))", re.MULTILINE
+    r"^[ #-]*+(?:Option[ ])?[(\[]?(?P<letter>[A-Za-z](?=[ ]*+[)\].:!]*+[ ]*+$)|[A-Z](?=[)\].:][ ]))", re.MULTILINE
 )
 # A second letter that follows the chosen one.
 _SECOND_AFTER = re.compile(
-    r"""[ )\]]*+ (?: [.,]?\s*+\(? (?:(?:[,/&;]|(?i:or|and|maybe|perhaps|possibly|option)\b)\s*+)++
+    r"""[ )\]]*+ (?: [.,]?\s*+\(? (?:(?:[,/&;]|(?i:or|and|maybe|perhaps|possibly|option|alternatively
+                         |another[ ]\w+[ ]is|it[ ](?:could|might|may)[ ](?:also[ ])?be)\b)\s*+)++
                      [(\[]? (?!I[ ][a-z]|A[ ](?!or|and)[a-z]) [A-Z] (?![\w'’-]|\)?[ ](?:is|are|was)\b)  # C or D
                    | \s*+ \(?[A-Z]\)? (?=[ ]*+(?:\n|\Z|\(?[A-Z]\b))                                     # C D
-                   | [^\n]{0,200}? \bor[ ]+(?:\([A-Za-z]\)|[A-Za-z]\))                                  # C) x or D) y
+                   | (?!\.?[ ]?[Ee]ither) [^\n]{0,200}? \bor[ ]+(?:\([A-Za-z]\)|[A-Za-z]\))             # C) x or D) y
                  )""",
     re.VERBOSE,
 )

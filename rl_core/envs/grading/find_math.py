@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 
-from rl_core.envs.grading.claims import Claim, are_listed, find_boxes, is_correction, is_hedge, words_in
+from rl_core.envs.grading.claims import Claim, are_listed, find_boxes, is_correction, is_hedge, listed_with, words_in
 from rl_core.envs.grading.mentions import find_mentions, has_value
 from rl_core.envs.grading.reply import answering_part
 
@@ -65,14 +65,19 @@ def _stated_phrases(text: str, boxes: list[Claim]) -> list[Claim]:
     """Returns what each "the answer is" announces, or nothing if a box outranks them."""
     after_boxes = boxes[-1].end if boxes else 0
     statements = list(_STATEMENT.finditer(text, after_boxes))
-    if boxes and statements and not is_correction(text[after_boxes : statements[-1].start()]):
-        return []
+    if boxes and statements:
+        lead_up = text[after_boxes : statements[-1].end()]
+        if not is_correction(lead_up) and "final answer is" not in lead_up:
+            return []
     return [_phrase_at(text, statement.end()) for statement in statements[-_MAX_LISTED:]]
 
 
 def _stated_answer(text: str, phrase: Claim, stated: list[Claim], mentions: list[Claim]) -> list[str]:
-    """Returns the value that the phrase begins with, or else its last. The whole phrase may be the answer too."""
-    chosen = stated[-1] if words_in(text[phrase.start : stated[0].start]) else stated[0]
+    """Returns the value that begins the phrase, or else its last, preferring bold ones. Then the phrase itself."""
+    bold = [mention for mention in stated if text.endswith("**", 0, mention.start)]
+    is_calculation = stated[-1].text.startswith(("*", "+", "×", "="))  # "9 eggs * $2 = $18"
+    is_sentence = bool(words_in(text[phrase.start : stated[0].start]))
+    chosen = (bold or stated)[-1] if is_sentence or is_calculation else stated[0]
     answer = _with_rivals(text, mentions, chosen)
     return [*answer, phrase.text] if answer == [chosen.text] else answer
 
@@ -124,14 +129,8 @@ def _with_rivals(text: str, claims: list[Claim], chosen: Claim) -> list[str]:
     """Returns the chosen claim and those listed with it as one text, or nothing if the reply denies the claim."""
     if _DENIAL.search(text[max(0, chosen.start - 40) : chosen.start]) and not chosen.boxed:
         return []
-    first = claims.index(chosen)
-    last = first
-    while first > 0 and _are_rivals(text, claims[first - 1], claims[first]):
-        first -= 1
-    while last + 1 < len(claims) and _are_rivals(text, claims[last], claims[last + 1]):
-        last += 1
-    listed = claims[first : last + 1]
-    return [", ".join(claim.text for claim in listed)] if len(listed) <= _MAX_LISTED else []
+    listed = listed_with(text, claims, chosen, _are_rivals)
+    return [", ".join(listed)] if len(listed) <= _MAX_LISTED else []
 
 
 def _are_rivals(text: str, earlier: Claim, later: Claim) -> bool:

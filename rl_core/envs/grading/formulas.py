@@ -5,54 +5,68 @@ Two formulas with the same values are taken to be equal. Unlike simplifying them
 
 import random
 import re
+from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
 
 from rl_core.envs.grading import arithmetic
 from rl_core.envs.grading.arithmetic import CONSTANTS, FUNCTIONS, NoValue, Number
+from rl_core.envs.grading.spelling import GREEK
 
 # At each point every variable has its own value, up to this size. A sign of 0 gives each variable its own sign.
-_POINTS = ((2, 1), (20, 1), (20, -1), (1, 0), (5, 0), (10, 0))
+_POINTS = ((2, 1), (20, 1), (100_000, 1), (20, -1), (1, 0), (5, 0), (10, 0))
 _MAX_NESTING = 40
-_GREEK = ("alpha", "beta", "gamma", "delta", "epsilon", "theta", "lambda", "mu", "rho", "sigma", "tau", "phi", "omega")
 _NAMES = "|".join(sorted([*FUNCTIONS, "sqrt", "log", "ln", "pi"], key=len, reverse=True))
-# A letter, with or without a subscript.
-_VARIABLE = re.compile(r"[A-Za-z](?:_(?:\w|\{[^{}]*\}))?")
+# A Latin or Greek letter, with or without a subscript.
+_VARIABLE = re.compile(
+    rf"(?:[A-Za-z]|\\(?:{'|'.join(GREEK.values())}|hbar|ell)(?![A-Za-z]))(?: ?_(?:\w|\{{[^{{}}]*\}}))?"
+)
 _TOKEN = re.compile(
     rf"""(?P<number> [1-9]\d{{0,2}}(?:,\d{{3}})+(?:\.\d+)? | \d+(?:\.\d+)? | \.\d+ )
-       | \\(?P<command>[A-Za-z]+)
        | (?P<name>{_NAMES})
-       | (?P<word>(?:(?!{_NAMES})[A-Za-z]){{4}})                # too long for a product of variables
-       | (?P<variable>{_VARIABLE.pattern})
+       | (?P<variable>{_VARIABLE.pattern.replace(" ", "[ ]")})
+       | \\(?P<command>[A-Za-z]+)
        | (?P<sign>\S)""",
     re.VERBOSE,
 )
 # Text that only looks like a formula.
 _NOT_A_FORMULA = re.compile(
     r"""  \d+(?:-\d+)+$ | \d+/\d+/\d+$                            # a date, a range or a score
+      | (?!.*(?:[\\^_]|sqrt|\()) .*[A-Za-z]{4}                  # a word, with no sign of a formula around it
+      | .*\\frac[ ]?\{[ ]?d[^{}]*(?:\{\w\}[^{}]*)*\}\{[ ]?d[ ]?[a-z]   # a derivative
       | .*\d[eE][-+]?\d{2}                                      # an exponent that no numeral may have""",
     re.VERBOSE,
 )
+_MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})")
 _CLOSING = {"(": ")", "[": "]", "{": "}", "|": "|", "lfloor": "rfloor", "lceil": "rceil"}
 _ENDS_PRODUCT = {"", "+", "-", ")", "]", "}", "rfloor", "rceil"}
 _FUNCTION_NAMES = {*FUNCTIONS, "log", "ln"}
 
 
 @lru_cache(maxsize=256)
-def values_of(text: str) -> tuple[Number, ...] | None:
-    """Returns the formula's value at each point, or None if it has none."""
-    matches = list(_TOKEN.finditer(text))
-    if _NOT_A_FORMULA.match(text) or any(match["word"] for match in matches):
-        return None
-    tokens = [match[match.lastgroup or 0] for match in matches]
-    try:
-        first = _Evaluator(tokens, 0)
-        value = first.evaluate()
-        if not first.has_variables:
-            return (value,) * len(_POINTS)
-        return (value, *(_Evaluator(tokens, point).evaluate() for point in range(1, len(_POINTS))))
-    except (ArithmeticError, ValueError):  # mpmath raises ValueError at a pole
-        return None
+def values_of(text: str) -> dict[int, Number]:
+    """Returns the formula's value at each point where it has one. Without one at the first point it has none."""
+    if _NOT_A_FORMULA.match(text):
+        return {}
+    tokens = [match[match.lastgroup or 0] for match in _TOKEN.finditer(_MIXED_NUMBER.sub(r"(\1+\2)", text))]
+    values = {}
+    for point in range(len(_POINTS)):
+        evaluator = _Evaluator(tokens, point)
+        with suppress(ArithmeticError, ValueError):  # mpmath raises ValueError at a pole
+            values[point] = evaluator.evaluate()
+        if not values:
+            break
+        if not evaluator.has_variables:
+            return dict.fromkeys(range(len(_POINTS)), values[0])
+    return values
+
+
+def paired_values(first: str, second: str) -> list[tuple[Number, Number]]:
+    """Returns two formulas' values at the points where both have one, or nothing if there is only one such point."""
+    left = values_of(first)
+    right = left and values_of(second)
+    pairs = [(left[point], right[point]) for point in left if point in right]
+    return pairs if len(pairs) > 1 else []
 
 
 @lru_cache(maxsize=1024)
@@ -63,7 +77,7 @@ def _value_of_variable(name: str, point: int) -> Fraction:
 
 
 def _is_number(token: str) -> bool:
-    return token[-1:].isdecimal() and not token[0].isalpha()
+    return token[-1:].isdecimal() and "_" not in token
 
 
 class _Evaluator:
@@ -106,7 +120,7 @@ class _Evaluator:
                 value = arithmetic.multiply(value, self._signed())
             elif self._accept("/"):
                 value = arithmetic.divide(value, self._signed())
-            elif _is_number(self._peek()):
+            elif _is_number(self._peek()) and self.remaining[-2:-1] != ["^"]:
                 raise NoValue("a number follows with no sign before it")
             else:
                 value = arithmetic.multiply(value, self._power())
@@ -129,8 +143,14 @@ class _Evaluator:
             value = arithmetic.multiply(value, arithmetic.DEGREE)
         if self._accept("^"):
             exponent = -self._atom() if self._accept("-") else self._atom()
-            value = arithmetic.power(value, exponent)
+            value = arithmetic.power(value if arithmetic.is_integer(exponent) else self._in_domain(value), exponent)
         return value
+
+    def _in_domain(self, argument: Number) -> Number:
+        """Refuses a root or logarithm that negative variables make complex, where √a √b is not √(ab)."""
+        if _POINTS[self.point][1] != 1 and argument.real < 0:
+            raise NoValue("the argument is negative")
+        return argument
 
     def _atom(self) -> Number:
         self.nesting += 1
@@ -155,10 +175,10 @@ class _Evaluator:
             return arithmetic.binomial(self._atom(), self._atom())
         if token == "sqrt":
             degree = self._atom() if self._peek() == "[" else Fraction(2)
-            return arithmetic.power(self._atom(), 1 / degree)
-        if token in _GREEK or _VARIABLE.fullmatch(token):
+            return arithmetic.power(self._in_domain(self._atom()), 1 / degree)
+        if _VARIABLE.fullmatch(token):
             self.has_variables = True
-            return _value_of_variable(token.replace("{", "").replace("}", ""), self.point)
+            return _value_of_variable(re.sub("[{} ]", "", token), self.point)
         raise NoValue(f"unknown {token}")
 
     def _bracketed(self, opening: str) -> Number:
@@ -183,9 +203,9 @@ class _Evaluator:
         if exponent == -1 and f"arc{name}" in FUNCTIONS:
             return arithmetic.apply(f"arc{name}", argument)
         if name == "ln":
-            value = arithmetic.logarithm(argument)
+            value = arithmetic.logarithm(self._in_domain(argument))
         elif name == "log":
-            value = arithmetic.divide(arithmetic.logarithm(argument), arithmetic.logarithm(base))
+            value = arithmetic.divide(arithmetic.logarithm(self._in_domain(argument)), arithmetic.logarithm(base))
         else:
             value = arithmetic.apply(name, argument)
         return arithmetic.power(value, exponent)
@@ -195,6 +215,6 @@ class _Evaluator:
         if self._peek() in ("(", "{"):
             return self._atom()
         value = self._power()
-        while not self._product_ends() and self._peek() not in {"*", "/", *_FUNCTION_NAMES}:
+        while not self._product_ends() and self._peek() not in {"*", "/", "e", *_FUNCTION_NAMES}:
             value = arithmetic.multiply(value, self._power())
         return value

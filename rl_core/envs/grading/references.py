@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rl_core.envs.grading.claims import find_boxes
+from rl_core.envs.grading.claims import find_boxes, listed_with
 from rl_core.envs.grading.spelling import MAX_ANSWER_LENGTH, normalise
 
 # B, b, (B), [B], B., "Option B", or the letter with its option's text: "B) Paris".
@@ -23,9 +23,9 @@ def accepted_answers(row: Mapping[str, Any]) -> list[str]:
 
 
 def math_reference(reference: str) -> str:
-    """Returns the reference normalised. A worked solution stands for its last box."""
+    """Returns the reference normalised. A worked solution stands for its last box and those listed with it."""
     boxes = find_boxes(reference)
-    return normalise(boxes[-1].text if boxes else reference)
+    return normalise(", ".join(listed_with(reference, boxes, boxes[-1])) if boxes else reference)
 
 
 def choice_reference(reference: str) -> str | None:

@@ -8,6 +8,13 @@ from rl_core.envs.grading.claims import closing_brace
 MAX_ANSWER_LENGTH = 1000
 """A longer answer is neither normalised nor parsed."""
 
+GREEK = {
+    letter: name.capitalize() if letter.isupper() else name
+    for letter in "αβγδεζηθκλμνξρστφχψωΓΔΘΛΦΨΩ"
+    for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
+}
+"""The Greek letters that stand for variables, with their names in LaTeX."""
+
 _CHARACTERS = str.maketrans(
     {
         **dict.fromkeys("−–—‐", "-"),
@@ -17,8 +24,8 @@ _CHARACTERS = str.maketrans(
         "~": " ",
         "º": "°",
         "≈": "=",
+        **{letter: f"\\{name} " for letter, name in GREEK.items()},
         "π": r"\pi ",
-        "θ": r"\theta ",
         "∞": r"\infty ",
         "∪": r"\cup ",
         "∈": r"\in ",
@@ -26,7 +33,12 @@ _CHARACTERS = str.maketrans(
     }
 )
 # In \frac{1}{2} m and \pi h the letter is a variable, because LaTeX would have a unit in \text{}.
-_SPACE_BEFORE_VARIABLE = re.compile(r"(?:(?<=\d\})|(?<=\\pi)) (?=[ghmsJKLNVW]\b)")
+# After a power of ten it is a unit.
+_SPACE_BEFORE_VARIABLE = re.compile(r"(10\^\{-?\d+\} )|(?:(?<=\d\})|(?<=\\pi)) (?=[ghmsJKLNVW]\b)")
+# Units that would pass for variables without their markup: 5 \text{ A}, 5\,\Omega, 5\,\mu\text{m}.
+_MARKED_UNIT = re.compile(
+    r"(?<=[\d}])(?:\\?[ ,;~]){0,3}(?:\\(?:text|mathrm)\{[ ~]?([ACFMT])\}|\\(Omega)|\\mu ?\\(?:text|mathrm)\{(\w)\})$"
+)
 _SUPERSCRIPT = re.compile(r"[⁰¹²³⁴-⁹⁺⁻]+")
 _VULGAR_FRACTION = re.compile(r"[¼-¾⅐-⅞]")
 # A command that changes only how its argument looks.
@@ -45,7 +57,9 @@ _SYNONYMS = {
     **dict.fromkeys(["emptyset", "varnothing"], r"\{\}"),
     **dict.fromkeys(["vert", "lvert", "rvert", "mid"], "|"),
     **dict.fromkeys(["left", "right", "big", "Big", "bigl", "bigr", "Bigl", "Bigr", "displaystyle"], ""),
+    **dict.fromkeys(["bf", "rm", "large", "Large", "huge", "Huge", "textstyle"], ""),
     **dict.fromkeys(["quad", "qquad"], " "),
+    **{f"var{name}": f"\\{name}" for name in ("epsilon", "theta", "phi")},
     **dict.fromkeys(["euro", "pounds", "textdollar"], ""),
     "approx": "=",
     "circ": "°",
@@ -76,18 +90,24 @@ _REWRITES = [
         (r"\b([AP])\.?M\b\.?", r"\1M"),
         (r"√ ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
         (r"√", r"\\sqrt "),
+        (r"\\(?:phantom|color|textcolor|hspace)\{[^{}]*\}|(?<=\\\\)\[\d+(?:pt|mm|ex)\]", ""),  # spacing and colour
+        (r"(?<=\d)\^\{ ?(st|nd|rd|th)\}", r"\1"),
+        (r"(?<=\d)\{,\}(?=\d)", "."),  # a decimal comma
+        (r"^(?:[a-z] ?\\in ?)?\\mathbb ?\{R\}$", r"(-\\infty, \\infty)"),
+        (r"^\\\{ ?([a-z]) ?[|:]([^,]*\1[^,]*)\\\}$", r"\2"),  # the condition that defines a set
+        (r"(?<= )!=", "≠"),
         (r"<=", "≤"),
         (r">=", "≥"),
         (r"\+ ?(?=\\infty)", ""),
         (r"(?i)\binfinity\b", r"\\infty"),
-        (r"\{([^{}]+)\\over\b([^{}]+)\}", r"\\frac{\1}{\2}"),
+        (r"(?:\{|^)([^{}]+)\\over\b([^{}]+)(?:\}|$)", r"\\frac{\1}{\2}"),
+        (r"(?:\{|^)([^{}]+)\\choose\b([^{}]+)(?:\}|$)", r"\\binom{\1}{\2}"),
         (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
         (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
         (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
         (r"\{ | \}", lambda brace: brace[0].strip()),
         (r"^[ *=]+|(?<!\.\.)[ .,;*]+$", ""),  # italics, a leading "=", and the sentence's punctuation
         (r"^(?i:(?:the )?(?:final )?answer(?: is:?|:)) ", ""),
-        (r"^\((-?[\d.]+)\)$", r"\1"),
         (r"^(?i:about|approximately|roughly|exactly) ", ""),
     ]
 ]
@@ -95,19 +115,18 @@ _REWRITES = [
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))")
 # What text comparison ignores: spaces, except between digits, and the braces around one character.
 _INSIGNIFICANT = re.compile(r"(?<!\d) | (?!\d)|\{(?=\w\})|(?<=\{\w)\}")
-# A letter in brackets, as a choice is written.
-_BRACKETED_LETTER = re.compile(r"\(([A-Za-z])\)")
 # The zero in 09:15 or 01/05/2024.
 _LEADING_ZERO = re.compile(r"^0(?=\d[:/])|(?<=/)0(?=\d/)")
 # A sign that makes text a formula, in which N and n differ.
-_FORMULA_SIGN = re.compile(r"[\\^_+=]")
+_FORMULA_SIGN = re.compile(r"[\\^_+=]|\d[A-Za-z]\b")
 
 
 def normalise(answer: str) -> str:
     text = answer.strip()
     if len(text) > MAX_ANSWER_LENGTH:
         return text
-    text = _SPACE_BEFORE_VARIABLE.sub("*", text)
+    text = _SPACE_BEFORE_VARIABLE.sub(lambda space: space[1] or "*", text)
+    text = _MARKED_UNIT.sub(lambda unit: f" unit{unit[unit.lastindex or 0]}", text)
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", text)
     text = _VULGAR_FRACTION.sub(r" \g<0>", text)
     text = unicodedata.normalize("NFKC", text.translate(_CHARACTERS)).translate(_CHARACTERS)
@@ -121,8 +140,6 @@ def normalise(answer: str) -> str:
 
 def text_key(text: str) -> str:
     """Returns what two normalised answers must share to be equal as text."""
-    if letter := _BRACKETED_LETTER.fullmatch(text):
-        text = letter[1]
     text = _LEADING_ZERO.sub("", _INSIGNIFICANT.sub("", text))
     return text if _FORMULA_SIGN.search(text) else text.casefold()
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
+from rl_core.envs.grading.numerals import read_numeral
+
 UNORDERED = "{}"
 MAX_DEPTH = 20
 """An answer whose brackets nest deeper is not parsed."""
@@ -25,13 +27,14 @@ class Relation:
 type Answer = Group | Relation | str
 
 # Parts the items of a list.
-_SEPARATOR = re.compile(r",? (?:or|and) |[,;]|\\cup(?![a-z])")
+_SEPARATOR = re.compile(r",? (?:or|and) |(?<=\))or(?=\()|[,;]|\\cup(?![a-z])")
 # The same, less a comma that may part thousands.
-_CERTAIN_SEPARATOR = re.compile(r",? (?:or|and) |;|(?<!\d),|,(?!\d{3}(?!\d))|\\cup(?![a-z])")
+_CERTAIN_SEPARATOR = re.compile(r",? (?:or|and) |(?<=\))or(?=\()|;|(?<!\d),|,(?!\d{3}(?!\d))|\\cup(?![a-z])")
 _RELATION_SIGN = re.compile(r"[=<>≤≥≠]")
 _MEMBERSHIP = re.compile(r"[A-Za-z] ?\\in(?![a-z]) ?(?=[(\[\\])")
 _MATRIX = re.compile(
-    r"[(\[]? ?\\begin\{(?:[pb]?matrix|array\}\{[lcr]+)\}(?P<rows>(?:(?!\\begin).)*)\\end\{\w+\} ?[)\]]?"
+    r"(?P<factor>[^&=,(\[]*?) ?[(\[]? ?\\begin\{(?:[pb]?matrix|array\}\{[lcr]+)\}"
+    r"(?P<rows>(?:(?!\\begin).)*)\\end\{\w+\} ?[)\]]?"
 )
 _VARIABLE = re.compile(r"[A-Za-z]|\\theta")
 _DEPTH_CHANGE = {**dict.fromkeys("([{", 1), **dict.fromkeys(")]}", -1)}
@@ -46,7 +49,7 @@ def read_structure(text: str) -> Answer:
     if max(_depths(text), default=0) > MAX_DEPTH:
         return text
     if matrix := _MATRIX.fullmatch(text):
-        return _matrix(matrix["rows"])
+        return _matrix(matrix["rows"], matrix["factor"])
     items, _ = _split(text, _CERTAIN_SEPARATOR)
     if len(items) > 1:
         return _unordered(items)
@@ -62,6 +65,8 @@ def read_structure(text: str) -> Answer:
     items = _items(text[1:-1]) if _is_enclosed(text) else []
     if len(items) > 1:
         return Group(text[0] + text[-1], tuple(map(read_structure, items)))
+    if items and text[0] + text[-1] in ("()", "{}"):
+        return read_structure(items[0])
     return text
 
 
@@ -98,12 +103,24 @@ def _unordered(items: list[str]) -> Group:
     return Group(UNORDERED, tuple(map(read_structure, expanded)))
 
 
-def _matrix(body: str) -> Group:
+def _matrix(body: str, factor: str) -> Group:
     """Returns a tuple of rows, or of entries if there is one column."""
-    rows = [tuple(entry.strip() for entry in row.split("&")) for row in body.split("\\\\") if row.strip()]
+    rows = [
+        tuple(_scaled(entry.strip(), factor) for entry in row.split("&")) for row in body.split("\\\\") if row.strip()
+    ]
     if all(len(row) == 1 for row in rows):
         return Group("()", tuple(row[0] for row in rows))
     return Group("()", tuple(Group("()", row) for row in rows))
+
+
+def _scaled(entry: str, factor: str) -> str:
+    if not factor:
+        return entry
+    left = read_numeral(factor)
+    right = read_numeral(entry)
+    if left and right and all(abs(part) < 10**100 for side in (left, right) for part in side.value.as_integer_ratio()):
+        return str(left.value * right.value)
+    return f"({factor})({entry})"
 
 
 def _relation(sides: list[str], signs: list[str]) -> Answer:

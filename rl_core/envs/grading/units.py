@@ -6,11 +6,11 @@ PERCENT = "%"
 
 # The spellings of each unit. A final "s" is allowed after a spelling of three letters or more.
 _SPELLINGS = {
-    PERCENT: "percent",
+    PERCENT: "percent percentage pct",
     "°": "degree deg",
     "rad": "radian",
     "dollar": "usd",
-    "cent": "",
+    "nm": "nanometer nanometre",
     "mm": "millimeter millimetre",
     "cm": "centimeter centimetre",
     "m": "meter metre",
@@ -29,11 +29,6 @@ _SPELLINGS = {
     "s": "sec second",
     "min": "minute",
     "h": "hr hrs hour",
-    "day": "",
-    "week": "",
-    "month": "",
-    "year": "",
-    "mph": "",
     "am": "AM",
     "pm": "PM",
     "N": "newton",
@@ -43,9 +38,9 @@ _SPELLINGS = {
     "K": "kelvin",
     "Hz": "hertz",
     "Pa": "pascal",
-    "eV": "",
-    "kJ": "",
     "mol": "mole",
+    **dict.fromkeys(["cent", "day", "week", "month", "year", "mph", "kph", "rpm", "ms", "ns", "cc", "MB", "GB"], ""),
+    **dict.fromkeys(["eV", "kJ", "kN", "kW", "MW", "kWh", "kHz", "MHz", "GHz", "mA", "mV", "kV", "Gyr", "kpc"], ""),
 }
 _UNITS = {
     spelling + plural: unit
@@ -58,7 +53,7 @@ KNOWN_UNIT = "|".join(sorted(_UNITS, key=len, reverse=True))
 
 # Words that change or qualify a value, so they are never dropped as its unit.
 _NOT_A_UNIT = re.compile(
-    r"""\b(?: or|and|not|more|less|fewer|least|most|plus|minus|times|over|factorial|half|halves|thirds?|quarters
+    r"""\b(?: or|and|not|than|least|most|plus|minus|times(?=.)|over|factorial|half|halves|thirds?|quarters
             | hundred(?:th)?s?|thousand(?:th)?s?|millions?|billions?|trillions?|dozen|tenths?|fourths?|fifths?
             | sqrt|pi|sin|cos|tan|cot|csc|log|ln|exp|abcd?|wrong|incorrect
             | jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sept?(?:ember)?
@@ -70,13 +65,14 @@ _NOT_A_UNIT = re.compile(
 _TRAILING = re.compile(
     r"""(?: (?<=[\d})]) | (?<=\\pi) | (?<=illion) | (?<=thousand) ) (?P<space>[ ]?)
         (?P<unit> % | °(?:[ ]?[CF])? | _\{?\d+\}?
-                | /?[ ]?[A-Za-z]+ (?: \^\{?-?\d\}? | \.?[ /*]+[A-Za-z]+ )*+ )$""",
+                | [\u4e00-\u9fff]{1,3}
+                | [/(]?[ ]?(?:[A-Z]-)?[A-Za-z]+ (?: \^\{?-?\d\}? | \.?[ /*(]+[A-Za-z]+ | -[a-z]{3,} )*+ \)? )$""",
     re.VERBOSE,
 )
 # The v of "2 m v", which shows that m is a variable too.
 _LONE_LETTER = re.compile(r"(?<= )[b-z]\b")
 # A word of three letters or more with a vowel, unlike a product of variables such as xyz.
-_NOUN = re.compile(r"(?=.*[aeiou])[A-Za-z]{3,}")
+_NOUN = re.compile(r"(?=.*[aeiou])[A-Za-z-]{3,}")
 _TRIGONOMETRY = re.compile(r"sin|cos|tan|cot|sec|csc")
 _POWER_IN_WORDS = [
     (re.compile(r"^(?:square|sq\.?) (\w+)$"), r"\1^2"),
@@ -84,8 +80,8 @@ _POWER_IN_WORDS = [
     (re.compile(r" squared$"), "^2"),
     (re.compile(r" per "), "/"),
 ]
-_UNIT_WORD = re.compile(r"[A-Za-z]+")
-_UNIT_PUNCTUATION = re.compile(r"[ {}.*]")
+_UNIT_WORD = re.compile(r"(?:[A-Z]-)?[A-Za-z]+")
+_UNIT_PUNCTUATION = re.compile(r"[ {}().*]")
 
 
 def split_unit(text: str) -> tuple[str, str]:
@@ -109,10 +105,10 @@ def _is_unit(unit: str, value: str, *, spaced: bool) -> bool:
         return not _TRIGONOMETRY.search(value)
     if unit.startswith("_"):  # the base of 1011_2
         return value.isalnum()
-    if unit == PERCENT:
-        return True
+    if unit == PERCENT or not unit.isascii():  # Chinese numerals such as 万 change the value
+        return not set(unit) & set("十百千万亿半或")
     word = _UNIT_WORD.findall(unit)[0]
-    if _NOT_A_UNIT.search(unit):
+    if _NOT_A_UNIT.search(unit) or unit.count("(") != unit.count(")"):
         return False
     if unit.startswith("/"):  # 15/hour has a unit, but 15/h has a variable
         return len(word) > 1 and (word in _UNITS or bool(_NOUN.fullmatch(word)))

@@ -139,3 +139,11 @@ def test_a_reply_that_is_built_to_be_slow_gets_nothing(name):
     for reply in (SLOW[name], rf"\boxed{{{SLOW[name]}}}"):
         assert grade(math, ["34", r"\sqrt{2}", "y = 2x"], reply) == 0
         assert grade(multiple_choice, "B", reply) == 0
+
+
+FRAGMENTS = [*"2357$%=.,()\n ", " = ", " or ", " cats ", "**", "00", "e1", "The answer is ", r"\boxed{5}", r"\boxed{7}"]
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join))
+def test_no_reply_passes_for_two_numbers(reply):
+    assert sum(grade(math, reference, reply) for reference in ("2", "3", "5", "7", "20", "200", "500")) <= 1
