@@ -9,11 +9,12 @@ from rl_core.run.clock import step_clock
 from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
 from tasks.checkpoints import save_checkpoint, save_final_weights
-from tasks.dataset import record_run_start, prepare_dataset
+from tasks.dataset import prepare_dataset, record_run_start
 from tasks.engines import start_engines
 from tasks.logprobs import precompute_gradient, score_logprobs, score_reference
 from tasks.masking import mask_batch, write_ledger
 from tasks.metrics import log_start, log_step
+from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
 from tasks.rollouts import generate_rollouts, validate
 from tasks.runtime.run import Run, open_run, prepare_request
@@ -44,7 +45,8 @@ def grpo(recipe: str | None = None, overrides: list[str] | None = None, resume: 
                 log_start(run, queue.total_steps, validate(engines, queue, 0, run.recipe))
             while prepared.has_step_after(progress):
                 progress = train_step(run, engines, queue, progress)
-        save_final_weights(run.folder, engines)
+        check_outcome(run.folder)
+        save_final_weights(run, engines)
     return str(run.folder.path)
 
 

@@ -7,7 +7,6 @@ from prefect import task
 from rl_core.run.clock import timed
 from rl_core.run.export import write_model
 from rl_core.store.checkpoints import Progress
-from rl_core.store.folder import RunFolder
 from tasks.runtime.options import SAFE_TO_REPEAT
 from tasks.runtime.run import Run
 
@@ -23,6 +22,6 @@ def save_checkpoint(run: Run, engines: "Engines", progress: Progress) -> None:
 
 
 @task(**SAFE_TO_REPEAT)
-def save_final_weights(folder: RunFolder, engines: "Engines") -> None:
+def save_final_weights(run: Run, engines: "Engines") -> None:
     """Writes the weights into the run's folder, as a Hugging Face model."""
-    write_model(engines.for_training(), engines.plan.model, folder.tokenizer, folder.final)
+    write_model(engines.for_training(), engines.plan.model, run.recipe.policy.tokenizer, run.folder, run.folder.final)

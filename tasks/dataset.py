@@ -12,6 +12,7 @@ from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
+from rl_core.run.pins import schedule_length, schedule_warnings
 from rl_core.run.preflight import PreparedData, preflight
 from rl_core.run.resume import ResumePlan, check_same_data, rewind
 from rl_core.store.checkpoints import Checkpoint, Progress
@@ -34,6 +35,8 @@ def prepare_dataset(run: Run) -> PreparedData:
 @task(**RUN_ONCE)
 def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Checkpoint | None:
     """Writes the run's recipe and manifest, and starts tracking it. Returns the checkpoint that it resumes from."""
+    from rl_core.model.portable import write_tokenizer  # It loads transformers.
+
     resume = request.resume
     if resume.source:
         check_same_data(resume.source, data.datasets.reports)
@@ -45,12 +48,15 @@ def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Check
         raise BadInput(
             f"The run has no step left after its checkpoint at step {progress.step}. Raise grpo.max_num_steps."
         )
+    manifest = _manifest(request, data, progress)
     with atomic(run.folder.tokenizer) as partial:
-        data.plan.chat.tokenizer.save_pretrained(partial)
-    run.folder.write_recipe(run.recipe)
-    run.folder.write_manifest(_manifest(request, data, progress))
+        write_tokenizer(data.plan.chat.tokenizer, data.plan.tokenizer_source.folder, partial)
+    run.folder.write_recipe(request.recipe)
+    run.folder.write_manifest(manifest)
     run.tracker.start()
     _announce(run, resume, data, checkpoint)
+    for warning in schedule_warnings(run.recipe, data.prompts.total_steps, manifest.schedule_updates or 0):
+        warn(warning)
     return checkpoint
 
 
@@ -67,6 +73,9 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
         versions={name: package.version for name in _PACKAGES for package in distributions(name=name)},
         datasets=data.datasets.reports,
         reward_hashes=data.environments.code_versions,
+        model_commit=data.plan.model.repository.commit,
+        tokenizer_commit=data.plan.tokenizer_source.commit,
+        schedule_updates=schedule_length(request.recipe, data.datasets, resume),
         parent=resume.source.manifest.run_id if resume.source else None,
         first_step=progress.step + 1,
         prefect_run_id=str(flow_run.id),
@@ -80,7 +89,7 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
 
 def _announce(run: Run, resume: ResumePlan, data: PreparedData, checkpoint: Checkpoint | None) -> None:
     model_name = run.recipe.policy.model_name
-    say(f"Run {run.folder.path.name}: {model_name}, {data.plan.model.precision}, {data.plan.layout.backend} generator")
+    say(f"Run {run.folder.path.name}: {model_name}, {data.plan.layout.backend} generator")
     if resume.source and checkpoint and resume.changes:
         changes = ", ".join(resume.changes)
         say(f"It goes on from step {checkpoint.progress.step} of {resume.source.path.name}, with another {changes}.")

@@ -8,6 +8,7 @@ from prefect import task
 from rl_core.cluster.jobs import Jobs
 from rl_core.run.preflight import PreparedData
 from rl_core.store.checkpoints import Checkpoint
+from tasks.runtime.messages import say
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.pools import pool_launcher
 from tasks.runtime.run import Run
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 @task(**RUN_ONCE)
 def start_engines(run: Run, data: PreparedData, checkpoint: Checkpoint | None) -> "Engines":
-    """Loads the weights, or the checkpoint, into both engines and proves that they agree."""
+    """Loads the weights, or the checkpoint, into both engines, proves that they agree, and records what they chose."""
     # These load Megatron, which must not happen before a deployed run has claimed its GPUs.
     from rl_core.run.agreement import check_agreement
     from rl_core.run.engines import open_engines
@@ -26,8 +27,13 @@ def start_engines(run: Run, data: PreparedData, checkpoint: Checkpoint | None) -
     recipe = run.recipe
     launcher = pool_launcher(recipe.cluster)
     jobs = Jobs(run.folder.path / "exchange", run.folder.logs, recipe.cluster, data.loop.monitor, launcher)
-    total_updates = data.prompts.total_steps * recipe.updates_per_step
+    manifest = run.folder.manifest
+    total_updates = manifest.schedule_updates
+    assert total_updates
     engines = run.cleanup.enter_context(open_engines(recipe, data.plan, data.loop, jobs, total_updates, checkpoint))
     error = check_agreement(engines, recipe.policy.generation)
     logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
+    info = engines.for_training().info()
+    run.folder.write_manifest(manifest.model_copy(update=info.model_dump()))
+    say(f"The trainer computes in {info.precision}, on {info.hardware}.")
     return engines

@@ -32,10 +32,15 @@ class Tokenizer(Section):
 
     name: Annotated[str | None, OnResume.FIXED, PathKind.IF_FOUND] = None
     """The tokenizer's hub name or folder. Null means the model's own tokenizer."""
+    revision: Annotated[str | None, OnResume.FIXED] = None
+    """The branch, tag or commit of a tokenizer that `name` names on the hub."""
     chat_template: Annotated[str | None, PathKind.TEMPLATE] = None
     """The chat template, as Jinja text or a `.jinja` file. Null means the tokenizer's own template."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template, such as `{enable_thinking: false}`."""
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.name, "without `name`", "revision")
 
 
 class SequencePacking(Section):
@@ -228,6 +233,8 @@ class Policy(Section):
 
     model_name: Annotated[str, OnResume.FIXED, PathKind.IF_FOUND]
     """The model to train: a hub name, a folder, or `builtin:tiny`."""
+    revision: Annotated[str | None, OnResume.FIXED] = None
+    """The branch, tag or commit of a model on the hub. Null means `main`. A run keeps the commit that it began with."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """The dtype to compute in. `auto` is bfloat16 where the hardware has it natively. Master weights are float32."""
     max_total_sequence_length: PositiveInt | None = None

@@ -1,14 +1,12 @@
-"""Finds a model by hub name or folder, and refuses one that the trainer would get wrong."""
+"""Describes the model that a recipe names, and refuses one that the trainer would get wrong."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, GenerationConfig
 
 from rl_core.config.parallelism import SplitLimits
@@ -16,24 +14,34 @@ from rl_core.config.policy import Policy, Precision
 from rl_core.errors import BadInput
 from rl_core.model.families import families
 from rl_core.model.families.family import Family, head_size
+from rl_core.model.hub import Repository, explaining_load_errors, open_repository
 
-TINY = "builtin:tiny"
 DEFAULT_CONTEXT = 4096
+_KEY = "policy.model_name"
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # The other kinds change with the length of a sequence.
-_WEIGHT_FILES = ["model*.safetensors", "*.json"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """The description of a model. Making one downloads no weights."""
 
-    location: str
-    """A folder, or a name on the hub."""
+    repository: Repository
     config: Any
     """The model's transformers config."""
+    generation_config: Any
     precision: Precision
     context: int
     """The most tokens that a sample may have, prompt included."""
+
+    @property
+    def folder(self) -> Path:
+        """The local folder. For a model on the hub, it has the weights only after `weights_folder`."""
+        return self.repository.folder
+
+    def weights_folder(self) -> Path:
+        """Downloads the weights if they are not here yet, and returns their folder."""
+        self.repository.download_weights()
+        return self.folder
 
     @property
     def family(self) -> Family:
@@ -51,78 +59,64 @@ class ModelSpec:
     def split_limits(self) -> SplitLimits:
         return self.family.split_limits(self.config)
 
-    def generation_config(self) -> Any:
-        try:
-            return GenerationConfig.from_pretrained(self.location)
-        except OSError:
-            return GenerationConfig.from_model_config(self.config)
-
-    def weights_folder(self) -> Path:
-        """Returns the folder with the model's weights, after downloading them if they are not here yet."""
-        folder = Path(self.location)
-        with explaining_load_errors("policy.model_name", self.location):
-            if not folder.is_dir():
-                folder = Path(snapshot_download(self.location, allow_patterns=_WEIGHT_FILES))
-        if not weight_files(folder):
-            raise BadInput(f"policy.model_name: {self.location} has no .safetensors weights.")
-        return folder
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return sorted(folder.glob("*.safetensors"))
-    names = set(json.loads(index.read_text())["weight_map"].values())
-    return [folder / name for name in sorted(names)]
-
 
 def describe_model(policy: Policy) -> ModelSpec:
-    """Reads the model's config, checks that Winnow can train it, and chooses the precision and the context."""
-    location = locate(policy.model_name)
-    with explaining_load_errors("policy.model_name", location):
-        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+    """Reads the model's configs, checks that Winnow can train it, and chooses the precision and the context."""
+    repository = open_repository(_KEY, policy.model_name, policy.revision)
+    config = _load_config(repository)
     if problem := next(_unsupported_features(config), None):
-        raise BadInput(f"policy.model_name: {policy.model_name} {problem}.")
+        raise BadInput(f"{_KEY}: {policy.model_name} {problem}.")
     limit = config.max_position_embeddings
     context = policy.max_total_sequence_length or min(limit, DEFAULT_CONTEXT)
     if context > limit:
         raise BadInput(f"policy.max_total_sequence_length is above the {limit} positions of {policy.model_name}.")
     precision = _fastest_precision() if policy.precision == "auto" else policy.precision
-    return ModelSpec(location, config, precision, context)
+    return ModelSpec(repository, config, _load_generation_config(repository, config), precision, context)
 
 
-def locate(name: str) -> str:
-    """Returns the folder of the built-in tiny model for its name, and any other name as it is."""
-    if name != TINY:
-        return name
-    from rl_core.model.tiny import tiny_model  # It loads the modelling code, which a preflight does not otherwise need.
-
-    return str(tiny_model())
-
-
-@contextmanager
-def explaining_load_errors(key: str, location: str) -> Iterator[None]:
-    """Turns a failure to load `location` into bad input that names the recipe key."""
-    if Path(location).is_absolute() and not Path(location).is_dir():
-        raise BadInput(f"{key}: there is no folder {location}.")
+def read_settings(file: Path) -> dict[str, Any]:
+    """Reads one of a model's JSON files. transformers would pass over some of them if they are broken."""
     try:
-        yield
+        settings = json.loads(file.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise BadInput(f"{key}: cannot load {location} from a folder or the hub. {cause}") from None
+        raise BadInput(f"{file} is not valid JSON in UTF-8: {error}. Mend the file, or download it again.") from None
+    if not isinstance(settings, dict):
+        raise BadInput(f"{file} should hold a JSON object, and holds {settings!r:.60}.")
+    return settings
+
+
+def _load_config(repository: Repository) -> Any:
+    file = repository.folder / "config.json"
+    if not file.exists():
+        is_adapter = (repository.folder / "adapter_config.json").exists()
+        advice = "Merge the adapter into its base model first." if is_adapter else "Name a Hugging Face model."
+        raise BadInput(f"{_KEY}: {repository.name} has no config.json. {advice}")
+    model_type = read_settings(file).get("model_type")
+    if not isinstance(model_type, str) or model_type not in families():
+        found = f"has the architecture {model_type}" if model_type else "has no model_type in its config.json"
+        raise BadInput(f"{_KEY}: {repository.name} {found}; Winnow trains {', '.join(families())}.")
+    with explaining_load_errors(_KEY, str(file)):
+        return AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+
+
+def _load_generation_config(repository: Repository, config: Any) -> Any:
+    file = repository.folder / "generation_config.json"
+    if not file.exists():
+        return GenerationConfig.from_model_config(config)
+    settings = read_settings(file)
+    with explaining_load_errors(_KEY, str(file)):
+        return GenerationConfig.from_dict(settings)
 
 
 def _unsupported_features(config: Any) -> Iterator[str]:
-    family = families().get(config.model_type)
-    if family is None:
-        yield f"has the architecture {config.model_type}; Winnow trains {', '.join(families())}"
-        return
+    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
+        yield "has a num_key_value_heads in its config.json that does not divide its num_attention_heads"
     rope = config.rope_parameters.get("rope_type", "default")
     if rope not in _STATIC_ROPE:
         yield f"uses {rope} RoPE scaling; Winnow supports {', '.join(_STATIC_ROPE)}"
     if config.hidden_act != "silu":
         yield f"uses the activation {config.hidden_act}; Winnow supports silu"
-    for feature in (*family.unsupported, "quantization_config"):
+    for feature in (*families()[config.model_type].unsupported, "quantization_config"):
         if getattr(config, feature, None):
             yield f"sets {feature}, which Winnow does not support"
 

@@ -3,33 +3,69 @@
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from rl_core.config.policy import Policy, Tokenizer
 from rl_core.errors import BadInput
-from rl_core.model.source import ModelSpec, explaining_load_errors, locate
+from rl_core.model.hub import Repository, explaining_load_errors, open_repository
+from rl_core.model.source import ModelSpec, read_settings
 from rl_core.system.text import read_text
+
+_PLACEHOLDER = "winnow-5d1c9e-reply"
+
+
+def tokenizer_repository(settings: Tokenizer, model: ModelSpec) -> Repository:
+    if settings.name is None:
+        return model.repository
+    return open_repository("policy.tokenizer.name", settings.name, settings.revision)
 
 
 def load_tokenizer(settings: Tokenizer, model: ModelSpec) -> Any:
     """Returns a transformers tokenizer that has the recipe's chat template."""
-    key = "policy.tokenizer.name" if settings.name else "policy.model_name"
-    location = locate(settings.name) if settings.name else model.location
-    with explaining_load_errors(key, location):
-        tokenizer: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    repository = tokenizer_repository(settings, model)
+    if (repository.folder / "tokenizer_config.json").exists():
+        read_settings(repository.folder / "tokenizer_config.json")  # If it is broken, this error names the file.
+    with explaining_load_errors(repository.key, repository.name):
+        tokenizer: Any = AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
     if template := settings.chat_template:
         tokenizer.chat_template = read_text(Path(template)) if template.endswith(".jinja") else template
     if not tokenizer.chat_template:
-        raise BadInput(f"{location} has no chat template. Give one as policy.tokenizer.chat_template.")
+        raise BadInput(f"{repository.name} has no chat template. Give one as policy.tokenizer.chat_template.")
     if len(tokenizer) > model.config.vocab_size:
-        raise BadInput(f"The tokenizer of {location} has more tokens than the model's {model.config.vocab_size}.")
+        raise BadInput(
+            f"The tokenizer of {repository.name} has more tokens than the model's {model.config.vocab_size}."
+        )
     return tokenizer
 
 
 def stop_token_ids(policy: Policy, model: ModelSpec, tokenizer: Any) -> frozenset[int]:
-    """Returns the recipe's stop tokens, or else the end-of-sequence tokens of the model and the tokenizer."""
+    """Returns the recipe's stop tokens. Without any, it returns the end-of-sequence and end-of-turn tokens."""
     if policy.generation.stop_token_ids is not None:
         return frozenset(policy.generation.stop_token_ids)
-    configured = model.generation_config().eos_token_id
+    configured = model.generation_config.eos_token_id
+    if configured is None:
+        configured = model.config.eos_token_id
     listed = configured if isinstance(configured, list) else [configured]
-    return frozenset(token for token in [*listed, tokenizer.eos_token_id] if token is not None)
+    if not all(isinstance(token, int | None) for token in listed):
+        raise BadInput(f"policy.model_name: the eos_token_id of {policy.model_name} is not a token id: {configured!r}.")
+    end_of_turn = end_of_turn_id(tokenizer, policy.tokenizer)
+    return frozenset(token for token in [*listed, tokenizer.eos_token_id, end_of_turn] if token is not None)
+
+
+def end_of_turn_id(tokenizer: Any, settings: Tokenizer) -> int | None:
+    """Returns the special token that the chat template puts after a reply. In many base models it is not the EOS."""
+    chat = [
+        {"role": "user", "content": "One"},
+        {"role": "assistant", "content": _PLACEHOLDER},
+        {"role": "user", "content": "Two"},
+    ]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False, **settings.chat_template_kwargs or {})
+    except (TemplateError, TypeError, ValueError):  # Rendering a real prompt reports such an error with its row.
+        return None
+    after_reply = text.partition(_PLACEHOLDER)[2].lstrip()
+    for number, token in tokenizer.added_tokens_decoder.items():
+        if token.special and after_reply.startswith(token.content):
+            return int(number)
+    return None

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -11,6 +12,7 @@ from rl_core.cluster.jobs import Jobs
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Generator
+from rl_core.model.checkpoint import fetch_weights
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import Plan
@@ -80,18 +82,32 @@ def open_engines(
 ) -> Iterator[Engines]:
     """Starts both engines, with the checkpoint's weights if there is one. When the block ends, it closes the loop."""
     generation = recipe.policy.generation
+    commit = plan.model.repository.commit  # The trainer gets it, because the branch may move meanwhile.
     with ExitStack() as resources, closing(loop):  # The loop closes first, because its processes use the resources.
         resources.callback(shutil.rmtree, jobs.folder, ignore_errors=True)
-        plan.model.weights_folder()  # This downloads the weights once, before several processes ask for them.
-        urls = launch_servers(generation, plan, jobs)
+        # The weights are downloaded once, before several processes ask for them.
+        plan = replace(plan, model=fetch_weights(plan.model))
+
+        def open_trainer(precision: str) -> Trainer:
+            policy = recipe.policy.model_copy(update={"precision": precision, "revision": commit})
+            trainer = start_trainer(recipe.model_copy(update={"policy": policy}), plan.layout, jobs, total_updates)
+            return resources.enter_context(closing(trainer))
+
         if plan.layout.takes_turns:  # vLLM measures the free memory as it starts, so it must start alone.
-            generator = open_generator(generation, plan, urls, jobs, loop)
+            generator = open_generator(generation, plan, launch_servers(generation, plan, jobs), jobs, loop)
             loop.run(generator.sleep)
-        trainer = resources.enter_context(closing(start_trainer(recipe, plan.model, plan.layout, jobs, total_updates)))
+            trainer = open_trainer(plan.model.precision)
+        elif recipe.cluster.trainer_pool and recipe.policy.precision == "auto":
+            # This host is not the trainer's, so the generator must wait to hear which precision that one has.
+            trainer = open_trainer("auto")
+            plan = replace(plan, model=replace(plan.model, precision=trainer.info().precision))
+            generator = open_generator(generation, plan, launch_servers(generation, plan, jobs), jobs, loop)
+        else:  # The servers load while the trainer does.
+            urls = launch_servers(generation, plan, jobs)
+            trainer = open_trainer(plan.model.precision)
+            generator = open_generator(generation, plan, urls, jobs, loop)
         if checkpoint:
             trainer.load(checkpoint.trainer_folder)
-        if not plan.layout.takes_turns:
-            generator = open_generator(generation, plan, urls, jobs, loop)
         transport = resources.enter_context(closing(_choose_transport(recipe, plan, trainer, generator, jobs)))
         engines = Engines(plan, loop, trainer, generator, transport)
         engines.sync(checkpoint.progress.step if checkpoint else 0)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.parallelism import Parallelism
+from rl_core.config.policy import Tokenizer
 from rl_core.errors import BadInput
+from rl_core.run.pins import pinned_recipe
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
 from rl_core.system.files import atomic
@@ -19,24 +21,33 @@ if TYPE_CHECKING:
 _ONE_RANK = [f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().settings.items()]
 
 
-def write_model(trainer: "Trainer", model: "ModelSpec", tokenizer: Path, target: Path) -> None:
-    """Writes the trainer's weights, the model's config and the files in the `tokenizer` folder to `target`."""
-    from rl_core.model.files import write_description
+def write_model(trainer: "Trainer", model: "ModelSpec", settings: Tokenizer, run: RunFolder, target: Path) -> None:
+    """Writes the trainer's weights, the model's configs and the run's tokenizer to `target`."""
+    from transformers import AutoTokenizer
+
+    from rl_core.model.files import write_index
+    from rl_core.model.portable import make_portable, write_configs
+    from rl_core.model.tokenizer import end_of_turn_id
 
     with atomic(target) as partial:
         trainer.publish(partial)
-        write_description(model, partial)
-        shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
+        write_index(partial)
+        write_configs(model, partial, end_of_turn_id(AutoTokenizer.from_pretrained(run.tokenizer), settings))
+        shutil.copytree(run.tokenizer, partial, dirs_exist_ok=True)
+        make_portable(partial)
 
 
 def export_run(run: RunFolder, target: Path, step: int | None = None) -> int:
     """Exports the checkpoint of `step`, or without one the newest weights. Returns the step that they are from."""
+    from rl_core.model.portable import make_portable
+
     if target.is_file() or (target.exists() and any(target.iterdir())):
         raise BadInput(f"{target} already exists and is not an empty folder.")
     try:
         if step is None and run.status == "finished" and run.final.exists():
             with atomic(target) as partial:
                 shutil.copytree(run.final, partial)
+                make_portable(partial)  # The first release kept its final weights in the form of transformers 5.
             return max(run.ledger.steps(), default=0)
         checkpoint = _find_checkpoint(run, step)
         _convert(run, checkpoint, target)
@@ -60,9 +71,9 @@ def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
     from rl_core.trainer.megatron import MegatronTrainer
     from rl_core.trainer.protocol import TrainerSpec
 
-    changes = [*_ONE_RANK, f"policy.precision={run.manifest.precision}", "loss_fn.reference_policy_kl_penalty=0"]
-    recipe = load_recipe(run.settings, changes)
+    changes = [*_ONE_RANK, "loss_fn.reference_policy_kl_penalty=0"]
+    recipe = pinned_recipe(load_recipe(run.settings, changes), run)
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1)
     with closing(MegatronTrainer(spec)) as trainer:
         trainer.load(checkpoint.trainer_folder, weights_only=True)
-        write_model(trainer, trainer.model, run.tokenizer, target)
+        write_model(trainer, trainer.model, recipe.policy.tokenizer, run, target)

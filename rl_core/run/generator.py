@@ -1,6 +1,10 @@
-"""Starts a run's generator. It needs no trainer: until the first weight sync, it serves the model's own weights."""
+"""Starts a run's generator. It needs no trainer: until the first weight sync, it serves the model's own weights.
+
+The plan's model must have come from `fetch_weights`.
+"""
 
 from contextlib import aclosing
+from functools import partial
 
 from rl_core.cluster.jobs import Jobs
 from rl_core.config.policy import Generation
@@ -28,5 +32,6 @@ def open_generator(generation: Generation, plan: Plan, urls: list[str], jobs: Jo
     else:
         from rl_core.generator.embedded.engine import EmbeddedGenerator  # It loads transformers' modelling code.
 
-        generator = EmbeddedGenerator(plan.model, stops, plan.chat.replies.decode)
+        detokenise = partial(plan.chat.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        generator = EmbeddedGenerator(plan.model, stops, detokenise)
     return loop.enter(aclosing(generator))

@@ -23,6 +23,7 @@ from rl_core.config.recipe import Recipe, on_replay
 from rl_core.errors import BadInput
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
+from rl_core.run.pins import pinned_recipe
 from rl_core.run.trainer import start_trainer
 from rl_core.samples.sample import Sample
 from rl_core.store.checkpoints import Checkpoint
@@ -59,9 +60,8 @@ class GradientComparison:
 
 def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> GradientComparison:
     """Computes the step's gradient with the run's own settings, and again with the overrides."""
-    precision = f"policy.precision={run.manifest.precision}"
-    original = load_recipe(run.settings, [precision])
-    changed = load_recipe(run.settings, [precision, *overrides])
+    original = pinned_recipe(load_recipe(run.settings), run)
+    changed = pinned_recipe(load_recipe(run.settings, overrides), run)
     if original.policy.model_name != changed.policy.model_name:
         raise BadInput("policy.model_name cannot change: the stored tokens and checkpoints are the run's model's.")
     stored = ledger_step(run.ledger, step).samples
@@ -103,7 +103,7 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
     layout = plan_layout(recipe, model.split_limits, torch.cuda.device_count())
     with closing(ProcessMonitor()) as monitor:
         jobs = Jobs(folder / "exchange", home() / "logs", recipe.cluster, monitor)
-        with closing(start_trainer(recipe, model, layout, jobs, total_updates=1)) as trainer:
+        with closing(start_trainer(recipe, layout, jobs, total_updates=1)) as trainer:
             if checkpoint:
                 trainer.load(checkpoint.trainer_folder, weights_only=True)
             samples = stages.score_reference(trainer, samples, recipe)

@@ -37,6 +37,11 @@ class Manifest(BaseModel, frozen=True):
     datasets: list[DatasetReport]
     reward_hashes: dict[str, str]
     """For each environment, the hash of the user's file, or `version N` for a built-in grader."""
+    model_commit: str | None = None
+    """The commit on the hub that the model came from. A folder has none."""
+    tokenizer_commit: str | None = None
+    schedule_updates: int | None = None
+    """The length of the learning-rate schedule. It stays the same when the run is made longer."""
     parent: str | None = None
     """The run whose checkpoint this one began from, with other settings."""
     first_step: int = 1

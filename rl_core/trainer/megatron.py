@@ -1,8 +1,8 @@
 """One rank of the trainer. Alone it is the whole trainer; among others it returns only its own rows' logprobs."""
 
 import gc
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.updates import Tokens, Update
+from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
+from rl_core.system.hardware import describe_hardware
+from rl_core.trainer.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.cpu import megatron_device
 from rl_core.trainer.model import PackForward, build_network
 from rl_core.trainer.offload import Parked, park, unpark
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.packing import Pack, idle_pack, plan_packs
-from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerSpec
+from rl_core.trainer.process_group import common_precision, join_ranks, leave_ranks
+from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 from rl_core.trainer.weights import export_weights, import_weights
 
 
@@ -33,19 +37,19 @@ class MegatronTrainer:
         """`check` is called before each pack, and may raise to cut a long step short."""
         self.spec = spec
         self.check = check
-        self.model = describe_model(spec.policy)
         self._parked: list[Parked] = []
-        self.device = _join_ranks(torchrun)
         try:
-            self._build()
+            self._build(torchrun)
         except BaseException:
             self.close()
             raise
 
     @megatron_device()
-    def _build(self) -> None:
+    def _build(self, torchrun: bool) -> None:
         settings = self.spec.policy.megatron_cfg
-        parallel_state.initialize_model_parallel(**settings.parallelism.settings)
+        model = fetch_weights(describe_model(self.spec.policy))
+        self.device = join_ranks(self.spec, torchrun=torchrun)
+        self.model = replace(model, precision=common_precision(model.precision, self.device))
         self.network = build_network(self.model, settings, self.device)
         import_weights(self.network, self.model)
         self.reference = None
@@ -59,6 +63,9 @@ class MegatronTrainer:
         self.ddp = DistributedDataParallel(self.network.config, reduction, self.network)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
         self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device)
+
+    def info(self) -> TrainerInfo:
+        return TrainerInfo(precision=self.model.precision, hardware=describe_hardware())
 
     @megatron_device()
     @torch.no_grad()
@@ -116,25 +123,16 @@ class MegatronTrainer:
 
     @megatron_device()
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        dist.barrier()
-        dist_checkpointing.save(self._sharded_state(loading=False) | {"updates": self.optimizer.updates}, str(folder))
+        save_checkpoint(self.network, self.optimizer, folder)
 
     @megatron_device()
     def load(self, folder: Path, *, weights_only: bool = False) -> None:
-        state = dist_checkpointing.load(self._sharded_state(loading=True, weights_only=weights_only), str(folder))
-        self.network.load_state_dict(state["model"])
-        if weights_only:
-            self.optimizer.megatron.reload_model_params()
-        else:
-            self.optimizer.load_state(state["optimizer"], state["updates"])
+        load_checkpoint(self.network, self.optimizer, folder, weights_only=weights_only)
 
     def close(self) -> None:
         for name in ("network", "reference", "ddp", "optimizer", "_parked"):
             vars(self).pop(name, None)
-        if dist.is_initialized():
-            parallel_state.destroy_model_parallel()
-            dist.destroy_process_group()
+        leave_ranks()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -187,16 +185,6 @@ class MegatronTrainer:
             return {}
         return {row: logprobs for result in results for row, logprobs in result.items()}
 
-    def _sharded_state(self, *, loading: bool, weights_only: bool = False) -> dict[str, Any]:
-        metadata = {
-            "distrib_optim_sharding_type": "fully_reshardable",
-            "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-        }
-        state = {"model": self.network.sharded_state_dict(metadata=metadata)}
-        if weights_only:
-            return state
-        return state | {"optimizer": self.optimizer.sharded_state(state, metadata, loading=loading)}
-
     def _state_tensors(self) -> Iterator[Tensor]:
         yield from self.network.parameters()
         if self.reference:
@@ -204,17 +192,3 @@ class MegatronTrainer:
         yield from self.optimizer.megatron.get_parameters()
         for moments in self.optimizer.adam.state.values():
             yield from filter(torch.is_tensor, moments.values())
-
-
-def _join_ranks(torchrun: bool) -> torch.device:
-    """Starts the process group, and returns this rank's device."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if torchrun else 0)
-        torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if torchrun:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
-    return device

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from rl_core.algorithm.updates import Tokens, Update
 from rl_core.config.algorithm import Loss
-from rl_core.config.policy import Policy
+from rl_core.config.policy import Policy, Precision
 from rl_core.samples.sample import Floats
 
 type Logprobs = dict[int, Floats]
@@ -32,7 +32,17 @@ class OptimizerStep:
     lr: float
 
 
+class TrainerInfo(BaseModel, frozen=True):
+    """What the trainer chose on its own hosts, which the flow's host may not resemble."""
+
+    precision: Precision
+    hardware: str
+
+
 class Trainer(Protocol):
+    def info(self) -> TrainerInfo:
+        """Waits until the trainer has started, and returns what it chose."""
+
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         """Returns the logprobs at the sampling temperature, and computes no gradient."""
 

@@ -43,6 +43,8 @@ def serve(folder: Path, address: str) -> int:
 def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -> Any:
     """Runs one command. Logprobs are written to `output`, and the result is then that file's path."""
     match command:
+        case {"do": "info"}:
+            return trainer.info().model_dump()
         case {"do": "score", "path": path, "reference": reference}:
             sequences = wire.read_sequences(Path(path))
             wire.write_logprobs(output, trainer.score(sequences, reference=reference))

@@ -17,7 +17,7 @@ from rl_core.cluster.jobs import Job, Jobs
 from rl_core.cluster.layout import Slot
 from rl_core.errors import RunFailed
 from rl_core.trainer import wire
-from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerSpec
+from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 
 _TORCHRUN_EXIT_SECONDS = 10
 _OTHER_ERRORS_SECONDS = 2
@@ -43,6 +43,9 @@ class RemoteTrainer:
             raise RunFailed(f"cluster.address ({jobs.cluster.address}) is not this host's: {error.strerror}") from None
         threading.Thread(target=self._accept, daemon=True).start()
         self._launch(nodes)
+
+    def info(self) -> TrainerInfo:
+        return TrainerInfo(**self._command(do="info")[0])
 
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         wire.write_sequences(self.batch, sequences)

@@ -40,7 +40,7 @@ class _MappedParameter:
 def import_weights(network: Any, model: ModelSpec) -> None:
     """Fills this rank's part of the network from the model's checkpoint."""
     group = network.pg_collection.tp
-    tensors = TensorFolder(model.weights_folder())
+    tensors = TensorFolder(model.folder)
     for mapped in _map_parameters(network, model):
         for name, view in mapped.unfuse(mapped.parameter, network.config).items():
             shard = tensors[name]

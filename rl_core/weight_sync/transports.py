@@ -12,7 +12,8 @@ import psutil
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Checksums, Generator
 from rl_core.generator.vllm.checksums import predict_checksums
-from rl_core.model.files import TensorFolder, write_description
+from rl_core.model.files import TensorFolder, write_index
+from rl_core.model.portable import write_configs
 from rl_core.model.source import ModelSpec
 from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Trainer
@@ -74,7 +75,8 @@ class FolderTransport:
             shutil.rmtree(self._published.pop(0))
         with atomic(self._folder_of(version), durable=False) as partial:
             self.trainer.publish(partial)
-            write_description(self.model, partial)
+            write_index(partial)
+            write_configs(self.model, partial)
         self._published.append(self._folder_of(version))
 
     async def transfer(self, version: int) -> Checksums:

@@ -11,6 +11,7 @@ from prefect.runtime import flow_run
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
+from rl_core.run.pins import pinned_recipe
 from rl_core.run.resume import ResumePlan, choose_start, recipe_for
 from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
@@ -36,6 +37,7 @@ class RunRequest:
 
     recipe_name: str
     recipe: Recipe
+    """The recipe as it was given, and as it is stored. `Run.recipe` also has what a resumed run had chosen."""
     resume: ResumePlan
 
 
@@ -55,7 +57,8 @@ def open_run(request: RunRequest) -> Iterator[Run]:
     """Locks the run's folder. However the block ends, every child is stopped, and the folder and MLflow say how."""
     folder = request.resume.folder
     with folder.locked(), copy_log_to(folder.logs / "flow.log"):
-        run = Run(request.recipe, folder)
+        source = request.resume.source
+        run = Run(pinned_recipe(request.recipe, source) if source else request.recipe, folder)
         try:
             with run.cleanup:
                 yield run

@@ -23,6 +23,7 @@ HOST_TAG = "winnow.host"
 HARDWARE_TAG = "winnow.hardware"
 PARENT_TAG = "mlflow.parentRunId"
 _MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "interrupted": "KILLED"}
+_MANIFEST_TAGS = ("name", "precision", "backend", "parent", "model_commit", "tokenizer_commit")
 _STEP_MARKER = "step"  # This metric is sent last, so a step that has it in MLflow is complete.
 
 
@@ -34,6 +35,7 @@ class Delivery:
         self.uri = uri
         self.link = MlflowLink(tracking_uri=scrub(uri))
         self._sent_steps: set[int] | None = None
+        self._sent_tags: dict[str, str] = {}
         self._journal_offset = 0
 
     @cached_property
@@ -43,7 +45,9 @@ class Delivery:
     def send(self, status: str = "running") -> None:
         """Sends whatever MLflow does not have yet. A status other than `running` also closes the MLflow run."""
         try:
-            if self._sent_steps is None:
+            manifest = self.folder.manifest
+            if self._sent_steps is None or self._tags(manifest) != self._sent_tags:  # Engines add to the manifest.
+                self._sent_tags = self._tags(manifest)
                 self._sent_steps = self._open()
             entries, offset = self.folder.journal.read(self._journal_offset)
             for entry in entries:
@@ -120,7 +124,7 @@ class Delivery:
     def _tags(self, manifest: Manifest) -> dict[str, str]:
         """Returns Winnow's own tags for the run, without those that have no value."""
         tags = {FOLDER_TAG: str(self.folder.path), HOST_TAG: manifest.host, HARDWARE_TAG: manifest.hardware}
-        tags |= {f"winnow.{key}": getattr(manifest, key) for key in ("name", "precision", "backend", "parent")}
+        tags |= {f"winnow.{key}": getattr(manifest, key) for key in _MANIFEST_TAGS}
         tags |= {"prefect.flow_run_id": manifest.prefect_run_id or "", "prefect.url": manifest.prefect_url or ""}
         tags |= {f"version.{name}": version for name, version in manifest.versions.items()}
         tags |= {f"data_hash.{dataset.split}.{dataset.name}": dataset.content_hash for dataset in manifest.datasets}

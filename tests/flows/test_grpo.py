@@ -63,7 +63,7 @@ def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run):
         ours = [a for a in client.read_artifacts() if str(a.flow_run_id) == smoke_run.manifest.prefect_run_id]
     assert len(ours) == 1 and "960 samples = 960 trained" in ours[0].data
     log = (smoke_run.logs / "flow.log").read_text()
-    assert log.count("prefect.task_runs: Finished in state Completed") == 15 * 10 + 9
+    assert log.count("prefect.task_runs: Finished in state Completed") == 15 * 10 + 10
 
 
 def test_the_exported_model_gives_the_trainers_logprobs(train, cli, tmp_path):

@@ -14,7 +14,7 @@ def test_every_family_has_a_tiny_model_that_the_engines_tests_compare_with_trans
 @pytest.mark.parametrize("name", families())
 def test_a_family_has_a_rule_for_every_tensor_and_counts_its_matrices(name):
     model = describe_model(recipe(model=random_model(name)).policy)
-    parameters = dict(AutoModelForCausalLM.from_pretrained(model.location).named_parameters())
+    parameters = dict(AutoModelForCausalLM.from_pretrained(model.folder).named_parameters())
     for tensor_name, tensor in parameters.items():
         _, rule = model.family.rule_for_tensor(tensor_name)
         assert tensor.ndim == 1 or rule.split_dim is not None

@@ -41,7 +41,7 @@ def on_ranks(config, folder):
     plan = plan_run(config)
     with closing(ProcessMonitor()) as monitor:
         jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, monitor)
-        with closing(start_trainer(config, plan.model, plan.layout, jobs, total_updates=10)) as trainer:
+        with closing(start_trainer(config, plan.layout, jobs, total_updates=10)) as trainer:
             yield trainer
 
 

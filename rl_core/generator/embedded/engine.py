@@ -31,7 +31,7 @@ class EmbeddedGenerator(Generator):
         self.stops = stops
         self.detokenise = detokenise
         self.model: Any = AutoModelForCausalLM.from_pretrained(
-            spec.weights_folder(), dtype=spec.dtype, attn_implementation=LANE_ATTENTION
+            spec.folder, dtype=spec.dtype, attn_implementation=LANE_ATTENTION
         )
         self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
         tune_for_decoding(self.model)

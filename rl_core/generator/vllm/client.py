@@ -66,6 +66,9 @@ class VllmGenerator(Generator):
             "ignore_eos": True,
             "stop_token_ids": sorted(self.stops.token_ids),
             "stop": self.stops.strings,
+            # A stop string may hold a special token, so it is looked for in the text with all tokens.
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
         }
         reply = await self._call(url, "/v1/completions", body)
         try:

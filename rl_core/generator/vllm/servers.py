@@ -79,6 +79,8 @@ def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> 
     arguments = {
         "host": "{host}",
         "port": "{port}",
+        "revision": model.repository.commit,
+        "tokenizer_revision": model.repository.commit,
         "dtype": model.precision,
         "max_model_len": model.context,
         "logprobs_mode": "processed_logprobs",  # These are the logprobs after temperature.
@@ -91,7 +93,7 @@ def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> 
     }
     program = settings.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
     # A hub model goes by its name and not by its folder here, because the server may be on another host.
-    command = [*program, "serve", model.location]
+    command = [*program, "serve", model.repository.name]
     for name, value in (arguments | generation.vllm_kwargs).items():
         command += _as_flag(name.replace("_", "-"), value)
     return command

@@ -1,0 +1,44 @@
+"""Keeps a run to what it chose at its start: the commits of its model and data, its precision and its schedule."""
+
+from collections.abc import Iterator
+
+from rl_core.config.recipe import Recipe
+from rl_core.data.prepare import Datasets
+from rl_core.data.sampler import PromptSampler
+from rl_core.run.resume import ResumePlan
+from rl_core.store.folder import RunFolder
+
+
+def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
+    """Fills in what the recipe leaves open, such as `auto` or a branch, with what the run has recorded."""
+    manifest = run.manifest
+    policy = recipe.policy
+    engines_have_run = bool(run.ledger.steps() or run.checkpoints.all())  # Before that, the precision is a guess.
+    tokenizer = policy.tokenizer.model_copy(update={"revision": manifest.tokenizer_commit or policy.tokenizer.revision})
+    policy = policy.model_copy(
+        update={
+            "revision": manifest.model_commit or policy.revision,
+            "precision": manifest.precision if policy.precision == "auto" and engines_have_run else policy.precision,
+            "tokenizer": tokenizer,
+        }
+    )
+    return recipe.model_copy(update={"policy": policy})
+
+
+def schedule_length(recipe: Recipe, datasets: Datasets, resume: ResumePlan) -> int:
+    """Returns the number of updates over which the rate decays. A run that is made longer keeps its first one."""
+    if resume.source and not resume.is_new:
+        if resume.source.manifest.schedule_updates:
+            return resume.source.manifest.schedule_updates
+        recipe = Recipe.model_validate(resume.source.settings)  # The first release did not record the length.
+    return PromptSampler(datasets.train, recipe).total_steps * recipe.updates_per_step
+
+
+def schedule_warnings(recipe: Recipe, total_steps: int, schedule_updates: int) -> Iterator[str]:
+    megatron = recipe.policy.megatron_cfg
+    decays_over_the_run = megatron.scheduler.lr_decay_style != "constant" and not megatron.scheduler.lr_decay_iters
+    if decays_over_the_run and total_steps * recipe.updates_per_step > schedule_updates:
+        yield (
+            f"The run keeps its schedule, whose decay ends at update {schedule_updates}. Later updates have the rate "
+            f"{megatron.optimizer.min_lr:g}. Set policy.megatron_cfg.scheduler.lr_decay_iters for another schedule."
+        )

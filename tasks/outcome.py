@@ -1,0 +1,40 @@
+"""The end of a run: it checks that the run trained on something."""
+
+import math
+from collections import Counter
+
+from prefect import task
+
+from rl_core.analysis.explain import explain
+from rl_core.errors import RunFailed
+from rl_core.store.folder import RunFolder
+from tasks.runtime.messages import warn
+from tasks.runtime.options import RUN_ONCE
+
+
+@task(**RUN_ONCE)
+def check_outcome(folder: RunFolder) -> None:
+    """Fails a run in which no sample was trained on, with the commonest cause. It warns if none had a gradient."""
+    series = folder.journal.series()
+    if not any(series.get("train/samples/trained", {}).values()):
+        raise RunFailed(f"No sample of this run was trained on. {_commonest_cause(folder)}")
+    if not any(series["train/backward_samples"].values()):
+        warn(
+            "No sample of this run had an advantage, because the rewards in every group were equal. It learned nothing."
+        )
+    elif series.get("train/grad_norm") and not any(map(math.isfinite, series["train/grad_norm"].values())):
+        warn("No step of this run had a finite gradient, so its updates were skipped.")
+
+
+def _commonest_cause(folder: RunFolder) -> str:
+    explanation = explain(folder.ledger, folder.ledger.steps())
+    total = explanation.total
+    causes = Counter({f"masked by {gate}": count for gate, count in total.masked.items()})
+    causes.update({f"dropped as {reason}": count for reason, count in total.dropped.items()})
+    if not causes:
+        return "It generated none."
+    ((cause, count),) = causes.most_common(1)
+    sentence = f"{count:,} of its {total.generated:,} samples were {cause}"
+    if cause == "masked by rollout_failed":
+        return f"{sentence}, most often with: {next(iter(explanation.failures))}"
+    return f"{sentence}."
