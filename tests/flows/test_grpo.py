@@ -136,6 +136,27 @@ def test_a_run_that_masks_everything_stops_with_the_cause_and_a_checkpoint(train
     assert set(alive(psutil.Process().children(recursive=True))) <= set(before)
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("flags_everything", "64 of its 64 samples were masked by env_flag"),
+        ("grader_is_down", "masked by rollout_failed, most often with: ConnectionError: no route"),
+    ],
+)
+def test_a_run_that_trained_on_nothing_fails_with_the_cause_however_short_it_is(train, tmp_path, name, cause):
+    (tmp_path / "down.py").write_text("def grader_is_down(completion, row):\n    raise ConnectionError('no route')\n")
+    function = reward(name) if name == "flags_everything" else f"env.own.function={tmp_path}/down.py:{name}"
+    with pytest.raises(RunFailed, match=f"No sample of this run was trained on.*{cause}"):
+        train(function, "grpo.max_num_steps=1", f"logger.mlflow.run_name={name}")
+    run = named_run(name)
+    assert run.status == "failed" and not run.final.exists()
+
+
+def test_a_run_whose_rewards_never_differ_says_that_it_learned_nothing(train, caplog):
+    train(reward("constant"), "grpo.max_num_steps=1")
+    assert any("It learned nothing" in line for line in caplog.messages)
+
+
 def test_a_validation_that_fails_says_why_its_accuracy_is_zero(train, tmp_path, caplog):
     held_out = write_rows(tmp_path / "held-out.jsonl", [{"question": "Say 1", "target": "1"}])
     run = train(f"data.validation={{data_path: {held_out}}}", "grpo={max_num_steps: 1, val_at_start: false}")

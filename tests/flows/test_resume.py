@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from rl_core import BadInput, RunFailed
+from rl_core.model import source
 from rl_core.trainer.megatron import MegatronTrainer
 from tasks import training
 from tests.running import SHORT, alive, ledger_text, logged, mlflow_of, named_run, until, weights, write_rows
@@ -68,6 +69,23 @@ def test_a_resumed_run_equals_an_unbroken_one(train, settings, unbroken, stop):
     second = train("grpo.max_num_steps=5", resume=first)
     assert (second.path, second.mlflow) == (first.path, link)
     assert_as_unbroken(second, unbroken)
+
+
+def test_a_run_that_is_made_longer_stays_on_its_schedule(train, caplog):
+    decay = "policy.megatron_cfg={scheduler: {lr_decay_style: linear}, optimizer: {lr: 4e-4, min_lr: 1e-4}}"
+    first = train(decay, "checkpointing.enabled=true", "grpo={num_prompts_per_step: 1, max_num_steps: 3}")
+    second = train("grpo.max_num_steps=5", resume=first)
+    assert second.path == first.path
+    assert [rate for _, rate in logged(second, "train/lr")] == pytest.approx([4e-4, 3e-4, 2e-4, 1e-4, 1e-4])
+    assert any("whose decay ends at update 3" in line for line in caplog.messages)
+
+
+def test_a_resumed_run_keeps_the_precision_that_auto_chose(train, monkeypatch):
+    monkeypatch.setattr(source, "_fastest_precision", lambda: "float32")
+    first = train("policy.precision=auto", "checkpointing.enabled=true", "grpo.max_num_steps=1")
+    monkeypatch.setattr(source, "_fastest_precision", lambda: "bfloat16")
+    second = train("grpo.max_num_steps=2", resume=first)
+    assert (second.path, second.manifest.precision) == (first.path, "float32")
 
 
 @pytest.mark.parametrize("moment", ["step", "save"])
