@@ -1,7 +1,8 @@
 """Keeps a run to what it chose at its start: the commits of its model and data, its precision and its schedule."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from rl_core.config.data import Dataset
 from rl_core.config.recipe import Recipe
 from rl_core.data.prepare import Datasets
 from rl_core.data.sampler import PromptSampler
@@ -22,7 +23,21 @@ def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
             "tokenizer": tokenizer,
         }
     )
-    return recipe.model_copy(update={"policy": policy})
+    datasets = {split: _pinned_datasets(getattr(recipe.data, split), split, run) for split in ("train", "validation")}
+    return recipe.model_copy(update={"policy": policy, "data": recipe.data.model_copy(update=datasets)})
+
+
+def _pinned_datasets(datasets: Sequence[Dataset], split: str, run: RunFolder) -> list[Dataset]:
+    """A dataset keeps its recorded commit, unless the recipe now asks for another revision of it."""
+    commits = {report.source: report.revision for report in run.manifest.datasets if report.split == split}
+    asked_before = {entry.get("dataset_name"): entry.get("revision") for entry in run.settings["data"][split]}
+    pinned = []
+    for dataset in datasets:
+        commit = commits.get(dataset.dataset_name or "")
+        if commit and dataset.revision == asked_before.get(dataset.dataset_name):
+            dataset = dataset.model_copy(update={"revision": commit})
+        pinned.append(dataset)
+    return pinned
 
 
 def schedule_length(recipe: Recipe, datasets: Datasets, resume: ResumePlan) -> int:
