@@ -14,7 +14,7 @@ from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.pins import schedule_length, schedule_warnings
 from rl_core.run.preflight import PreparedData, preflight
-from rl_core.run.resume import ResumePlan, check_same_data, rewind
+from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed, rewind
 from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.manifest import Manifest
 from rl_core.system.files import atomic
@@ -22,7 +22,7 @@ from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run, RunRequest
 
-_PACKAGES = ("winnow-rl", "torch", "megatron-core", "transformers", "vllm", "prefect", "mlflow", "math-verify")
+_PACKAGES = ("winnow-rl", "torch", "megatron-core", "transformers", "vllm", "prefect", "mlflow")
 
 
 @task(**RUN_ONCE)
@@ -42,6 +42,8 @@ def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Check
         check_same_data(resume.source, data.datasets.reports)
         if resume.source.manifest.reward_hashes != data.environments.code_versions:
             warn("The reward code has changed since this run began.")
+        if not resume.is_new and prompts_have_changed(resume.source, data.datasets.reports):
+            warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")
     checkpoint = rewind(resume)
     progress = checkpoint.progress if checkpoint else Progress()
     if resume.changes and not data.has_step_after(progress):

@@ -78,6 +78,15 @@ def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> No
         )
 
 
+def prompts_have_changed(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> bool:
+    """Tells whether the same rows now give other prompts, as after an edit to a prompt file or an upgrade."""
+    old, new = (
+        [dataset.prompt_tokens for dataset in reports if dataset.split == "train"]
+        for reports in (resumed.manifest.datasets, datasets)
+    )
+    return old != new
+
+
 def _fingerprint(dataset: DatasetReport) -> tuple[str, int]:
     return dataset.content_hash, dataset.rows
 

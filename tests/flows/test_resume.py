@@ -150,6 +150,14 @@ def test_changed_data_is_refused_and_the_run_stays_as_it_was(train, unbroken, da
     assert unbroken.status == "finished"
 
 
+def test_prompts_that_are_rendered_otherwise_are_warned_of(train, tmp_path, caplog):
+    (tmp_path / "prompt.txt").write_text("{}")
+    first = train(f"data.train.prompt_file={tmp_path}/prompt.txt", "checkpointing.enabled=true", "grpo.max_num_steps=1")
+    (tmp_path / "prompt.txt").write_text("{} now")
+    train("grpo.max_num_steps=2", resume=first)
+    assert any("its prompts now have other lengths" in line for line in caplog.messages)
+
+
 def test_the_latest_and_the_best_checkpoints_are_kept(unbroken):
     rewards = unbroken.journal.series()["train/reward"]
     best = max(rewards, key=lambda step: (rewards[step], step))
