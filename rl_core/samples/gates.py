@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 from pydantic import BaseModel
 
-from rl_core.samples.sample import Flags, Floats, Sample
+from rl_core.samples.sample import MAX_REWARD, Flags, Floats, Sample
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class Reading:
 
 
 def _count_non_finite(sample: Sample) -> int:
-    """Counts the NaN and infinite values among a sample's reward and logprobs. A failed rollout needs no reward."""
+    """Counts a sample's logprobs that are not finite, and its reward if unusable. A failed rollout needs no reward."""
     count = 0
-    if sample.failure is None and not math.isfinite(sample.reward):
+    if sample.failure is None and not sample.has_reward:
         count += 1
     unchecked = [sample.reference_logprobs]
     # A finite disagreement already shows that the generator's and the policy's logprobs are all finite.
@@ -84,7 +84,7 @@ GATES = (
     ),
     Gate(
         name="non_finite",
-        summary="The reward, or a logprob of a generated token, is NaN or infinite.",
+        summary=f"The reward is NaN or beyond ±{MAX_REWARD:,.0f}, or a generated token's logprob is NaN or infinite.",
         measure=_count_non_finite,
         plant=lambda sample: replace(sample, generation_logprobs=sample.generation_logprobs + np.nan),
     ),

@@ -16,6 +16,11 @@ type Ints = NDArray[np.integer]
 type Flags = NDArray[np.bool_]
 type FinishReason = Literal["stop", "length"]
 
+MAX_REWARD = 1e9
+"""The largest magnitude of a real reward.
+
+No estimator gives an advantage above 2e6 times this, and the gradient's norm overflows float32 at about 2e19.
+"""
 _SAFE_EXPONENT = 60.0  # Below this, a sum of exponentials fits float32.
 
 
@@ -85,7 +90,7 @@ class Sample:
 
     @property
     def has_reward(self) -> bool:
-        return self.failure is None and math.isfinite(self.reward)
+        return self.failure is None and abs(self.reward) <= MAX_REWARD
 
     @property
     def correct(self) -> bool:

@@ -14,7 +14,7 @@ from rl_core.algorithm.metrics import batch_metrics, validation_metrics
 from rl_core.algorithm.rewards import select_groups, shaped_rewards
 from rl_core.algorithm.updates import Denominators, Row, Update
 from rl_core.samples.gates import GATE_NAMES, GATES
-from rl_core.samples.sample import Turn
+from rl_core.samples.sample import MAX_REWARD, Turn
 from tests.builders import recipe, sample
 
 ALL_ON = {"overlong_filtering": True, "seq_logprob_error_threshold": 2.0}
@@ -42,6 +42,33 @@ def test_a_sample_without_a_real_reward_enters_no_baseline(fault):
     samples = [plain(1), plain(1), plain(1), plain(0) | fault]
     assert advantages(samples) == [0, 0, 0, 0]
     assert replay_samples(samples).metrics["reward"] == 1
+
+
+ESTIMATORS = [
+    {},
+    {"use_leave_one_out_baseline": False},
+    {"normalize_rewards": False},
+    {"name": "reinforce_plus_plus"},
+    {"name": "reinforce_plus_plus", "minus_baseline": False},
+]
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=str)
+@pytest.mark.parametrize("huge", [1e30, -1e300, MAX_REWARD + 1])
+def test_a_huge_reward_is_non_finite_and_its_group_trains_as_without_it(estimator, huge):
+    others = [plain(1), plain(0), plain(0)]
+    config = {"grpo": {"adv_estimator": estimator}}
+    result = replay_samples([*others, plain(huge)], config)
+    assert result.reasons == [[], [], [], ["non_finite"]]
+    assert result.grad[:3] == replay_samples(others, config).grad
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=str)
+def test_the_largest_reward_trains_with_a_gradient_whose_square_fits_float32(estimator):
+    rewards = [MAX_REWARD, -MAX_REWARD, np.nextafter(-MAX_REWARD, 0)]  # nearly equal peers give the largest advantage
+    result = replay_samples([plain(float(reward)) for reward in rewards], {"grpo": {"adv_estimator": estimator}})
+    assert result.sample_mask == [1, 1, 1] and np.abs(result.advantages).max() <= 2e15
+    assert np.isfinite(np.square(np.float32(result.grad)).sum())
 
 
 def test_a_masked_sample_stays_in_the_baseline_unless_its_gate_is_excluded():
