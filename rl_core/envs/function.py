@@ -17,16 +17,28 @@ class FunctionEnvironment:
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         reply = await conversation.reply()
-        return await self._score(reply.text, conversation.prompt)
+        completion = reply.text
+        if self.built_in and _starts_in_thought(conversation):
+            completion = f"<think>{completion}"
+        return await self._score(completion, conversation.prompt)
 
-    async def score_reference_answer(self, prompt: Prompt) -> float | None:
-        """Scores the reference answer as a reply. The function runs even without one, so that its errors show."""
-        reference = f"\\boxed{{{prompt.answer}}}" if self.built_in else prompt.answer
-        outcome = await self._score(reference or "", prompt)
-        return None if prompt.answer is None else outcome.reward
+    async def score_answer(self, prompt: Prompt, answer: str) -> float:
+        completion = f"\\boxed{{{answer}}}" if self.built_in else answer
+        outcome = await self._score(completion, prompt)
+        return outcome.reward
 
     async def _score(self, completion: str, prompt: Prompt) -> Outcome:
         row = {"expected_answer": prompt.answer} if self.built_in else prompt.row
         async with self._slots, self.workers.worker(reuse=True) as worker:
             result = await worker.call(do="score", completion=completion, row=row)
             return Outcome(**result)
+
+
+def _starts_in_thought(conversation: Conversation) -> bool:
+    """Tells whether the chat template, or an assistant turn that the reply continues, has left a thought open."""
+    prompt = conversation.prompt
+    last_message = prompt.messages[-1]
+    prefill = last_message["content"] if last_message["role"] == "assistant" else ""
+    if prefill.rfind("<think>") > prefill.rfind("</think>"):
+        return True
+    return conversation.sampler.chat.replies.opens_thought(prompt.token_ids)

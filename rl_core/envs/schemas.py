@@ -1,9 +1,11 @@
-"""Describes a tool class's methods to the model."""
+"""Describes a tool class's methods to the model, and checks the arguments that it gives them."""
 
 import inspect
+import json
+from functools import cache
 from typing import Any, get_type_hints
 
-from pydantic import create_model
+from pydantic import BaseModel, ValidationError, create_model
 
 from rl_core.errors import BadInput
 
@@ -18,6 +20,22 @@ def tool_schemas(tool_class: type) -> list[dict[str, Any]]:
     return [_tool_schema(name, method) for name, method in methods.items()]
 
 
+def argument_problems(method: Any, arguments: dict[str, Any]) -> list[str]:
+    """Says which of the given arguments do not fit the method's type hints. Nothing is converted to make it fit."""
+    model = _arguments_model(method)
+    optional = {name for name, field in model.model_fields.items() if field.default is None}
+    checked = {name: value for name, value in arguments.items() if value is not None or name not in optional}
+    problems = []
+    try:
+        model.model_validate_json(json.dumps(checked), strict=True)
+    except ValidationError as invalid:
+        for error in invalid.errors():
+            place = error["loc"]
+            if not place or place[0] in checked:
+                problems.append(f"{'.'.join(map(str, place)) or 'arguments'}: {error['msg']}")
+    return problems
+
+
 def _tool_schema(name: str, method: Any) -> dict[str, Any]:
     function = {"name": name, "description": inspect.getdoc(method) or "", "parameters": _parameters_schema(method)}
     return {"type": "function", "function": function}
@@ -25,6 +43,14 @@ def _tool_schema(name: str, method: Any) -> dict[str, Any]:
 
 def _parameters_schema(method: Any) -> dict[str, Any]:
     """Returns the JSON schema of a method's arguments, without the titles that pydantic adds."""
+    schema = _arguments_model(method).model_json_schema()
+    for part in (schema, *schema["properties"].values()):
+        part.pop("title", None)
+    return schema
+
+
+@cache
+def _arguments_model(method: Any) -> type[BaseModel]:
     hints = get_type_hints(method, include_extras=True)
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(method).parameters.items():
@@ -33,8 +59,4 @@ def _parameters_schema(method: Any) -> dict[str, Any]:
         required = parameter.default is parameter.empty
         default = ... if required else parameter.default  # pydantic marks a required field with `...`
         fields[name] = (hints.get(name, Any), default)
-    model = create_model("Arguments", **fields)
-    schema: dict[str, Any] = model.model_json_schema()
-    for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
-    return schema
+    return create_model("Arguments", **fields)

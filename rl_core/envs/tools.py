@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from rl_core.data.prompts import Prompt
-from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome
+from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
+from rl_core.envs.protocol import RolloutFailed
 from rl_core.envs.workers import WorkerClient, WorkerPool
 from rl_core.model.messages import Message, Tool, ToolCall
 
@@ -23,8 +24,9 @@ class ToolEnvironment:
         The rollout ends when a reply calls no tool, or when the turns or the tokens run out.
         """
         reply = await conversation.reply()
+        seed = derive_seed(conversation.seed, 0)  # no turn is sampled with this one
         async with self.workers.worker() as worker:
-            await worker.call(do="begin", row=conversation.prompt.row)
+            await worker.call(do="begin", row=conversation.prompt.row, seed=seed)
             with suppress(ContextOverflow):
                 while reply.tool_calls and not conversation.truncated:
                     results = [await self._call_tool(worker, call) for call in reply.tool_calls]
@@ -35,13 +37,17 @@ class ToolEnvironment:
             result = await worker.call(do="finish", completion=reply.content)
             return Outcome(**result)
 
-    async def score_reference_answer(self, prompt: Prompt) -> float | None:
-        """Scores the reference answer as a final reply. The class runs even without one, so that its errors show."""
+    async def score_answer(self, prompt: Prompt, answer: str) -> float:
+        """Scores an answer as the final reply of a rollout that called no tool."""
         async with self.workers.worker() as worker:
-            await worker.call(do="begin", row=prompt.row)
-            result = await worker.call(do="finish", completion=prompt.answer or "")
-            outcome = Outcome(**result)
-        return None if prompt.answer is None else outcome.reward
+            await worker.call(do="begin", row=prompt.row, seed=0)
+            try:
+                result = await worker.call(do="finish", completion=answer)
+            except RolloutFailed as error:
+                if error.blame == "unknown":  # `reward` may need what a tool would have left behind
+                    error.blame = "reply"
+                raise
+        return Outcome(**result).reward
 
     async def _call_tool(self, worker: WorkerClient, call: ToolCall) -> Message:
         if call.name in self.tool_names:

@@ -15,11 +15,15 @@ import socketserver
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rl_core.envs.schemas import tool_schemas
+from rl_core.envs.failures import MissingColumn, blame
+from rl_core.envs.process_tree import become_root
+from rl_core.envs.schemas import argument_problems, tool_schemas
+from rl_core.envs.seeding import seed_generators
 from rl_core.errors import BadInput, describe, nearest
 
 
@@ -30,7 +34,7 @@ class Row(dict[str, Any]):
         for name, value in self.items():
             if name.casefold() == str(key).casefold():
                 return value
-        raise KeyError(key)
+        raise KeyError(key) from MissingColumn(key)
 
     def get(self, key: str, default: Any = None) -> Any:
         try:
@@ -46,16 +50,18 @@ class Worker(socketserver.StreamRequestHandler):
     """The reward function or the tool class."""
     instance: Any
     """This rollout's instance of the tool class."""
+    loop: asyncio.AbstractEventLoop | None = None
+    """Runs all of this worker's coroutines, because a client's connections belong to the loop that opened them."""
 
     def handle(self) -> None:
+        become_root()
         self._send({"result": os.getpid()})
-        for line in self.rfile:
+        while request := self._receive():
             try:
-                request = json.loads(line)
                 reply = {"result": self._dispatch(request)}
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
-                reply = {"error": describe(error)}
+                reply = {"error": describe(error), "blame": blame(error, request.get("completion", ""))}
             self._send(reply)
 
     def _dispatch(self, request: dict[str, Any]) -> Any:
@@ -67,25 +73,50 @@ class Worker(socketserver.StreamRequestHandler):
                     "tools": tool_schemas(target) if inspect.isclass(target) else None,
                 }
             case {"do": "score", "completion": completion, "row": row}:
-                return _outcome(_call(target, completion, Row(row)))
-            case {"do": "begin", "row": row}:
+                return _outcome(self._call(target, completion, Row(row)))
+            case {"do": "begin", "row": row, "seed": seed}:
+                seed_generators(seed, target)
                 self.instance = target(Row(row))
                 return None
             case {"do": "tool", "name": name, "arguments": arguments}:
-                return self._use_tool(getattr(self.instance, name), arguments)
+                return self._use_tool(name, arguments)
             case {"do": "finish", "completion": completion}:
-                return _outcome(_call(self.instance.reward, completion))
+                return _outcome(self._call(self.instance.reward, completion))
         raise ValueError(f"unknown request {request}")
 
-    def _use_tool(self, tool: Callable[..., Any], arguments: dict[str, Any]) -> str:
-        """Calls a tool, and returns its result as text that can be encoded."""
+    def _use_tool(self, name: str, arguments: dict[str, Any]) -> str:
+        """Calls a tool, and returns its result as text that can be encoded.
+
+        Wrong arguments are the model's mistake, so the result tells it what is wrong, and the rollout goes on.
+        """
+        tool = getattr(self.instance, name)
         try:
             inspect.signature(tool).bind(**arguments)
-        except TypeError as error:  # the model's mistake, so it is told, and the rollout goes on
-            return f"Error: {error}"
-        result = _call(tool, **arguments)
+        except TypeError as error:
+            problems = [str(error)]
+        else:
+            problems = argument_problems(getattr(self.target, name), arguments)
+        result = f"Error: {'; '.join(problems)}" if problems else self._call(tool, **arguments)
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         return text.encode(errors="replace").decode()
+
+    def _call(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        """Calls the user's function, which may be asynchronous."""
+        result = function(*arguments, **named)
+        if not inspect.iscoroutine(result):
+            return result
+        self.loop = self.loop or asyncio.new_event_loop()
+        return self.loop.run_until_complete(result)
+
+    def _receive(self) -> Any:
+        """Waits for the next request. Returns None when the connection is closed."""
+        if self.loop:  # It runs meanwhile, so that clients notice when a server closes an idle connection.
+            readable = asyncio.Event()
+            self.loop.add_reader(self.connection, readable.set)
+            self.loop.run_until_complete(readable.wait())
+            self.loop.remove_reader(self.connection)
+        line = self.rfile.readline()
+        return json.loads(line) if line else None
 
     def _send(self, reply: dict[str, Any]) -> None:
         self.wfile.write(json.dumps(reply).encode() + b"\n")
@@ -122,12 +153,6 @@ def _import(location: str) -> ModuleType:
     return module
 
 
-def _call(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    """Calls the user's function, which may be asynchronous."""
-    result = function(*arguments, **named)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-
 def _outcome(result: Any) -> dict[str, Any]:
     """Checks what the user's reward code returned, and converts it into the fields of an `Outcome`."""
     fields = result if isinstance(result, Mapping) else {"reward": result}
@@ -151,5 +176,8 @@ def _source_file(target: Any) -> str | None:
 
 if __name__ == "__main__":
     Worker.target = load(sys.argv[1])
+    if inspect.isclass(Worker.target):
+        with suppress(Exception):  # `describe` reports it
+            tool_schemas(Worker.target)  # Every fork inherits the validators that this builds.
     with Server(sys.argv[2], Worker) as server:
         server.serve_forever()

@@ -1,17 +1,18 @@
-"""Starts and calls the processes of `rl_core.envs.worker`. A worker that overruns its time-out is killed."""
+"""Starts and calls the processes of `rl_core.envs.worker`. A worker is killed if a call overruns."""
 
 import asyncio
 import json
-import os
 import shutil
-import signal
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rl_core.cluster.children import Child, ProcessMonitor
+from rl_core.envs.process_tree import kill_tree
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, RunFailed
 from rl_core.system.machine import Places, python_module
@@ -27,7 +28,7 @@ class WorkerClient:
         self.reader = reader
         self.writer = writer
         self.timeout = timeout
-        self.pid: int | None = None
+        self.process: psutil.Process | None = None
 
     @property
     def usable(self) -> bool:
@@ -36,19 +37,19 @@ class WorkerClient:
     async def call(self, **request: Any) -> Any:
         """Sends a request and returns its result. Raises `RolloutFailed` if the user's code or the worker fails.
 
-        A worker that gives no reply is killed, also when the call is cancelled.
+        A worker that gives no reply is killed with the programs that it started, also when the call is cancelled.
         """
         reply = None
         try:
             async with asyncio.timeout(self.timeout):
                 self.writer.write(json.dumps(request).encode() + b"\n")
-                if self.pid is None:  # a new worker sends its process id first
+                if self.process is None:  # a new worker sends its process id first
                     greeting = json.loads(await self.reader.readline())
-                    self.pid = greeting["result"]
+                    self.process = psutil.Process(greeting["result"])
                 reply = json.loads(await self.reader.readline())
         except TimeoutError:
-            raise RolloutFailed(f"timed out after {self.timeout:g} s") from None
-        except (OSError, ValueError):
+            raise RolloutFailed(f"timed out after {self.timeout:g} s", "outage") from None
+        except (OSError, ValueError, psutil.Error):
             raise RolloutFailed(
                 f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2**20} MiB"
             ) from None
@@ -56,13 +57,12 @@ class WorkerClient:
             if reply is None:
                 self.kill()
         if "error" in reply:
-            raise RolloutFailed(reply["error"])
+            raise RolloutFailed(reply["error"], reply["blame"])
         return reply["result"]
 
     def kill(self) -> None:
-        if self.usable and self.pid and not self.reader.at_eof():
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+        if self.process:
+            kill_tree(self.process)
         self.writer.close()
 
 

@@ -1,18 +1,28 @@
-"""Tries each environment on a reference answer, so that a broken reward is found before the run starts."""
+"""Tries each environment's reward, so that a broken one is found before the run starts."""
 
-import math
+import json
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rl_core.config.secrets import scrub
 from rl_core.data.prepare import Datasets
-from rl_core.data.prompts import Prompt
-from rl_core.envs.protocol import RolloutFailed
+from rl_core.data.prompts import Prompt, PromptSet
+from rl_core.envs.protocol import RolloutFailed, Scorer
 from rl_core.envs.registry import Environments
+from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
+from rl_core.samples.sample import MAX_REWARD
 
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat
+
+_ROWS_TRIED = 20
+_LONGEST_ERROR = 500
+_STAND_IN_ANSWER = "1"
+"""The answer that is tried for a row without a reference."""
 
 
 @dataclass(frozen=True)
@@ -26,34 +36,113 @@ class RewardProbe:
     problem: str | None
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """What came of trying an environment's reward on one dataset."""
+
+    reward: float | None = None
+    problem: str | None = None
+    broken: bool = False
+    """The reward raised on every row, and neither an outage nor the form of the replies explains it."""
+
+
 def probe_rewards(
     datasets: Datasets, environments: Environments, chat: "Chat | None", loop: EventLoop
 ) -> list[RewardProbe]:
-    """Returns a probe for each dataset. It also checks that every Gym agent that a row names can be reached."""
+    """Returns a probe for each dataset. Raises `BadInput` if a reward is broken, or a Gym agent cannot be reached."""
     if environments.gym:
         for agent in datasets.agents:
             loop.run(partial(environments.gym.reach, agent))
     probes = []
+    deciding_trials: dict[str, list[_Trial]] = {}
+    trained_environments = {prompts.environment for prompts in datasets.train}
     for split, prompt_sets in (("train", datasets.train), ("validation", datasets.validation)):
         for prompts in prompt_sets:
-            prompt = prompts[0]
-            reward, problem = _score_reference(prompt, environments, loop)
-            probes.append(RewardProbe(prompt.task, split, _prompt_text(prompt, chat), reward, problem))
+            scorer = environments.by_name.get(prompts.environment)
+            trial = loop.run(partial(_try_reward, scorer, prompts)) if isinstance(scorer, Scorer) else _Trial()
+            probes.append(RewardProbe(prompts.task, split, _prompt_text(prompts[0], chat), trial.reward, trial.problem))
+            if split == "train" or prompts.environment not in trained_environments:
+                deciding_trials.setdefault(prompts.environment, []).append(trial)
+    for trials in deciding_trials.values():
+        if all(trial.broken for trial in trials):
+            raise BadInput(f"{trials[0].problem}. It must return a reward, also for a reply that it cannot read.")
     return probes
 
 
-def _score_reference(prompt: Prompt, environments: Environments, loop: EventLoop) -> tuple[float | None, str | None]:
-    """Returns the reward of the prompt's reference answer, and what is wrong with it. Either may be None."""
-    environment = environments.by_name.get(prompt.environment)
-    if environment is None:
-        return None, None
+async def _try_reward(scorer: Scorer, prompts: PromptSet) -> _Trial:
+    """Scores the first row's reference answer. If that raises, it tries other replies and other rows."""
+    first = prompts[0]
+    key = f"env.{prompts.environment}"
     try:
-        reward = loop.run(partial(environment.score_reference_answer, prompt))
+        reward = await scorer.score_answer(first, first.answer or _STAND_IN_ANSWER)
     except RolloutFailed as error:
-        return None, f"env.{prompt.environment} failed on the reference answer of {prompt.id}: {error}"
-    if reward is None or (reward > 0 and math.isfinite(reward)):
-        return reward, None
-    return reward, f"env.{prompt.environment} gives the reference answer of {prompt.id} a reward of {reward:g}"
+        rows = _rows_to_try(prompts)
+        lasting = None if error.blame == "outage" else await _lasting_failure(scorer, rows)
+        if lasting:
+            where = f"every row of {prompts.task} that was tried ({len(rows)})"
+            return _Trial(problem=f"{key} raises on {where}. On {first.id}: {_quote(lasting)}", broken=True)
+        return _Trial(problem=f"{key} failed on the reference answer of {first.id}: {_quote(error)}")
+    if first.answer is None:
+        return _Trial()
+    if 0 < reward <= MAX_REWARD:
+        return _Trial(reward)
+    return _Trial(reward, f"{key} gives the reference answer of {first.id} a reward of {reward:g}")
+
+
+def _rows_to_try(prompts: PromptSet) -> list[Prompt]:
+    """Returns the first row, and others from all over the dataset. They are always the same."""
+    others = random.Random(0).sample(range(1, len(prompts)), min(len(prompts), _ROWS_TRIED) - 1)
+    return [prompts[index] for index in (0, *others)]
+
+
+async def _lasting_failure(scorer: Scorer, rows: Sequence[Prompt]) -> RolloutFailed | None:
+    """Returns the first row's failure if no row can get a reward, and otherwise None."""
+    failures = []
+    for prompt in rows:
+        failure = await _failure_of_row(scorer, prompt)
+        if failure is None:
+            return None
+        failures.append(failure)
+    return failures[0]
+
+
+async def _failure_of_row(scorer: Scorer, prompt: Prompt) -> RolloutFailed | None:
+    """Returns why a row gets no reward. It is None if a reply gets one, or if one could later or in another form."""
+    failures = []
+    for reply in _plausible_replies(prompt):
+        try:
+            await scorer.score_answer(prompt, reply)
+        except RolloutFailed as error:
+            if error.blame == "outage":
+                return None
+            failures.append(error)
+        else:
+            return None
+    by_blame = {failure.blame: failure for failure in reversed(failures)}
+    if "code" in by_blame:
+        return by_blame["code"]
+    return None if "reply" in by_blame else failures[0]
+
+
+def _plausible_replies(prompt: Prompt) -> list[str]:
+    """Returns the answer in common forms, and the row's own texts, which often show the form that is wanted."""
+    answer = prompt.answer or _STAND_IN_ANSWER
+    replies = [
+        answer,
+        f"Let me work it out.\n\nThe answer is \\boxed{{{answer}}}.",
+        f"<think>\nLet me work it out.\n</think>\n<answer>{answer}</answer>",
+        f"Let me work it out.\n#### {answer}",
+        f"Final Answer: {answer}",
+        f"```python\n{answer}\n```",
+        json.dumps({"answer": answer}),
+        "\n".join(message["content"] for message in prompt.messages),
+        *(value for value in prompt.row.values() if isinstance(value, str)),
+    ]
+    return [reply for reply in dict.fromkeys(replies) if reply]
+
+
+def _quote(error: RolloutFailed) -> str:
+    return scrub(str(error))[:_LONGEST_ERROR].removesuffix(".")
 
 
 def _prompt_text(prompt: Prompt, chat: "Chat | None") -> str:

@@ -14,7 +14,8 @@ from tests.running import SHORT, WINNOW, command, reward, write_rows
 
 @pytest.mark.parametrize("name", get_command(app).commands)
 def test_every_command_has_an_example_and_json(cli, name):
-    assert f"winnow {name}" in (text := cli(name, "--help").out).partition("Example:")[2] and "--json" in text
+    text = cli(name, "--help").out
+    assert f"winnow {name}" in text.partition("Example:")[2] and "--json" in text
 
 
 def test_help_and_the_library_load_nothing_heavy():
@@ -57,6 +58,13 @@ def test_check_reports_the_data_the_gates_and_a_reward_that_rejects_its_own_answ
     assert result["estimate"]["parameters"] == pytest.approx(115_000, rel=0.02)
 
 
+@pytest.mark.parametrize("name", ["train", "check"])
+def test_a_reward_that_raises_on_every_row_is_status_2(prefect_server, cli, monkeypatch, name):
+    monkeypatch.setenv("GLIBC_TUNABLES", "")
+    done = cli(name, "smoke", reward("as_told"), "--json")
+    assert done.status == 2 and "raises on every row" in done.json["error"] and "KeyError: 'Bonus'" in done.err
+
+
 def test_check_offline_needs_no_model(cli):
     assert "ready for 15 steps" in cli("check", "smoke", "policy.model_name=/absent", reward("digit"), "--offline").out
 
@@ -90,7 +98,8 @@ def test_two_runs_at_once_on_an_empty_home_share_no_folder(tmp_path, monkeypatch
 )
 def test_deploy_refuses_what_could_not_work(prefect_server, cli, monkeypatch, folder, arguments, message):
     monkeypatch.setenv("WINNOW_HOME", folder)
-    assert message in (done := cli("deploy", *arguments)).err and done.status == 2
+    done = cli("deploy", *arguments)
+    assert message in done.err and done.status == 2
 
 
 def test_deploying_without_a_project_says_what_runs_can_name(tmp_path):

@@ -1,21 +1,31 @@
 import math
+import shutil
 
+import psutil
 import pytest
 
 from rl_core import BadInput
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
-from rl_core.model.tiny import byte_tokenizer
-from tests.builders import recipe, smoke
+from rl_core.model.tiny import TEMPLATE, byte_tokenizer
+from tests.builders import random_model, recipe, smoke
+from tests.envs.judge import judge
 from tests.rollout.scripted import stage
-from tests.running import USER_CODE, reward, write_rows
+from tests.running import USER_CODE, alive, reward, until, write_rows
+
+WORKER_CODE = USER_CODE.parent / "envs" / "worker_code.py"
+
+
+def one_group(tmp_path, size, *overrides, **columns):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Go", "answer": "12", **columns}])
+    shape = f"grpo={{num_prompts_per_step: 1, num_generations_per_prompt: {size}}}"
+    return recipe(f"data.train={rows}", shape, *overrides)
 
 
 def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):
     faults = ["hang", "raise", "exit", "nan", "text", "misspelt", "flag", "fine"]
-    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Go", "bonus": 2}])
-    shape = f"grpo={{num_prompts_per_step: 1, num_generations_per_prompt: {len(faults)}}}"
-    config, replies = recipe(f"data.train={rows}", shape, reward("as_told"), "env.own.timeout_s=2"), iter(faults)
+    config = one_group(tmp_path, len(faults), reward("as_told"), "env.own.timeout_s=2", bonus=2)
+    replies = iter(faults)
     with stage(config) as scene:
         samples = dict(zip(faults, scene.play(lambda *_: next(replies)), strict=True))
     assert samples["hang"].failure == "timed out after 2 s"
@@ -33,6 +43,52 @@ def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):
 def test_reward_code_that_cannot_be_loaded_is_bad_input(target, message):
     with pytest.raises(BadInput, match=message), stage(recipe(f"env.own.function={target}")):
         pass
+
+
+def test_async_calls_share_a_client_that_was_made_at_import(tmp_path):
+    settings = f"env.own={{function: '{WORKER_CODE}:ask_judge', num_workers: 1}}"
+    with judge() as url, stage(one_group(tmp_path, 4, settings, url=f"{url}/200")) as scene:
+        assert [(sample.reward, sample.failure) for sample in scene.play(lambda *_: "12")] == [(1, None)] * 4
+
+
+def test_the_event_loop_runs_between_calls(tmp_path):
+    touched = tmp_path / "touched"
+    with stage(one_group(tmp_path, 1, f"env.own.function={WORKER_CODE}:touch_later", path=str(touched))):
+        assert until(touched.exists, timeout=30)
+
+
+@pytest.mark.parametrize(("said", "failure", "programs"), [("hang", "timed out", 4), ("crash", "died", 2)])
+def test_a_call_that_is_cut_short_takes_its_programs_with_it(tmp_path, said, failure, programs):
+    record = tmp_path / "pids"
+    settings = f"env.own={{function: '{WORKER_CODE}:start_programs', timeout_s: 3}}"
+    with stage(one_group(tmp_path, 1, settings, path=str(record))) as scene:
+        (sample,) = scene.play(lambda *_: said)
+        pids = set(map(int, record.read_text().split()))
+        assert failure in sample.failure and len(pids) == programs
+        until(lambda: not alive(process for process in psutil.process_iter() if process.pid in pids), timeout=30)
+
+
+@pytest.mark.parametrize("setting", ["function={}:is_wanted", "tools={}:Wanted"])
+def test_special_tokens_reach_the_reward_but_the_end_of_the_turn_does_not(tmp_path, setting):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
+    model = shutil.copytree(random_model(), tmp_path / "model")
+    tokenizer.save_pretrained(model)
+    said = "<|user|><answer>12</answer>"
+    overrides = f"env.own.{setting.format(WORKER_CODE)}", f"policy.model_name={model}"
+    with stage(one_group(tmp_path, 1, *overrides, wanted=said)) as scene:
+        assert scene.play(lambda *_: said)[0].reward == 1
+
+
+def test_only_the_graders_are_shown_a_thought_that_the_template_opened(tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text(TEMPLATE.replace("<|assistant|>{% endif %}", "<|assistant|><think>\n{% endif %}"))
+    opened = f"policy.tokenizer.chat_template={template}"
+    replies = iter(["Perhaps \\boxed{12}. But", "Hm.</think>\\boxed{12}"])
+    with stage(one_group(tmp_path, 2, opened)) as scene:
+        assert [sample.reward for sample in scene.play(lambda *_: next(replies))] == [0, 1]
+    with stage(one_group(tmp_path, 1, opened, f"env.own.function={WORKER_CODE}:is_wanted", wanted="Hm")) as scene:
+        assert scene.play(lambda *_: "Hm")[0].reward == 1
 
 
 def test_an_end_token_that_is_also_the_padding_is_trained_on(tmp_path):

@@ -1,9 +1,12 @@
 import json
+import re
 
 import pytest
 
+from rl_core.envs.schemas import argument_problems
 from rl_core.model.tiny import TEMPLATE
 from tests.builders import recipe
+from tests.envs.worker_code import Typed
 from tests.rollout.scripted import call, stage
 from tests.running import USER_CODE, write_rows
 
@@ -71,6 +74,42 @@ def test_the_models_mistakes_are_told_to_it_and_a_hung_tool_fails_the_rollout(sc
     text = scene.chat.tokenizer.decode(sample.token_ids)
     assert "there is no such tool" in text and "missing a required argument" in text
     assert sample.failure == "timed out after 3 s"
+
+
+def test_an_argument_of_the_wrong_type_is_told_to_the_model_which_goes_on(scene):
+    sample = scene.play(in_turn(call("add", amount="five"), call("add", amount=5), "Done"))[0]
+    assert "Error: amount: Input should be a valid integer" in scene.chat.tokenizer.decode(sample.token_ids)
+    assert (sample.reward, sample.failure) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wrong"),
+    [
+        ({"count": 1, "scale": 2, "mode": "fast", "point": {"x": 1}, "pair": [1, "a"], "free": [None]}, []),
+        ({"count": 1, "scale": None, "other": 3}, []),
+        ({"count": "1", "scale": "2"}, ["count", "scale"]),
+        ({"count": True}, ["count"]),
+        ({"count": None}, ["count"]),
+        ({"count": 0}, ["count"]),
+        ({"count": 1, "mode": "quick", "point": {}, "pair": [1, 2]}, ["mode", "point.x", "pair.1"]),
+    ],
+)
+def test_arguments_are_checked_against_their_hints(arguments, wrong):
+    assert [problem.partition(":")[0] for problem in argument_problems(Typed.use, arguments)] == wrong
+
+
+def test_each_instance_draws_its_own_numbers_which_follow_from_the_seed(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Roll"}])
+    tools = f"env.own.tools={USER_CODE.parent}/envs/dice.py:Dice"
+    config = recipe(f"data.train={rows}", tools, "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 3}")
+
+    def draws():
+        samples = scene.play(in_turn(call("roll"), call("roll"), "Done"))
+        return re.findall(r"0\.\d+", "".join(scene.chat.tokenizer.decode(sample.token_ids) for sample in samples))
+
+    with stage(config) as scene:
+        first = draws()
+        assert len(set(first)) == 3 * 2 * 7 and draws() == first
 
 
 @pytest.mark.parametrize(

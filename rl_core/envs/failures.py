@@ -1,0 +1,104 @@
+"""Tells from an exception in the user's code whether calling that code again could succeed."""
+
+import errno
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal
+
+from rl_core.errors import BadInput
+
+type Blame = Literal["outage", "code", "reply", "unknown"]
+"""What explains a failure: a service that is down, a mistake that no reply avoids, or a reply in another form."""
+
+# Clients are recognised by the names of their exception classes, so that none of them has to be imported.
+_OUTAGE_CLASS = re.compile(
+    r"Connect(ion)?(Error|Closed|Failure)|Disconnected|Timeout|NetworkError|RemoteProtocolError|ProxyError"
+    r"|IncompleteRead|ChunkedEncodingError|gaierror|RateLimit|Throttl|Unavailable"
+)
+_OUTAGE_TEXT = re.compile(
+    r"connection (refused|reset|failed)|(could not|cannot|failed to) connect|timed out|rate limit|too many requests"
+    r"|service unavailable|(http|status|status.code|error.code|too many)\W{1,3}(429|5\d\d)\b"
+    r"|StatusCode\.(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED)",
+    re.IGNORECASE,
+)
+_UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_OUTAGE_STATUSES = {408, 429, *range(500, 600)}
+_REFUSAL_STATUSES = {401, 403, 404}
+
+_PARSING_CLASS = re.compile(r"IndexError|SyntaxError|DecodeError|Pars(e|er|ing)Error|ValidationError")
+_PARSING_TEXT = re.compile(r"'NoneType' object (has no attribute '(group|start|end|span)|is not subs)|substring|unpack")
+_SHORTEST_QUOTED_REPLY = 10
+
+
+class MissingColumn(KeyError):
+    """Marks, as its cause, the `KeyError` for a column that a row lacks."""
+
+
+def blame(error: BaseException, completion: str = "") -> Blame:
+    """Says what explains an exception that was raised while `completion` was scored."""
+    if isinstance(error, BadInput):  # the code returned something that is no reward
+        return "unknown"
+    errors = list(_with_causes(error, set()))
+    statuses = {status for each in errors for status in _http_statuses(each)}
+    if statuses & _OUTAGE_STATUSES or any(map(_is_outage, errors)):
+        return "outage"
+    if statuses & _REFUSAL_STATUSES or _is_mistake_in_code(error):
+        return "code"
+    if any(_is_parsing_error(each, completion) for each in errors):
+        return "reply"
+    return "unknown"
+
+
+def _with_causes(error: object, seen: set[int]) -> Iterator[BaseException]:
+    """Yields an exception, and every exception that it wraps or was raised from."""
+    if not isinstance(error, BaseException) or id(error) in seen:
+        return
+    seen.add(id(error))
+    yield error
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else error.args
+    for cause in (error.__cause__, error.__context__, *members):
+        yield from _with_causes(cause, seen)
+
+
+def _http_statuses(error: BaseException) -> Iterator[int]:
+    """Yields the statuses that an exception carries, and those of the responses that the failing code was reading."""
+    holders = [error, _attribute(error, "response")]
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        holders += [value for value in frame.f_locals.values() if type(value).__name__.endswith("Response")]
+    for holder in holders:
+        for name in ("status_code", "status", "code"):
+            status = _attribute(holder, name)
+            if isinstance(status, int):
+                yield status
+                break
+
+
+def _attribute(holder: object, name: str) -> Any:
+    with suppress(Exception):  # a property may raise anything
+        return getattr(holder, name)
+    return None
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno in _UNREACHABLE:
+        return True
+    return _has_class(error, _OUTAGE_CLASS) or bool(_OUTAGE_TEXT.search(str(error)))
+
+
+def _is_mistake_in_code(error: BaseException) -> bool:
+    if isinstance(error, TypeError):
+        return "positional argument" in str(error)
+    return isinstance(error.__cause__, MissingColumn) or isinstance(error, ImportError) or type(error) is NameError
+
+
+def _is_parsing_error(error: BaseException, completion: str) -> bool:
+    """Recognises what parsers raise, and what follows from a search that found nothing."""
+    text = str(error)
+    quotes_reply = len(completion) >= _SHORTEST_QUOTED_REPLY and completion in text
+    return quotes_reply or _has_class(error, _PARSING_CLASS) or bool(_PARSING_TEXT.search(text))
+
+
+def _has_class(error: BaseException, names: re.Pattern[str]) -> bool:
+    return any(names.search(kind.__name__) for kind in type(error).__mro__)

@@ -1,0 +1,37 @@
+"""Keeps track of the programs that a worker starts, so that they can be killed with it."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+
+_SET_CHILD_SUBREAPER = 36
+
+
+def become_root() -> None:
+    """Gives this process a group of its own. On Linux, it also adopts the descendants that lose their parent."""
+    os.setpgid(0, 0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def kill_tree(root: psutil.Process) -> None:
+    """Kills a process that has called `become_root`, and all that it started. If it is dead, its group is killed."""
+    if not root.is_running() and psutil.pid_exists(root.pid):  # another process has its id now
+        return
+    _signal_group(root.pid, signal.SIGSTOP)  # so that it starts nothing more
+    descendants = []
+    with suppress(psutil.Error):
+        descendants = root.children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.kill()
+    _signal_group(root.pid, signal.SIGKILL)
+
+
+def _signal_group(group: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
