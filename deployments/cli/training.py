@@ -144,8 +144,10 @@ def _describe_preflight(checked: "Preflight") -> Iterator[RenderableType]:
         yield f"\nThe first prompt of {example.name} ({example.split}):"
         prompt = shortened(example.prompt, _MAX_PROMPT_CHARACTERS)
         yield "\n".join(f"  | {line}" for line in prompt.splitlines())
+        references = " or ".join(map(repr, example.references)) or "none"
+        yield f"Its reference: {shortened(references, _MAX_PROMPT_CHARACTERS)}"
         if example.reward is not None:
-            yield f"Its reference answer gets the reward {example.reward:g}."
+            yield f"That answer gets the reward {example.reward:g}."
     rows = [
         (gate.name, gate.key or "always on", gate.enabled, gate.threshold or None, gate.catches)
         for gate in checked.gates

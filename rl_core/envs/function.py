@@ -28,17 +28,14 @@ class FunctionEnvironment:
         return outcome.reward
 
     async def _score(self, completion: str, prompt: Prompt) -> Outcome:
-        row = {"expected_answer": prompt.answer} if self.built_in else prompt.row
+        row = {"expected_answer": prompt.accepted_answers} if self.built_in else prompt.row
         async with self._slots, self.workers.worker(reuse=True) as worker:
             result = await worker.call(do="score", completion=completion, row=row)
             return Outcome(**result)
 
 
 def _starts_in_thought(conversation: Conversation) -> bool:
-    """Tells whether the chat template, or an assistant turn that the reply continues, has left a thought open."""
-    prompt = conversation.prompt
-    last_message = prompt.messages[-1]
-    prefill = last_message["content"] if last_message["role"] == "assistant" else ""
-    if prefill.rfind("<think>") > prefill.rfind("</think>"):
-        return True
-    return conversation.sampler.chat.replies.opens_thought(prompt.token_ids)
+    """Tells whether the chat template opened a thought before the reply. A prefill is part of the reply."""
+    prompt = conversation.prompt.token_ids
+    before_reply = prompt[: len(prompt) - len(conversation.prefill)]
+    return conversation.sampler.chat.replies.opens_thought(before_reply)

@@ -14,7 +14,7 @@ from rl_core.data.prepare import Datasets, prepare_datasets
 from rl_core.data.sampler import PromptSampler
 from rl_core.envs.registry import Environments, start_environments
 from rl_core.run.event_loop import EventLoop
-from rl_core.run.reward_probe import RewardProbe, probe_rewards
+from rl_core.run.reward_probe import RewardProbe, check_references, probe_rewards
 from rl_core.samples.gates import GATES
 from rl_core.samples.sample import Sample, Turn
 from rl_core.store.checkpoints import Progress
@@ -83,6 +83,7 @@ def preflight(recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True
     chat = plan.chat if plan else None
     context = plan.model.context if plan else _ANY_LENGTH
     datasets = prepare_datasets(recipe, environments.tools, chat, context)
+    check_references(datasets)
     prompts = PromptSampler(datasets.train, recipe)
     reward_probes = probe_rewards(datasets, environments, chat, loop)
 

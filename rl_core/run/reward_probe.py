@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from rl_core.config.secrets import scrub
 from rl_core.data.prepare import Datasets
 from rl_core.data.prompts import Prompt, PromptSet
+from rl_core.envs.grading.references import reference_problem
 from rl_core.envs.protocol import RolloutFailed, Scorer
-from rl_core.envs.registry import Environments
+from rl_core.envs.registry import GRADER_VERSIONS, Environments
 from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
 from rl_core.samples.sample import MAX_REWARD
@@ -32,6 +33,8 @@ class RewardProbe:
     name: str
     split: str
     prompt: str
+    references: list[str]
+    """The answers that the prompt's row accepts, as they were read."""
     reward: float | None
     problem: str | None
 
@@ -46,6 +49,17 @@ class _Trial:
     """The reward raised on every row, and neither an outage nor the form of the replies explains it."""
 
 
+def check_references(datasets: Datasets) -> None:
+    """Raises `BadInput` if a built-in grader can never match some reference."""
+    sources = {(report.split, report.name): report.source for report in datasets.reports}
+    for split, prompts in _by_split(datasets):
+        if prompts.environment not in GRADER_VERSIONS:
+            continue
+        for line, reference in prompts.references():
+            if problem := reference_problem(prompts.environment, reference):
+                raise BadInput(f"{sources[split, prompts.task]}, line {line}: {problem}")
+
+
 def probe_rewards(
     datasets: Datasets, environments: Environments, chat: "Chat | None", loop: EventLoop
 ) -> list[RewardProbe]:
@@ -56,17 +70,24 @@ def probe_rewards(
     probes = []
     deciding_trials: dict[str, list[_Trial]] = {}
     trained_environments = {prompts.environment for prompts in datasets.train}
-    for split, prompt_sets in (("train", datasets.train), ("validation", datasets.validation)):
-        for prompts in prompt_sets:
-            scorer = environments.by_name.get(prompts.environment)
-            trial = loop.run(partial(_try_reward, scorer, prompts)) if isinstance(scorer, Scorer) else _Trial()
-            probes.append(RewardProbe(prompts.task, split, _prompt_text(prompts[0], chat), trial.reward, trial.problem))
-            if split == "train" or prompts.environment not in trained_environments:
-                deciding_trials.setdefault(prompts.environment, []).append(trial)
+    for split, prompts in _by_split(datasets):
+        scorer = environments.by_name.get(prompts.environment)
+        trial = loop.run(partial(_try_reward, scorer, prompts)) if isinstance(scorer, Scorer) else _Trial()
+        first = prompts[0]
+        text = _prompt_text(first, chat)
+        probes.append(RewardProbe(prompts.task, split, text, first.accepted_answers, trial.reward, trial.problem))
+        if split == "train" or prompts.environment not in trained_environments:
+            deciding_trials.setdefault(prompts.environment, []).append(trial)
     for trials in deciding_trials.values():
         if all(trial.broken for trial in trials):
             raise BadInput(f"{trials[0].problem}. It must return a reward, also for a reply that it cannot read.")
     return probes
+
+
+def _by_split(datasets: Datasets) -> Iterator[tuple[str, PromptSet]]:
+    for split, prompt_sets in (("train", datasets.train), ("validation", datasets.validation)):
+        for prompts in prompt_sets:
+            yield split, prompts
 
 
 async def _try_reward(scorer: Scorer, prompts: PromptSet) -> _Trial:

@@ -65,6 +65,14 @@ def test_a_reward_that_raises_on_every_row_is_status_2(prefect_server, cli, monk
     assert done.status == 2 and "raises on every row" in done.json["error"] and "KeyError: 'Bonus'" in done.err
 
 
+def test_check_shows_the_reference_that_it_read(cli, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "A dozen?", "answer": ["12", "twelve"]}])
+    arguments = "check", "smoke", f"data.train={rows}", "data.validation=null", "--offline"
+    assert "Its reference: '12' or 'twelve'" in cli(*arguments).out
+    (example,) = cli(*arguments, "--json").json["examples"]
+    assert (example["references"], example["reward"]) == (["12", "twelve"], 1)
+
+
 def test_check_offline_needs_no_model(cli):
     assert "ready for 15 steps" in cli("check", "smoke", "policy.model_name=/absent", reward("digit"), "--offline").out
 

@@ -80,13 +80,13 @@ def test_special_tokens_reach_the_reward_but_the_end_of_the_turn_does_not(tmp_pa
         assert scene.play(lambda *_: said)[0].reward == 1
 
 
-def test_only_the_graders_are_shown_a_thought_that_the_template_opened(tmp_path):
+def test_the_graders_get_every_accepted_answer_and_they_alone_the_thought_that_the_template_opened(tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text(TEMPLATE.replace("<|assistant|>{% endif %}", "<|assistant|><think>\n{% endif %}"))
     opened = f"policy.tokenizer.chat_template={template}"
-    replies = iter(["Perhaps \\boxed{12}. But", "Hm.</think>\\boxed{12}"])
-    with stage(one_group(tmp_path, 2, opened)) as scene:
-        assert [sample.reward for sample in scene.play(lambda *_: next(replies))] == [0, 1]
+    replies = iter(["Perhaps \\boxed{12}. But", "Hm.</think>\\boxed{12}", "Hm.</think>\\boxed{twelve}"])
+    with stage(one_group(tmp_path, 3, opened, answer=["12", "twelve"])) as scene:
+        assert [sample.reward for sample in scene.play(lambda *_: next(replies))] == [0, 1, 1]
     with stage(one_group(tmp_path, 1, opened, f"env.own.function={WORKER_CODE}:is_wanted", wanted="Hm")) as scene:
         assert scene.play(lambda *_: "Hm")[0].reward == 1
 

@@ -90,6 +90,12 @@ def test_a_tool_class_whose_reward_needs_a_call_first_gets_a_warning(check):
     assert "AttributeError" in check(tools=("pass", "return self.submitted")).reward_probes[0].problem
 
 
+def test_a_reference_that_can_never_match_is_refused_with_its_line(check):
+    rows = [{"question": "Pick", "answer": answer} for answer in ("A", "(B)", ["C", "2"])]
+    with pytest.raises(BadInput, match=r"rows.jsonl, line 3: The reference '2' is a number"):
+        check("data.default.env_name=multiple_choice", rows=rows)
+
+
 def test_a_refusal_hides_credentials(check, monkeypatch):
     monkeypatch.setenv("GRADER_TOKEN", "hunter2-hunter2")
     with pytest.raises(BadInput, match=r"ValueError: \*\*\*\."):
