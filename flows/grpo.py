@@ -35,7 +35,7 @@ def grpo(recipe: str | None = None, overrides: list[str] | None = None, resume: 
     """
     request = prepare_request(recipe, overrides or [], resume)
     with open_run(request) as run:
-        prepared = prepare_dataset(run)  # This is the whole preflight, and it starts the environments.
+        prepared = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
         checkpoint = record_run_start(run, request, prepared)
         engines = start_engines(run, prepared, checkpoint)
         progress = checkpoint.progress if checkpoint else Progress()

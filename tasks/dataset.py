@@ -26,10 +26,11 @@ _PACKAGES = ("winnow-rl", "torch", "megatron-core", "transformers", "vllm", "pre
 
 
 @task(**RUN_ONCE)
-def prepare_dataset(run: Run) -> PreparedData:
+def prepare_dataset(run: Run, request: RunRequest) -> PreparedData:
     """Reads, checks and tokenises the data, starts the environments, and tries the rewards and the gates."""
     loop = run.cleanup.enter_context(closing(EventLoop()))
-    return PreparedData(preflight(run.recipe, loop, run.folder.logs), loop)
+    checked = preflight(run.recipe, loop, run.folder.logs, resuming=request.resume.source is not None)
+    return PreparedData(checked, loop)
 
 
 @task(**RUN_ONCE)

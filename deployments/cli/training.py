@@ -38,6 +38,7 @@ def train(
     """
     tune_allocator()
     from deployments.cli.display import running_flows
+    from rl_core.run.pins import pinned_recipe
     from rl_core.run.resume import plan_changes, recipe_for
     from rl_core.store.folder import RunFolder, find_run
 
@@ -49,7 +50,8 @@ def train(
     settings = recipe_for(recipe, changes, resumed)
     if resumed:
         plan_changes(settings, resumed)
-    with running_flows(meanwhile=lambda: warm_up(settings)):
+        settings = pinned_recipe(settings, resumed)
+    with running_flows(meanwhile=lambda: warm_up(settings, resuming=resumed is not None)):
         from flows.grpo import grpo
 
         resume_path = str(resumed.path) if resumed else None
@@ -70,10 +72,10 @@ def _is_override(argument: str) -> bool:
     return (sets_key or deletes_key) and not Path(argument).exists()
 
 
-def warm_up(*recipes: "config.Recipe") -> None:
+def warm_up(*recipes: "config.Recipe", resuming: bool = False) -> None:
     """Prepares the data, downloads the weights and imports the engines' code. This also finds bad input early."""
     for recipe in recipes:
-        plan = _preflight(recipe, model=True, servers=False).plan
+        plan = _preflight(recipe, model=True, servers=False, resuming=resuming).plan
         assert plan
         plan.model.weights_folder()
     for module in ("flows.grpo", "rl_core.run.engines"):
@@ -128,13 +130,13 @@ def export(
     show(as_json, {"path": target, "step": step}, [f"The weights of step {step} are in {target}."])
 
 
-def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool) -> "Preflight":
+def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool, resuming: bool = False) -> "Preflight":
     from rl_core.run.event_loop import EventLoop
     from rl_core.run.preflight import preflight
     from rl_core.system.machine import home
 
     with closing(EventLoop()) as loop:
-        return preflight(recipe, loop, home() / "logs", model=model, servers=servers)
+        return preflight(recipe, loop, home() / "logs", model=model, servers=servers, resuming=resuming)
 
 
 def _describe_preflight(checked: "Preflight") -> Iterator[RenderableType]:

@@ -13,8 +13,9 @@ from rl_core.config.recipe import Algorithm, Recipe
 from rl_core.data.prepare import Datasets, prepare_datasets
 from rl_core.data.sampler import PromptSampler
 from rl_core.envs.registry import Environments, start_environments
+from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
-from rl_core.run.reward_probe import RewardProbe, check_references, probe_rewards
+from rl_core.run.reward_probe import RewardProbe, probe_rewards, unmatchable_references
 from rl_core.samples.gates import GATES
 from rl_core.samples.sample import Sample, Turn
 from rl_core.store.checkpoints import Progress
@@ -69,7 +70,9 @@ class PreparedData:
         return (limit is None or progress.step < limit) and self.prompts.can_draw(progress.position)
 
 
-def preflight(recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True, servers: bool = True) -> Preflight:
+def preflight(
+    recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True, servers: bool = True, resuming: bool = False
+) -> Preflight:
     """Prepares the data, and tries the rewards and the gates. The environments stay up until the loop is closed.
 
     Without `model`, prompts are neither rendered nor measured. Without `servers`, NeMo Gym is not started.
@@ -83,11 +86,13 @@ def preflight(recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True
     chat = plan.chat if plan else None
     context = plan.model.context if plan else _ANY_LENGTH
     datasets = prepare_datasets(recipe, environments.tools, chat, context)
-    check_references(datasets)
+    unmatchable = list(unmatchable_references(datasets))
+    if unmatchable and not resuming:  # A resumed run cannot change its data, so it is only warned.
+        raise BadInput(unmatchable[0])
     prompts = PromptSampler(datasets.train, recipe)
     reward_probes = probe_rewards(datasets, environments, chat, loop)
 
-    warnings = list(recipe.warnings())
+    warnings = [*recipe.warnings(), *unmatchable]
     if plan:
         warnings += plan.layout.warnings
     warnings += _recipe_warnings(recipe, prompts, servers)

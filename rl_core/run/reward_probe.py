@@ -49,15 +49,16 @@ class _Trial:
     """The reward raised on every row, and neither an outage nor the form of the replies explains it."""
 
 
-def check_references(datasets: Datasets) -> None:
-    """Raises `BadInput` if a built-in grader can never match some reference."""
+def unmatchable_references(datasets: Datasets) -> Iterator[str]:
+    """Says of each dataset in which a built-in grader can never match some reference where the first one is."""
     sources = {(report.split, report.name): report.source for report in datasets.reports}
     for split, prompts in _by_split(datasets):
         if prompts.environment not in GRADER_VERSIONS:
             continue
         for line, reference in prompts.references():
             if problem := reference_problem(prompts.environment, reference):
-                raise BadInput(f"{sources[split, prompts.task]}, line {line}: {problem}")
+                yield f"{sources[split, prompts.task]}, line {line}: {problem}"
+                break
 
 
 def probe_rewards(

@@ -84,7 +84,9 @@ def test_a_deployment_that_a_release_registered_still_runs(up, release):
 def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path):
     (tmp_path / "mine.csv").write_text("Question;Answer\n" + "".join(f"Say {n};{n}\n" for n in range(10)))
     (tmp_path / "score.py").write_text(
-        f"def score(completion, row):\n    open('{tmp_path}/up').close()\n    return len(completion)\n"
+        "import os\ndef score(completion, row):\n"
+        f"    if not os.path.exists('{tmp_path}/up'):\n        raise ConnectionError('the grader is down')\n"
+        "    return len(completion)\n"
     )
     (tmp_path / "mine.yaml").write_text(
         "defaults: smoke\ndata: {train: mine.csv, validation: null}\nenv: {mine: {function: 'score.py:score'}}\n"

@@ -178,8 +178,11 @@ def test_an_empty_or_non_finite_update_changes_nothing_and_a_zero_gradient_still
         start = published(trainer)
         empty = step(trainer, [replace(s, flagged=True) for s in random_samples()], config)
         with np.errstate(over="ignore"):
-            huge = config_for("grpo.adv_estimator.normalize_rewards=false")
-            broken = step(trainer, [replace(s, reward=s.reward * 1e300) for s in random_samples()], huge)
+            huge = config_for(
+                "grpo.adv_estimator.normalize_rewards=false",
+                "grpo.reward_scaling={enabled: true, target_max: 1.0e+300}",
+            )
+            broken = step(trainer, random_samples(), huge)
         assert (empty["skipped_empty_updates"], empty["loss"], "grad_norm" in empty) == (1, 0, False)
         assert broken["skipped_non_finite_updates"] == 1 and not math.isfinite(broken["grad_norm"])
         assert trainer.optimizer.updates == 0
