@@ -9,14 +9,16 @@ from typing import Any
 
 from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.data import NemoGym
-from rl_core.config.loading import Draft, literal
+from rl_core.config.loading import literal
+from rl_core.config.secrets import scrub
 from rl_core.envs.gym.endpoint import MODEL_NAME
 from rl_core.errors import BadInput
+from rl_core.system.machine import Places
 
 _KINDS = ("responses_api_models", "resources_servers", "responses_api_agents")
 _POLICY_MODEL = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
 _STARTUP_SECONDS = 600
-_FIND_GYM = "import importlib.util; print(importlib.util.find_spec('nemo_gym').origin)"
+_QUOTED_CHARACTERS = 3000
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,15 @@ class _Server:
 def start_servers(settings: NemoGym, policy_url: str, logs: Path, monitor: ProcessMonitor) -> dict[str, str]:
     """Starts every server, waits until all answer, and returns the agents' URLs by name."""
     assert settings.python
-    package = _package_root(settings.python)
-    config, roots = _load_config(settings, policy_url, package)
+    config, roots = load_config(settings, policy_url)
     servers = _assign_ports(config)
     launcher = Path(__file__).with_name("without_ray.py")
     for server in servers:
         root = _find_root(roots, server.entrypoint)
         if root is None:
+            searched = ", ".join(map(str, roots))
             raise BadInput(
-                f"env.nemo_gym: the server {server.name} needs {server.entrypoint}, which is not in {package}."
+                f"env.nemo_gym: the server {server.name} needs {server.entrypoint}. It is not in {searched}."
             )
         command = [settings.python, "-P", str(launcher), str(root), str(server.entrypoint)]
         environment = {"NEMO_GYM_CONFIG_DICT": json.dumps(literal(config)), "NEMO_GYM_CONFIG_PATH": server.name}
@@ -72,7 +74,7 @@ def _assign_ports(config: dict[str, Any]) -> list[_Server]:
     return list(servers.values())
 
 
-def _find_root(roots: list[Path], file: str | Path) -> Path | None:
+def _find_root(roots: list[Path], file: Path) -> Path | None:
     """Returns the first of the folders that holds `file`."""
     for root in roots:
         if (root / file).is_file():
@@ -80,36 +82,32 @@ def _find_root(roots: list[Path], file: str | Path) -> Path | None:
     return None
 
 
-def _load_config(settings: NemoGym, policy_url: str, package: Path) -> tuple[dict[str, Any], list[Path]]:
-    """Merges Gym's configuration files, and those that they include.
+def load_config(settings: NemoGym, policy_url: str) -> tuple[dict[str, Any], list[Path]]:
+    """Has Gym's own parser merge and resolve the configuration files.
 
-    It also returns the folders in which a server's code may be: those above each file, and Gym's package.
+    It also returns the folders in which a server's code may be: those above each local file, and Gym's own.
     """
-    draft = Draft()
-    pending = [_POLICY_MODEL, *settings.config_paths]
-    roots = [package]
-    seen = set()
-    while pending:
-        name = pending.pop(0)
-        root = _find_root(roots, name)
-        if root is None:
-            raise BadInput(f"env.nemo_gym.config_paths: there is no file {name}, here or in {package}.")
-        path = root / name
-        if path not in seen:
-            seen.add(path)
-            draft.add_file(str(path), package)
-            pending += draft.tree.pop("config_paths", [])
-            roots = [*path.parents, *roots]
-    draft.merge(settings.overrides)
-    draft.merge({"policy_base_url": policy_url, "policy_api_key": "unused", "policy_model_name": MODEL_NAME})
-    draft.merge({"head_server": {"host": "127.0.0.1", "port": free_port()}, "dry_run": False})
-    return draft.resolve(), roots
-
-
-def _package_root(python: str) -> Path:
-    """Returns the folder in which the interpreter `python` has Gym installed."""
+    fixed = {
+        "config_paths": [_POLICY_MODEL, *settings.config_paths],
+        "policy_base_url": policy_url,
+        "policy_api_key": "unused",
+        "policy_model_name": MODEL_NAME,
+        "head_server": {"host": "127.0.0.1", "port": free_port()},
+        "dry_run": False,
+    }
+    local_files = [path for path in map(Path, reversed(settings.config_paths)) if path.is_absolute()]
+    roots = [str(folder) for path in local_files for folder in path.parents]
+    request = json.dumps({"settings": settings.overrides | fixed, "roots": roots})
+    command = [str(settings.python), "-P", str(Path(__file__).with_name("resolve_config.py"))]
+    no_gym = BadInput(f"env.nemo_gym.python: {settings.python} is not an interpreter that has nemo-gym installed.")
     try:
-        found = subprocess.run([python, "-P", "-c", _FIND_GYM], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        raise BadInput(f"env.nemo_gym.python: {python} is not an interpreter that has nemo-gym installed.") from None
-    return Path(found.stdout.strip()).parent.parent
+        done = subprocess.run(command, input=request, capture_output=True, text=True, cwd=Places().project, check=False)
+    except OSError:
+        raise no_gym from None
+    if "No module named 'nemo_gym'" in done.stderr:
+        raise no_gym
+    if done.returncode or not done.stdout:
+        cause = scrub(done.stderr).strip()[-_QUOTED_CHARACTERS:]
+        raise BadInput(f"env.nemo_gym: Gym cannot resolve config_paths and overrides.\n{cause}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    return result["config"], [Path(root) for root in result["roots"]]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from rl_core import BadInput
 from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.config.data import NemoGym
 from rl_core.data.prepare import prepare_datasets
-from rl_core.envs.gym.servers import start_servers
+from rl_core.envs.gym.servers import load_config, start_servers
 from tests.builders import recipe, smoke
 from tests.envs.test_tools import FORGETFUL
 from tests.rollout.scripted import call, stage
@@ -36,7 +37,8 @@ def agents(package, tmp_path_factory):
         str(Path(__file__).with_name("flagging.yaml")),
         "resources_servers/workplace_assistant/configs/workplace_assistant.yaml",
     ]
-    settings, port = NemoGym(config_paths=files, python=str(PYTHON)), free_port()
+    settings = NemoGym(config_paths=files, python=str(PYTHON))
+    port = free_port()
     with closing(ProcessMonitor()) as monitor:
         urls = start_servers(settings, f"http://127.0.0.1:{port}/v1", tmp_path_factory.mktemp("gym"), monitor)
         yield f"env.nemo_gym={json.dumps({'agents': urls, 'port': port})}"
@@ -131,8 +133,36 @@ def test_both_flags_go_through_the_gate_and_an_agents_error_spares_its_siblings(
     assert logged(run, "train/gates/env_flag/fired") == [(1, 8), (2, 8)]
 
 
+def resolved(*files, **overrides):
+    config, _ = load_config(NemoGym(config_paths=list(files), python=str(PYTHON), overrides=overrides), "http://unused")
+    return config
+
+
+def test_directives_includes_and_overrides_are_resolved_as_in_gym(package, tmp_path):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/inner.yaml").write_text("base: {kept: inner, changed: inner, gone: inner}")
+    (tmp_path / "configs/outer.yaml").write_text(
+        "config_paths: [configs/inner.yaml, benchmarks/mmlu_pro/config.yaml]\n"
+        "base: {changed: outer}\n"
+        "copied: {_copy: base, _delete_key: gone}\n"
+    )
+    config = resolved(str(tmp_path / "configs/outer.yaml"), copied={"added": "${policy_base_url}"})
+    assert config["copied"] == {"kept": "inner", "changed": "outer", "added": "http://unused"}
+    server = config["mmlu_pro_mcqa_resources_server"]["resources_servers"]["mcqa"]
+    assert (server["entrypoint"], server["grading_mode"]) == ("app.py", "lenient_answer_colon_md")
+    assert "mcqa" not in config and "mcqa_simple_agent" not in config
+
+
+def test_what_gym_refuses_and_an_interpreter_without_gym_are_bad_input(package):
+    with pytest.raises(BadInput, match=r"'absent\.yaml' was not found"):
+        resolved("absent.yaml")
+    with pytest.raises(BadInput, match="not an interpreter that has nemo-gym"):
+        load_config(NemoGym(config_paths=["a.yaml"], python=sys.executable), "http://unused")
+
+
 def test_every_example_file_of_the_package_loads_whole_or_says_what_is_unsupported(package):
-    files, loaded = sorted(package.parent.glob("*/*/data/example*.jsonl")), 0
+    files = sorted(package.parent.glob("*/*/data/example*.jsonl"))
+    loaded = 0
     for file in files:
         try:
             (report,) = prepare_datasets(
