@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from rl_core.config.base import Key, default_of, validate
 from rl_core.config.paths import anchor_paths
 from rl_core.config.recipe import Recipe
+from rl_core.config.size import TooLarge, check_aliases, check_references
 from rl_core.errors import BadInput, nearest
 from rl_core.system.machine import Places
 from rl_core.system.text import read_text
@@ -24,6 +25,7 @@ type Tree = dict[str, Any]
 
 _OVERRIDE = re.compile(r"(?P<mode>~|\+{0,2})(?P<key>[^=\s~+][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
 BUNDLED = Path(__file__).parents[2] / "deployments" / "recipes"
+_MAX_FILES = 100
 
 # Pasting leaves these behind. They are often invisible, and the parser may fail only on a later line.
 _PASTE_MISTAKES = {
@@ -32,8 +34,15 @@ _PASTE_MISTAKES = {
     "^```": "is a Markdown fence",
 }
 
+
+def _multiply(left: Any, right: Any) -> Any:
+    if not (isinstance(left, int | float) and isinstance(right, int | float)):  # Python would repeat a text or a list.
+        raise TypeError("mul takes two numbers")
+    return left * right
+
+
 OmegaConf.register_resolver("add", lambda left, right: left + right, replace=True)
-OmegaConf.register_resolver("mul", lambda left, right: left * right, replace=True)
+OmegaConf.register_resolver("mul", _multiply, replace=True)
 OmegaConf.register_resolver("div", lambda left, right: left / right, replace=True)
 OmegaConf.register_resolver("max", lambda left, right: max(left, right), replace=True)
 
@@ -56,6 +65,7 @@ class Draft:
     library: Path | None = None
     """The folder of bundled recipes, which may be named without a path."""
     origins: dict[Key, Origin] = field(default_factory=dict)
+    files_read: int = 0
 
     def add_file(self, name: str, folder: Path, children: Sequence[Path] = ()) -> None:
         """Merges the files that a YAML file names in `defaults`, and then the file itself.
@@ -65,6 +75,9 @@ class Draft:
         path = self.find(name, folder, children)
         if path in children:
             raise BadInput(f"{children[-1]}: `defaults` leads back to {path}.")
+        self.files_read += 1
+        if self.files_read > _MAX_FILES:
+            raise BadInput(f"{path}: `defaults` names more than {_MAX_FILES} files in all, counting repeats.")
         text = read_text(path)
         tree = parse_yaml(text, str(path))
         if not isinstance(tree, dict):
@@ -173,13 +186,18 @@ class Draft:
 
     def resolve(self, defaults: Tree | None = None) -> Tree:
         """Returns the settings, merged over `defaults`, with every `${…}` replaced by its value."""
+        merged = _merge(defaults or {}, self.tree)
         try:
-            config = OmegaConf.create(_merge(defaults or {}, self.tree))
+            config = OmegaConf.create(merged)
+            check_references(merged)
             tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         except MissingMandatoryValue as error:
             raise BadInput(f"{error.full_key} is mandatory (???): set it, as in {error.full_key}=VALUE.") from None
         except OmegaConfBaseException as error:
-            raise BadInput(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+            cause = str(error).splitlines()[0].removeprefix("TooLarge raised while resolving interpolation: ")
+            raise BadInput(f"{error.full_key}: {cause}") from None
+        except RecursionError:
+            raise BadInput("The references lead in a circle, or are nested too deeply.") from None
         return dict(tree)
 
     def build[T: BaseModel](self, model: type[T]) -> T:
@@ -200,14 +218,17 @@ class Draft:
 
 
 def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
-    """Loads and validates a recipe. `source` is a file, a bundled recipe's name, or settings that a run stored."""
+    """Loads and validates a recipe. `source` is a file, a bundled recipe's name, or settings that a run stored.
+
+    `WINNOW_` variables do not apply to stored settings.
+    """
     project = Places().project
     draft = Draft(library=BUNDLED)
     if isinstance(source, str):
         draft.add_file(source, project)
+        draft.add_environment(project)
     else:
         draft.merge(literal(source))
-    draft.add_environment(project)
     for override in overrides:
         draft.add_override(override, project)
     return draft.build(Recipe)
@@ -221,7 +242,10 @@ def recipe_label(source: str) -> str:
 def parse_yaml(text: str, label: str) -> Any:
     """Parses YAML as OmegaConf does: `1e-5` is a number, and a key given twice is an error."""
     try:
+        check_aliases(text)
         return OmegaConf.to_container(OmegaConf.create(text))
+    except TooLarge as error:
+        raise BadInput(f"{label}: {error}.") from None
     except yaml.MarkedYAMLError as error:
         place = label
         if error.problem_mark and "\n" in text:

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from rl_core.run.resume import recipe_for
 from tests.running import ROOT, UNRELIABLE, rows, write_rows
 
 DUMP = ROOT / "tests/data_files/nemo-rl-dump"
@@ -69,6 +70,12 @@ def test_through_the_trainer_packing_is_inert_and_a_gate_that_fires_is_not(cli, 
     assert packing["same"] and packing["gradient_difference"] < 1e-5 and packing["weights_step"] == 2
     assert packing["original"]["grad_norm"] == pytest.approx(recorded["train/grad_norm"], rel=1e-5)
     assert not gate["same"] and gate["gradient_difference"] > 0.01 and gate["loss_difference"]
+
+
+def test_variables_do_not_change_the_recipe_of_a_replay_or_a_resume(cli, gated_run, monkeypatch):
+    monkeypatch.setenv("WINNOW_ENV__SHOULD_MASK_FLAGGED_SAMPLES", "false")
+    assert "No sample changes" in cli("replay", gated_run.path).out
+    assert recipe_for(None, [], gated_run).env.should_mask_flagged_samples
 
 
 def test_a_setting_that_the_ledger_cannot_serve_is_named(cli, gated_run):

@@ -34,6 +34,15 @@ def test_sources_win_in_order_and_interpolation_comes_last(load, tmp_path, monke
     assert config.data.train[0].data_path == str(tmp_path / "base/rows.csv")
 
 
+def test_variables_do_not_change_a_stored_recipe_but_overrides_do(monkeypatch):
+    original = smoke()
+    stored = original.model_dump(mode="json")
+    monkeypatch.setenv("WINNOW_GRPO__SEED", "7")
+    monkeypatch.setenv("WINNOW_GRPO__NO_SUCH_KEY", "1")
+    assert load_recipe(stored) == original
+    assert load_recipe(stored, ["grpo.seed=8"]).grpo.seed == 8
+
+
 def test_an_overrides_path_is_relative_to_the_working_folder(load, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path.parent)
     config = load(MINIMAL, "data.train.data_path=mine.csv", "env.own.function=score.py:reward")
