@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from rl_core.errors import BadInput, nearest
-from rl_core.samples.gates import GATE_NAMES
+from rl_core.analysis.stored import gate_names
+from rl_core.errors import BadInput
 from rl_core.samples.sample import Sample
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import gate_settings, samples_of
@@ -81,8 +81,8 @@ def find_samples(
 
     `reason` is a fate, or a gate that fired, whether or not it is on. `sample` is an id or a row number.
     """
-    if reason not in (None, *FATES, *GATE_NAMES):
-        raise BadInput(f"There is no reason {reason}.{nearest(str(reason), FATES + GATE_NAMES)}")
+    if reason and reason not in FATES:
+        _check_gate(run, steps, reason)
     decode = _decoder(run)
     for step in steps:
         if rows := _matching_rows(run, step, reason, sample):
@@ -91,15 +91,30 @@ def find_samples(
                 yield _detail(table.slice(row, 1), decode)
 
 
+def _check_gate(run: RunFolder, steps: Sequence[int], name: str) -> None:
+    """Refuses a gate that none of the steps recorded, because they cannot say where it would have fired."""
+    recorded: dict[str, None] = {}
+    for step in steps:
+        recorded |= dict.fromkeys(gate_names(run.ledger, step))
+        if name in recorded:
+            return
+    if steps:
+        reasons = [*FATES, *recorded]
+        raise BadInput(f"There is no reason {name} here, only {', '.join(reasons)}.")
+
+
 def _matching_rows(run: RunFolder, step: int, reason: str | None, sample: str | None) -> list[int]:
     """Returns the numbers of a step's matching rows, masked ones first. It reads only a few small columns."""
-    table = run.ledger.table(step, ["id", "row", "fate", *(f"{name}_fired" for name in GATE_NAMES)])
+    fired_columns = [f"{name}_fired" for name in gate_names(run.ledger, step)]
+    table = run.ledger.table(step, ["id", "row", "fate", *fired_columns])
     fates = table["fate"].to_numpy()
     chosen = np.ones(len(table), dtype=bool)
     if reason in FATES:
         chosen &= fates == reason
-    elif reason:
+    elif f"{reason}_fired" in fired_columns:
         chosen &= table[f"{reason}_fired"].to_numpy()
+    elif reason:
+        return []
     if sample:
         id_matches = table["id"].to_numpy() == sample
         row_matches = table["row"].to_numpy().astype(str) == sample

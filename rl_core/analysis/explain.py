@@ -4,16 +4,16 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rl_core.samples.gates import GATE_NAMES
+from rl_core.analysis.stored import gate_names
 from rl_core.samples.sample import Flags, Floats
 from rl_core.store.ledger import Ledger, gate_settings
 
-_FIRED_COLUMNS = [f"{name}_fired" for name in GATE_NAMES]
-_COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", *_FIRED_COLUMNS]
+_COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct"]
 _STANDARD_ERRORS = 3
 """A bias is a difference of more standard errors than this. Samples of one group are alike, so 2 would be too few."""
 _CAUSES_KEPT = 1000
@@ -113,17 +113,21 @@ class _SplitMoments:
 
 
 def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
-    """Counts the samples of `steps` by fate, and compares those that each gate fired on with the rest."""
+    """Counts the samples of `steps` by fate, and compares those that each gate fired on with the rest.
+
+    A gate is judged on the steps that recorded it, and shown with its settings in the last of them.
+    """
     total = SampleCounts()
     by_step: dict[int, SampleCounts] = defaultdict(SampleCounts)
     by_task: dict[str, SampleCounts] = defaultdict(SampleCounts)
     failures = Counter[str]()
-    settings = {}
-    lengths = {name: _SplitMoments() for name in GATE_NAMES}
-    correctness = {name: _SplitMoments() for name in GATE_NAMES}
+    settings: dict[str, dict[str, Any]] = {}
+    lengths: dict[str, _SplitMoments] = defaultdict(_SplitMoments)
+    correctness: dict[str, _SplitMoments] = defaultdict(_SplitMoments)
     for step in steps:
-        table = ledger.table(step, _COLUMNS)
-        settings = gate_settings(table)
+        fired_columns = [f"{name}_fired" for name in gate_names(ledger, step)]
+        table = ledger.table(step, _COLUMNS + fired_columns)
+        settings |= gate_settings(table)
         for (task, fate, cause), count in _count_rows(table).items():
             for counts in (total, by_step[step], by_task[task]):
                 counts.add(fate, cause, count)
@@ -140,8 +144,7 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
             length=lengths[name].contrast(),
             correct=correctness[name].contrast(),
         )
-        for name in GATE_NAMES
-        if name in settings
+        for name in settings
     ]
     return Explanation(total, dict(by_step), dict(by_task), gates, dict(failures.most_common(5)))
 
@@ -157,8 +160,8 @@ def _count_rows(table: pa.Table) -> Counter[tuple[str, str, str]]:
 
 
 def _add_column(moments_by_gate: dict[str, _SplitMoments], table: pa.Table, column: str) -> None:
-    """Adds a step's values of `column` to each gate's moments. Dropped samples are left out."""
+    """Adds a step's values of `column` to the moments of each of its gates. Dropped samples are left out."""
     kept = table["dropped"].is_null().to_numpy()
     values = table[column].to_numpy().astype(np.float64)[kept]
-    for name, moments in moments_by_gate.items():
-        moments.add(values, table[f"{name}_fired"].to_numpy()[kept])
+    for name in gate_settings(table):
+        moments_by_gate[name].add(values, table[f"{name}_fired"].to_numpy()[kept])

@@ -14,7 +14,7 @@ from rl_core.algorithm.plain import PlainSample
 from rl_core.config.base import validate
 from rl_core.errors import BadInput, describe
 from rl_core.samples.sample import Flags, Floats, Sample
-from rl_core.store.ledger import Ledger, arrays_of, samples_of
+from rl_core.store.ledger import Ledger, arrays_of, gate_settings, samples_of
 from rl_core.system.text import read_lines
 
 DUMPS = "train_data_step*.jsonl*"
@@ -35,6 +35,11 @@ def ledger_step(ledger: Ledger, step: int) -> StoredStep:
     table = ledger.table(step)
     trained = table["fate"].to_numpy() == "trained"
     return StoredStep(step, samples_of(table), trained, arrays_of(table["advantages"]))
+
+
+def gate_names(ledger: Ledger, step: int) -> list[str]:
+    """Returns the gates that a step recorded. Another release of Winnow may have written it, with other gates."""
+    return list(gate_settings(ledger.table(step, ["row"])))
 
 
 def find_dumps(path: Path) -> dict[int, Path]:

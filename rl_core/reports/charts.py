@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rl_core.analysis.explain import Explanation
+from rl_core.analysis.stored import gate_names
 from rl_core.reports.summary import Series
 from rl_core.store.ledger import Ledger
 
@@ -119,6 +120,8 @@ def _plot_logprob_errors(axes: Axes, ledger: Ledger, explanation: Explanation) -
     low = _EXCESS_EDGES[0]
     high = _EXCESS_EDGES[-1]
     for step in explanation.steps:
+        if "seq_logprob_error" not in gate_names(ledger, step):
+            continue
         errors = ledger.table(step, ["seq_logprob_error_value"])[0].to_numpy()
         excess = errors[~np.isnan(errors)] - 1
         step_counts, _ = np.histogram(excess.clip(low, high), _EXCESS_EDGES)

@@ -1,30 +1,32 @@
 """Summarises a run in a few lines and rows, which the terminal, the report and Prefect all show."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_core.analysis.explain import Contrast, Explanation
-from rl_core.samples.gates import GATES
 from rl_core.store.folder import RunFolder
 
 type Series = Mapping[str, Mapping[int, float]]
 """Each metric's values by step."""
 
 GATE_HEADER = ("gate", "state", "masked", "would mask", "correct among them")
+_GATE_SWITCH = re.compile(r"train/gates/([^/]+)/enabled")
 
 
 def gate_rows(series: Series) -> Iterator[tuple[Any, ...]]:
-    """Yields a row for each gate: what it masked over the run, or what it would have masked if it is off."""
-    for gate in GATES:
-        prefix = f"train/gates/{gate.name}"
+    """Yields a row for each gate that the run recorded: what it masked, or what it would have masked if it is off."""
+    names = [match[1] for match in map(_GATE_SWITCH.fullmatch, series) if match]
+    for name in names:
+        prefix = f"train/gates/{name}"
         threshold = max(series.get(f"{prefix}/threshold", {}).values(), default=0)
         above = f" (above {threshold:g})" if threshold else ""
         if _total(series, f"{prefix}/enabled"):
             masked = _total(series, f"{prefix}/masked")
-            yield gate.name, f"on{above}", masked, None, _total(series, f"{prefix}/masked_correct")
+            yield name, f"on{above}", masked, None, _total(series, f"{prefix}/masked_correct")
         else:
             fired = _total(series, f"{prefix}/fired")
-            yield gate.name, f"off{above}", None, fired, _total(series, f"{prefix}/fired_correct")
+            yield name, f"off{above}", None, fired, _total(series, f"{prefix}/fired_correct")
 
 
 def overview(run: RunFolder) -> dict[str, Any]:
