@@ -1,43 +1,57 @@
 """Every key has an effect, from every entry point."""
 
-import ast
 import json
+from operator import attrgetter
 
 import pytest
 
-from rl_core.config.base import schema_keys
 from rl_core.config.loading import load_recipe
-from rl_core.config.policy import Optimizer
-from rl_core.config.recipe import Recipe
 from rl_core.samples.gates import GATES
 from tests.builders import smoke
+from tests.config.key_reads import unread_keys
 from tests.running import ROOT
 
-REFUSED_UNLESS_DEFAULT = {"top_p", "top_k"}
+READ_ANOTHER_WAY = {
+    *("Env.math", "Env.multiple_choice"),  # looked up by `env_name`
+    "Data.default",  # copied into each dataset before validation
+    *("Mlflow.run_name", "Mlflow.tags"),  # read from the stored recipe
+    *("Generation.top_p", "Generation.top_k"),  # refused unless at their defaults
+}
+PLANTED = """
+class Planted(Section):
+    enabled: bool = False
+    seed: int = 0
+    patience: int = 0
+    used: int = 0
+
+    @property
+    def never_called(self) -> int:
+        return self.patience
+
+    @property
+    def called(self) -> int:
+        return self.used
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(self.seed >= 0, "")
+        return self
+
+def use(planted: Planted) -> int:
+    return planted.called
+"""
 
 
-def names_read_in(file):
-    """Yields the attributes and constant subscripts that a file's functions read, apart from the checks on keys."""
-    for function in ast.walk(ast.parse(file.read_text())):
-        if not isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
-            continue
-        if function.name.startswith(("_check", "unused_")):
-            continue
-        for node in ast.walk(function):
-            if isinstance(node, ast.Attribute):
-                yield node.attr
-            elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-                yield node.slice.value
+def gate_key(gate):
+    section, _, name = gate.key.rpartition(".")
+    return f"{type(attrgetter(section)(smoke())).__name__}.{name}"
 
 
-def test_every_key_is_read_by_code_that_is_not_a_check_on_it():
-    read = {gate.key.rpartition(".")[2] for gate in GATES if gate.key}
-    read.update(Optimizer.model_fields)  # This section is passed to Megatron whole.
-    for package in ("rl_core", "tasks", "flows"):
-        for file in (ROOT / package).rglob("*.py"):
-            read.update(names_read_in(file))
-    unread = {key.rpartition(".")[2] for key in schema_keys(Recipe)} - read
-    assert unread == REFUSED_UNLESS_DEFAULT | {"math", "multiple_choice"}  # These two are looked up by `env_name`.
+def test_every_key_is_read_and_planted_ones_with_common_names_are_not():
+    source = (ROOT / "rl_core/config/recipe.py").read_text()
+    unread = unread_keys({"rl_core.config.recipe": source + PLANTED})
+    unread -= READ_ANOTHER_WAY | {gate_key(gate) for gate in GATES if gate.key}
+    assert unread == {"Planted.enabled", "Planted.seed", "Planted.patience"}
 
 
 @pytest.mark.parametrize("gate", [gate for gate in GATES if gate.key], ids=lambda gate: gate.name)
