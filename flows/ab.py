@@ -42,7 +42,7 @@ def ab(
         overrides: Settings for both arms, each as `a.b=value`.
         metric: The metric to compare. The default is `validation/accuracy`, or `train/reward` without validation.
         higher_is_better: Whether a higher value of `metric` is better.
-        collapse: A run has collapsed if its smoothed `train/reward` falls this far below its own best.
+        collapse: A run has collapsed if its `train/reward` falls this far below its own best, and beyond its noise.
     """
     prepare_host()
     plan = plan_experiment(recipe, overrides or [], vary, seeds, metric, higher_is_better, collapse)

@@ -28,7 +28,10 @@ def ab(
         bool, typer.Option("--lower-is-better", help="Treat a lower value of --metric as better.")
     ] = False,
     collapse: Annotated[
-        float, typer.Option(help="A run has collapsed if its train/reward falls this far below its own best.")
+        float,
+        typer.Option(
+            help="A run has collapsed if its train/reward falls this far below its own best, and beyond its noise."
+        ),
     ] = 0.2,
     as_json: Json = False,
 ) -> None:

@@ -11,7 +11,6 @@ from scipy.special import stdtrit
 CONFIDENCE = 0.95
 _UPPER_QUANTILE = (1 + CONFIDENCE) / 2
 _POWER = 0.8
-SMOOTHING_STEPS = 5
 _MAX_SEEDS = 1000
 
 
@@ -70,13 +69,3 @@ def final_value(values: Mapping[int, float]) -> float:
     ordered = [values[step] for step in sorted(values)]
     count = max(1, len(ordered) // 5)
     return fmean(ordered[-count:])
-
-
-def largest_fall(values: Mapping[int, float]) -> float:
-    """Returns the furthest that a metric's moving mean fell below its own best so far."""
-    ordered = [values[step] for step in sorted(values)]
-    if len(ordered) <= SMOOTHING_STEPS:
-        return 0.0
-    moving_mean = np.convolve(ordered, np.full(SMOOTHING_STEPS, 1 / SMOOTHING_STEPS), "valid")
-    best_so_far = np.maximum.accumulate(moving_mean)
-    return float((best_so_far - moving_mean).max())

@@ -5,14 +5,8 @@ from collections.abc import Iterator
 
 from rl_core.analysis.compare import Divergence, first_divergence, inputs_of
 from rl_core.errors import nearest
-from rl_core.experiments.ab.paired import (
-    CONFIDENCE,
-    SMOOTHING_STEPS,
-    Difference,
-    final_value,
-    largest_fall,
-    paired_difference,
-)
+from rl_core.experiments.ab.collapse import SMOOTHING_STEPS, has_collapsed, largest_fall
+from rl_core.experiments.ab.paired import CONFIDENCE, Difference, final_value, paired_difference
 from rl_core.samples.gates import GATES
 from rl_core.store.experiment import ARMS, Experiment, Outcome, Trial, Verdict
 from rl_core.store.folder import RunFolder
@@ -26,12 +20,12 @@ def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: 
     score = None
     if not error:
         score, error = _score(series, experiment.metric)
-    fall = largest_fall(series.get("train/reward", {}))
+    rewards = [reward for _, reward in sorted(series.get("train/reward", {}).items())]
     result = {
         "score": score,
         "error": error,
-        "fall": fall,
-        "collapsed": fall > experiment.collapse,
+        "fall": largest_fall(rewards),
+        "collapsed": has_collapsed(rewards, experiment.collapse),
         "run_dir": run.path if run else None,
     }
     return trial.model_copy(update=result)
@@ -136,6 +130,11 @@ def in_words(experiment: Experiment) -> Iterator[str]:
         f"Collapses (train/reward, averaged over {SMOOTHING_STEPS} steps, more than {experiment.collapse:g} below the "
         f"run's best): {result.collapses['a']} in arm a, {result.collapses['b']} in arm b."
     )
+    uncounted = [
+        trial for trial in experiment.trials if (trial.fall or 0) > experiment.collapse and not trial.collapsed
+    ]
+    if uncounted:
+        yield f"Runs that fell as far, but within their own noise, are not counted: {len(uncounted)}."
 
 
 TRIAL_HEADER = ("seed", "arm", "score", "largest fall", "run")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rl_core.experiments.ab.paired import largest_fall, paired_difference
+from rl_core.experiments.ab.paired import paired_difference
 
 
 @pytest.mark.parametrize("accuracy_of", [None, 128, 16])
@@ -25,8 +25,3 @@ def test_the_interval_is_students_and_the_estimate_of_seeds_is_enough():
     assert result.interval == pytest.approx(tuple(stats.ttest_1samp(differences, 0).confidence_interval()))
     again = np.random.default_rng(0).normal(result.mean, np.std(differences, ddof=1), (400, result.seeds_needed))
     assert 0.7 < np.mean([paired_difference(draw.tolist()).sign == 1 for draw in again]) < 0.9
-
-
-def test_a_collapse_is_a_fall_from_the_runs_own_best_and_not_one_bad_step():
-    assert largest_fall(dict(enumerate([0.2] * 5 + [0.9] * 5 + [0.3] * 5))) == pytest.approx(0.6)
-    assert largest_fall(dict(enumerate([0.8] * 7 + [0.3] + [0.8] * 7))) == pytest.approx(0.1)
