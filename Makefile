@@ -6,7 +6,7 @@ GYM := .cache/nemo-gym
 TRANSFORMERS_4 := .cache/transformers-4
 NEWEST := .cache/newest-prefect
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
-HEAVY := vllm or gym or browser or deployed or slow
+HEAVY := vllm or gym or browser or deployed or pretend_gpu or slow
 
 .PHONY: demo install lint test test-all test-gpu verify same bench docs constraints chromium
 

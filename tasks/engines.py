@@ -8,7 +8,7 @@ from prefect import task
 from rl_core.cluster.jobs import Jobs
 from rl_core.run.preflight import PreparedData
 from rl_core.store.checkpoints import Checkpoint
-from tasks.runtime.messages import say
+from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.pools import pool_launcher
 from tasks.runtime.run import Run
@@ -36,4 +36,6 @@ def start_engines(run: Run, data: PreparedData, checkpoint: Checkpoint | None) -
     info = engines.for_training().info()
     run.folder.write_manifest(manifest.model_copy(update=info.model_dump()))
     say(f"The trainer computes in {info.precision}, on {info.hardware}.")
+    for kernel, reason in info.kernel_fallbacks.items():
+        warn(f"The fused {kernel} is not used, and the slower plain path is: {reason}")
     return engines

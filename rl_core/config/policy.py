@@ -190,6 +190,8 @@ class Generation(Section):
     """The tokens that end a turn. Null means the model's end-of-sequence tokens."""
     stop_strings: list[str] | None = None
     """Strings that end a turn, as the stop tokens do. The string stays in the reply."""
+    weight_transport: Annotated[Literal["folder", "nccl"], OnResume.SAME_RUN] = "folder"
+    """How weights reach vLLM. `nccl` writes no files, needs engines on separate GPUs, and has not run on a GPU."""
     weights_dir: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
     """The folder that passes weights to the generator. Null means shared memory on one host, else the run folder."""
     vllm_cfg: Annotated[Vllm, OnResume.SAME_RUN] = Vllm()
@@ -237,6 +239,8 @@ class Policy(Section):
     """The branch, tag or commit of a model on the hub. Null means `main`. A run keeps the commit that it began with."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """The dtype to compute in. `auto` is bfloat16 where the hardware has it natively. Master weights are float32."""
+    kernels: Annotated[Literal["auto", "fused", "plain"], OnResume.SAME_RUN] = "auto"
+    """On a GPU, `auto` uses each fused kernel that passes its check at the start. `fused` fails if one does not."""
     max_total_sequence_length: PositiveInt | None = None
     """The most tokens in a prompt and all its turns. Null means the model's context length, up to 4096."""
     max_grad_norm: Annotated[PositiveFloat | None, OnReplay.NOT_MEASURED] = 1.0
@@ -266,6 +270,8 @@ class Cluster(Section):
     """A Prefect work pool on which each vLLM server runs as a child run."""
     startup_timeout_s: PositiveFloat = 1800.0
     """The seconds to wait for all of the trainer's ranks to join."""
+    hang_timeout_s: PositiveFloat = 1800.0
+    """A rank that makes no progress for this many seconds fails the run, which reports its number and its stack."""
 
     @property
     def on_one_host(self) -> bool:

@@ -32,6 +32,10 @@ class Manifest(BaseModel, frozen=True):
     host: str
     hardware: str
     precision: str
+    kernels: dict[str, str] = {}
+    """For each of the trainer's fast paths, `fused` or `plain`."""
+    kernel_fallbacks: dict[str, str] = {}
+    """For each fast path that failed its check at the start, the reason."""
     backend: str
     versions: dict[str, str]
     datasets: list[DatasetReport]

@@ -21,6 +21,7 @@ from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
 from rl_core.system.hardware import describe_hardware
+from rl_core.trainer.broadcast import Broadcaster
 from rl_core.trainer.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.cpu import megatron_device
 from rl_core.trainer.model import PackForward, build_network
@@ -28,7 +29,7 @@ from rl_core.trainer.offload import Parked, park, unpark
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.packing import Pack, idle_pack, plan_packs
 from rl_core.trainer.process_group import common_precision, join_ranks, leave_ranks
-from rl_core.trainer.protocol import Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
+from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 from rl_core.trainer.weights import export_weights, import_weights
 
 
@@ -61,6 +62,7 @@ class MegatronTrainer:
             use_distributed_optimizer=settings.optimizer.use_distributed_optimizer,
         )
         self.ddp = DistributedDataParallel(self.network.config, reduction, self.network)
+        self.broadcaster = Broadcaster(self.network, self.model)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
         self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device)
 
@@ -113,6 +115,10 @@ class MegatronTrainer:
         for _ in tensors:  # The other tensor-parallel ranks must take part in each gather.
             pass
 
+    @megatron_device()
+    def broadcast(self, request: Broadcast) -> dict[str, str]:
+        return self.broadcaster.send(request)
+
     def offload(self) -> None:
         self._parked += park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self.ddp.buffers])
         torch.cuda.empty_cache()
@@ -130,6 +136,8 @@ class MegatronTrainer:
         load_checkpoint(self.network, self.optimizer, folder, weights_only=weights_only)
 
     def close(self) -> None:
+        if broadcaster := vars(self).pop("broadcaster", None):
+            broadcaster.close()
         for name in ("network", "reference", "ddp", "optimizer", "_parked"):
             vars(self).pop(name, None)
         leave_ranks()

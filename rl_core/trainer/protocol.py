@@ -37,6 +37,14 @@ class TrainerInfo(BaseModel, frozen=True):
 
     precision: Precision
     hardware: str
+    kernels: dict[str, str] = {}
+    """For each fast path, `fused` or `plain`."""
+    kernel_fallbacks: dict[str, str] = {}
+    """For each fast path that failed its check at the start, the reason."""
+
+
+class Broadcast(BaseModel, frozen=True):
+    """Asks the trainer to send its weights to the generator's processes."""
 
 
 class Trainer(Protocol):

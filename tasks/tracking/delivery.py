@@ -127,6 +127,8 @@ class Delivery:
         tags |= {f"winnow.{key}": getattr(manifest, key) for key in _MANIFEST_TAGS}
         tags |= {"prefect.flow_run_id": manifest.prefect_run_id or "", "prefect.url": manifest.prefect_url or ""}
         tags |= {f"data_commit.{data.split}.{data.name}": data.revision or "" for data in manifest.datasets}
+        tags |= {f"kernel.{name}": choice for name, choice in manifest.kernels.items()}
+        tags |= {f"kernel_fallback.{name}": reason[:5000] for name, reason in manifest.kernel_fallbacks.items()}
         tags |= {f"version.{name}": version for name, version in manifest.versions.items()}
         tags |= {f"data_hash.{dataset.split}.{dataset.name}": dataset.content_hash for dataset in manifest.datasets}
         tags |= {f"reward_hash.{name}": digest for name, digest in manifest.reward_hashes.items()}
