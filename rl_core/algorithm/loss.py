@@ -1,10 +1,12 @@
 """The policy loss and its diagnostics, over the generated tokens of trained samples laid end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rl_core.algorithm.updates import Denominators, Row, Update
@@ -21,15 +23,25 @@ class PolicyLoss:
 
     `current` holds the logprobs under the weights being trained, `previous` those from before the step's first
     update, and `generation` the generator's. These and `advantages` have the shape [generated tokens].
+    `upload` makes a tensor from an array. The trainer passes one that reaches a GPU without waiting for it.
     """
 
-    def __init__(self, current: Tensor, rows: Sequence[Row], denominators: Denominators, config: Loss) -> None:
+    def __init__(
+        self,
+        current: Tensor,
+        rows: Sequence[Row],
+        denominators: Denominators,
+        config: Loss,
+        upload: Callable[[NDArray[Any]], Tensor] = torch.from_numpy,
+    ) -> None:
         self.current = current
         self.rows = rows
         self.denominators = denominators
         self.config = config
-        self.lengths = torch.tensor([len(row.advantages) for row in rows], device=current.device)
-        self.row_of_token = torch.repeat_interleave(self.lengths)
+        self._upload = upload
+        lengths = np.array([len(row.advantages) for row in rows], dtype=np.int64)
+        self.lengths = upload(lengths).to(current.device)
+        self.row_of_token = upload(np.repeat(np.arange(len(rows)), lengths)).to(current.device)
         self.advantages = self._join([row.advantages for row in rows])
         self.generation = self._join([row.generation for row in rows])
         previous = [row.previous for row in rows if row.previous is not None]
@@ -161,7 +173,7 @@ class PolicyLoss:
 
     def _join(self, arrays: Sequence[Floats]) -> Tensor:
         """Concatenates the rows' arrays into a tensor with the device and dtype of `current`."""
-        return torch.from_numpy(np.concatenate(arrays)).to(self.current)
+        return self._upload(np.concatenate(arrays)).to(self.current)
 
 
 def has_gradient(row: Row, config: Loss) -> bool:

@@ -1,10 +1,10 @@
 """Computes attention over a pack. Each token sees its segment's prefix, and its segment's tokens up to itself.
 
-The cost follows what each token can see. On CUDA in bf16 it is one fused variable-length call; elsewhere,
-segments of similar size are padded into a few batches. Both gather keys by the same indices.
+The cost follows what each token can see. The plain path, which is here, pads segments of similar size into a few
+batches. The fused one is in `kernels/attention.py`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from rl_core.trainer.kernels.spans import Prefixes, Spans, prefix_spans, segment_spans
+from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.packing import Segment
 
 _PLAIN_PRODUCT_KEYS = 1024
@@ -58,14 +59,9 @@ class PackLayout(PackedSeqParams):  # type: ignore[misc]
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin)
 
     @cached_property
-    def ragged(self) -> tuple[Tensor, tuple[Tensor, Tensor, int, int]]:
-        """The pack indices of every segment's keys, and the offsets and longest lengths that `varlen_attn` takes."""
-        query_counts = [len(segment.own) for segment in self.segments]
-        key_counts = [_key_count(segment) for segment in self.segments]
-        query_offsets = self._tensor(np.cumsum([0, *query_counts])).int()
-        key_offsets = self._tensor(np.cumsum([0, *key_counts])).int()
-        visible = self._tensor(np.concatenate([segment.visible for segment in self.segments]))
-        return visible, (query_offsets, key_offsets, max(query_counts), max(key_counts))
+    def spans(self) -> tuple[Spans, Prefixes | None]:
+        """The index tensors of the fused path, which all layers share."""
+        return segment_spans(self.segments, self.cos.device), prefix_spans(self.segments, self.cos.device)
 
     @cached_property
     def padded(self) -> tuple[list[_Bucket], Tensor]:
@@ -100,7 +96,7 @@ class PackLayout(PackedSeqParams):  # type: ignore[misc]
         return torch.zeros_like(masked, dtype=self.cos.dtype).masked_fill_(masked, -torch.inf)
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, device=self.cos.device)
+        return upload(np.asarray(values), self.cos.device)
 
 
 class PackedAttention(torch.nn.Module):
@@ -109,29 +105,23 @@ class PackedAttention(torch.nn.Module):
     It applies RoPE too, because positions in a pack follow no simple rule.
     """
 
-    def __init__(self, **_: Any) -> None:
+    def __init__(self, attend: Callable[[Tensor, Tensor, Tensor, PackLayout], Tensor], **_: Any) -> None:
         super().__init__()
+        self.attend = attend
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
     ) -> Tensor:
         """Takes and returns [tokens, heads, head size]."""
         layout = packed_seq_params
-        query = layout.rotate(query)
-        key = layout.rotate(key)
-        if query.is_cuda and query.dtype == torch.bfloat16:
-            return attend_fused(query, key, value, layout)
-        buckets, output_indices = layout.padded
-        output = torch.cat([_attend(query, key, value, bucket) for bucket in buckets])
-        return output.index_select(0, output_indices)
+        return self.attend(layout.rotate(query), layout.rotate(key), value, layout)
 
 
-def attend_fused(query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) -> Tensor:
-    """Attends over the whole pack in one call of the variable-length CUDA kernel."""
-    visible, bounds = layout.ragged
-    output = varlen_attn(query, key[visible], value[visible], *bounds, window_size=(-1, 0), enable_gqa=True)
-    assert isinstance(output, Tensor)
-    return output
+def attend_padded(query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) -> Tensor:
+    """Takes and returns [tokens, heads, head size]."""
+    buckets, output_indices = layout.padded
+    output = torch.cat([_attend(query, key, value, bucket) for bucket in buckets])
+    return output.index_select(0, output_indices)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket) -> Tensor:
@@ -139,7 +129,11 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket) -> Tenso
     query = _gather(query, bucket.queries)
     key = _gather(key, bucket.keys)
     value = _gather(value, bucket.keys)
-    if query.dtype == torch.bfloat16 and bucket.bias is not None and key.shape[2] <= _PLAIN_PRODUCT_KEYS:
+    if query.is_cuda:
+        # With a mask and fewer key heads than query heads, CUDA's SDPA would keep every score.
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
+        output = scaled_dot_product_attention(query, key, value, bucket.bias, is_causal=bucket.bias is None)
+    elif query.dtype == torch.bfloat16 and bucket.bias is not None and key.shape[2] <= _PLAIN_PRODUCT_KEYS:
         # The CPU's SDPA gains nothing from bf16, and its matrix products do.
         output = _attend_by_products(query, key, value, bucket.bias)
     else:

@@ -24,13 +24,18 @@ from rl_core.system.hardware import describe_hardware
 from rl_core.trainer.broadcast import Broadcaster
 from rl_core.trainer.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.cpu import megatron_device
-from rl_core.trainer.model import PackForward, build_network
-from rl_core.trainer.offload import Parked, park, unpark
+from rl_core.trainer.kernels.choice import choose_kernels
+from rl_core.trainer.kernels.upload import upload
+from rl_core.trainer.model import PackForward, build_network, kernel_shape
+from rl_core.trainer.offload import Offloader
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.packing import Pack, idle_pack, plan_packs
 from rl_core.trainer.process_group import common_precision, join_ranks, leave_ranks
 from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 from rl_core.trainer.weights import export_weights, import_weights
+
+BUCKET_PARAMETERS = 40_000_000
+"""Ranks start to sum a bucket of about this many gradients as soon as the last backward pass has filled it."""
 
 
 class MegatronTrainer:
@@ -38,7 +43,6 @@ class MegatronTrainer:
         """`check` is called before each pack, and may raise to cut a long step short."""
         self.spec = spec
         self.check = check
-        self._parked: list[Parked] = []
         try:
             self._build(torchrun)
         except BaseException:
@@ -51,23 +55,33 @@ class MegatronTrainer:
         model = fetch_weights(describe_model(self.spec.policy))
         self.device = join_ranks(self.spec, torchrun=torchrun)
         self.model = replace(model, precision=common_precision(model.precision, self.device))
-        self.network = build_network(self.model, settings, self.device)
+        self.kernels = choose_kernels(self.spec.policy.kernels, kernel_shape(self.model, settings, self.device))
+        self.network = build_network(self.model, settings, self.device, self.kernels)
         import_weights(self.network, self.model)
         self.reference = None
         if self.spec.loss.reference_policy_kl_penalty:
-            self.reference = build_network(self.model, settings, self.device).requires_grad_(False)
+            self.reference = build_network(self.model, settings, self.device, self.kernels).requires_grad_(False)
             import_weights(self.reference, self.model)
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,  # Otherwise the packs' gradients are summed in bfloat16.
             use_distributed_optimizer=settings.optimizer.use_distributed_optimizer,
+            overlap_grad_reduce=True,
+            bucket_size=BUCKET_PARAMETERS,
         )
         self.ddp = DistributedDataParallel(self.network.config, reduction, self.network)
+        self.network.config.no_sync_func = self.ddp.no_sync  # Ranks have unequal numbers of packs, and sum only once.
         self.broadcaster = Broadcaster(self.network, self.model)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
-        self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device)
+        self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device, self.kernels)
+        self.offloader = Offloader(self.device)
 
     def info(self) -> TrainerInfo:
-        return TrainerInfo(precision=self.model.precision, hardware=describe_hardware())
+        return TrainerInfo(
+            precision=self.model.precision,
+            hardware=describe_hardware(),
+            kernels=self.kernels.choices,
+            kernel_fallbacks=dict(self.kernels.fallbacks),
+        )
 
     @megatron_device()
     @torch.no_grad()
@@ -84,7 +98,8 @@ class MegatronTrainer:
             if not pack.rows:
                 return logprobs.sum() * 0
             rows = [update.rows[number] for number in pack.rows]
-            return PolicyLoss(logprobs, rows, update.denominators, self.spec.loss).value.float()
+            to_device = partial(upload, device=self.device)
+            return PolicyLoss(logprobs, rows, update.denominators, self.spec.loss, to_device).value.float()
 
         self.ddp.zero_grad_buffer()
         self.optimizer.megatron.zero_grad()
@@ -120,12 +135,11 @@ class MegatronTrainer:
         return self.broadcaster.send(request)
 
     def offload(self) -> None:
-        self._parked += park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self.ddp.buffers])
+        self.offloader.park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self.ddp.buffers])
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
-        unpark(self._parked)
-        self._parked = []
+        self.offloader.unpark()
 
     @megatron_device()
     def save(self, folder: Path) -> None:
@@ -138,7 +152,7 @@ class MegatronTrainer:
     def close(self) -> None:
         if broadcaster := vars(self).pop("broadcaster", None):
             broadcaster.close()
-        for name in ("network", "reference", "ddp", "optimizer", "_parked"):
+        for name in ("network", "reference", "ddp", "optimizer", "offloader"):
             vars(self).pop(name, None)
         leave_ranks()
         gc.collect()
@@ -166,14 +180,10 @@ class MegatronTrainer:
     ) -> Logprobs:
         """Runs the packs through Megatron's pipeline schedule, with a backward pass if there is a loss."""
 
-        def finish(pack: Pack, logprobs: Tensor) -> tuple[Tensor, Tensor, Logprobs]:
-            ends = np.cumsum([len(sequences[row].positions) for row in pack.rows], dtype=np.int64)
-            pieces = np.split(logprobs.detach().cpu().numpy(), ends)
-            by_row = dict(zip(pack.rows, pieces, strict=False))
-            # The loss is already a share of the whole. Told of no tokens, Megatron divides the gradient by 1.
-            no_tokens = torch.zeros((), dtype=torch.int, device=self.device)
+        def finish(pack: Pack, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            unused_token_count = torch.zeros((), dtype=torch.int, device=self.device)
             value = loss(pack, logprobs) if loss else logprobs.sum()
-            return value, no_tokens, by_row
+            return value, unused_token_count, logprobs.detach()
 
         def forward(remaining: Iterator[Pack], network: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             self.check()
@@ -189,9 +199,12 @@ class MegatronTrainer:
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        if parallel_state.get_tensor_model_parallel_rank() > 0:
+        if not results or parallel_state.get_tensor_model_parallel_rank() > 0:
             return {}
-        return {row: logprobs for result in results for row, logprobs in result.items()}
+        rows = [row for pack in packs for row in pack.rows]
+        ends = np.cumsum([len(sequences[row].positions) for row in rows], dtype=np.int64)
+        joined = torch.cat(results).cpu().numpy()  # This is the only wait for the GPU.
+        return dict(zip(rows, np.split(joined, ends), strict=False))
 
     def _state_tensors(self) -> Iterator[Tensor]:
         yield from self.network.parameters()

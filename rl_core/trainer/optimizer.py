@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
@@ -13,6 +14,7 @@ from rl_core.trainer.protocol import OptimizerStep, TrainerSpec
 class Optimizer:
     def __init__(self, ddp: Any, spec: TrainerSpec, dtype: torch.dtype) -> None:
         self.spec = spec
+        self.device = next(ddp.parameters()).device
         settings = spec.policy.megatron_cfg.optimizer
         config = OptimizerConfig(**settings.model_dump(), bf16=dtype == torch.bfloat16, params_dtype=dtype)
         self.megatron = get_megatron_optimizer(config, [ddp])
@@ -30,7 +32,7 @@ class Optimizer:
         If its norm is not finite, the weights and the schedule stay as they are.
         """
         self.megatron.prepare_grads()
-        norm = float(self.megatron.get_grad_norm())
+        norm = self._gradient_norm()
         result = OptimizerStep(norm, float(self.adam.param_groups[0]["lr"]))
         if not math.isfinite(norm):
             return result
@@ -42,6 +44,15 @@ class Optimizer:
         self.megatron.step_with_ready_grads()
         self.schedule.step(1)
         return result
+
+    def _gradient_norm(self) -> float:
+        """Returns the norm over all ranks, and waits for the GPU once. Megatron's own waits once for each tensor."""
+        (optimizer,) = self.megatron.chained_optimizers
+        square = torch.zeros(1, device=self.device)
+        if gradients := optimizer.get_grads_for_grad_norm():
+            square += torch.stack(torch._foreach_norm(gradients)).norm().square()
+        dist.all_reduce(square, group=optimizer.get_grad_stats_parallel_group())
+        return math.sqrt(square.item())
 
     def sharded_state(self, model_state: dict[str, Any], metadata: dict[str, Any], *, loading: bool) -> Any:
         """Returns the optimizer's part of a distributed checkpoint, to be saved or loaded into."""

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rl_core.trainer import attention
-from rl_core.trainer.packing import Segment
+from rl_core.trainer.kernels.choice import FAST_PATHS, failure
+from rl_core.trainer.kernels.proofs import Shape
 from tests.builders import ARCHITECTURES, local_trainer, random_samples
 from tests.running import ASYNC
 from tests.trainer.gradients import assert_same, by_transformers, config_for, distance, on_one_rank, published, through
@@ -18,24 +18,20 @@ def _needs_a_gpu():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_gradients_equal_transformers(architecture):
-    samples, config = random_samples(), config_for(architecture=architecture)
+@pytest.mark.parametrize("kernels", ["fused", "plain"])
+def test_gradients_equal_transformers(architecture, kernels):
+    samples = random_samples()
+    config = config_for(f"policy.kernels={kernels}", architecture=architecture)
     expected = by_transformers(samples, config)
     assert_same(on_one_rank(samples, config), expected, tolerance=1e-4)
-    fused = on_one_rank(samples, config_for("policy.precision=bfloat16", architecture=architecture))
-    assert distance(fused.gradient, expected.gradient) < 0.1
+    config = config_for(f"policy.kernels={kernels}", "policy.precision=bfloat16", architecture=architecture)
+    assert distance(on_one_rank(samples, config).gradient, expected.gradient) < 0.1
 
 
-def test_the_fused_kernel_is_causal_from_the_bottom_right():
-    segments = [Segment(range(9)), Segment(range(9, 14), range(9)), Segment(range(14, 16), range(9))]
-    cos = torch.ones(16, 64, device="cuda")
-    layout, heads = (
-        attention.PackLayout(segments, cos, 0 * cos),
-        [torch.randn(16, n, 64, device="cuda") for n in (4, 2, 2)],
-    )
-    expected = attention.PackedAttention()(*heads, packed_seq_params=layout)
-    fused = attention.attend_fused(*(tensor.bfloat16() for tensor in heads), layout)
-    torch.testing.assert_close(fused.float(), expected, rtol=0, atol=0.05)
+@pytest.mark.parametrize("name", FAST_PATHS)
+def test_each_fast_path_passes_its_proof_at_qwen3s_sizes(name):
+    for dtype in FAST_PATHS[name].gpu_dtypes:
+        assert failure(name, Shape(8, 2, 128, 3072, True, dtype, torch.device("cuda", 0))) is None
 
 
 def test_offloading_gives_the_memory_back_and_changes_nothing():

@@ -1,0 +1,72 @@
+"""Describes a pack's attention as two calls of a variable-length kernel: over segments, and over prefixes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_core.trainer.kernels.upload import upload
+from rl_core.trainer.packing import Segment
+
+PREFIX_COPIES = 4
+"""The most copies of a prefix's keys and values, however many replies share it.
+
+Flash attention's backward pass divides its work by keys. One copy of a short prompt would leave most of a GPU idle.
+"""
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Consecutive stretches of queries, and the stretch of keys that each attends to. Only keys may be empty."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    most_queries: int
+    most_keys: int
+    causal: bool
+    """If it is true, each stretch has as many keys as queries."""
+
+    @classmethod
+    def of(cls, query_counts: Sequence[int], key_counts: Sequence[int], device: torch.device, *, causal: bool) -> Self:
+        queries, keys = (
+            upload(np.cumsum([0, *counts], dtype=np.int32), device) for counts in (query_counts, key_counts)
+        )
+        # Told of one query at most, flash attention would take its path for decoding, which rearranges the heads.
+        return cls(queries, keys, max(2, *query_counts), max(key_counts), causal)
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    spans: Spans
+    places: Tensor
+    """The place in the pack of each key of `spans`."""
+    has_prefix: Tensor
+    """For each token of the pack, 1 if it sees a prefix and otherwise 0."""
+
+
+def segment_spans(segments: Sequence[Segment], device: torch.device) -> Spans:
+    lengths = [len(segment.own) for segment in segments]
+    return Spans.of(lengths, lengths, device, causal=True)
+
+
+def prefix_spans(segments: Sequence[Segment], device: torch.device) -> Prefixes | None:
+    """Returns None if no segment has a prefix."""
+    if not any(segment.prefix for segment in segments):
+        return None
+    query_counts = []
+    prefixes = []
+    for prefix, sharing in groupby(segments, key=lambda segment: segment.prefix):
+        lengths = [len(segment.own) for segment in sharing]
+        tokens = sum(lengths)
+        copies = min(PREFIX_COPIES, len(lengths))
+        query_counts += [(tokens + copy) // copies for copy in range(copies)]
+        prefixes += [prefix] * copies
+    key_counts = list(map(len, prefixes))
+    places = np.concatenate([np.arange(prefix.start, prefix.stop) for prefix in prefixes])
+    has_prefix = np.repeat(np.sign(key_counts).astype(np.int8), query_counts)
+    spans = Spans.of(query_counts, key_counts, device, causal=False)
+    return Prefixes(spans, upload(places, device), upload(has_prefix, device))
