@@ -152,5 +152,19 @@ def check_case(family, case, outcomes):
     for outcome in outcomes:
         assert outcome.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4 if exact else 0.03)
         assert outcome.bytes_after_offload < 0.01 * outcome.bytes_before_offload
+    _check_kernels(case.spec.policy, outcomes)
+
+
+def _check_kernels(policy, outcomes):
+    """No rank fell back, and the kernels that they report did run."""
+    is_fused = policy.kernels != "plain"
+    has_flash = is_fused and policy.precision == "bfloat16"
+    for outcome in outcomes:
         assert outcome.info.kernel_fallbacks == {}
-        assert any("attn" in name or "flash" in name for name in outcome.kernels) or exact
+        for path, choice in outcome.info.kernels.items():
+            assert (choice == "fused") == (has_flash if path == "attention" else is_fused), path
+    ran = set().union(*(outcome.kernels for outcome in outcomes))
+    for path in ("logprobs", "rope", "swiglu"):
+        assert (f"triton::{path}_forward" in ran) == (f"triton::{path}_backward" in ran) == is_fused
+    assert ("aten::_flash_attention_backward" in ran) == has_flash
+    assert "aten::_fused_adamw_" in ran

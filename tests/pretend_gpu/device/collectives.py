@@ -27,7 +27,8 @@ def nccl_over_gloo(gpu: Gpu) -> Iterator[None]:
 
     def init_process_group(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
         join("gloo", *args, **_for_gloo(kwargs))
-        gpu.nccl_groups = {dist.group.WORLD.group_name} if backend == "nccl" else set()
+        has_values = gpu.backing.type != "meta"  # Pickled objects could not pass through meta tensors.
+        gpu.nccl_groups = {dist.group.WORLD.group_name} if backend == "nccl" and has_values else set()
 
     def new_group(ranks: Any = None, timeout: Any = None, backend: str | None = None, **kwargs: Any) -> Any:
         group = make_group(ranks, timeout, **_for_gloo(kwargs))  # It has the backend of the default group.
