@@ -1,0 +1,82 @@
+"""Lists the changes of settings that may make a recipe fit, mildest first. None changes what the run learns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, product
+
+from rl_core.config.recipe import Recipe
+from rl_core.model.source import ModelSpec
+
+type Settings = dict[str, bool | int | float | str]
+
+_MEGATRON = "policy.megatron_cfg"
+_VLLM = "policy.generation.vllm_cfg"
+_MOST_GPUS_PER_NODE = 8
+_MOST_NODES = 16
+_MOST_STAGES = 8
+_VLLM_SHARES = (0.95, 0.9, 0.85, 0.8, 0.7, 0.6)
+
+
+def trainer_changes(recipe: Recipe, model: ModelSpec) -> Iterator[Settings]:
+    """Yields no change first, and then the changes of one setting, of two, and so on."""
+    policy = recipe.policy
+    megatron = policy.megatron_cfg
+    parallelism = megatron.parallelism
+    packing = policy.sequence_packing
+    pack_sizes = _halves(packing.train_mb_tokens, model.context) if packing.enabled else []
+    choices: dict[str, Sequence[bool | int | str]] = {
+        "policy.kernels": ["auto"] if policy.kernels == "plain" else [],
+        f"{_MEGATRON}.optimizer.use_distributed_optimizer": _switch(megatron.optimizer.use_distributed_optimizer),
+        "policy.sequence_packing.train_mb_tokens": pack_sizes,
+        f"{_MEGATRON}.activation_checkpointing": _switch(megatron.activation_checkpointing),
+        f"{_MEGATRON}.tensor_model_parallel_size": _doubles(parallelism.tensor, recipe.cluster.gpus_per_node),
+        f"{_MEGATRON}.pipeline_model_parallel_size": _doubles(parallelism.pipeline, _MOST_STAGES),
+    }
+    return _fewest_first(choices)
+
+
+def generator_changes(recipe: Recipe) -> Iterator[Settings]:
+    """Yields no change first. Shares that are nearer to the recipe's come earlier."""
+    vllm = recipe.policy.generation.vllm_cfg
+    shares = sorted(_VLLM_SHARES, key=lambda share: abs(share - vllm.gpu_memory_utilization))
+    choices: dict[str, Sequence[int | float]] = {
+        f"{_VLLM}.gpu_memory_utilization": shares,
+        f"{_VLLM}.tensor_parallel_size": _doubles(vllm.tensor_parallel_size, recipe.cluster.gpus_per_node),
+    }
+    return _fewest_first(choices)
+
+
+def cluster_changes(recipe: Recipe) -> Iterator[Settings]:
+    """Yields the recipe's own cluster, then fuller nodes, and then more of them."""
+    cluster = recipe.cluster
+    fullest: Settings = {}
+    yield fullest
+    for gpus in _doubles(cluster.gpus_per_node, _MOST_GPUS_PER_NODE):
+        fullest = {"cluster.gpus_per_node": gpus}
+        yield fullest
+    for nodes in _doubles(cluster.num_nodes, _MOST_NODES):
+        yield fullest | {"cluster.num_nodes": nodes}
+
+
+def _fewest_first(choices: Mapping[str, Sequence[bool | int | float | str]]) -> Iterator[Settings]:
+    for count in range(len(choices) + 1):
+        for keys in combinations(choices, count):
+            for values in product(*(choices[key] for key in keys)):
+                yield dict(zip(keys, values, strict=True))
+
+
+def _switch(is_on: bool) -> list[bool]:
+    return [] if is_on else [True]
+
+
+def _doubles(start: int, limit: int) -> list[int]:
+    """Returns the powers of two that are above `start`, up to `limit`."""
+    return [2**power for power in range(start.bit_length(), limit.bit_length())]
+
+
+def _halves(start: int, limit: int) -> list[int]:
+    """Halves `start` again and again. The last value is `limit`, because a pack must hold the longest sample."""
+    values = []
+    while start > limit:
+        start = max(start // 2, limit)
+        values.append(start)
+    return values
