@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import batched
 from typing import Literal
+from urllib.parse import urlsplit
 
 from rl_core.config.parallelism import SplitLimits
 from rl_core.config.recipe import Recipe
@@ -51,6 +52,8 @@ def plan_layout(recipe: Recipe, limits: SplitLimits, gpus_here: int) -> Layout:
     layout = _choose_layout(recipe, gpus_here)
     if problem := next(_parallelism_errors(recipe, limits, layout), None):
         raise BadInput(problem)
+    if recipe.policy.generation.weight_transport == "nccl":
+        _check_nccl(recipe, layout, gpus_here)
     return layout
 
 
@@ -135,3 +138,30 @@ def _parallelism_errors(recipe: Recipe, limits: SplitLimits, layout: Layout) -> 
     server_size = recipe.policy.generation.vllm_cfg.tensor_parallel_size
     if layout.servers and limits.attention_heads % server_size:
         yield f"vllm_cfg.tensor_parallel_size ({server_size}) must divide the model's {limits.attention_heads} heads."
+
+
+def _check_nccl(recipe: Recipe, layout: Layout, gpus_here: int) -> None:
+    if need := next(_unmet_nccl_needs(recipe, layout, gpus_here), None):
+        raise BadInput(
+            f"policy.generation.weight_transport is nccl, which needs {need} The `folder` transport does not."
+        )
+
+
+def _unmet_nccl_needs(recipe: Recipe, layout: Layout, gpus_here: int) -> Iterator[str]:
+    cluster = recipe.cluster
+    has_servers_here = layout.servers and not cluster.generator_pool
+    if not gpus_here and (has_servers_here or not cluster.trainer_pool):
+        yield "GPUs, and this host has none."
+    if layout.backend != "vllm":
+        yield "vLLM, and this run has the embedded transformers generator."
+    if layout.takes_turns:
+        yield f"vLLM and the trainer on separate GPUs. Set {_COLOCATED}.enabled to false."
+    if not cluster.trainer_pool and not find_spec("vllm"):
+        yield f"vLLM in the trainer's environment too. {INSTALL_VLLM}"
+    server_hosts = [urlsplit(url).hostname or "" for url in recipe.policy.generation.vllm_cfg.urls]
+    if _is_loopback(cluster.address) and not all(map(_is_loopback, server_hosts)):
+        yield "the servers to reach the trainer. Set cluster.address to this host's address as they reach it."
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")

@@ -1,6 +1,7 @@
 """The `policy` and `cluster` sections: the model, its two engines, and where they run."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,11 +20,13 @@ from rl_core.config.parallelism import Parallelism
 
 type Precision = Literal["bfloat16", "float32"]
 
+LONGEST_HANG_TIMEOUT = timedelta(days=7)
+
 # Winnow sets these arguments of `vllm serve` itself, and its logprobs or its weight sync depend on them.
 RESERVED_VLLM_ARGUMENTS = frozenset(
     {"model", "served_model_name", "host", "port", "dtype", "max_model_len", "logprobs_mode", "generation_config"}
     | {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "gpu_memory_utilization"}
-    | {"enforce_eager", "enable_sleep_mode", "quantization", "api_key"}
+    | {"enforce_eager", "enable_sleep_mode", "quantization", "api_key", "weight_transfer_config"}
 )
 
 
@@ -228,6 +231,7 @@ class Generation(Section):
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         yield from self.unused_unless(self.backend != "transformers", "with this backend", "vllm_cfg", "vllm_kwargs")
         yield from self.unused_unless(not self.vllm_cfg.urls, "on servers that are already running", "vllm_kwargs")
+        yield from self.unused_unless(self.weight_transport == "folder", "with the nccl transport", "weights_dir")
 
 
 class Policy(Section):
@@ -270,7 +274,7 @@ class Cluster(Section):
     """A Prefect work pool on which each vLLM server runs as a child run."""
     startup_timeout_s: PositiveFloat = 1800.0
     """The seconds to wait for all of the trainer's ranks to join."""
-    hang_timeout_s: PositiveFloat = 1800.0
+    hang_timeout_s: float = Field(1800.0, gt=0, le=LONGEST_HANG_TIMEOUT.total_seconds())
     """A rank that makes no progress for this many seconds fails the run, which reports its number and its stack."""
 
     @property

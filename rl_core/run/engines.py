@@ -12,6 +12,7 @@ from rl_core.cluster.jobs import Jobs
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Generator
+from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.generator import launch_servers, open_generator
@@ -21,6 +22,8 @@ from rl_core.store.checkpoints import Checkpoint
 from rl_core.system.threads import release_openmp_threads
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import Trainer
+from rl_core.trainer.remote import RemoteTrainer
+from rl_core.weight_sync.nccl import NcclTransport
 from rl_core.weight_sync.transports import DirectTransport, FolderTransport, WeightTransport, shared_memory_folder
 
 if TYPE_CHECKING:
@@ -118,6 +121,10 @@ def _choose_transport(
     recipe: Recipe, plan: Plan, trainer: Trainer, generator: Generator, jobs: Jobs
 ) -> WeightTransport:
     generation = recipe.policy.generation
+    if generation.weight_transport == "nccl":
+        assert isinstance(trainer, RemoteTrainer)
+        assert isinstance(generator, VllmGenerator)
+        return NcclTransport(trainer, generator)
     if generation.weights_dir:
         return FolderTransport(trainer, generator, plan.model, Path(generation.weights_dir))
     if isinstance(trainer, MegatronTrainer) and plan.layout.backend == "transformers":

@@ -9,8 +9,10 @@ from rl_core.trainer.remote import RemoteTrainer
 
 
 def start_trainer(recipe: Recipe, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
-    """Builds a single rank in this process, and starts any other trainer through torchrun."""
+    """Builds a single rank in this process if it can, and starts any other trainer through torchrun."""
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=total_updates)
-    if layout.ranks == 1 and not jobs.cluster.trainer_pool:
+    # A rank that is stuck in native code, as in NCCL, can be ended only if it has a process of its own.
+    must_be_stoppable = jobs.cluster.changed("hang_timeout_s") or recipe.policy.generation.weight_transport == "nccl"
+    if layout.ranks == 1 and not (jobs.cluster.trainer_pool or must_be_stoppable):
         return MegatronTrainer(spec, check=jobs.monitor.check)
     return RemoteTrainer(spec, layout.trainer, jobs)

@@ -1,13 +1,17 @@
 """Joins this process to the trainer's other ranks, and leaves them again."""
 
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from rl_core.config.policy import Precision
+from rl_core.config.policy import LONGEST_HANG_TIMEOUT, Precision
 from rl_core.trainer.protocol import TrainerSpec
+
+COLLECTIVE_TIMEOUT = 2 * LONGEST_HANG_TIMEOUT
+"""A rank may wait for as long as another makes progress. The flow decides what is a hang, and names the rank."""
 
 
 def join_ranks(spec: TrainerSpec, *, torchrun: bool) -> torch.device:
@@ -18,10 +22,13 @@ def join_ranks(spec: TrainerSpec, *, torchrun: bool) -> torch.device:
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if torchrun:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
-    parallel_state.initialize_model_parallel(**spec.policy.megatron_cfg.parallelism.settings)
+    parallel_state.initialize_model_parallel(
+        **spec.policy.megatron_cfg.parallelism.settings,
+        distributed_timeout_minutes=COLLECTIVE_TIMEOUT // timedelta(minutes=1),
+    )
     return device
 
 

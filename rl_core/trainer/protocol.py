@@ -43,8 +43,35 @@ class TrainerInfo(BaseModel, frozen=True):
     """For each fast path that failed its check at the start, the reason."""
 
 
+class TensorSpec(BaseModel, frozen=True):
+    """Describes a whole tensor, under its Hugging Face name."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class Sender(BaseModel, frozen=True):
+    """Describes the rank that sends one pipeline stage's weights to the generator."""
+
+    stage: int
+    tensors: list[TensorSpec]
+    rendezvous: tuple[str, int] | None
+    """The first stage's sender gives its host and a free port, at which the others can meet it."""
+
+
 class Broadcast(BaseModel, frozen=True):
     """Asks the trainer to send its weights to the generator's processes."""
+
+    host: str
+    port: int
+    group_size: int
+    """It counts a sender for each stage, and every worker of every server."""
+    stages: list[list[TensorSpec]]
+    """Each stage's tensors, in the order in which they travel."""
+    server_sizes: list[int]
+    """The tensor-parallel sizes for which checksums are needed."""
+    bucket_bytes: int
 
 
 class Trainer(Protocol):

@@ -7,7 +7,8 @@ import os
 import sys
 import traceback
 from dataclasses import asdict
-from multiprocessing.connection import Client
+from functools import partial
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +16,41 @@ from rl_core.algorithm.updates import Denominators
 from rl_core.errors import describe
 from rl_core.trainer import wire
 from rl_core.trainer.megatron import MegatronTrainer
-from rl_core.trainer.protocol import TrainerSpec
+from rl_core.trainer.protocol import Broadcast, TrainerSpec
+from rl_core.trainer.watched import start_watcher
 
 
 def serve(folder: Path, address: str) -> int:
     host, port = address.rsplit(":", 1)
     rank = int(os.environ["RANK"])
-    with Client((host, int(port)), authkey=(folder / "token").read_bytes()) as flow:
+    connect = partial(Client, (host, int(port)), authkey=(folder / "token").read_bytes())
+    with connect() as watchers_line:
+        wire.send(watchers_line, watcher=rank)
+        start_watcher(watchers_line)
+    with connect() as flow:
         wire.send(flow, rank=rank)
         try:
             spec = TrainerSpec.model_validate_json((folder / "spec.json").read_text())
-            trainer = MegatronTrainer(spec, torchrun=True)
+            trainer = MegatronTrainer(spec, torchrun=True, check=partial(wire.send, flow, progress=True))
             wire.send(flow, result=None)
-            while True:
-                command = wire.receive(flow)
+            while command := _next_command(flow):
                 result = _dispatch(trainer, command, output=folder / f"logprobs-{rank}.safetensors")
                 wire.send(flow, result=result)
-        except EOFError:
-            trainer.close()
-            return 0
         except Exception as error:
             traceback.print_exc()
             wire.send(flow, error=describe(error)[-4000:])
+            _next_command(flow)  # If this rank ended now, its peers' errors and torchrun's could hide the cause.
             return 1
+    trainer.close()
+    return 0
+
+
+def _next_command(flow: Connection) -> dict[str, Any] | None:
+    """Waits for a command. Returns None once the flow has closed the connection."""
+    try:
+        return wire.receive(flow)
+    except (EOFError, ConnectionError):
+        return None
 
 
 def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -> Any:
@@ -57,6 +70,11 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             return asdict(trainer.step())
         case {"do": "publish", "path": path, "gradient": gradient}:
             trainer.publish(Path(path), gradient=gradient)
+        case {"do": "describe_sender"}:
+            sender = trainer.broadcaster.describe()
+            return sender.model_dump() if sender else None
+        case {"do": "broadcast", "path": path}:
+            return trainer.broadcast(Broadcast.model_validate_json(Path(path).read_text()))
         case {"do": "save", "path": path}:
             trainer.save(Path(path))
         case {"do": "load", "path": path, "weights_only": weights_only}:

@@ -17,7 +17,7 @@ from rl_core.samples.arrays import TokenArrays, arrays_by_name, arrays_used_by
 from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Logprobs
 
-_MAX_MESSAGE_BYTES = 2**20
+_MAX_MESSAGE_BYTES = 2**26  # A large model's checksums take megabytes.
 _DECLARED = "declared."
 """The prefix that keeps the names of declared per-token arrays apart from the other arrays of a row."""
 

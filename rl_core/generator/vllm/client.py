@@ -2,7 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,17 @@ from rl_core.config.policy import Vllm
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Stops
-from rl_core.generator.vllm.checksums import find_mismatches
+from rl_core.generator.vllm.checksums import find_mismatches, tensor_parallel_size
 
 _RETRY_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 8
+
+
+@dataclass(frozen=True)
+class ServerShape:
+    workers: int
+    """The number of GPUs. It is above the tensor-parallel size if the server has other parallelism too."""
+    tensor_parallel_size: int
 
 
 class VllmGenerator(Generator):
@@ -34,6 +42,35 @@ class VllmGenerator(Generator):
 
     async def load_folder(self, folder: Path) -> None:
         await self._call_all("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+
+    async def server_shapes(self) -> dict[str, ServerShape]:
+        """Asks each server how it is laid out, which the recipe does not say of an attached one."""
+        shapes = {}
+        for url, report in (await self._call_all("/weight_checker", {"action": "checksum"})).items():
+            workers = (await self._call(url, "/get_world_size", method="GET"))["world_size"]
+            shapes[url] = ServerShape(workers, tensor_parallel_size(report["checksums"]))
+        return shapes
+
+    async def receive_weights(self, joining: Mapping[str, Any], updates: Sequence[Any]) -> None:
+        """Makes every server receive what the trainer is sending. Those in `joining` first join its group.
+
+        No call is repeated, because the trainer would not send the same buckets again.
+        """
+
+        async def receive(url: str) -> None:
+            if url in joining:
+                await self._call(url, "/init_weight_transfer_engine", {"init_info": joining[url]}, retry=False)
+            await self._call(url, "/start_weight_update", retry=False)
+            for update in updates:
+                await self._call(url, "/update_weights", {"update_info": update}, retry=False)
+            await self._call(url, "/finish_weight_update", retry=False)
+
+        try:
+            async with asyncio.TaskGroup() as servers:  # One failure cancels the other calls, which would never end.
+                for url in self.urls:
+                    servers.create_task(receive(url))
+        except* RunFailed as failures:
+            raise RunFailed("\n".join(map(describe, failures.exceptions))) from None
 
     async def sleep(self) -> None:
         await self._call_all("/sleep?level=1")
@@ -117,9 +154,9 @@ class VllmGenerator(Generator):
         replies = await asyncio.gather(*(self._call(url, route, body) for url in self.urls))
         return dict(zip(self.urls, replies, strict=True))
 
-    async def _call(self, url: str, route: str, body: Any = None, method: str = "POST") -> Any:
+    async def _call(self, url: str, route: str, body: Any = None, method: str = "POST", *, retry: bool = True) -> Any:
         """Returns a server's JSON reply. It tries again after a lost connection or an error that may pass."""
-        for attempt in range(self.settings.max_retries + 1):
+        for attempt in range(self.settings.max_retries + 1 if retry else 1):
             pause = min(_LONGEST_PAUSE_SECONDS, _RETRY_PAUSE_SECONDS * 2**attempt) if attempt else 0
             await asyncio.sleep(pause)
             try:
@@ -132,10 +169,13 @@ class VllmGenerator(Generator):
                 problem = f"HTTP {response.status_code}: {response.text[:400]}"
                 if response.status_code == httpx.codes.NOT_FOUND:
                     problem += " Start the server with VLLM_SERVER_DEV_MODE=1."
+                if "weight_transfer_config" in response.text:
+                    problem += " Start the server with --weight-transfer-config.backend nccl."
                 if response.is_client_error and response.status_code != httpx.codes.TOO_MANY_REQUESTS:
                     break
             self.check_servers()
-        raise RunFailed(scrub(f"vLLM at {url} failed on {route}, {attempt + 1} times. {problem}"))
+        times = f", {attempt + 1} times" if attempt else ""
+        raise RunFailed(scrub(f"vLLM at {url} failed on {route}{times}. {problem}"))
 
 
 def server_root(url: str) -> str:

@@ -89,6 +89,7 @@ def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> 
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": settings.enforce_eager or None,
         "enable_sleep_mode": sleeps or None,
+        "weight_transfer_config": {"backend": "nccl"} if generation.weight_transport == "nccl" else None,
         "disable_uvicorn_access_log": True,
     }
     program = settings.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
