@@ -12,6 +12,8 @@ from tests.running import ASYNC
 
 LIMITS = SplitLimits(layers=4, attention_heads=32, tensor_dimensions={"num_key_value_heads": 8, "vocab_size": 64})
 VLLM = "policy.generation.backend=vllm"
+NCCL = "policy.generation.weight_transport=nccl"
+APART = ("cluster.gpus_per_node=2", "policy.generation.colocated.enabled=false")
 
 
 def plan(*overrides, here=8):
@@ -52,6 +54,40 @@ def test_auto_takes_vllm_on_a_gpu_and_says_loudly_if_it_cannot(monkeypatch):
 def test_an_impossible_layout_is_refused(overrides, message):
     with pytest.raises(BadInput, match=message):
         plan(VLLM, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "here", "message"),
+    [
+        ([VLLM], 8, "on separate GPUs"),
+        (["policy.generation.backend=transformers"], 8, "embedded transformers generator"),
+        ([VLLM, *APART], 0, "this host has none"),
+        ([VLLM, "cluster.trainer_pool=a"], 0, "this host has none"),
+        (["policy.generation.vllm_cfg.urls=[http://gpu-1:8000]"], 8, "Set cluster.address"),
+    ],
+)
+def test_nccl_is_refused_where_it_cannot_work(monkeypatch, overrides, here, message):
+    monkeypatch.setattr(layout, "find_spec", lambda name: True)
+    plan(*overrides, here=here)
+    with pytest.raises(BadInput, match=f"weight_transport is nccl.*{message}"):
+        plan(NCCL, *overrides, here=here)
+
+
+def test_nccl_needs_gpus_and_vllm_only_where_the_engines_run(monkeypatch):
+    monkeypatch.setattr(layout, "find_spec", lambda name: True)
+    assert plan(NCCL, *APART).servers == [Slot(0, (1,))]
+    monkeypatch.setattr(layout, "find_spec", lambda name: None)
+    assert plan(NCCL, "cluster={trainer_pool: a, generator_pool: b}", here=0).servers
+    with pytest.raises(BadInput, match="vLLM in the trainer's environment"):
+        plan(NCCL, *APART, "policy.generation.vllm_cfg.command=[vllm]")
+
+
+def test_a_weights_folder_beside_nccl_gets_a_warning():
+    folder = "policy.generation.weights_dir=/weights"
+    assert not list(recipe(folder).warnings())
+    assert list(recipe(folder, NCCL).warnings()) == [
+        "policy.generation.weights_dir has no effect with the nccl transport."
+    ]
 
 
 def test_concurrent_runs_never_get_the_same_gpu(tmp_path, monkeypatch):

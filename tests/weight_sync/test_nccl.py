@@ -1,0 +1,111 @@
+"""The NCCL transport between real ranks and real vLLM servers, with gloo in NCCL's place."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from rl_core import RunFailed
+from rl_core.cluster.jobs import Jobs
+from rl_core.generator.protocol import Request
+from rl_core.generator.vllm.client import ServerShape
+from rl_core.run.engines import open_engines
+from rl_core.run.event_loop import EventLoop
+from rl_core.run.plan import plan_run
+from rl_core.trainer import remote
+from rl_core.weight_sync import nccl
+from tests.builders import random_model, smoke
+from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
+from tests.generator.vllm.test_vllm import LARGE_UPDATES, error_on, proxy, update
+from tests.running import ROOT
+
+pytestmark = pytest.mark.vllm
+
+NCCL = "policy.generation.weight_transport=nccl"
+MEGATRON = "policy.megatron_cfg"
+
+
+def model():
+    return f"policy.model_name={random_model('qwen3')}"
+
+
+@pytest.fixture(scope="module")
+def urls(tmp_path_factory):
+    """Two servers, with one worker and with two."""
+    extension = "policy.generation.vllm_kwargs.worker_extension_cls=tests.weight_sync.gloo_worker.Extension"
+    common = (*ON_CPU, model(), extension)
+
+    def start(size, folder):
+        settings = (*common, f"policy.generation.vllm_cfg.tensor_parallel_size={size}", f"cluster.gpus_per_node={size}")
+        return servers.enter_context(vllm_server(smoke(*settings, NCCL), folder, plan_run(smoke(*settings))))
+
+    with ExitStack() as servers, ThreadPoolExecutor() as threads:
+        yield list(threads.map(start, [1, 2], [tmp_path_factory.mktemp("vllm") for _ in range(2)]))
+
+
+@pytest.fixture(autouse=True)
+def over_gloo(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(remote, "_RANK_MODULE", "tests.weight_sync.gloo_rank")
+    monkeypatch.setattr(nccl, "BUCKET_BYTES", 40_000)  # The embedding spans buckets, and norms share one.
+
+
+@contextmanager
+def engines_on(urls, folder, *overrides):
+    settings = (*attached(*urls), model(), LARGE_UPDATES, *overrides)
+    config = smoke(*settings, NCCL)
+    plan = plan_run(smoke(*settings))  # The plan would refuse NCCL where there is no GPU.
+    loop = EventLoop()
+    jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, loop.monitor)
+    with open_engines(config, plan, loop, jobs, total_updates=10) as engines:
+        yield engines
+
+
+def errors_on_each(engines, version):
+    request = Request(tuple(range(40, 90)), 12, 1.0, seed=1)
+    return [error_on(engines, replace(request, affinity=n), version) for n in range(len(engines.generator.urls))]
+
+
+def test_tensor_and_pipeline_ranks_reach_unequal_servers_and_one_wrong_bit_is_caught(urls, tmp_path):
+    layout = f"{MEGATRON}={{tensor_model_parallel_size: 2, pipeline_model_parallel_size: 2}}"
+    with engines_on(urls, tmp_path, "cluster.gpus_per_node=4", layout) as engines:
+        assert list(engines.loop.run(engines.generator.server_shapes).values()) == [ServerShape(n, n) for n in (1, 2)]
+        for version in (1, 2):
+            update(engines)
+            assert min(errors_on_each(engines, version - 1)) > 1.05
+            engines.sync(version)
+            assert max(errors_on_each(engines, version)) < 1.001
+        assert not list(tmp_path.rglob("model*.safetensors"))
+        (tmp_path / "exchange/fault").write_text("flip")
+        with pytest.raises(RunFailed, match=r"Weight sync 3 failed.*other checksums .* 1 tensors, .*embed_tokens"):
+            engines.sync(3)
+
+
+def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without_a_retry(urls, tmp_path):
+    failing = []
+
+    def fail(path, body, forward):
+        return (500, {"error": "out of memory"}) if failing and path == "/start_weight_update" else forward()
+
+    ranks = "cluster.gpus_per_node=2", f"{MEGATRON}.optimizer.use_distributed_optimizer=true"
+    with proxy(urls[1], fail) as (address, calls), engines_on([address], tmp_path, *ranks) as engines:
+        update(engines)
+        assert errors_on_each(engines, 0)[0] > 1.05
+        engines.sync(1)
+        assert errors_on_each(engines, 1)[0] < 1.001
+        failing.append(True)
+        with pytest.raises(RunFailed, match=r"(?s)Weight sync 2 failed.*/start_weight_update.*out of memory"):
+            engines.sync(2)
+    paths = [path for path, _ in calls]
+    assert (paths.count("/init_weight_transfer_engine"), paths.count("/start_weight_update")) == (1, 3)
+    httpx.post(f"{urls[1]}/resume")
+
+
+def test_a_senders_error_ends_the_wait_for_the_servers(urls, tmp_path):
+    """It comes last, because it leaves the server in the middle of an update."""
+    with engines_on(urls[:1], tmp_path) as engines:
+        (tmp_path / "exchange/fault").write_text("raise")
+        with pytest.raises(RunFailed, match=r"(?s)Weight sync 1 failed.*rank 0 failed: OSError: the link is down"):
+            engines.sync(1)
