@@ -131,5 +131,6 @@ def _choose_transport(
         return DirectTransport(trainer, cast("EmbeddedGenerator", generator))
     folder = None
     if recipe.cluster.on_one_host and not generation.vllm_cfg.urls:
-        folder = shared_memory_folder(plan.estimate.weight_transfer_gib * 2**30)
+        two_versions = 2 * plan.estimate.parameters * plan.model.dtype.itemsize
+        folder = shared_memory_folder(two_versions)
     return FolderTransport(trainer, generator, plan.model, folder or jobs.folder)
