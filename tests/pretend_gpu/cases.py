@@ -1,6 +1,7 @@
 """One case of the trainer on the pretend GPU: what every rank does, and what transformers says should come of it."""
 
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -73,7 +74,7 @@ def run_case(case, *, torchrun=False):
     with pretend_gpu() as gpu, closing(MegatronTrainer(case.spec, torchrun=torchrun)) as trainer:
         assert trainer.device.type == "cuda"
         gpu.kernels.clear()  # The kernels' checks at the start do not count as their use.
-        logprobs = trainer.forward_backward(case.update)
+        logprobs = deepcopy(trainer.forward_backward(case.update))  # A download that is not done must show.
         trainer.publish(case.folder / "gradient", gradient=True)
         grad_norm = trainer.step().grad_norm
         trainer.publish(case.folder / "first")
@@ -83,7 +84,7 @@ def run_case(case, *, torchrun=False):
         trainer.offload()
         bytes_after_offload = gpu.live
         trainer.restore()
-        reference_logprobs = trainer.score(sequences, reference=True)
+        reference_logprobs = deepcopy(trainer.score(sequences, reference=True))
         _train_one_row(trainer, case.update, case.folder / "second")
 
         trainer.load(case.folder / "checkpoint")

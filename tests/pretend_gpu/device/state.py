@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 CUDA = torch.device("cuda", 0)
-_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
+_TORCH_FOLDER = Path(torch.__file__).parent
+_LIBRARY_FOLDERS = (f"{_TORCH_FOLDER}/", f"{_TORCH_FOLDER.with_name('triton')}/", f"{Path(__file__).parent}/")
 
 
 class Placement(threading.local):
@@ -121,7 +122,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def caller() -> str:
-    """Returns the innermost line that is neither torch's nor this package's."""
+    """Returns the innermost line outside torch, Triton and this package."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
