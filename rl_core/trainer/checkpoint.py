@@ -1,38 +1,151 @@
-"""Saves and loads one rank's part of the weights and the optimizer, as a Megatron distributed checkpoint."""
+"""Saves and loads one rank's part of the weights and the optimizer, as a Megatron distributed checkpoint.
 
+The keys and shapes are those of Megatron's `fully_reshardable` format. Megatron's own code for it gathers the whole
+optimizer in every rank's main memory. Here a rank writes from its own tensors, and reads into them.
+"""
+
+from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedObject, is_main_replica
+from megatron.core.dist_checkpointing.state_dict_utils import save_preprocess
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
+
+from rl_core.trainer.checkpoint_files import StoredCheckpoint, write_pieces
+from rl_core.trainer.checkpoint_pieces import Piece, state_pieces, weight_pieces
 
 if TYPE_CHECKING:
     from rl_core.trainer.optimizer import Optimizer
 
+_COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_DISK_TIMEOUT = timedelta(hours=24)
+_disk_groups: WeakKeyDictionary[Any, dist.ProcessGroup] = WeakKeyDictionary()
+
 
 def save_checkpoint(network: Any, optimizer: "Optimizer", folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    dist.barrier()
-    state = _sharded_state(network, optimizer, loading=False)
-    dist_checkpointing.save(state | {"updates": optimizer.updates}, str(folder))
+    """Writes this rank's part, and returns when the checkpoint is complete."""
+    group = _disk_group()
+    _create_missing_moments(optimizer.adam)
+    model = _model_state(network)
+    pieces: list[Piece] = []
+    for sharded in _tensors(model):
+        # The last number is the data-parallel rank. The others mark copies, such as that of a tied embedding.
+        if is_main_replica(sharded.replica_id[:-1]):
+            pieces += _pieces(sharded, optimizer)
+    objects = {
+        entry.unique_key: entry.data
+        for entry in model.values()
+        if isinstance(entry, ShardedObject) and is_main_replica(entry.replica_id)
+    }
+    if dist.get_rank() == 0:
+        objects[_COMMON_KEY] = _common_state(model, optimizer)
+    write_pieces(folder, pieces, objects, group)
 
 
 def load_checkpoint(network: Any, optimizer: "Optimizer", folder: Path, *, weights_only: bool) -> None:
-    wanted = _sharded_state(network, None if weights_only else optimizer, loading=True)
-    state = dist_checkpointing.load(wanted, str(folder))
-    network.load_state_dict(state["model"])
+    """Reads this rank's part, whatever layout wrote it, and returns when every rank has done so."""
+    group = _disk_group()
+    stored = StoredCheckpoint(folder)
+    tensors = _tensors(_model_state(network))
     if weights_only:
+        stored.fill(piece for sharded in tensors for piece in weight_pieces(sharded))
         optimizer.megatron.reload_model_params()
     else:
-        optimizer.load_state(state["optimizer"], state["updates"])
+        _create_missing_moments(optimizer.adam)
+        stored.fill(piece for sharded in tensors for piece in _pieces(sharded, optimizer))
+        _set_updates(optimizer, stored.read_object(_COMMON_KEY)["updates"])
+    dist.barrier(group)
 
 
-def _sharded_state(network: Any, optimizer: "Optimizer | None", *, loading: bool) -> dict[str, Any]:
-    metadata = {
-        "distrib_optim_sharding_type": "fully_reshardable",
-        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-    }
-    state = {"model": network.sharded_state_dict(metadata=metadata)}
-    if optimizer is None:
-        return state
-    return state | {"optimizer": optimizer.sharded_state(state, metadata, loading=loading)}
+def _disk_group() -> dist.ProcessGroup:
+    """Returns the gloo group in which ranks wait for each other's disks. Other groups would time out."""
+    world = dist.group.WORLD
+    if world not in _disk_groups:
+        _disk_groups[world] = dist.new_group(backend="gloo", timeout=_DISK_TIMEOUT)
+    return _disk_groups[world]
+
+
+def _metadata() -> dict[str, Any]:
+    return {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+
+
+def _model_state(network: Any) -> dict[str, Any]:
+    return dict(network.sharded_state_dict(metadata=_metadata()))
+
+
+def _tensors(model: dict[str, Any]) -> list[Any]:
+    """Leaves out the layers' extra state, which is empty in Megatron's local layers."""
+    return [entry for entry in model.values() if not isinstance(entry, ShardedObject)]
+
+
+def _pieces(sharded: Any, optimizer: "Optimizer") -> Iterator[Piece]:
+    """Yields the pieces of a weight, and of the part of its optimizer state that this rank has."""
+    weight = weight_pieces(sharded)
+    yield from weight
+    start, state = _optimizer_state(sharded.data, optimizer)
+    for name, tensor in state.items():
+        yield from state_pieces(weight, f"optimizer.state.{name}", tensor, start)
+
+
+def _optimizer_state(weight: Any, optimizer: "Optimizer") -> tuple[int, dict[str, Tensor]]:
+    """Returns the first element of `weight` that this rank updates, and the optimizer's tensors by their names."""
+    if not weight.requires_grad:
+        return 0, {}
+    start = 0
+    if distributed := _distributed(optimizer):
+        if weight not in distributed.model_param_group_index_map:
+            return 0, {}
+        group, position = distributed.model_param_group_index_map[weight]
+        master = optimizer.adam.param_groups[group]["params"][position]
+        start = distributed._get_model_param_range_map(weight)["param"].start
+        state = {"param": master}
+    elif weight.dtype == torch.float32:
+        master = weight
+        state = {}
+    else:
+        master = weight.main_param
+        state = {"fp32_param": master}
+    return start, state | {name: optimizer.adam.state[master][name] for name in _MOMENTS}
+
+
+def _distributed(optimizer: "Optimizer") -> Any:
+    """Returns Megatron's distributed optimizer, or None if each rank has the whole state of its weights."""
+    (inner,) = optimizer.megatron.chained_optimizers
+    return inner if isinstance(inner, DistributedOptimizer) else None
+
+
+def _create_missing_moments(adam: Any) -> None:
+    """Gives each parameter the state that Adam would create at its first update."""
+    for group in adam.param_groups:
+        for parameter in group["params"]:
+            state = adam.state[parameter]
+            if not state:
+                state.update({name: torch.zeros_like(parameter) for name in _MOMENTS})
+                if isinstance(adam, torch.optim.AdamW):
+                    state["step"] = torch.zeros((), device=parameter.device)
+
+
+def _common_state(model: dict[str, Any], optimizer: "Optimizer") -> Any:
+    """Returns what is not sharded. Loading needs only `updates`, but Megatron's own loader needs the rest."""
+    if _distributed(optimizer):
+        state = optimizer.megatron.state_dict() | {"param_state_sharding_type": "fully_reshardable"}
+    else:
+        state = optimizer.sharded_state({"model": model}, _metadata(), loading=False)
+    _, common = save_preprocess({"optimizer": state, "updates": optimizer.updates}, validate_access_integrity=False)
+    return common
+
+
+def _set_updates(optimizer: "Optimizer", updates: int) -> None:
+    """Moves Adam and the schedule to `updates`. The tensors are already loaded, and the settings are the recipe's."""
+    if not isinstance(optimizer.adam, torch.optim.AdamW):
+        for group in optimizer.adam.param_groups:  # The FusedAdam of Transformer Engine or Apex counts by group.
+            group["step"] = updates
+    optimizer.load_state(optimizer.megatron.state_dict(), updates)
