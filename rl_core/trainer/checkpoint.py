@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _DISK_TIMEOUT = timedelta(hours=24)
-_disk_groups: WeakKeyDictionary[Any, dist.ProcessGroup] = WeakKeyDictionary()
+_disk_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def save_checkpoint(network: Any, optimizer: "Optimizer", folder: Path) -> None:
@@ -65,7 +65,7 @@ def load_checkpoint(network: Any, optimizer: "Optimizer", folder: Path, *, weigh
     dist.barrier(group)
 
 
-def _disk_group() -> dist.ProcessGroup:
+def _disk_group() -> Any:
     """Returns the gloo group in which ranks wait for each other's disks. Other groups would time out."""
     world = dist.group.WORLD
     if world not in _disk_groups:

@@ -1,4 +1,7 @@
-"""Each archive in `formats/` holds a run of an earlier Winnow. It never changes, and every later one must open it."""
+"""Each archive in `formats/` is from an earlier Winnow. It never changes, and every later one must open it.
+
+A `.tar.xz` holds a run. A `.tar.gz` holds only a trainer's checkpoint, which `tests/trainer/test_checkpoint.py` loads.
+"""
 
 import json
 import re
