@@ -22,7 +22,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.distributed import DistributedDataParallel
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -224,14 +223,7 @@ def on_rank(config, layout, store):
     def join(*_, real=dist.init_process_group, **__):
         real("gloo", init_method=f"file://{store}", rank=int(os.environ["RANK"]), world_size=RANKS)
 
-    def with_buckets(self, model_config, reduction, *rest, real=DistributedDataParallel.__init__, **options):
-        with patch.multiple(reduction, overlap_grad_reduce=True, bucket_size=10_000):
-            real(self, model_config, reduction, *rest, **options)
-
-    with (
-        patch.object(dist, "init_process_group", join),
-        patch.object(DistributedDataParallel, "__init__", with_buckets),
-    ):
+    with patch.object(dist, "init_process_group", join), patch("rl_core.trainer.megatron.BUCKET_PARAMETERS", 10_000):
         trainer = MegatronTrainer(trainer_spec(config), torchrun=True)
     with closing(trainer):
         yield trainer
