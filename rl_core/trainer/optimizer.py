@@ -72,6 +72,10 @@ class Optimizer:
                     }
 
     def load_state(self, state: Any, updates: int) -> None:
+        # Megatron finds each group's saved state by its learning rates, among other things, and these may have changed.
+        saved = state.get("optimizer", state)["param_groups"][0]
+        for group in self.adam.param_groups:
+            group.update(max_lr=saved["max_lr"], min_lr=saved["min_lr"])
         self.megatron.load_state_dict(state)
         if isinstance(self.adam, torch.optim.AdamW):
             # Megatron gives all parameters one `step` tensor, which Adam would increment once for each of them.

@@ -215,3 +215,15 @@ def test_neither_a_checkpoint_nor_offloading_changes_training(tmp_path, distribu
             trainer.restore()
             step(trainer, random_samples(seed), config)
         torch.testing.assert_close(published(trainer), unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "distributed"), [("float32", "false"), ("bfloat16", "false"), ("bfloat16", "true")]
+)
+def test_a_checkpoint_resumes_at_another_learning_rate(tmp_path, precision, distributed):
+    settings = (f"policy.precision={precision}", f"{OPTIMIZER}.use_distributed_optimizer={distributed}")
+    with local_trainer(config_for(*settings, f"{OPTIMIZER}.lr=1e-2")) as trainer:
+        trainer.save(tmp_path)
+    with local_trainer(config_for(*settings, f"{OPTIMIZER}.lr=1e-3")) as trainer:
+        trainer.load(tmp_path)
+        assert trainer.step().lr == 1e-3
