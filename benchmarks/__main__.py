@@ -11,7 +11,9 @@ from rl_core.system.machine import turn_telemetry_off
 
 RESULTS = Path(__file__).with_name("results.json")
 TARGETS = {"short": 3.0, "long_prompt": 5.5, "long_reply": 1.5, "memory": 1.0, "overhead": 0.05, "masking": 5.0}
-LOWER_IS_BETTER = ("memory", "overhead", "masking")
+GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
+TARGETS |= GPU_PLAN_TARGETS
+LOWER_IS_BETTER = ("memory", "overhead", "masking", *GPU_PLAN_TARGETS)
 
 
 def headline(details: dict[str, Any]) -> dict[str, float]:
@@ -24,7 +26,18 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
         ratios["overhead"] = details["short"]["overhead_share"]
     if "masking" in details:
         ratios["masking"] = details["masking"]["over_exp"]
+    if "gpu_plan" in details:
+        ratios |= {name: details["gpu_plan"][name] for name in GPU_PLAN_TARGETS}
     return ratios
+
+
+def gpu_plan() -> dict[str, Any]:
+    """Estimates the GPU path. It needs no GPU, and its figures do not depend on how busy the machine is."""
+    from benchmarks.gpu_plan.checkpoint import measure_checkpoint
+    from benchmarks.gpu_plan.memory import measure_memory
+    from benchmarks.gpu_plan.pack import measure_pack
+
+    return measure_pack() | measure_memory() | measure_checkpoint()
 
 
 def print_against_targets(ratios: dict[str, float]) -> None:
@@ -36,11 +49,12 @@ def print_against_targets(ratios: dict[str, float]) -> None:
         else:
             sign = "≥"
             met = ratio >= target
-        print(f"{name:12} {ratio:7.3f}  target {sign} {target:g}: {'met' if met else 'MISSED'}")
+        print(f"{name:21} {ratio:7.3f}  target {sign} {target:g}: {'met' if met else 'MISSED'}")
 
 
 def main(scratch: Path) -> None:
     from benchmarks import scale
+    from benchmarks.grading import grading
     from benchmarks.speed import WORKLOADS, SpeedBenchmark
 
     benchmark = SpeedBenchmark(scratch)
@@ -50,6 +64,8 @@ def main(scratch: Path) -> None:
     arguments = parser.parse_args()
     parts: dict[str, Any] = {name: partial(benchmark.compare, name, arguments.rounds) for name in WORKLOADS}
     parts["masking"] = scale.masking
+    parts["grading"] = grading
+    parts["gpu_plan"] = gpu_plan
     parts["preparation"] = partial(scale.preparation, scratch)
     parts["ledger"] = partial(scale.ledger, scratch)
     parts["long_run"] = partial(scale.long_run, scratch)

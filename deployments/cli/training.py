@@ -12,10 +12,12 @@ from rich.console import RenderableType
 from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run
 from deployments.cli.output import show, table
 from deployments.process import tune_allocator
+from rl_core.errors import BadInput
 from rl_core.reports.formatting import shortened
 
 if TYPE_CHECKING:
     from rl_core.config import recipe as config
+    from rl_core.run.fit import Fit
     from rl_core.run.preflight import Preflight
     from rl_core.store.folder import RunFolder
 
@@ -86,18 +88,35 @@ def check(
     recipe: Recipe,
     overrides: Overrides = None,
     offline: Annotated[bool, typer.Option("--offline", help="Skip the checks that need a model or a server.")] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="CARD", help="Estimate whether the recipe fits this card, such as h100-80gb.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a recipe, its data, its rewards and its gates, without loading weights.
+
+    With --gpu, the exit status is 1 if the recipe does not fit the card.
 
     Example: winnow check demo data.train.data_path=mine.csv
     """
     from deployments.cli.display import quiet
     from rl_core.config.loading import load_recipe
+    from rl_core.run.cards import card_gib
 
     settings = load_recipe(recipe, overrides or [])
+    if gpu and offline:
+        raise BadInput("--gpu needs the model's config, so it cannot be combined with --offline.")
+    if gpu:
+        card_gib(gpu)  # An unknown card is refused before the data is prepared.
+    # NCCL is refused on a machine without GPUs. With --gpu, the estimate checks it on the recipe's own cluster instead.
+    here = load_recipe(recipe, [*(overrides or []), "policy.generation.weight_transport=folder"]) if gpu else settings
     with quiet():
-        checked = _preflight(settings, model=not offline, servers=not offline)
+        checked = _preflight(here, model=not offline, servers=not offline)
+        fit = None
+        if gpu and checked.plan:
+            from rl_core.run.fit import check_fit
+
+            fit = check_fit(settings, checked.plan.model, gpu)
     result = {"datasets": checked.datasets.reports, "gates": checked.gates, "warnings": checked.warnings}
     plan = checked.plan
     details = {
@@ -105,8 +124,10 @@ def check(
         "steps": checked.prompts.total_steps,
         "layout": plan.layout if plan else None,
         "estimate": plan.estimate if plan else None,
+        "fit": fit,
     }
-    show(as_json, result | details, _describe_preflight(checked))
+    show(as_json, result | details, _describe_preflight(checked, fit))
+    raise typer.Exit(1 if fit and not fit.fits else 0)
 
 
 def export(
@@ -139,7 +160,7 @@ def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool, resuming:
         return preflight(recipe, loop, home() / "logs", model=model, servers=servers, resuming=resuming)
 
 
-def _describe_preflight(checked: "Preflight") -> Iterator[RenderableType]:
+def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[RenderableType]:
     for report in checked.datasets.reports:
         yield report.summary()
     for example in checked.reward_probes:
@@ -167,7 +188,28 @@ def _describe_preflight(checked: "Preflight") -> Iterator[RenderableType]:
         )
     for warning in checked.warnings:
         yield f"Warning: {warning}"
-    yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
+    if fit:
+        yield from _describe_fit(fit)
+    if fit is None or fit.fits:
+        yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
+
+
+def _describe_fit(fit: "Fit") -> Iterator[RenderableType]:
+    places = {
+        "a trainer's GPU": fit.training_gib,
+        "a vLLM GPU": fit.generation_gib,
+        "within vLLM's share": fit.vllm_gib,
+        "the host": fit.host_gib,
+    }
+    for place, parts in places.items():
+        if parts:
+            rows = [(part.replace("_", " "), round(gib, 1)) for part, gib in parts.items() if gib]
+            yield table([place, "GiB"], [*rows, ("total", round(sum(parts.values()), 1))])
+    verdict = "fits" if fit.fits else "does not fit"
+    yield f"By this estimate, the recipe {verdict} {fit.card}, which has {fit.card_gib} GiB."
+    yield from fit.problems
+    if fit.advice:
+        yield fit.advice
 
 
 def _describe_finished_run(run: "RunFolder") -> Iterator[RenderableType]:

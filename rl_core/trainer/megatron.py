@@ -135,6 +135,10 @@ class MegatronTrainer:
         return self.broadcaster.send(request)
 
     def offload(self) -> None:
+        for network in [self.network] if self.reference is None else [self.network, self.reference]:
+            network.set_input_tensor(
+                None
+            )  # A later pipeline stage still holds its last input, and that one's gradient.
         self.offloader.park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self.ddp.buffers])
         torch.cuda.empty_cache()
 

@@ -73,6 +73,19 @@ def test_check_shows_the_reference_that_it_read(cli, tmp_path):
     assert (example["references"], example["reward"]) == (["12", "twelve"], 1)
 
 
+def test_check_says_whether_a_recipe_fits_a_card_and_what_to_change(cli):
+    def check(*overrides):
+        return cli("check", "smoke", reward("digit"), *overrides, "--gpu", "h100-80gb", "--json")
+
+    assert check().json["fit"]["fits"]
+    huge_packs = "policy.sequence_packing.train_mb_tokens=100000000"
+    too_large = check(huge_packs)
+    assert too_large.status == 1 and "train_mb_tokens" in too_large.json["fit"]["advice"]
+    assert check(huge_packs, *too_large.json["fit"]["overrides"]).status == 0
+    assert "the recipe fits h100-80gb" in cli("check", "smoke", reward("digit"), "--gpu", "h100-80gb").out
+    assert "Did you mean h100-80gb" in cli("check", "smoke", "--gpu", "h100-80").err
+
+
 def test_check_offline_needs_no_model(cli):
     assert "ready for 15 steps" in cli("check", "smoke", "policy.model_name=/absent", reward("digit"), "--offline").out
 

@@ -18,7 +18,7 @@ LAYOUTS = {
     "TP": (f"{MEGATRON}.tensor_model_parallel_size=2", f"{MEGATRON}.activation_checkpointing=true"),
     "PP": (f"{MEGATRON}.pipeline_model_parallel_size=2",),
 }
-CASES = list(zip(LAYOUTS, cycle(["bfloat16", "float32"]), cycle(families())))
+CASES = list(zip([*LAYOUTS, "PP"], cycle(["bfloat16", "float32"]), cycle(families())))
 
 
 @pytest.fixture(scope="module")
