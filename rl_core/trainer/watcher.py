@@ -4,6 +4,7 @@ It tells the flow when the rank reads or writes, and what the rank is doing when
 its own, because a rank that is stopped, or is stuck in native code, can say nothing. It imports no torch.
 """
 
+import ctypes
 import json
 import os
 import signal
@@ -63,12 +64,21 @@ def _look(rank: psutil.Process, inside: Connection) -> dict[str, Any]:
 
 def _force_dump(rank: psutil.Process, dump: int) -> dict[str, Any]:
     """Gets the stacks from a signal handler, which needs no interpreter lock. A stopped rank must go on for that."""
-    rank.send_signal(DUMP_SIGNAL)
+    _signal_main_thread(rank)
     rank.resume()
     time.sleep(ANSWER_SECONDS)
     threads = os.pread(dump, os.fstat(dump).st_size, 0).decode(errors="replace")
     main_thread = threads.strip().rpartition("\n\n")[2]
     return {"stack": [line.strip() for line in main_thread.splitlines() if line.startswith("  File ")]}
+
+
+def _signal_main_thread(rank: psutil.Process) -> None:
+    """If another thread took the signal, the main thread could move on before its stack is written."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "tgkill"):
+        libc.tgkill(rank.pid, rank.pid, DUMP_SIGNAL)
+    else:
+        rank.send_signal(DUMP_SIGNAL)
 
 
 if __name__ == "__main__":
