@@ -60,8 +60,9 @@ class GradientComparison:
 
 def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> GradientComparison:
     """Computes the step's gradient with the run's own settings, and again with the overrides."""
-    original = pinned_recipe(load_recipe(run.settings), run)
-    changed = pinned_recipe(load_recipe(run.settings, overrides), run)
+    no_nccl = "policy.generation.weight_transport=folder"  # No generator runs here, so NCCL's needs do not apply.
+    original = pinned_recipe(load_recipe(run.settings, [no_nccl]), run)
+    changed = pinned_recipe(load_recipe(run.settings, [no_nccl, *overrides]), run)
     if original.policy.model_name != changed.policy.model_name:
         raise BadInput("policy.model_name cannot change: the stored tokens and checkpoints are the run's model's.")
     stored = ledger_step(run.ledger, step).samples

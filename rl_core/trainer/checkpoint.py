@@ -5,7 +5,6 @@ optimizer in every rank's main memory. Here a rank writes from its own tensors, 
 """
 
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -20,13 +19,13 @@ from torch import Tensor
 
 from rl_core.trainer.checkpoint_files import StoredCheckpoint, write_pieces
 from rl_core.trainer.checkpoint_pieces import Piece, state_pieces, weight_pieces
+from rl_core.trainer.process_group import COLLECTIVE_TIMEOUT
 
 if TYPE_CHECKING:
     from rl_core.trainer.optimizer import Optimizer
 
 _COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_DISK_TIMEOUT = timedelta(hours=24)
 _disk_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -69,7 +68,7 @@ def _disk_group() -> Any:
     """Returns the gloo group in which ranks wait for each other's disks. Other groups would time out."""
     world = dist.group.WORLD
     if world not in _disk_groups:
-        _disk_groups[world] = dist.new_group(backend="gloo", timeout=_DISK_TIMEOUT)
+        _disk_groups[world] = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
     return _disk_groups[world]
 
 

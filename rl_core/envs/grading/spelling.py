@@ -105,7 +105,7 @@ _REWRITES = [
         (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
         (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
         (r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
-        (r"\{ | \}", lambda brace: brace[0].strip()),
+        (r"(?<=\{) | (?=\})", ""),  # a space just inside a brace
         (r"^[ *=]+|(?<!\.\.)[ .,;*]+$", ""),  # italics, a leading "=", and the sentence's punctuation
         (r"^(?i:(?:the )?(?:final )?answer(?: is:?|:)) ", ""),
         (r"^(?i:about|approximately|roughly|exactly) ", ""),

@@ -54,9 +54,6 @@ class GymEnvironment:
             conversation.truncated = True
         return outcome
 
-    async def score_reference_answer(self, prompt: Prompt) -> None:
-        """Returns None, because an agent scores only whole rollouts."""
-
     async def reach(self, agent: str | None) -> None:
         """Checks that an agent answers, and raises `BadInput` if it does not."""
         url = self.agent_url(agent)
