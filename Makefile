@@ -8,7 +8,7 @@ NEWEST := .cache/newest-prefect
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 HEAVY := vllm or gym or browser or deployed or pretend_gpu or slow
 
-.PHONY: demo install lint test test-all test-gpu verify same bench docs constraints chromium
+.PHONY: demo install lint test test-all test-gpu gpu-bundle verify same bench docs constraints chromium
 
 demo: install
 	$(BIN)/winnow train demo
@@ -52,6 +52,19 @@ docs: install
 
 test-gpu: .venv/.engines
 	$(BIN)/pytest -m gpu
+
+# A folder that checks and times the trainer on a GPU, with no network. See docs/gpu-bundle.md.
+gpu-bundle: install
+	$(BIN)/python -m benchmarks.gpu_bundle.build dist/gpu-bundle
+
+verify: .cache/gpu-bundle-env/.installed
+
+# Only some releases of transformers' dependencies bring pydantic. Without it, a test shows that the bundle has its own.
+.cache/gpu-bundle-env/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.11.*' numpy 'transformers==5.17.*'
+	$(BIN)/uv pip uninstall --quiet --python $(@D)/bin/python pydantic pydantic-core annotated-types typing-inspection
+	@touch $@
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --group engines --group bench \

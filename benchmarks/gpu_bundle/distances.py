@@ -1,0 +1,41 @@
+"""Measures how far apart two training passes are."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from benchmarks.gpu_bundle.trainers import Tensors, gradient_of
+from rl_core.algorithm.updates import Update
+from rl_core.samples.sample import Floats
+from rl_core.trainer.megatron import MegatronTrainer
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a forward and backward pass computed."""
+
+    logprobs: Floats
+    gradient: Tensors
+
+    @classmethod
+    def of(cls, trainer: MegatronTrainer, update: Update) -> Self:
+        by_row = trainer.forward_backward(update)
+        return cls(np.concatenate([by_row[row] for row in update.rows]), gradient_of(trainer))
+
+
+def pass_errors(actual: Pass, expected: Pass) -> dict[str, float]:
+    """Returns the largest error of a logprob, and the gradient's relative errors."""
+    whole, worst = relative_errors(actual.gradient, expected.gradient)
+    logprob = float(np.abs(actual.logprobs - expected.logprobs).max())
+    return {"worst logprob": logprob, "whole gradient": whole, "worst tensor's gradient": worst}
+
+
+def relative_errors(actual: Tensors, expected: Tensors) -> tuple[float, float]:
+    """Returns the relative L2 error of all tensors together, and that of the worst. A small one shows only there."""
+    if actual.keys() != expected.keys():
+        raise ValueError(f"Only one side has {sorted(actual.keys() ^ expected.keys())}.")
+    errors = torch.stack([(actual[name].double() - tensor.double()).norm() for name, tensor in expected.items()])
+    sizes = torch.stack([tensor.double().norm() for tensor in expected.values()])
+    return float(errors.norm() / sizes.norm()), float((errors / sizes).max())

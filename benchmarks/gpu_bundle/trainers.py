@@ -1,0 +1,53 @@
+"""Starts Winnow's trainer on a workload, and reads its tensors."""
+
+from contextlib import closing
+
+from torch import Tensor
+
+from benchmarks.gpu_bundle.result import Result
+from benchmarks.gpu_bundle.workloads import LOSS, Workload
+from rl_core.config.policy import Optimizer, Policy
+from rl_core.trainer.kernels.choice import FAST_PATHS
+from rl_core.trainer.megatron import MegatronTrainer
+from rl_core.trainer.protocol import TrainerSpec
+from rl_core.trainer.weights import export_weights
+
+type Tensors = dict[str, Tensor]
+
+
+def open_trainer(
+    workload: Workload,
+    *,
+    kernels: str = "auto",
+    precision: str = "bfloat16",
+    pack_size: int | None = None,
+    optimizer: Optimizer | None = None,
+) -> closing[MegatronTrainer]:
+    """With `auto`, a fast path that fails leaves the others to be measured. `require_kernels` reports it."""
+    settings = {
+        "model_name": str(workload.model_folder()),
+        "precision": precision,
+        "kernels": kernels,
+        "sequence_packing": {"train_mb_tokens": pack_size or workload.pack_sizes[-1]},
+        "megatron_cfg": {"optimizer": optimizer or Optimizer()},
+        "generation": {"temperature": workload.temperature},
+    }
+    return closing(MegatronTrainer(TrainerSpec(policy=Policy.model_validate(settings), loss=LOSS, total_updates=100)))
+
+
+def require_kernels(trainer: MegatronTrainer, result: Result) -> None:
+    """Fails the check unless the trainer uses every fast path that its precision has, or none if it is plain."""
+    info = trainer.info()
+    for name, path in FAST_PATHS.items():
+        is_fused = trainer.spec.policy.kernels != "plain" and trainer.model.dtype in path.gpu_dtypes
+        reason = info.kernel_fallbacks.get(name, "no proof failed")
+        problem = f"The trainer's {name} is {info.kernels[name]}: {reason}."
+        result.require((info.kernels[name] == "fused") == is_fused, problem)
+
+
+def weights_of(trainer: MegatronTrainer) -> Tensors:
+    return {name: tensor.clone() for name, tensor in trainer.named_weights()}
+
+
+def gradient_of(trainer: MegatronTrainer) -> Tensors:
+    return {name: tensor.clone() for name, tensor in export_weights(trainer.network, trainer.model, gradient=True)}
