@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_core.model.tiny import TEMPLATE
@@ -13,6 +14,7 @@ from tests.running import ROOT, command
 from tests.store.test_formats import FORMATS, unpack
 
 OLD_PYTHON = ROOT / ".cache/transformers-4/bin/python"
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_STEP = "grpo={max_num_steps: 1, num_prompts_per_step: 1}"
 CHAT = [{"role": "user", "content": "What is  1234 + 29?\n\n  Ünïcode, 数学, it's"}]
 IN_TRANSFORMERS_4 = """
@@ -53,13 +55,24 @@ def test_a_source_in_the_new_form_gets_the_old_keys_too(train):
     assert exported.rope_parameters == source.rope_parameters
 
 
-def assert_alike_in_transformers_4(folder):
+def tokens_here(folder):
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+
+
+def tokens_and_logprobs_in_transformers_4(folder):
     assert OLD_PYTHON.exists(), "The environment with transformers 4.57 is missing: run `make verify`."
-    old_ids, old_logprobs = command(OLD_PYTHON, "-c", IN_TRANSFORMERS_4, folder, json.dumps(CHAT)).json
-    ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    assert old_ids == ids
+    return command(OLD_PYTHON, "-c", IN_TRANSFORMERS_4, folder, json.dumps(CHAT)).json
+
+
+def assert_same_logprobs_here(folder, ids, logprobs):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    np.testing.assert_allclose(old_logprobs, hf_logprobs(model, ids, range(1, len(ids))).detach(), atol=1e-4)
+    np.testing.assert_allclose(logprobs, hf_logprobs(model, ids, range(1, len(ids))).detach(), atol=1e-4)
+
+
+def assert_alike_in_transformers_4(folder):
+    ids, logprobs = tokens_and_logprobs_in_transformers_4(folder)
+    assert ids == tokens_here(folder)
+    assert_same_logprobs_here(folder, ids, logprobs)
 
 
 @pytest.mark.verify
@@ -71,8 +84,15 @@ def test_an_export_of_each_family_is_alike_in_transformers_4(train, architecture
 @pytest.mark.verify
 def test_an_export_of_the_demo_is_alike_in_transformers_4(train, cli, tmp_path):
     run = train(ONE_STEP, "data.validation=null", recipe="demo")
-    assert cli("export", run.path, tmp_path / "model").status == 0
-    assert_alike_in_transformers_4(tmp_path / "model")
+    export = tmp_path / "model"
+    assert cli("export", run.path, export).status == 0
+    ids, logprobs = tokens_and_logprobs_in_transformers_4(export)
+    assert_same_logprobs_here(export, ids, logprobs)
+
+    # The two versions split this source's text differently at two spaces before a digit, so each is held to the source.
+    source = snapshot_download(DEMO_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    assert ids == tokens_and_logprobs_in_transformers_4(source)[0]
+    assert tokens_here(export) == tokens_here(source)
 
 
 @pytest.mark.verify
