@@ -66,7 +66,7 @@ class Experiment(BaseModel):
     metric: str
     higher_is_better: bool
     collapse: float
-    """A trial whose `fall` is larger than this counts as collapsed."""
+    """A trial whose `fall` is larger than this, and beyond its noise, counts as collapsed."""
     trials: list[Trial] = []
     result: Verdict | None = None
     mlflow: MlflowLink | None = None
