@@ -47,6 +47,7 @@ def gate_key(gate):
     return f"{type(attrgetter(section)(smoke())).__name__}.{name}"
 
 
+@pytest.mark.slow
 def test_every_key_is_read_and_planted_ones_with_common_names_are_not():
     source = (ROOT / "rl_core/config/recipe.py").read_text()
     unread = unread_keys({"rl_core.config.recipe": source + PLANTED})

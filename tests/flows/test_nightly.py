@@ -83,6 +83,7 @@ def test_the_smoke_suite_fails_on_a_planted_fault(nightly, monkeypatch, tmp_path
     assert any(caught_by in check for _, check in failures(night))
 
 
+@pytest.mark.slow
 def test_a_crash_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_still_run(nightly, monkeypatch, tmp_path):
     def hang_once(trainer, batch, held, recipe, real=training.train_batch):
         time.sleep(600 * (recipe.grpo.seed == 1))
@@ -109,6 +110,7 @@ def test_a_crash_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_stil
     assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {"junit.xml", "checks.json"}
 
 
+@pytest.mark.slow
 def test_only_passing_nights_make_a_baseline_and_a_run_can_be_pinned(nightly, monkeypatch, tmp_path):
     def night(**watched):
         entry = {"recipe": "smoke", "compare": [{"metric": "train/grad_norm", **watched}]}

@@ -89,6 +89,7 @@ def test_a_resumed_run_keeps_the_precision_that_auto_chose(train, monkeypatch):
 
 
 @pytest.mark.parametrize("moment", ["step", "save"])
+@pytest.mark.slow
 def test_sigkill_leaves_no_child_and_resumes_to_the_same_weights(train, cli, settings, unbroken, moment):
     arguments = [*SHORT, *settings, f"logger.mlflow.run_name=killed-in-{moment}"]
     with subprocess.Popen([sys.executable, "-c", SUICIDAL, moment, *arguments], stdout=subprocess.PIPE) as flow:
