@@ -28,7 +28,7 @@ test: install
 test-all: test $(VLLM_CPU)/libvllm-cpu.so $(GYM)/.installed chromium
 	$(BIN)/python $(PYTEST) -m "($(HEAVY)) and not (verify or gpu)"
 
-# Too slow for CI: five seeds of the nightly suite, a dead worker, installs from a wheel and from git, exports in
+# Too slow for CI: the longest flows, the GPU bundle, a dead worker, installs from a wheel and from git, exports in
 # transformers 4.57, and the flows and deployments on the newest Prefect, which cannot be installed beside vLLM.
 verify: .venv/.engines $(TRANSFORMERS_4)/.installed
 	$(BIN)/python $(PYTEST) -m verify

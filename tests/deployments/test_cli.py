@@ -90,7 +90,7 @@ def test_check_offline_needs_no_model(cli):
     assert "ready for 15 steps" in cli("check", "smoke", "policy.model_name=/absent", reward("digit"), "--offline").out
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_two_runs_at_once_on_an_empty_home_share_no_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("PREFECT_API_URL", raising=False)
     monkeypatch.setenv("WINNOW_HOME", str(tmp_path))

@@ -161,6 +161,7 @@ def test_a_dead_child_run_fails_its_parent(up):
     until(lambda: not alive(processes), 40)
 
 
+@pytest.mark.verify
 def test_a_schedule_really_starts_a_nightly(up):
     suite = {"recipes": [{"recipe": "smoke", "overrides": SHORT, "checks": ['min(data["train/reward"]) > 2']}]}
     (up.project / "suite.yaml").write_text(json.dumps(suite))

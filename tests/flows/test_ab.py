@@ -29,7 +29,7 @@ def test_a_gate_that_never_fires_is_identical_and_the_runs_nest_under_the_verdic
     assert cli("report", experiment.id, "--json").json["path"] == str(experiment.folder / "report.html")
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_a_working_rate_beats_zero_and_an_interrupted_experiment_continues(flow, monkeypatch):
     class Interrupt(BaseException):
         pass
