@@ -73,12 +73,12 @@ def test_make_demo(own_home):
     assert "Validation accuracy:" in shell("make demo", ROOT, own_home, **BRIEF)
 
 
-@pytest.mark.verify
+@pytest.mark.slow
 def test_the_first_pages_commands(own_home, tmp_path):
     assert "The weights of step 8" in shell(blocks("docs/training.md", "sh")[0], tmp_path, own_home)
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_the_readmes_commands(own_home, tmp_path):
     _, own_data, experiments, start, deployment = blocks("README.md", "sh")
     assert "Trained tokens:" in shell(own_data, tmp_path, own_home) and start == "winnow up\n"
