@@ -17,7 +17,7 @@ from rl_core.system.files import atomic
 GPU = torch.device("cuda", 0)
 LOSS = Loss(reference_policy_kl_penalty=0.0)
 
-_QWEN3_06B = {
+QWEN3_06B = {
     "num_hidden_layers": 28,
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -105,7 +105,7 @@ class Workload:
 def qwen3_workload(scratch: Path) -> Workload:
     """The pack sizes are those of the `qwen3-0.6b` recipe, of one whole group, and of two."""
     return Workload(
-        AutoConfig.for_model("qwen3", **_QWEN3_06B),
+        AutoConfig.for_model("qwen3", **QWEN3_06B),
         scratch / "qwen3-0.6b",
         groups=[Group(512, [512] * 16)] * 4,
         temperature=1.0,

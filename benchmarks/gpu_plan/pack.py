@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 from transformers import AutoConfig
 
+from benchmarks.gpu_bundle.workloads import QWEN3_06B
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.config.loading import load_recipe
 from rl_core.trainer.megatron import MegatronTrainer
@@ -41,16 +42,6 @@ OPERATIONS = {
 }
 """Each Triton kernel's operations for an entry of its largest tensor. An exponential or a division counts as 8."""
 
-QWEN3_06B = {
-    "num_hidden_layers": 28,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "tie_word_embeddings": True,
-}
 GROUPS = 2
 REPLIES = 16
 PROMPT_TOKENS = 100
