@@ -125,7 +125,14 @@ def last_error(log: Path, start: int = 0) -> str:
 
 
 def free_port(host: str = "127.0.0.1") -> int:
-    with socket.create_server((host, 0)) as probe:
+    """Returns a port for a server that is about to start, and keeps the system from handing it out again.
+
+    The side that closes a connection first leaves its port in TIME_WAIT, for a minute on Linux. Meanwhile only a
+    server that asks for that very port gets it.
+    """
+    with socket.create_server((host, 0)) as probe, socket.create_connection(probe.getsockname()):
+        accepted, _ = probe.accept()
+        accepted.close()
         return int(probe.getsockname()[1])
 
 
