@@ -100,6 +100,8 @@ def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path)
     link = up.folder_of(flow_run).mlflow
 
     (tmp_path / "up").touch()
+    # Prefect marks a retry as Crashed if the failed attempt's process exits after it was asked for.
+    until(lambda: not up.processes_of(flow_run), 120)
     assert up.prefect("flow-run", "retry", flow_run).status == 0
     assert up.ending(flow_run).is_completed()
     run = up.folder_of(flow_run)
