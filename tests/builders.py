@@ -2,7 +2,6 @@
 
 import shutil
 from contextlib import closing
-from functools import cache
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -11,15 +10,8 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.config.loading import load_recipe
 from rl_core.samples.sample import Sample, Turn
 from rl_core.store.folder import RunFolder
-from rl_core.system.machine import home
 
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
-ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-ARCHITECTURES = {
-    "llama": {"tie_word_embeddings": True, "rope_parameters": ROPE | {"original_max_position_embeddings": 16}},
-    "qwen2": {"tie_word_embeddings": False},
-    "qwen3": {"tie_word_embeddings": True, "head_dim": 32},
-}
 
 
 def recipe(*overrides, model="builtin:tiny"):
@@ -60,29 +52,6 @@ def random_samples(seed=0, groups=3, size=4):
             facts = {"turns": turns, "generation_logprobs": logprobs, "policy_logprobs": None}
             samples.append(sample(float(random.random()), f"g{group}", prompt, reply, id=f"{group}-{member}", **facts))
     return samples
-
-
-@cache
-def random_model(architecture="llama"):
-    """Every weight is random, norms and biases too, so that a wrong mapping cannot hide."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from rl_core.model.tiny import byte_tokenizer
-
-    tokenizer = byte_tokenizer()
-    shape = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 512}
-    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": len(tokenizer) + 2}
-    shape |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape, **ARCHITECTURES[architecture]))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.08 * torch.randn_like(parameter)
-    folder = home() / "random" / architecture
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def trainer_spec(config, updates=10):

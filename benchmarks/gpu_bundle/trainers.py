@@ -10,7 +10,6 @@ from rl_core.config.policy import Optimizer, Policy
 from rl_core.trainer.kernels.choice import FAST_PATHS
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerSpec
-from rl_core.trainer.weights import export_weights
 
 type Tensors = dict[str, Tensor]
 
@@ -50,4 +49,4 @@ def weights_of(trainer: MegatronTrainer) -> Tensors:
 
 
 def gradient_of(trainer: MegatronTrainer) -> Tensors:
-    return {name: tensor.clone() for name, tensor in export_weights(trainer.network, trainer.model, gradient=True)}
+    return {name: tensor.clone() for name, tensor in trainer.weights.export(gradient=True)}

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -127,7 +127,7 @@ def _first_of(ranks: int) -> Iterator[None]:
         "torch.nn.functional.rms_norm": _rms_norm,
         "rl_core.trainer.attention.scaled_dot_product_attention": _attention,
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
-        "rl_core.trainer.megatron.import_weights": lambda *_: None,
+        "rl_core.trainer.megatron.WeightMap": Mock(),
         # These two read values, and meta tensors have none.
         "rl_core.trainer.megatron.common_precision": lambda own, _: own,
         "rl_core.trainer.kernels.choice.failure": lambda *_: None,

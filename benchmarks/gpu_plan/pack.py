@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -170,7 +170,7 @@ def _without_values() -> Iterator[None]:
     """Lets the trainer start without weights, and without the kernels' proofs, which compare values."""
     replacements = {
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
-        "rl_core.trainer.megatron.import_weights": lambda *_: None,
+        "rl_core.trainer.megatron.WeightMap": Mock(),
         "rl_core.trainer.kernels.choice.failure": lambda *_: None,
         "torch.distributed.all_gather_object": _gather_alone,
         "torch.nn.functional.rms_norm": _rms_norm,

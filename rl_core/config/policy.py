@@ -27,6 +27,7 @@ RESERVED_VLLM_ARGUMENTS = frozenset(
     {"model", "served_model_name", "host", "port", "dtype", "max_model_len", "logprobs_mode", "generation_config"}
     | {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "gpu_memory_utilization"}
     | {"enforce_eager", "enable_sleep_mode", "quantization", "api_key", "weight_transfer_config"}
+    | {"enable_expert_parallel", "enable_return_routed_experts", "nnodes", "node_rank"}
 )
 
 
@@ -109,6 +110,20 @@ class Megatron(Section):
     """The number of ranks among which each layer's weights are split."""
     pipeline_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
     """The number of pipeline stages among which the layers are divided."""
+    num_layers_in_first_pipeline_stage: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
+    """The number of layers in the stage that also has the embedding. Null means an even share."""
+    num_layers_in_last_pipeline_stage: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
+    """The number of layers in the stage that also has the output layer. Null means an even share."""
+    expert_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
+    """The number of ranks in a pipeline stage among which a mixture's experts are divided."""
+    freeze_moe_router: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = False
+    """Keep the weights of a mixture's routers as they are."""
+    moe_router_load_balancing_type: Annotated[Literal["none", "aux_loss"], OnReplay.GRADIENT] = "none"
+    """`aux_loss` adds the Switch Transformer's loss, which evens out the experts' load within each pack."""
+    moe_aux_loss_coeff: Annotated[NonNegativeFloat, OnReplay.GRADIENT] = 0.001
+    """The weight of that loss, for each router."""
+    moe_router_bias_update_rate: Annotated[NonNegativeFloat, OnReplay.NOT_MEASURED] = 0.0
+    """In routers that have a bias, each update lowers it by this much for busy experts and raises it for the rest."""
     activation_checkpointing: Annotated[bool, OnResume.SAME_RUN] = False
     """Recompute each layer in the backward pass, to save memory."""
     optimizer: Annotated[Optimizer, OnReplay.NOT_MEASURED] = Optimizer()
@@ -116,7 +131,18 @@ class Megatron(Section):
 
     @property
     def parallelism(self) -> Parallelism:
-        return Parallelism(self.tensor_model_parallel_size, self.pipeline_model_parallel_size)
+        is_pipelined = self.pipeline_model_parallel_size > 1
+        return Parallelism(
+            tensor=self.tensor_model_parallel_size,
+            pipeline=self.pipeline_model_parallel_size,
+            expert=self.expert_model_parallel_size,
+            first_stage_layers=self.num_layers_in_first_pipeline_stage if is_pipelined else None,
+            last_stage_layers=self.num_layers_in_last_pipeline_stage if is_pipelined else None,
+        )
+
+    @property
+    def aux_loss_coefficient(self) -> float:
+        return self.moe_aux_loss_coeff if self.moe_router_load_balancing_type == "aux_loss" else 0.0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -127,6 +153,17 @@ class Megatron(Section):
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         if self.optimizer.min_lr and self.scheduler.lr_decay_style == "constant":
             yield "optimizer.min_lr", "at a constant rate"
+        stage_sizes = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+        yield from self.unused_unless(self.pipeline_model_parallel_size > 1, "with one pipeline stage", *stage_sizes)
+        has_aux_loss = self.moe_router_load_balancing_type == "aux_loss"
+        yield from self.unused_unless(has_aux_loss, "without an auxiliary loss", "moe_aux_loss_coeff")
+
+
+class RouterReplay(Section):
+    """Whether the trainer follows the generator's choice of experts."""
+
+    enabled: bool = False
+    """The trainer sends each token to the experts that the generator chose for it."""
 
 
 class Vllm(Section):
@@ -137,7 +174,9 @@ class Vllm(Section):
     command: Annotated[list[str] | None, PathKind.COMMAND] = Field(None, min_length=1)
     """The command that runs `vllm`, which may be in another Python environment. Null means Winnow's environment."""
     tensor_parallel_size: PositiveInt = 1
-    """The number of GPUs for each vLLM server."""
+    """The number of GPUs for each vLLM server. A server that needs more than one node has spans several."""
+    expert_parallel_size: PositiveInt = 1
+    """The number of GPUs among which a server divides a mixture's experts. With 1, it splits each expert instead."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
     """The share of each GPU's memory that vLLM takes."""
     enforce_eager: bool = False
@@ -150,7 +189,13 @@ class Vllm(Section):
     """How often a request is retried after a time-out, a lost connection or a server error."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        launch_keys = ("command", "tensor_parallel_size", "gpu_memory_utilization", "enforce_eager")
+        launch_keys = (
+            "command",
+            "tensor_parallel_size",
+            "expert_parallel_size",
+            "gpu_memory_utilization",
+            "enforce_eager",
+        )
         return self.unused_unless(not self.urls, "on servers that are already running", *launch_keys)
 
 
@@ -254,6 +299,7 @@ class Policy(Section):
     tokenizer: Annotated[Tokenizer, OnReplay.NOT_MEASURED] = Tokenizer()
     sequence_packing: Annotated[SequencePacking, OnResume.SAME_RUN] = SequencePacking()
     megatron_cfg: Megatron = Megatron()
+    router_replay: Annotated[RouterReplay, OnReplay.NOT_MEASURED] = RouterReplay()
     generation: Annotated[Generation, OnReplay.NOT_MEASURED] = Generation()
 
 

@@ -11,6 +11,7 @@ from filelock import FileLock
 from rl_core.errors import BadInput
 from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE
 from rl_core.model.files import INDEX_FILE, SINGLE_FILE, TensorFolder, weight_files, write_index, write_tensors
+from rl_core.model.naming import find_root
 from rl_core.model.source import ModelSpec, read_settings
 from rl_core.system.files import atomic, hash_json
 from rl_core.system.machine import home
@@ -42,18 +43,19 @@ def fetch_weights(model: ModelSpec) -> ModelSpec:
     """
     model.weights_folder()
     tensors = _open_weights(model)
-    embedding, head = _embedding_names(model)
+    embedding, head = embedding_names(model, tensors)
     tied = bool(model.config.tie_word_embeddings)
     if tied and embedding in tensors and head in tensors:
         tied = torch.equal(tensors[embedding], tensors[head])
     has_stale_index = (model.folder / SINGLE_FILE).exists() and (model.folder / INDEX_FILE).exists()
     if tied == bool(model.config.tie_word_embeddings) and embedding in tensors and not has_stale_index:
         return model
-    config = copy.deepcopy(model.config)
+    config = copy.deepcopy(model.whole_config)
     config.tie_word_embeddings = tied
+    config.get_text_config().tie_word_embeddings = tied
     folder = _consistent_copy(model, tensors, tied)
     return replace(
-        model, config=config, repository=replace(model.repository, name=str(folder), commit=None, folder=folder)
+        model, whole_config=config, repository=replace(model.repository, name=str(folder), commit=None, folder=folder)
     )
 
 
@@ -70,15 +72,16 @@ def _no_safetensors(model: ModelSpec) -> BadInput:
     )
 
 
-def _embedding_names(model: ModelSpec) -> tuple[str, str]:
+def embedding_names(model: ModelSpec, tensors: TensorFolder) -> tuple[str, str]:
     """Returns the checkpoint's names for the embedding and for the output layer."""
     embedding, head = (model.family.rule_for(module).hf[0] for module in (EMBEDDING_MODULE, OUTPUT_MODULE))
+    embedding = embedding.format(root=find_root(model.family, tensors))
     return f"{embedding}.weight", f"{head}.weight"
 
 
 def _required_matrices(model: ModelSpec, tensors: TensorFolder) -> dict[str, list[int]]:
     """Returns the shapes of the embeddings that the checkpoint must have. Of two tied ones, either is enough."""
-    embedding, head = _embedding_names(model)
+    embedding, head = embedding_names(model, tensors)
     names = [embedding, head]
     if model.config.tie_word_embeddings:
         names = [name for name in names if name in tensors] or [embedding]
@@ -91,7 +94,7 @@ def _consistent_copy(model: ModelSpec, tensors: TensorFolder, tied: bool) -> Pat
     identity = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
     folder = home() / "models" / f"consistent-{hash_json(identity)[:16]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
-    embedding, head = _embedding_names(model)
+    embedding, head = embedding_names(model, tensors)
     names = {name: name for name in tensors if not (tied and name == head)}
     if embedding not in tensors and tied:
         names[embedding] = head
@@ -105,5 +108,7 @@ def _consistent_copy(model: ModelSpec, tensors: TensorFolder, tied: bool) -> Pat
                     if file.suffix in (".json", ".jinja", ".txt", ".model") and file.name != INDEX_FILE:
                         (partial / file.name).write_bytes(file.read_bytes())
                 config = read_settings(model.folder / "config.json") | {"tie_word_embeddings": tied}
+                if "text_config" in config:
+                    config["text_config"]["tie_word_embeddings"] = tied
                 (partial / "config.json").write_text(json.dumps(config, indent=2))
     return folder

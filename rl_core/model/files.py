@@ -49,6 +49,9 @@ class TensorFolder(Mapping[str, Tensor]):
     def shape_of(self, name: str) -> list[int]:
         return list(self._handles[self.files[name]].get_slice(name).get_shape())
 
+    def is_float32(self, name: str) -> bool:
+        return bool(self._handles[self.files[name]].get_slice(name).get_dtype() == "F32")
+
     def __contains__(self, name: object) -> bool:
         return name in self.files
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rl_core.config.parallelism import SplitLimits
 from rl_core.config.policy import Policy, Precision
 from rl_core.errors import BadInput
 from rl_core.model.families import families
-from rl_core.model.families.family import Family, head_size
+from rl_core.model.families.family import Experts, Family, head_size
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
 
 DEFAULT_CONTEXT = 4096
@@ -26,12 +27,17 @@ class ModelSpec:
     """The description of a model. Making one downloads no weights."""
 
     repository: Repository
-    config: Any
-    """The model's transformers config."""
+    whole_config: Any
+    """The checkpoint's transformers config, which may nest the language model's beside a vision tower's."""
     generation_config: Any
     precision: Precision
     context: int
     """The most tokens that a sample may have, prompt included."""
+
+    @property
+    def config(self) -> Any:
+        """The transformers config of the language model."""
+        return self.whole_config.get_text_config()
 
     @property
     def folder(self) -> Path:
@@ -45,7 +51,11 @@ class ModelSpec:
 
     @property
     def family(self) -> Family:
-        return families()[self.config.model_type]
+        return families()[self.whole_config.model_type]
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.family.experts(self.config)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,15 +73,17 @@ class ModelSpec:
 def describe_model(policy: Policy) -> ModelSpec:
     """Reads the model's configs, checks that Winnow can train it, and chooses the precision and the context."""
     repository = open_repository(_KEY, policy.model_name, policy.revision)
-    config = _load_config(repository)
-    if problem := next(_unsupported_features(config), None):
+    whole_config = _load_config(repository)
+    config = whole_config.get_text_config()
+    config.tie_word_embeddings = config.tie_word_embeddings or whole_config.tie_word_embeddings
+    if problem := next(chain(_unsupported_features(whole_config), _idle_settings(policy, whole_config)), None):
         raise BadInput(f"{_KEY}: {policy.model_name} {problem}.")
     limit = config.max_position_embeddings
     context = policy.max_total_sequence_length or min(limit, DEFAULT_CONTEXT)
     if context > limit:
         raise BadInput(f"policy.max_total_sequence_length is above the {limit} positions of {policy.model_name}.")
     precision = _fastest_precision() if policy.precision == "auto" else policy.precision
-    return ModelSpec(repository, config, _load_generation_config(repository, config), precision, context)
+    return ModelSpec(repository, whole_config, _load_generation_config(repository, config), precision, context)
 
 
 def read_settings(file: Path) -> dict[str, Any]:
@@ -108,17 +120,36 @@ def _load_generation_config(repository: Repository, config: Any) -> Any:
         return GenerationConfig.from_dict(settings)
 
 
-def _unsupported_features(config: Any) -> Iterator[str]:
+def _unsupported_features(whole_config: Any) -> Iterator[str]:
+    family = families()[whole_config.model_type]
+    config = whole_config.get_text_config()
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         yield "has a num_key_value_heads in its config.json that does not divide its num_attention_heads"
-    rope = config.rope_parameters.get("rope_type", "default")
+    rope = config.rope_parameters.get("rope_type", "default") if family.rotary else "default"
     if rope not in _STATIC_ROPE:
         yield f"uses {rope} RoPE scaling; Winnow supports {', '.join(_STATIC_ROPE)}"
-    if config.hidden_act != "silu":
-        yield f"uses the activation {config.hidden_act}; Winnow supports silu"
-    for feature in (*families()[config.model_type].unsupported, "quantization_config"):
-        if getattr(config, feature, None):
+    for entry, supported in family.required.items():
+        value = getattr(config, entry, supported)
+        if (list(value) if isinstance(value, tuple) else value) != supported:
+            yield f"sets {entry} to {value}; Winnow supports {supported}"
+    for feature in (*family.unsupported, "quantization_config"):
+        if getattr(config, feature, None) or getattr(whole_config, feature, None):
             yield f"sets {feature}, which Winnow does not support"
+
+
+def _idle_settings(policy: Policy, whole_config: Any) -> Iterator[str]:
+    """Yields a message for each setting that asks for something of routers that this model does not have."""
+    experts = families()[whole_config.model_type].experts(whole_config.get_text_config())
+    megatron = policy.megatron_cfg
+    needs_experts = {
+        "router_replay.enabled": policy.router_replay.enabled,
+        "megatron_cfg.moe_router_load_balancing_type": megatron.aux_loss_coefficient,
+    }
+    for key, is_set in needs_experts.items():
+        if is_set and not experts:
+            yield f"has no experts, so policy.{key} would have no effect"
+    if megatron.moe_router_bias_update_rate and not (experts and experts.score == "sigmoid"):
+        yield "has no router with a bias, so policy.megatron_cfg.moe_router_bias_update_rate would have no effect"
 
 
 def _fastest_precision() -> Precision:

@@ -27,7 +27,16 @@ class TokenArray:
 
 type TokenArrays = Mapping[TokenArray, NDArray[Any]]
 
-TOKEN_ARRAYS: tuple[TokenArray, ...] = ()
+ROUTED_EXPERTS = TokenArray(
+    name="routed_experts",
+    dtype=np.int16,
+    covers="input_tokens",
+    used_by="forward",
+    in_ledger=False,
+)
+"""The experts that the generator chose: [input tokens, layers that have a router, top k], sorted along top k."""
+
+TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS,)
 
 
 def arrays_by_name() -> dict[str, TokenArray]:

@@ -1,7 +1,7 @@
 """Sends this rank's weights straight to vLLM's workers, through vLLM's own NCCL engine.
 
-The first data-parallel replica sends. In it, the first tensor-parallel rank of each pipeline stage is that stage's
-sender, and the stages take turns. The flow tells the servers what to receive, so no rank calls a server.
+The first rank of each pipeline stage is that stage's sender, and the stages take turns. The flow tells the servers what
+to receive, so no rank calls a server.
 """
 
 import os
@@ -18,15 +18,14 @@ from torch import Tensor
 from rl_core.cluster.children import free_port
 from rl_core.errors import RunFailed, install_hint
 from rl_core.generator.vllm.checksums import BackgroundChecksums
-from rl_core.model.source import ModelSpec
 from rl_core.trainer.protocol import Broadcast, Sender, TensorSpec
-from rl_core.trainer.weights import export_weights
+from rl_core.trainer.weights import WeightMap, is_first_in_stage
 
 
 class Broadcaster:
-    def __init__(self, network: Any, model: ModelSpec) -> None:
-        self.network = network
-        self.model = model
+    def __init__(self, weights: WeightMap) -> None:
+        self.weights = weights
+        self.model = weights.model
         self._engine: Any = None
         self._checksums: BackgroundChecksums | None = None
 
@@ -34,9 +33,9 @@ class Broadcaster:
         """Returns what this rank will send, if anything. All ranks must call it together."""
         tensors = [
             TensorSpec(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape))
-            for name, tensor in self._own_weights()
+            for name, tensor in self.weights.export()
         ]
-        if not _is_sender():
+        if not is_first_in_stage():
             return None
         _import_vllm("nccl_engine")  # The import is slow and may fail, so it comes before any server waits.
         rendezvous = None
@@ -48,8 +47,8 @@ class Broadcaster:
 
     def send(self, request: Broadcast) -> dict[str, str]:
         """Sends the weights, and returns their checksums. The first call also joins the servers' NCCL group."""
-        if not _is_sender():
-            for _ in self._own_weights():  # The sender's tensor-parallel peers must take part in each gather.
+        if not is_first_in_stage():
+            for _ in self.weights.export():  # The sender's peers must take part in each gather.
                 pass
             return {}
         # Unless a stream has been chosen, vLLM moves this thread to a new one for good.
@@ -69,13 +68,9 @@ class Broadcaster:
         stage = parallel_state.get_pipeline_model_parallel_rank()
         return open_engine(request, stage, self._hashed_weights, client=_NoCalls())
 
-    def _own_weights(self) -> Iterator[tuple[str, Tensor]]:
-        if parallel_state.get_data_parallel_rank() == 0:
-            yield from export_weights(self.network, self.model)
-
     def _hashed_weights(self) -> Iterator[tuple[str, Tensor]]:
         assert self._checksums
-        for name, tensor in self._own_weights():
+        for name, tensor in self.weights.export():
             self._checksums.add(name, tensor)
             yield name, tensor
 
@@ -129,10 +124,6 @@ class _NoCalls:
 
     def finish_weight_update(self) -> None:
         pass
-
-
-def _is_sender() -> bool:
-    return bool(parallel_state.get_data_parallel_rank() == 0 and parallel_state.get_tensor_model_parallel_rank() == 0)
 
 
 def _import_vllm(module: str) -> Any:

@@ -32,7 +32,7 @@ from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.packing import Pack, idle_pack, plan_packs
 from rl_core.trainer.process_group import common_precision, join_ranks, leave_ranks
 from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
-from rl_core.trainer.weights import export_weights, import_weights
+from rl_core.trainer.weights import WeightMap, is_first_in_stage
 
 BUCKET_PARAMETERS = 40_000_000
 """Ranks start to sum a bucket of about this many gradients as soon as the last backward pass has filled it."""
@@ -57,11 +57,12 @@ class MegatronTrainer:
         self.model = replace(model, precision=common_precision(model.precision, self.device))
         self.kernels = choose_kernels(self.spec.policy.kernels, kernel_shape(self.model, settings, self.device))
         self.network = build_network(self.model, settings, self.device, self.kernels)
-        import_weights(self.network, self.model)
+        self.weights = WeightMap(self.network, self.model)
+        self.weights.load()
         self.reference = None
         if self.spec.loss.reference_policy_kl_penalty:
             self.reference = build_network(self.model, settings, self.device, self.kernels).requires_grad_(False)
-            import_weights(self.reference, self.model)
+            WeightMap(self.reference, self.model).load()
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,  # Otherwise the packs' gradients are summed in bfloat16.
             use_distributed_optimizer=settings.optimizer.use_distributed_optimizer,
@@ -70,7 +71,7 @@ class MegatronTrainer:
         )
         self.ddp = DistributedDataParallel(self.network.config, reduction, self.network)
         self.network.config.no_sync_func = self.ddp.no_sync  # Ranks have unequal numbers of packs, and sum only once.
-        self.broadcaster = Broadcaster(self.network, self.model)
+        self.broadcaster = Broadcaster(self.weights)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
         self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device, self.kernels)
         self.offloader = Offloader(self.device)
@@ -115,19 +116,17 @@ class MegatronTrainer:
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights for a generator in this process. This rank must be the only one."""
-        return export_weights(self.network, self.model)
+        return self.weights.export()
 
     @megatron_device()
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         if gradient and self.ddp.ddp_config.use_distributed_optimizer:
             self._gather_gradient()
-        if parallel_state.get_data_parallel_rank() > 0:
-            return
-        tensors = export_weights(self.network, self.model, gradient=gradient)
-        if parallel_state.get_tensor_model_parallel_rank() == 0:
+        tensors = self.weights.export(gradient=gradient)
+        if is_first_in_stage():
             folder.mkdir(parents=True, exist_ok=True)
             write_tensors(tensors, folder, f"model-{parallel_state.get_pipeline_model_parallel_rank():02}")
-        for _ in tensors:  # The other tensor-parallel ranks must take part in each gather.
+        for _ in tensors:  # The other ranks must take part in each gather.
             pass
 
     @megatron_device()
@@ -156,7 +155,7 @@ class MegatronTrainer:
     def close(self) -> None:
         if broadcaster := vars(self).pop("broadcaster", None):
             broadcaster.close()
-        for name in ("network", "reference", "ddp", "optimizer", "offloader"):
+        for name in ("network", "reference", "weights", "ddp", "optimizer", "offloader"):
             vars(self).pop(name, None)
         leave_ranks()
         gc.collect()

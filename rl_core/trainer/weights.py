@@ -1,4 +1,4 @@
-"""Maps weights between a Hugging Face checkpoint's tensors and Megatron's fused, sharded ones."""
+"""Moves weights between a Hugging Face checkpoint and Megatron's sharded network, one tensor at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,77 +6,142 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from torch import Tensor
 
-from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, Fusion, WeightRule
+from rl_core.errors import BadInput
+from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
 from rl_core.model.files import TensorFolder
+from rl_core.model.naming import find_root, full_name
 from rl_core.model.source import ModelSpec
+from rl_core.trainer.fusion import fuse, unfuse
 
 
 @dataclass(frozen=True)
-class _MappedParameter:
-    """One of Megatron's parameters, with the names of the checkpoint's tensors that it holds."""
+class Weight:
+    """One of the network's parameters or stored buffers, with the rule that it follows."""
 
-    parameter: Any
+    tensor: Any
     rule: WeightRule
-    hf_names: list[str]
+    layer: int | None
+    """The number of its layer in the checkpoint."""
+    suffix: str
     is_tied_copy: bool
     """It is the last pipeline stage's copy of a tied embedding."""
 
-    def unfuse(self, tensor: Tensor, megatron_config: Any) -> dict[str, Tensor]:
-        """Returns a view of `tensor` for each name. Each view has its rows in two dimensions: [groups, rows, …]."""
-        if self.rule.fusion is Fusion.BY_QUERY_GROUP:
-            groups = megatron_config.num_query_groups // megatron_config.tensor_model_parallel_size
-            grouped = tensor.unflatten(0, (groups, -1))
-            head_size = megatron_config.kv_channels
-            query_rows = grouped.shape[1] - 2 * head_size
-            views = grouped.split([query_rows, head_size, head_size], dim=1)
-        else:
-            views = tensor[None].chunk(len(self.hf_names), dim=1)
-        return dict(zip(self.hf_names, views, strict=True))
 
-
-@torch.no_grad()
-def import_weights(network: Any, model: ModelSpec) -> None:
-    """Fills this rank's part of the network from the model's checkpoint."""
-    group = network.pg_collection.tp
-    tensors = TensorFolder(model.folder)
-    for mapped in _map_parameters(network, model):
-        for name, view in mapped.unfuse(mapped.parameter, network.config).items():
-            shard = tensors[name]
-            if mapped.rule.split_dim is not None:
-                shard = shard.chunk(group.size(), mapped.rule.split_dim)[group.rank()]
-            view.copy_(shard.unflatten(0, view.shape[:2]))
-
-
-def export_weights(network: Any, model: ModelSpec, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """Yields this pipeline stage's whole tensors. All tensor-parallel ranks must consume them together."""
-    group = network.pg_collection.tp
-    for mapped in _map_parameters(network, model):
-        if mapped.is_tied_copy:
-            continue
-        fused = mapped.parameter.main_grad if gradient else mapped.parameter.detach()
-        for name, view in mapped.unfuse(fused, network.config).items():
-            tensor = view.flatten(0, 1).contiguous()
-            if mapped.rule.split_dim is not None and group.size() > 1:
-                shards = [torch.empty_like(tensor) for _ in range(group.size())]
-                dist.all_gather(shards, tensor, group)
-                tensor = torch.cat(shards, mapped.rule.split_dim)
-            yield name, tensor
-
-
-def _map_parameters(network: Any, model: ModelSpec) -> Iterator[_MappedParameter]:
-    """Goes through the network's own parameters, so that one without a rule is an error and not a silent gap."""
+def network_weights(network: Any, model: ModelSpec) -> Iterator[Weight]:
+    """Goes through the network's own tensors, so that one without a rule is an error and not a silent gap."""
     family = model.family
-    for path, parameter in network.named_parameters():
-        module, _, weight_or_bias = path.rpartition(".")
-        prefix = ""
-        if module.startswith("decoder.layers."):
-            local_index, _, module = module.removeprefix("decoder.layers.").partition(".")
-            megatron_index = network.decoder.layers[int(local_index)].layer_number - 1
-            hf_index = megatron_index // family.megatron_layers_per_layer(model.config)
-            prefix = f"{family.hf_layers}.{hf_index}."
+    pattern = family.layer_pattern(model.config)
+    tensor_rules = {rule.megatron for rule in family.weights if rule.is_tensor}
+    for path, tensor in [*network.named_parameters(), *network.named_buffers()]:
+        layer = None
+        symbol = None
+        name = path
+        if path.startswith("decoder.layers."):
+            local_index, _, name = path.removeprefix("decoder.layers.").partition(".")
+            index = network.decoder.layers[int(local_index)].layer_number - 1
+            layer = index // family.megatron_layers_per_layer(model.config)
+            symbol = pattern[index]
+        module = name if name in tensor_rules else name.rpartition(".")[0]
         is_tied_copy = module == OUTPUT_MODULE and network.share_embeddings_and_output_weights
-        rule = family.rule_for(EMBEDDING_MODULE if is_tied_copy else module)
-        hf_names = [f"{prefix}{name}.{weight_or_bias}" for name in rule.hf]
-        yield _MappedParameter(parameter, rule, hf_names, is_tied_copy)
+        rule = family.rule_for(EMBEDDING_MODULE if is_tied_copy else module, symbol)
+        yield Weight(tensor, rule, layer, name.removeprefix(module), is_tied_copy)
+
+
+class WeightMap:
+    """Reads and writes a network's weights in the form of the model's own checkpoint."""
+
+    def __init__(self, network: Any, model: ModelSpec) -> None:
+        self.model = model
+        self.groups = network.pg_collection
+        self.weights = list(network_weights(network, model))
+        self.source = TensorFolder(model.folder)
+        self.root = find_root(model.family, self.source)
+
+    @torch.no_grad()
+    def load(self) -> None:
+        """Fills this rank's part of the network from the checkpoint."""
+        source = self.source
+        for weight in self.weights:
+            if not weight.rule.is_routed:
+                self._fill(weight.tensor, weight, [source[name] for name in self._names(weight)])
+                continue
+            first = self.groups.ep.rank() * len(weight.tensor)
+            stacked = self._stacked_name(weight)
+            for expert, matrix in enumerate(weight.tensor, first):
+                parts = [source[stacked][expert]] if stacked else [source[name] for name in self._names(weight, expert)]
+                self._fill(matrix, weight, parts)
+
+    def export(self, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Yields a pipeline stage's whole tensors on its first rank. Every rank must go through it to its end."""
+        for weight in self.weights:
+            if not weight.is_tied_copy:
+                tensors = self.whole_tensors(weight, _gradient(weight.tensor) if gradient else weight.tensor.detach())
+                for name, tensor in tensors:
+                    if is_first_in_stage():
+                        yield name, tensor if gradient else self.as_stored(name, tensor, weight)
+
+    def whole_tensors(self, weight: Weight, shard: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Gathers the checkpoint's tensors that a weight holds, among the ranks of the first copy of that weight."""
+        if weight.rule.is_routed:
+            if self.groups.expt_dp.rank() == 0:
+                yield from self._whole_experts(weight, shard)
+        elif self.groups.dp_cp.rank() == 0:
+            shards = [shard] if weight.rule.split_dim is None else list(_gather(shard, self.groups.tp))
+            yield from zip(self._names(weight), unfuse(weight.rule, shards, self.model.config), strict=True)
+
+    def as_stored(self, name: str, tensor: Tensor, weight: Weight) -> Tensor:
+        """Gives a tensor the trainer's precision, unless both the trainer and the checkpoint keep it in float32."""
+        stays_float32 = weight.rule.float32 and self.source.is_float32(name)
+        return tensor.to(torch.float32 if stays_float32 else self.model.dtype).contiguous()
+
+    def _whole_experts(self, weight: Weight, shard: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if stacked := self._stacked_name(weight):
+            yield stacked, _gather(shard, self.groups.ep).flatten(0, 1)
+            return
+        for local_expert, matrix in enumerate(shard):
+            for rank, gathered in enumerate(_gather(matrix, self.groups.ep)):
+                names = self._names(weight, rank * len(shard) + local_expert)
+                yield from zip(names, unfuse(weight.rule, [gathered], self.model.config), strict=True)
+
+    def _fill(self, target: Tensor, weight: Weight, parts: list[Tensor]) -> None:
+        misfit = BadInput(
+            f"policy.model_name: {self._stacked_name(weight) or self._names(weight, 0)[0]} in {self.model.folder} "
+            "has another shape than config.json says. Restore the config.json that belongs to these weights."
+        )
+        try:
+            shard = fuse(weight.rule, parts, self.model.config, self.groups.tp.rank(), self.groups.tp.size())
+        except RuntimeError:
+            raise misfit from None
+        if shard.shape != target.shape:
+            raise misfit
+        target.copy_(shard)
+
+    def _names(self, weight: Weight, expert: int | None = None) -> list[str]:
+        return [full_name(name, self.root, weight.layer, expert) + weight.suffix for name in weight.rule.hf]
+
+    def _stacked_name(self, weight: Weight) -> str | None:
+        """Returns the name of the one tensor with all experts, if this checkpoint keeps them that way."""
+        name = weight.rule.hf_stacked and full_name(weight.rule.hf_stacked, self.root, weight.layer)
+        return name if name in self.source else None
+
+
+def is_first_in_stage() -> bool:
+    """Tells whether this is the rank that gets its pipeline stage's tensors in an export."""
+    return bool(parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True).rank() == 0)
+
+
+def _gradient(tensor: Any) -> Tensor:
+    gradient: Tensor = tensor.main_grad if tensor.requires_grad else torch.zeros_like(tensor, dtype=torch.float32)
+    return gradient
+
+
+def _gather(shard: Tensor, group: Any) -> Tensor:
+    """Returns every rank's shard, stacked along a new first dimension."""
+    if group.size() == 1:
+        return shard[None]
+    shards = shard.new_empty((group.size(), *shard.shape))
+    dist.all_gather(list(shards), shard.contiguous(), group)
+    return shards

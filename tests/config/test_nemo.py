@@ -75,9 +75,9 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
     [
         ("policy: {dtensor_cfg: {enabled: true, lora_cfg: {enabled: true}}}", "policy.dtensor_cfg.lora_cfg"),
         ("policy: {megatron_cfg: {fp8_cfg: {enabled: true}}}", "policy.megatron_cfg.fp8_cfg"),
-        ("policy: {megatron_cfg: {expert_model_parallel_size: 8}}", "policy.megatron_cfg.expert_model_parallel_size"),
+        ("policy: {megatron_cfg: {expert_tensor_parallel_size: 8}}", "policy.megatron_cfg.expert_tensor_parallel_size"),
         ("policy: {generation: {top_p: 0.9}}", "policy.generation.top_p"),
-        ("policy: {model_name: Qwen/Qwen3-30B-A3B}", "policy.model_name"),
+        ("policy: {model_name: mistralai/Mixtral-8x7B-v0.1}", "policy.model_name"),
         ("grpo: {adv_estimator: {name: gdpo}}", "grpo.adv_estimator.name"),
         ("grpo: {brand_new: 3}", "grpo.brand_new"),
         ("data: {train: {_delete: null, dataset_name: DeepScaler}}", "data.train.dataset_name"),

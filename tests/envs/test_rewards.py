@@ -8,8 +8,9 @@ from rl_core import BadInput
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.tiny import TEMPLATE, byte_tokenizer
-from tests.builders import random_model, recipe, smoke
+from tests.builders import recipe, smoke
 from tests.envs.judge import judge
+from tests.random_models import random_model
 from tests.rollout.scripted import stage
 from tests.running import USER_CODE, alive, reward, until, write_rows
 

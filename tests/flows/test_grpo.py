@@ -178,10 +178,10 @@ def test_a_missed_sync_stops_the_run(train, monkeypatch):
 
 
 def test_the_probe_catches_a_wrong_weight_mapping(train, monkeypatch):
-    def scrambled(network, model, real=megatron.export_weights):
-        return ((name, tensor.flip(0) if "v_proj" in name else tensor) for name, tensor in real(network, model))
+    def scrambled(weights, real=megatron.WeightMap.export):
+        return ((name, tensor.flip(0) if "v_proj" in name else tensor) for name, tensor in real(weights))
 
-    monkeypatch.setattr(megatron, "export_weights", scrambled)
+    monkeypatch.setattr(megatron.WeightMap, "export", scrambled)
     with pytest.raises(RunFailed, match="disagree on the same weights"):
         train()
 

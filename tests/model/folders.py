@@ -5,7 +5,7 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from tests.builders import random_model
+from tests.random_models import random_model
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

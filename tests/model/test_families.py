@@ -1,25 +1,26 @@
 import pytest
-from transformers import AutoModelForCausalLM
 
 from rl_core.model.families import families
+from rl_core.model.files import TensorFolder
+from rl_core.model.naming import locate
 from rl_core.model.source import describe_model
-from tests.builders import ARCHITECTURES, random_model, recipe
+from tests.builders import recipe
+from tests.random_models import ARCHITECTURES, random_model
 from tests.running import ROOT
 
 
 def test_every_family_has_a_tiny_model_that_the_engines_tests_compare_with_transformers():
-    assert families().keys() == ARCHITECTURES.keys()
+    assert families().keys() == {name.partition(":")[0] for name in ARCHITECTURES}
 
 
-@pytest.mark.parametrize("name", families())
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_family_has_a_rule_for_every_tensor_and_counts_its_matrices(name):
     model = describe_model(recipe(model=random_model(name)).policy)
-    parameters = dict(AutoModelForCausalLM.from_pretrained(model.folder).named_parameters())
-    for tensor_name, tensor in parameters.items():
-        _, rule = model.family.rule_for_tensor(tensor_name)
-        assert tensor.ndim == 1 or rule.split_dim is not None
-    matrices = sum(tensor.numel() for tensor in parameters.values() if tensor.ndim == 2)
-    assert model.family.count_parameters(model.config) == matrices
+    tensors = TensorFolder(model.folder)
+    trained = {name for name in tensors if locate(model.family, model.config, name)}
+    assert trained == {name for name in tensors if not name.startswith("model.visual.")}
+    matrices = [tensors[name] for name in trained if tensors[name].ndim > 1 and "conv1d" not in name]
+    assert model.family.count_parameters(model.config) == sum(matrix.numel() for matrix in matrices)
 
 
 def test_only_its_declaration_names_qwen2():

@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from rl_core.model import hub
-from tests.builders import random_model
 from tests.model.folders import edit_weights
+from tests.random_models import random_model
 from tests.running import mlflow_of, reward, rows, weights
 
 FIRST = "1" * 40

@@ -8,8 +8,9 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_core.model.tiny import TEMPLATE
-from tests.builders import ARCHITECTURES, hf_logprobs, random_model
+from tests.builders import hf_logprobs
 from tests.model.folders import copy_of_model, edit_json
+from tests.random_models import DENSE, random_model
 from tests.running import ROOT, command
 from tests.store.test_formats import FORMATS, unpack
 
@@ -76,7 +77,7 @@ def assert_alike_in_transformers_4(folder):
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", DENSE)
 def test_an_export_of_each_family_is_alike_in_transformers_4(train, architecture):
     assert_alike_in_transformers_4(train(f"policy.model_name={random_model(architecture)}", ONE_STEP).final)
 

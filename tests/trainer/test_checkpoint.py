@@ -34,7 +34,8 @@ from rl_core.trainer import checkpoint_files
 from rl_core.trainer.checkpoint_pieces import Piece, state_pieces
 from rl_core.trainer.cpu import megatron_device
 from rl_core.trainer.megatron import MegatronTrainer
-from tests.builders import NO_KL, local_trainer, random_model, recipe, sample, trainer_spec
+from tests.builders import NO_KL, local_trainer, recipe, sample, trainer_spec
+from tests.random_models import random_model
 from tests.trainer.gradients import published
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,8 @@ import torch
 
 from rl_core.trainer.kernels.choice import FAST_PATHS, failure
 from rl_core.trainer.kernels.proofs import Shape
-from tests.builders import ARCHITECTURES, local_trainer, random_samples
+from tests.builders import local_trainer, random_samples
+from tests.random_models import DENSE
 from tests.running import ASYNC
 from tests.trainer.gradients import assert_same, by_transformers, config_for, distance, on_one_rank, published, through
 
@@ -17,7 +18,7 @@ def _needs_a_gpu():
     assert torch.cuda.is_available()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", DENSE)
 @pytest.mark.parametrize("kernels", ["fused", "plain"])
 def test_gradients_equal_transformers(architecture, kernels):
     samples = random_samples()

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 from rl_core.algorithm.updates import Tokens
 from rl_core.trainer import attention, logprobs, stages
 from rl_core.trainer.stages import train_batch
-from tests.builders import ARCHITECTURES, NO_KL, hf_logprobs, local_trainer, random_samples, recipe, sample
+from tests.builders import NO_KL, hf_logprobs, local_trainer, random_samples, recipe, sample
+from tests.random_models import DENSE
 from tests.trainer.gradients import (
     assert_same,
     by_transformers,
@@ -32,7 +33,7 @@ def step(trainer, samples, config):
     return train_batch(trainer, *score(trainer, samples, config), config)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", DENSE)
 def test_logprobs_and_gradient_equal_transformers(architecture):
     config = config_for("policy.generation.temperature=0.7", architecture=architecture)
     ours, theirs = on_one_rank(random_samples(), config), by_transformers(random_samples(), config)

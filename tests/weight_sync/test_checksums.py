@@ -6,7 +6,8 @@ from rl_core.generator.vllm import checksums
 from rl_core.generator.vllm.checksums import BackgroundChecksums, for_server_size, predict_checksums
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
-from tests.builders import random_model, recipe
+from tests.builders import recipe
+from tests.random_models import random_model
 
 
 @pytest.fixture

@@ -16,9 +16,10 @@ from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from rl_core.trainer import remote
 from rl_core.weight_sync import nccl
-from tests.builders import random_model, smoke
+from tests.builders import smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
 from tests.generator.vllm.test_vllm import LARGE_UPDATES, error_on, proxy, update
+from tests.random_models import random_model
 from tests.running import ROOT
 
 pytestmark = pytest.mark.vllm

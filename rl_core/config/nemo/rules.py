@@ -16,8 +16,8 @@ _NO_EFFECT = {
     "a batch size or a layout that leaves the gradient as it is": [
         r"grpo\.val_batch_size|data\.num_workers|policy\.(\w+_batch_size|logprob_chunk_size|make_sequence_length_\w+)",
         r"policy\.(dynamic_batching|sequence_packing|dtensor_cfg)\..*",
-        _MEGATRON + r"(context_parallel_size|sequence_parallel|num_layers_in_\w+|distributed_data_parallel_config\..*)",
-        _GENERATION + r"vllm_cfg\.(pipeline_parallel_size|expert_parallel_size)",
+        _MEGATRON + r"(context_parallel_size|sequence_parallel|distributed_data_parallel_config\..*)",
+        _GENERATION + r"vllm_cfg\.pipeline_parallel_size",
     ],
     "a switch for a kernel, for memory or for transport": [
         r"policy\.(offload_\w+|refit_\w+|tokenizer\.use_fastokens)|cluster\.\w+|.*port_range_(low|high)",
@@ -30,7 +30,9 @@ _NO_EFFECT = {
         _GENERATION
         + r"vllm_cfg\.(async_engine|use_\w+|\w*(metrics|http|zmq|cache_after|tokenizer_init).*|logprobs_mode)",
     ],
-    "it applies to mixtures of experts only": [_MEGATRON + r"\w*moe_\w+"],
+    "it chooses a kernel or a transport for experts, and Winnow routes in float32": [
+        _MEGATRON + r"moe_(router_dtype|\w*(deepep|hybridep|dispatcher|overlap|gemm|logging)\w*)"
+    ],
     "it follows from other keys in Winnow": [
         r"grpo\.(normalize_rewards|use_leave_one_out_baseline|skip_reference_policy_logprobs_calculation)",
         r"env\.should_use_nemo_gym|policy\.megatron_cfg\.enabled",
@@ -41,7 +43,7 @@ _NO_EFFECT = {
 # At these values, a key describes what Winnow does anyway.
 _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
     r"grpo\.val_start_at": (-1,),
-    _MEGATRON + r"expert_\w+_parallel_size": (1,),
+    _MEGATRON + r"expert_tensor_parallel_size": (1,),
     _MEGATRON + r"optimizer\.optimizer": ("adam",),
     _MEGATRON + r"scheduler\.weight_decay_incr_style": ("constant",),
     r"policy\.optimizer\.name": ("torch.optim.AdamW", "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"),
@@ -57,7 +59,7 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
 _UNSUPPORTED = {
     r".*(lora|peft).*": "Winnow trains all weights, and has no LoRA",
     r".*(fp8|quant|precision|kv_cache_dtype).*": "Winnow has bfloat16 and float32 only",
-    r".*expert_.*": "Winnow has no mixtures of experts",
+    r".*expert_tensor_parallel_size": "Winnow does not split an expert: raise expert_model_parallel_size instead",
     r"data\..*\.dataset_name": "a dataset built into NeMo-RL: export it to a file, and set data_path",
     r"data\.(use_multiple_dataloader|custom_dataloader|num_prompts_per_dataloader)": "give each dataset a `weight`",
     r"env\..*|data\..*\.(env_name|processor)": "Winnow lacks this environment or verifier: give a reward function",
@@ -65,7 +67,7 @@ _UNSUPPORTED = {
 }
 
 OTHER_ARCHITECTURES = re.compile(
-    r"nemotron-(3-|h|nano-\d+b-v2)|gemma|mi[sx]tral|deepseek-v\d|phi-?\d|gpt-?(oss|2)|glm|moonlight|-a\d+b|llama-4",
+    r"gemma|mi[sx]tral|deepseek-v(2|3\.2|4)|phi-?\d|gpt-?(oss|2)|glm|qwen3-next|llama-4",
     re.I,
 )
 """Matches the names of models whose architecture Winnow does not support."""

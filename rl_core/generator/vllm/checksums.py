@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rl_core.generator.protocol import Checksums
 from rl_core.model.families.family import Fusion, WeightRule
+from rl_core.model.naming import full_name, locate
 from rl_core.model.source import ModelSpec
 
 _VOCABULARY_MULTIPLE = 64
@@ -37,10 +38,11 @@ class _Fuser:
 
     def add(self, hf_name: str, tensor: Tensor) -> _Parameter | None:
         """Returns the parameter that this tensor completes, if there is one."""
-        prefix, rule = self.model.family.rule_for_tensor(hf_name)
-        module, _, weight_or_bias = hf_name.removeprefix(prefix).rpartition(".")
-        name = f"{prefix}{rule.vllm}.{weight_or_bias}"
-        self._waiting[name][module] = tensor
+        place = locate(self.model.family, self.model.config, hf_name)
+        assert place and place.part is not None
+        rule = place.rule
+        name = full_name(rule.vllm, "model", place.layer) + place.suffix
+        self._waiting[name][rule.hf[place.part]] = tensor
         if len(self._waiting[name]) < len(rule.hf):
             return None
         parts = self._waiting.pop(name)

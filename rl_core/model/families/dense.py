@@ -1,4 +1,4 @@
-"""The parts that dense decoders share: grouped-query attention and a gated MLP, each after an RMSNorm."""
+"""The parts that most decoders share: grouped-query attention and a gated MLP, each after an RMSNorm."""
 
 from typing import Any
 
@@ -12,74 +12,86 @@ from rl_core.model.families.family import (
     head_size,
 )
 
-ATTENTION_WEIGHTS = (
-    WeightRule(megatron="input_layernorm", hf=("input_layernorm",), vllm="input_layernorm", layer=ATTENTION),
-    WeightRule(
-        megatron="self_attention.linear_qkv",
-        hf=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        vllm="self_attn.qkv_proj",
-        layer=ATTENTION,
-        fusion=Fusion.BY_QUERY_GROUP,
-        split_dim=0,
-        split_unit="num_key_value_heads",
-        width=lambda config: (config.num_attention_heads + 2 * config.num_key_value_heads) * head_size(config),
-    ),
-    WeightRule(
-        megatron="self_attention.linear_proj",
-        hf=("self_attn.o_proj",),
-        vllm="self_attn.o_proj",
-        layer=ATTENTION,
-        split_dim=1,
-        split_unit="num_key_value_heads",
-        width=lambda config: config.num_attention_heads * head_size(config),
-    ),
-)
 
-MLP_WEIGHTS = (
-    WeightRule(
-        megatron="pre_mlp_layernorm", hf=("post_attention_layernorm",), vllm="post_attention_layernorm", layer=MLP
-    ),
-    WeightRule(
-        megatron="mlp.linear_fc1",
-        hf=("mlp.gate_proj", "mlp.up_proj"),
-        vllm="mlp.gate_up_proj",
-        layer=MLP,
-        split_dim=0,
-        split_unit="intermediate_size",
-        width=lambda config: 2 * config.intermediate_size,
-    ),
-    WeightRule(
-        megatron="mlp.linear_fc2",
-        hf=("mlp.down_proj",),
-        vllm="mlp.down_proj",
-        layer=MLP,
-        split_dim=1,
-        split_unit="intermediate_size",
-        width=lambda config: config.intermediate_size,
-    ),
-)
+def same_in_vllm(megatron: str, hf: str, layer: str | None, **facts: Any) -> WeightRule:
+    """Returns the rule of something that no library fuses, and that vLLM names as the checkpoint does."""
+    return WeightRule(megatron=megatron, hf=(hf,), vllm=hf, layer=layer, **facts)
 
-WEIGHTS_OUTSIDE_LAYERS = (
-    WeightRule(
-        megatron=EMBEDDING_MODULE,
-        hf=("model.embed_tokens",),
-        vllm="model.embed_tokens",
-        split_dim=0,
-        split_unit="vocab_size",
-        width=lambda config: config.vocab_size,
-    ),
-    WeightRule(megatron="decoder.final_norm", hf=("model.norm",), vllm="model.norm"),
-    WeightRule(
-        megatron=OUTPUT_MODULE,
-        hf=("lm_head",),
-        vllm="lm_head",
-        split_dim=0,
-        split_unit="vocab_size",
-        width=lambda config: config.vocab_size,
-    ),
-)
 
-DENSE_WEIGHTS = (*ATTENTION_WEIGHTS, *MLP_WEIGHTS, *WEIGHTS_OUTSIDE_LAYERS)
+def attention_weights(module: str = "self_attn", *, gated: bool = False) -> tuple[WeightRule, ...]:
+    """Returns the rules of attention's two matrices. With `gated`, each query head is followed by its output gate."""
+
+    def qkv_width(config: Any) -> int:
+        query_heads = config.num_attention_heads * (2 if gated else 1)
+        return int(query_heads + 2 * config.num_key_value_heads) * head_size(config)
+
+    return (
+        WeightRule(
+            megatron="self_attention.linear_qkv",
+            hf=(f"{module}.q_proj", f"{module}.k_proj", f"{module}.v_proj"),
+            vllm=f"{module}.qkv_proj",
+            layer=ATTENTION,
+            fusion=Fusion.BY_QUERY_GROUP,
+            split_dim=0,
+            split_unit="num_attention_heads",
+            width=qkv_width,
+        ),
+        same_in_vllm(
+            "self_attention.linear_proj",
+            f"{module}.o_proj",
+            ATTENTION,
+            split_dim=1,
+            split_unit="num_attention_heads",
+            width=lambda config: config.num_attention_heads * head_size(config),
+        ),
+    )
+
+
+def mlp_weights(
+    megatron: str = "mlp",
+    hf: str = "mlp",
+    layer: str = MLP,
+    *,
+    size: str = "intermediate_size",
+    copies: str | None = None,
+    gated: bool = True,
+) -> tuple[WeightRule, ...]:
+    """Returns the rules of an MLP's two matrices. Its width is the config's entry `size`, times its entry `copies`."""
+
+    def width(config: Any) -> int:
+        return int(getattr(config, size) * (getattr(config, copies) if copies else 1))
+
+    return (
+        WeightRule(
+            megatron=f"{megatron}.linear_fc1",
+            hf=(f"{hf}.gate_proj", f"{hf}.up_proj") if gated else (f"{hf}.up_proj",),
+            vllm=f"{hf}.gate_up_proj" if gated else f"{hf}.up_proj",
+            layer=layer,
+            split_dim=0,
+            split_unit=size,
+            width=lambda config: width(config) * (2 if gated else 1),
+        ),
+        same_in_vllm(f"{megatron}.linear_fc2", f"{hf}.down_proj", layer, split_dim=1, split_unit=size, width=width),
+    )
+
+
+def weights_outside_layers(embedding: str = "embed_tokens", norm: str = "norm") -> tuple[WeightRule, ...]:
+    by_vocabulary = {"split_dim": 0, "split_unit": "vocab_size", "width": lambda config: config.vocab_size}
+    return (
+        same_in_vllm(EMBEDDING_MODULE, "{root}." + embedding, None, **by_vocabulary),
+        same_in_vllm("decoder.final_norm", "{root}." + norm, None),
+        same_in_vllm(OUTPUT_MODULE, "lm_head", None, **by_vocabulary),
+    )
+
+
+ATTENTION_NORM = same_in_vllm("input_layernorm", "input_layernorm", ATTENTION)
+QK_NORMS = (
+    same_in_vllm("self_attention.q_layernorm", "self_attn.q_norm", ATTENTION),
+    same_in_vllm("self_attention.k_layernorm", "self_attn.k_norm", ATTENTION),
+)
+ATTENTION_WEIGHTS = (ATTENTION_NORM, *attention_weights())
+MLP_WEIGHTS = (same_in_vllm("pre_mlp_layernorm", "post_attention_layernorm", MLP), *mlp_weights())
+DENSE_WEIGHTS = (*ATTENTION_WEIGHTS, *MLP_WEIGHTS, *weights_outside_layers())
 
 
 def dense_pattern(config: Any) -> str:

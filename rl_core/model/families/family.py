@@ -1,18 +1,22 @@
 """The declaration of a model family. Import, export, checksums, the memory estimate and layout checks all read it.
 
-A declaration is plain data, and imports no Megatron. Every `config` here is a model's transformers config.
+A declaration is plain data, and imports no Megatron. Every `config` here is a language model's transformers config.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from rl_core.config.parallelism import SplitLimits
 
-# Megatron counts attention and the MLP as a layer each. These are its symbols for them in a layer pattern.
+# Megatron counts attention and the MLP as a layer each. These are its symbols for layers in a layer pattern.
 ATTENTION = "*"
+LATENT_ATTENTION = "+"
+DELTA = "G"
+MAMBA = "M"
 MLP = "-"
+MIXTURE = "E"
 
 # Megatron gives these two modules the same name in every family.
 EMBEDDING_MODULE = "embedding.word_embeddings"
@@ -30,21 +34,69 @@ class Fusion(Enum):
 
 @dataclass(frozen=True)
 class WeightRule:
-    """What one module is called in each library, and how its weight and bias are fused and split."""
+    """What a module or a single tensor is called in each library, and how it is fused and split.
+
+    The rule of a module covers its `weight` and its `bias`. A name may hold `{root}`, which stands for one of the
+    family's `hf_roots`, and `{expert}`, which stands for an expert's number.
+    """
 
     megatron: str
     hf: tuple[str, ...]
-    """The modules of a Hugging Face checkpoint that Megatron and vLLM fuse into this one."""
+    """The parts of a Hugging Face checkpoint that Megatron fuses into this one."""
     vllm: str
     layer: str | None = None
     """The symbol of the layers that have this module, to which its names are relative. None is outside all layers."""
+    is_tensor: bool = False
+    """The names are those of tensors, not of modules."""
     fusion: Fusion = Fusion.STACKED
+    sections: Callable[[Any], tuple[tuple[int, ...], ...]] | None = None
+    """For each of `hf`, the rows of the sections that are split over ranks each on its own. None means equal parts."""
     split_dim: int | None = None
     """The dimension that tensor parallelism splits. With None, every rank holds the whole tensor."""
     split_unit: str | None = None
     """The entry of the config that the tensor-parallel size must divide."""
     width: Callable[[Any], int] = lambda config: 0
-    """The size of a matrix along `split_dim`. Its other side is the hidden size. Norms are too small to count."""
+    """The size of a matrix along `split_dim`, or else its rows. Norms and filters are too small to count."""
+    depth: Callable[[Any], int] = lambda config: config.hidden_size
+    """The size of the matrix's other side."""
+    hf_stacked: str | None = None
+    """For routed experts: the one tensor, of [experts, rows, columns], in which some checkpoints keep them all."""
+    float32: bool = False
+    """The trainer holds it in float32 at any precision, because rounding it would change the model."""
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether each routed expert has this matrix. Expert parallelism divides such weights."""
+        return self.megatron.startswith("mlp.experts.")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The routed experts of a mixture, and how a token chooses and weighs them."""
+
+    count: int
+    top_k: int
+    width: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    """With `sigmoid`, the router also has a bias that counts when it chooses and not when it weighs."""
+    normalised: bool = True
+    """The weights of a token's experts are divided by their sum."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """A token chooses only within this many of the `groups`."""
+    shared_width: int = 0
+    """The width of the expert that every token goes through, or 0 if there is none."""
+    shared_gate: bool = False
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Constant factors on the embedding, on each layer's addition to the residual stream, and on the logits."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -59,46 +111,62 @@ class Family:
     weights: tuple[WeightRule, ...]
     unsupported: tuple[str, ...]
     """The entries of the config that must be off, because the trainer would otherwise compute another model."""
-    hf_layers: str = "model.layers"
-    """The module of a Hugging Face checkpoint that holds the layers."""
+    required: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})
+    """The entries of the config for which the trainer implements only this value."""
+    experts: Callable[[Any], Experts | None] = lambda config: None
+    multipliers: Callable[[Any], Multipliers] = lambda config: Multipliers()
+    rotary: str | None = "llama.modeling_llama:LlamaRotaryEmbedding"
+    """The class in `transformers.models` that computes RoPE's angles. None means that the model has no RoPE."""
+    hf_roots: tuple[str, ...] = ("model",)
+    """The names that checkpoints give to the module that holds the embedding and `layers`."""
 
-    def rule_for(self, megatron_module: str) -> WeightRule:
+    def rule_for(self, megatron_name: str, layer: str | None = None) -> WeightRule:
+        """Finds the rule of a module or a tensor, in a layer of this kind."""
         for rule in self.weights:
-            if rule.megatron == megatron_module:
+            if (rule.megatron, rule.layer) == (megatron_name, layer):
                 return rule
-        raise KeyError(f"The family {self.model_type} has no weight rule for Megatron's {megatron_module}.")
-
-    def rule_for_tensor(self, hf_name: str) -> tuple[str, WeightRule]:
-        """Finds the rule for a checkpoint's tensor. Returns it after its layer's prefix, such as `model.layers.3.`."""
-        module = hf_name.rpartition(".")[0]
-        prefix = ""
-        if module.startswith(f"{self.hf_layers}."):
-            number, _, module = module.removeprefix(f"{self.hf_layers}.").partition(".")
-            prefix = f"{self.hf_layers}.{number}."
-        for rule in self.weights:
-            if module in rule.hf:
-                return prefix, rule
-        raise KeyError(f"The family {self.model_type} has no weight rule for the tensor {hf_name}.")
+        raise KeyError(f"The family {self.model_type} has no weight rule for Megatron's {megatron_name}.")
 
     def megatron_layers_per_layer(self, config: Any) -> int:
         """Returns how many of Megatron's layers make one layer of the checkpoint."""
         return len(self.layer_pattern(config)) // int(config.num_hidden_layers)
 
-    def layer_width(self, symbol: str, config: Any) -> int:
-        """Returns the summed widths of the matrices in one layer of this kind."""
-        return sum(rule.width(config) for rule in self.weights if rule.layer == symbol)
+    def layers(self, config: Any) -> list[str]:
+        """Returns Megatron's symbols for each layer of the checkpoint."""
+        pattern = self.layer_pattern(config)
+        length = self.megatron_layers_per_layer(config)
+        return [pattern[start : start + length] for start in range(0, len(pattern), length)]
 
-    def count_parameters(self, config: Any) -> int:
-        """Counts the entries of the model's matrices. Tied embeddings count once."""
-        width = sum(self.layer_width(symbol, config) for symbol in self.layer_pattern(config))
-        width += self.rule_for(EMBEDDING_MODULE).width(config)
-        if not config.tie_word_embeddings:
-            width += self.rule_for(OUTPUT_MODULE).width(config)
-        return width * int(config.hidden_size)
+    def router_layers(self, config: Any) -> list[int]:
+        """Returns the numbers of the checkpoint's layers that have a router."""
+        return [number for number, symbols in enumerate(self.layers(config)) if MIXTURE in symbols]
+
+    def count_parameters(self, config: Any, *, active: bool = False) -> int:
+        """Counts the entries of the model's matrices, or of those that one token uses. Tied embeddings count once."""
+        pattern = self.layer_pattern(config)
+        experts = self.experts(config)
+        total = 0
+        for rule in self.weights:
+            copies = pattern.count(rule.layer) if rule.layer else 1
+            if rule.megatron == OUTPUT_MODULE and config.tie_word_embeddings:
+                copies = 0
+            if experts and rule.is_routed:
+                copies *= experts.top_k if active else experts.count
+            if copies:
+                total += copies * rule.width(config) * rule.depth(config)
+        return total
 
     def split_limits(self, config: Any) -> SplitLimits:
-        dimensions = {rule.split_unit: getattr(config, rule.split_unit) for rule in self.weights if rule.split_unit}
-        return SplitLimits(config.num_hidden_layers, config.num_attention_heads, dimensions)
+        pattern = self.layer_pattern(config)
+        rules = [rule for rule in self.weights if rule.layer is None or rule.layer in pattern]
+        experts = self.experts(config)
+        return SplitLimits(
+            layers=config.num_hidden_layers,
+            attention_heads=config.num_attention_heads,
+            tensor_dimensions={rule.split_unit: getattr(config, rule.split_unit) for rule in rules if rule.split_unit},
+            key_value_heads=config.num_key_value_heads,
+            experts=experts.count if experts else 0,
+        )
 
 
 def head_size(config: Any) -> int:

@@ -1,16 +1,7 @@
 """Qwen3: a dense decoder that normalises each query and key head."""
 
-from rl_core.model.families.dense import DENSE_WEIGHTS, dense_pattern
-from rl_core.model.families.family import ATTENTION, Family, WeightRule
-
-QK_NORMS = (
-    WeightRule(
-        megatron="self_attention.q_layernorm", hf=("self_attn.q_norm",), vllm="self_attn.q_norm", layer=ATTENTION
-    ),
-    WeightRule(
-        megatron="self_attention.k_layernorm", hf=("self_attn.k_norm",), vllm="self_attn.k_norm", layer=ATTENTION
-    ),
-)
+from rl_core.model.families.dense import DENSE_WEIGHTS, QK_NORMS, dense_pattern
+from rl_core.model.families.family import Family
 
 QWEN3 = Family(
     model_type="qwen3",

@@ -12,7 +12,8 @@ from rl_core.generator.embedded.sampling import sample_tokens
 from rl_core.generator.protocol import Request, Stops
 from rl_core.model.source import describe_model
 from rl_core.trainer.logprobs import token_logprobs
-from tests.builders import ARCHITECTURES, hf_logprobs, random_model, recipe
+from tests.builders import hf_logprobs, recipe
+from tests.random_models import DENSE, random_model
 
 PROMPTS = [(5, 6, 7), (9,) * 20, (5, 6, 7), (1, 2)]
 
@@ -38,7 +39,7 @@ def assert_logprobs_are_the_models(model, request, completion):
     np.testing.assert_allclose(completion.logprobs, expected.detach(), atol=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", DENSE)
 def test_logprobs_equal_transformers_while_rows_finish_at_different_times(architecture):
     requests = [Request(prompt, 4 + 3 * seed, 0.7, seed) for seed, prompt in enumerate(PROMPTS)]
     model = AutoModelForCausalLM.from_pretrained(random_model(architecture))

@@ -19,8 +19,9 @@ from rl_core.run.engines import open_engines
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from tasks import training
-from tests.builders import hf_logprobs, random_model, random_samples, smoke
+from tests.builders import hf_logprobs, random_samples, smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
+from tests.random_models import random_model
 from tests.running import ASYNC, alive, logged, rows
 from tests.serving import serving
 from tests.trainer.gradients import through

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from rl_core.algorithm.updates import Tokens
-from tests.builders import ARCHITECTURES, local_trainer, random_samples, sample
+from tests.builders import local_trainer, random_samples, sample
+from tests.random_models import DENSE
 from tests.trainer.gradients import assert_same, by_transformers, config_for, distance, on_one_rank, through
 
 FUSED = "policy.kernels=fused"
@@ -14,7 +15,7 @@ KERNELS = {"merge_attention"} | {
 }
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", DENSE)
 def test_logprobs_and_gradient_equal_transformers(architecture, monkeypatch):
     from rl_core.trainer.kernels import launcher
 
