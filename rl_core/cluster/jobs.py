@@ -30,7 +30,7 @@ class Job(BaseModel, frozen=True):
     gpus: tuple[int, ...]
     """Indices into the GPUs that the host gives the job."""
     command: list[str]
-    """The command. The host that runs it fills in `{python}`, `{host}` and `{port}`."""
+    """The command. The host that runs it fills in `{python}`, `{host}`, `{port}` and `{second_port}`."""
     environment: dict[str, str] = {}
 
 
@@ -74,6 +74,11 @@ class Jobs:
         self.monitor.wait_for(file.exists, self.cluster.startup_timeout_s, f"{name} to start")
         return file.read_text()
 
+    def second_address(self, name: str) -> str:
+        """Waits as `address` does, and returns the job's host with its second port."""
+        self.address(name)
+        return (self.folder / f"{name}.second-address").read_text()
+
     def _launch_child(self, job: Job, file: Path, log: Path) -> Process:
         """Starts a job as a child process. Node 0 is this host, and `cluster.launcher` reaches the others."""
         prefix = []
@@ -114,10 +119,12 @@ def _run(file: Path) -> None:
     job_file = _JobFile.model_validate_json(file.read_text())
     host = _local_address(job_file.flow_address)
     port = free_port(host)
+    second_port = free_port(host)
+    write_text(file.with_suffix(".second-address"), f"{host}:{second_port}")
     write_text(file.with_suffix(".address"), f"{host}:{port}")
 
     command = job_file.job.command
-    placeholders = {"{python}": sys.executable, "{host}": host, "{port}": str(port)}
+    placeholders = {"{python}": sys.executable, "{host}": host, "{port}": str(port), "{second_port}": str(second_port)}
     for placeholder, value in placeholders.items():
         command = [part.replace(placeholder, value) for part in command]
     environment = _environment(job_file.job, host)

@@ -8,6 +8,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from rl_core.config.parallelism import SplitLimits
+from rl_core.config.policy import Vllm
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, install_hint
 
@@ -29,14 +30,21 @@ class Layout:
     trainer: list[Slot]
     """The trainer has a slot on each of its nodes."""
     servers: list[Slot]
-    """Each vLLM server that Winnow starts has a slot."""
+    """Each vLLM server that Winnow starts has a slot, on its first node."""
     takes_turns: bool = False
     """The servers and the trainer share GPUs."""
     warnings: tuple[str, ...] = ()
+    nodes_per_server: int = 1
+    """A server that spans nodes also has the same GPUs on the nodes that follow its first."""
 
     @property
     def ranks(self) -> int:
         return sum(len(slot.gpus) for slot in self.trainer)
+
+    @property
+    def server_size(self) -> int:
+        """The number of GPUs that each server has."""
+        return len(self.servers[0].gpus) * self.nodes_per_server
 
 
 def plan_layout(recipe: Recipe, limits: SplitLimits, gpus_here: int) -> Layout:
@@ -85,9 +93,12 @@ def _pool_layout(recipe: Recipe, nodes: list[Slot]) -> Layout:
     server_size = recipe.policy.generation.vllm_cfg.tensor_parallel_size
     gpus = (colocated.resources.num_nodes or 1) * (colocated.resources.gpus_per_node or server_size)
     servers = _divide_among_servers(Slot(0, tuple(range(gpus))), server_size)
-    if recipe.cluster.generator_pool:  # Each server is then a job of its own, which counts its GPUs from 0.
-        servers = [servers[0]] * len(servers)
-    return Layout("vllm", nodes, servers)
+    if not recipe.cluster.generator_pool:
+        return Layout("vllm", nodes, servers)
+    # Each node of each server is a job of its own, which counts its GPUs from 0.
+    nodes_per_server = _nodes_per_server(server_size, colocated.resources.gpus_per_node or server_size)
+    job = Slot(0, tuple(range(server_size // nodes_per_server)))
+    return Layout("vllm", nodes, [job] * len(servers), nodes_per_server=nodes_per_server)
 
 
 def _cluster_layout(recipe: Recipe, nodes: list[Slot], gpus_here: int, warnings: tuple[str, ...]) -> Layout:
@@ -98,17 +109,33 @@ def _cluster_layout(recipe: Recipe, nodes: list[Slot], gpus_here: int, warnings:
         raise BadInput(f"grpo.async_grpo generates while it trains, so {_COLOCATED}.enabled cannot be true.")
     takes_turns = not asynchronous if colocated.enabled is None else colocated.enabled
     is_one_cpu_rank = not gpus_here and nodes == [Slot(0, (0,))] and not colocated.changed()
+    server_size = recipe.policy.generation.vllm_cfg.tensor_parallel_size
+    nodes_per_server = _nodes_per_server(server_size, recipe.cluster.gpus_per_node) if len(nodes) > 1 else 1
     if takes_turns or is_one_cpu_rank:
         training = nodes
         generating = nodes
     else:
-        training, generating = _divide_cluster(recipe, nodes)
-    server_size = recipe.policy.generation.vllm_cfg.tensor_parallel_size
-    servers = [server for slot in generating for server in _divide_among_servers(slot, server_size)]
-    return Layout("vllm", training, servers, takes_turns, warnings)
+        training, generating = _divide_cluster(recipe, nodes, nodes_per_server)
+    if len(generating) % nodes_per_server:
+        raise BadInput(
+            f"vllm_cfg.tensor_parallel_size ({server_size}) makes each server span {nodes_per_server} nodes, which "
+            f"must divide generation's {len(generating)} nodes."
+        )
+    first_nodes = generating[::nodes_per_server]
+    servers = [part for node in first_nodes for part in _divide_among_servers(node, server_size // nodes_per_server)]
+    return Layout("vllm", training, servers, takes_turns, warnings, nodes_per_server)
 
 
-def _divide_cluster(recipe: Recipe, nodes: list[Slot]) -> tuple[list[Slot], list[Slot]]:
+def _nodes_per_server(server_size: int, gpus_per_node: int) -> int:
+    if server_size > gpus_per_node and server_size % gpus_per_node:
+        raise BadInput(
+            f"A server that spans nodes takes whole ones, so vllm_cfg.tensor_parallel_size ({server_size}) must be a "
+            f"multiple of a node's {gpus_per_node} GPUs."
+        )
+    return max(1, server_size // gpus_per_node)
+
+
+def _divide_cluster(recipe: Recipe, nodes: list[Slot], nodes_per_server: int) -> tuple[list[Slot], list[Slot]]:
     """Returns the slots that train and those that generate. Generation takes the last GPUs, or the last nodes."""
     generation = recipe.policy.generation
     resources = generation.colocated.resources
@@ -119,7 +146,7 @@ def _divide_cluster(recipe: Recipe, nodes: list[Slot]) -> tuple[list[Slot], list
     else:
         if resources.gpus_per_node not in (None, recipe.cluster.gpus_per_node):
             raise BadInput(f"With several nodes, generation takes whole ones: set {_COLOCATED}.resources.num_nodes.")
-        taken = resources.num_nodes or 1
+        taken = resources.num_nodes or nodes_per_server
         training = nodes[:-taken]
         generating = nodes[-taken:]
     if not training or not training[0].gpus:
@@ -135,9 +162,34 @@ def _divide_among_servers(slot: Slot, server_size: int) -> list[Slot]:
 
 def _parallelism_errors(recipe: Recipe, limits: SplitLimits, layout: Layout) -> Iterator[str]:
     yield from recipe.policy.megatron_cfg.parallelism.errors(layout.ranks, limits)
-    server_size = recipe.policy.generation.vllm_cfg.tensor_parallel_size
-    if layout.servers and limits.attention_heads % server_size:
-        yield f"vllm_cfg.tensor_parallel_size ({server_size}) must divide the model's {limits.attention_heads} heads."
+    if layout.servers:
+        yield from _server_errors(recipe.policy.generation.vllm_cfg, limits)
+
+
+def _server_errors(settings: Vllm, limits: SplitLimits) -> Iterator[str]:
+    """Yields each reason why a vLLM server cannot divide the model in this way."""
+    size = settings.tensor_parallel_size
+    must_divide = f"vllm_cfg.tensor_parallel_size ({size}) must divide the model's"
+    if limits.attention_heads % size:
+        yield f"{must_divide} {limits.attention_heads} heads."
+    if limits.key_value_heads % size and size % limits.key_value_heads:
+        yield f"{must_divide} num_key_value_heads ({limits.key_value_heads}), or be a multiple of it."
+    for dimension, length in limits.tensor_dimensions.items():
+        if length % size and dimension != "vocab_size":  # vLLM pads the vocabulary.
+            yield f"{must_divide} {dimension} ({length})."
+    expert_size = settings.expert_parallel_size
+    if expert_size == 1:
+        if limits.expert_width % size:
+            yield f"{must_divide} expert width ({limits.expert_width}), or vllm_cfg.expert_parallel_size must equal it."
+    elif not limits.experts:
+        yield f"vllm_cfg.expert_parallel_size is {expert_size}, and the model has no experts."
+    elif expert_size != size:
+        yield (
+            f"vllm_cfg.expert_parallel_size ({expert_size}) must be 1 or vllm_cfg.tensor_parallel_size ({size}), "
+            "because vLLM divides the experts among all of a server's GPUs."
+        )
+    elif limits.experts % expert_size:
+        yield f"vllm_cfg.expert_parallel_size ({expert_size}) must divide the model's {limits.experts} experts."
 
 
 def _check_nccl(recipe: Recipe, layout: Layout, gpus_here: int) -> None:

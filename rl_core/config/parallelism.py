@@ -16,6 +16,7 @@ class SplitLimits:
     """The sizes that tensor parallelism splits, by their names in the model's config."""
     key_value_heads: int = 1
     experts: int = 0
+    expert_width: int = 0
 
 
 @dataclass(frozen=True)

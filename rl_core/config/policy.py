@@ -27,7 +27,7 @@ RESERVED_VLLM_ARGUMENTS = frozenset(
     {"model", "served_model_name", "host", "port", "dtype", "max_model_len", "logprobs_mode", "generation_config"}
     | {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "gpu_memory_utilization"}
     | {"enforce_eager", "enable_sleep_mode", "quantization", "api_key", "weight_transfer_config"}
-    | {"enable_expert_parallel", "enable_return_routed_experts", "nnodes", "node_rank"}
+    | {"enable_expert_parallel", "enable_return_routed_experts", "nnodes", "node_rank", "headless"}
 )
 
 
@@ -174,9 +174,9 @@ class Vllm(Section):
     command: Annotated[list[str] | None, PathKind.COMMAND] = Field(None, min_length=1)
     """The command that runs `vllm`, which may be in another Python environment. Null means Winnow's environment."""
     tensor_parallel_size: PositiveInt = 1
-    """The number of GPUs for each vLLM server. A server that needs more than one node has spans several."""
+    """The number of GPUs for each vLLM server. If that is more than a node has, the server spans several nodes."""
     expert_parallel_size: PositiveInt = 1
-    """The number of GPUs among which a server divides a mixture's experts. With 1, it splits each expert instead."""
+    """With 1, a server splits each expert over its GPUs. With `tensor_parallel_size`, each GPU has whole experts."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
     """The share of each GPU's memory that vLLM takes."""
     enforce_eager: bool = False
@@ -203,7 +203,7 @@ class Resources(Section):
     """The part of the cluster that generation gets when it does not share GPUs with the trainer."""
 
     gpus_per_node: PositiveInt | None = None
-    """The number of GPUs set aside for generation, in a cluster of one node."""
+    """The number of GPUs set aside for generation, in a cluster of one node. On a work pool, those of each node."""
     num_nodes: PositiveInt | None = None
     """The number of nodes set aside for generation, in a cluster of several nodes."""
 

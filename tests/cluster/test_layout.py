@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,8 @@ from tests.running import ASYNC
 LIMITS = SplitLimits(layers=4, attention_heads=32, tensor_dimensions={"num_key_value_heads": 8, "vocab_size": 64})
 VLLM = "policy.generation.backend=vllm"
 NCCL = "policy.generation.weight_transport=nccl"
+SERVER = "policy.generation.vllm_cfg"
+RESOURCES = "policy.generation.colocated.resources"
 APART = ("cluster.gpus_per_node=2", "policy.generation.colocated.enabled=false")
 
 
@@ -31,6 +34,48 @@ def test_with_pools_the_cluster_is_the_trainers_and_each_server_is_a_job():
     pools = "cluster={num_nodes: 2, gpus_per_node: 8, trainer_pool: a, generator_pool: b}"
     placed = plan(pools, "policy.generation.colocated.resources.gpus_per_node=2", here=1)
     assert (placed.takes_turns, placed.ranks, placed.servers) == (False, 16, [Slot(0, (0,))] * 2)
+
+
+def test_a_server_spans_whole_nodes_of_the_cluster():
+    nodes = "cluster={num_nodes: 4, gpus_per_node: 4, launcher: [ssh]}"
+    whole = (0, 1, 2, 3)
+    shared = plan(VLLM, nodes, f"{SERVER}.tensor_parallel_size=8")
+    assert (shared.servers, shared.nodes_per_server, shared.server_size) == ([Slot(0, whole), Slot(2, whole)], 2, 8)
+    apart = plan(VLLM, nodes, f"{SERVER}.tensor_parallel_size=8", *ASYNC)
+    assert (apart.servers, apart.trainer) == ([Slot(2, whole)], [Slot(0, whole), Slot(1, whole)])
+    with pytest.raises(BadInput, match="span 2 nodes, which must divide generation's 3 nodes"):
+        plan(VLLM, nodes, f"{SERVER}.tensor_parallel_size=8", *ASYNC, f"{RESOURCES}.num_nodes=3")
+    with pytest.raises(BadInput, match="multiple of a node's 4 GPUs"):
+        plan(VLLM, nodes, f"{SERVER}.tensor_parallel_size=6")
+
+
+def test_on_a_pool_each_node_of_a_server_is_a_job():
+    settings = "cluster.generator_pool=b", f"{SERVER}.tensor_parallel_size=8"
+    spanning = plan(*settings, f"{RESOURCES}={{num_nodes: 4, gpus_per_node: 4}}")
+    assert (spanning.servers, spanning.nodes_per_server) == ([Slot(0, (0, 1, 2, 3))] * 2, 2)
+    whole = plan(*settings)
+    assert (whole.servers, whole.nodes_per_server) == ([Slot(0, tuple(range(8)))], 1)
+
+
+@pytest.mark.parametrize(
+    ("limits", "expert_size", "message"),
+    [
+        ({}, 4, "the model has no experts"),
+        ({"experts": 8}, 2, r"must be 1 or vllm_cfg.tensor_parallel_size \(4\)"),
+        ({"experts": 6}, 4, "must divide the model's 6 experts"),
+        ({"experts": 8, "expert_width": 30}, 1, r"expert width \(30\)"),
+        ({"key_value_heads": 6}, 1, r"num_key_value_heads \(6\), or be a multiple"),
+        ({"tensor_dimensions": {"n_groups": 2}}, 1, r"n_groups \(2\)"),
+    ],
+)
+def test_a_server_that_cannot_divide_the_model_is_refused(limits, expert_size, message):
+    def config(size):
+        return recipe(VLLM, "cluster.gpus_per_node=4", f"{SERVER}={{tensor_parallel_size: 4, {size}}}")
+
+    fitting = replace(LIMITS, experts=8, expert_width=30, key_value_heads=2, tensor_dimensions={"vocab_size": 63})
+    assert plan_layout(config("expert_parallel_size: 4"), fitting, 4).server_size == 4
+    with pytest.raises(BadInput, match=message):
+        plan_layout(config(f"expert_parallel_size: {expert_size}"), replace(LIMITS, **limits), 4)
 
 
 def test_auto_takes_vllm_on_a_gpu_and_says_loudly_if_it_cannot(monkeypatch):

@@ -3,7 +3,7 @@
 import json
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 
 from rl_core.cluster.children import answers, last_error
 from rl_core.cluster.jobs import Job, Jobs
-from rl_core.cluster.layout import Layout
+from rl_core.cluster.layout import Layout, Slot
 from rl_core.config.policy import Generation
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
@@ -28,11 +28,31 @@ _ATTACH_TIMEOUT_SECONDS = 10
 def start_servers(generation: Generation, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
     """Starts the servers and returns their addresses at once. `await_servers` waits until they are ready."""
     command = serve_command(generation, model, sleeps=layout.takes_turns and torch.cuda.is_available())
-    environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
     names = [f"vllm-{number}" for number in range(len(layout.servers))]
-    for name, slot in zip(names, layout.servers, strict=True):
-        jobs.start(Job(name=name, role="generator", **asdict(slot), command=command, environment=environment))
+    servers = dict(zip(names, layout.servers, strict=True))
+    for name, slot in servers.items():
+        flags = _node_flags(layout, 0, "{host}:{second_port}")
+        _start_node(jobs, name, slot, command + flags)
+    for name, slot in servers.items():
+        for node_rank in range(1, layout.nodes_per_server):
+            flags = _node_flags(layout, node_rank, jobs.second_address(name))
+            _start_node(jobs, f"{name}-node-{node_rank}", replace(slot, node=slot.node + node_rank), command + flags)
     return [f"http://{jobs.address(name)}" for name in names]
+
+
+def _start_node(jobs: Jobs, name: str, slot: Slot, command: list[str]) -> None:
+    environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
+    jobs.start(Job(name=name, role="generator", **asdict(slot), command=command, environment=environment))
+
+
+def _node_flags(layout: Layout, node_rank: int, rendezvous: str) -> list[str]:
+    """Returns the flags by which the nodes of one server meet at the first. Only that one answers requests."""
+    if layout.nodes_per_server == 1:
+        return []
+    host, port = rendezvous.rsplit(":", 1)
+    flags = ["--distributed-executor-backend=mp", f"--nnodes={layout.nodes_per_server}", f"--node-rank={node_rank}"]
+    flags += [f"--master-addr={host}", f"--master-port={port}"]
+    return [*flags, "--headless"] if node_rank else flags
 
 
 def await_servers(urls: list[str], generation: Generation, jobs: Jobs) -> None:
@@ -86,6 +106,7 @@ def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> 
         "logprobs_mode": "processed_logprobs",  # These are the logprobs after temperature.
         "generation_config": "vllm",  # This ignores the model's own sampling defaults.
         "tensor_parallel_size": settings.tensor_parallel_size,
+        "enable_expert_parallel": settings.expert_parallel_size > 1 or None,
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": settings.enforce_eager or None,
         "enable_sleep_mode": sleeps or None,

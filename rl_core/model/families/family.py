@@ -166,6 +166,7 @@ class Family:
             tensor_dimensions={rule.split_unit: getattr(config, rule.split_unit) for rule in rules if rule.split_unit},
             key_value_heads=config.num_key_value_heads,
             experts=experts.count if experts else 0,
+            expert_width=experts.width if experts else 0,
         )
 
 
