@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,7 @@ from rich.console import RenderableType
 
 from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run
 from deployments.cli.output import show, table
-from deployments.process import tune_allocator
+from deployments.process import import_for_good, tune_allocator
 from rl_core.errors import BadInput
 from rl_core.reports.formatting import shortened
 
@@ -80,8 +79,7 @@ def warm_up(*recipes: "config.Recipe", resuming: bool = False) -> None:
         plan = _preflight(recipe, model=True, servers=False, resuming=resuming).plan
         assert plan
         plan.model.weights_folder()
-    for module in ("flows.grpo", "rl_core.run.engines"):
-        import_module(module)
+    import_for_good("flows.grpo", "rl_core.run.engines")
 
 
 def check(
