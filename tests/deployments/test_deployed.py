@@ -108,6 +108,7 @@ def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path)
     assert run.mlflow == link and logged(run, "train/samples/trained") == [(1, 0), (2, 0), (3, 64)]
 
 
+@pytest.mark.verify
 def test_the_logprob_gate_masks_in_a_deployed_asynchronous_run(up):
     flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*SHORT, *ASYNC, "grpo.seq_logprob_error_threshold=1.02"])
     assert up.ending(flow_run).is_completed()

@@ -160,6 +160,7 @@ def test_what_gym_refuses_and_an_interpreter_without_gym_are_bad_input(package):
         load_config(NemoGym(config_paths=["a.yaml"], python=sys.executable), "http://unused")
 
 
+@pytest.mark.verify
 def test_every_example_file_of_the_package_loads_whole_or_says_what_is_unsupported(package):
     files = sorted(package.parent.glob("*/*/data/example*.jsonl"))
     loaded = 0

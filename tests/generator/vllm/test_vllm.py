@@ -98,6 +98,7 @@ def test_an_exported_model_loads_in_vllm(server, exported):
     np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-4)
 
 
+@pytest.mark.verify
 def test_smoke_learns_on_a_server_that_winnow_starts_and_stops(train):
     before = set(psutil.Process().children(recursive=True))
     series = train(*ON_CPU, recipe="smoke").journal.series()
