@@ -1,8 +1,11 @@
+import gc
 import os
-from contextlib import closing
+import sys
+from contextlib import closing, nullcontext
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -10,16 +13,56 @@ from hypothesis import settings
 from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.store.folder import RunFolder
 from rl_core.system.machine import turn_telemetry_off
-from tests.running import SHORT, UNRELIABLE, Done
+from tests.running import SHORT, STARTUP, UNRELIABLE, Done
+from tests.startup import sitecustomize  # noqa: F401
 
 turn_telemetry_off()
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and servers need the other cores
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
 for name in [name for name in os.environ if name.startswith(("WINNOW_", "PREFECT_API_", "MLFLOW_TRACKING_"))]:
     del os.environ[name]
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("quick")
+
+# Only the deployed tests read tasks and events back from Prefect, and their server has all of its services.
+UNREAD_SERVICES = ("TASK_RUN_RECORDER", "EVENT_PERSISTER", "TRIGGERS")
+# These files go first, in this order, so that neither of pytest's two workers is left with a long one at the end.
+LONGEST_FIRST = (
+    "tests/deployments/test_deployed.py",
+    "tests/generator/vllm/test_vllm.py",
+    "tests/trainer/test_remote.py",
+    "tests/weight_sync/test_nccl.py",
+    "tests/flows/test_grpo.py",
+    "tests/flows/test_resume.py",
+    "tests/flows/test_gates.py",
+    "tests/trainer/test_checkpoint.py",
+    "tests/test_docs.py",
+    "tests/pretend_gpu/test_ranks.py",
+    "tests/trainer/kernels/test_interpreter.py",
+    "tests/trainer/test_megatron.py",
+)
+modules_at_last_freeze = 0
+
+
+def pytest_collection_modifyitems(items):
+    places = {file: place for place, file in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+
+
+def freeze_imports():
+    """Hides newly imported libraries from the garbage collector, which every trainer calls as it closes."""
+    global modules_at_last_freeze
+    if len(sys.modules) > modules_at_last_freeze + 100:
+        gc.collect()
+        gc.freeze()
+        modules_at_last_freeze = len(sys.modules)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    freeze_imports()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,12 +76,22 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prefect_server(home):
     """One real server, for every flow that runs in this process or in a `winnow` command."""
+    from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
+
     from deployments.prefect_server import start_prefect, using_api
+
+    def import_engines():
+        import_module("rl_core.run.engines")
+        freeze_imports()
 
     os.environ["PREFECT_HOME"] = str(home / "prefect")
     with closing(ProcessMonitor()) as monitor:
-        url = start_prefect(monitor, free_port(), lasting=False, meanwhile=lambda: import_module("rl_core.run.engines"))
-        with using_api(url):
+        with pytest.MonkeyPatch.context() as patch:
+            for service in UNREAD_SERVICES:
+                patch.setenv(f"PREFECT_SERVER_SERVICES_{service}_ENABLED", "false")
+            url = start_prefect(monitor, free_port(), lasting=False, meanwhile=import_engines)
+        # Nothing watches for heartbeats here, and a flow that sends them waits up to a second for their thread.
+        with using_api(url), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: None}):
             yield url
             for worker in ("prefect.events.worker.EventsWorker", "prefect.logging.handlers.APILogWorker"):
                 resolve_name(worker).drain_all(timeout=10)
@@ -46,12 +99,18 @@ def prefect_server(home):
 
 @pytest.fixture(scope="session")
 def train(prefect_server):
-    """Runs the real flow, and returns its folder. Unless a recipe is named, it is a short `smoke`."""
+    """Runs the real flow, and returns its folder. Unless a recipe is named, it is a short `smoke`.
+
+    Drawing the report's charts is a third of a short run, so they are left out unless `charts` is set.
+    """
     from flows.grpo import grpo
 
-    def train(*overrides, recipe=None, resume=None):
+    def train(*overrides, recipe=None, resume=None, charts=False):
         changes = list(overrides) if recipe or resume else [*SHORT, *overrides]
-        return RunFolder(Path(grpo(recipe or (None if resume else "smoke"), changes, resume and str(resume.path))))
+        freeze_imports()
+        with nullcontext() if charts else mock.patch("rl_core.reports.report.run_charts", return_value=[]):
+            path = grpo(recipe or (None if resume else "smoke"), changes, resume and str(resume.path))
+        return RunFolder(Path(path))
 
     return train
 
@@ -59,7 +118,8 @@ def train(prefect_server):
 @pytest.fixture(scope="session")
 def gated_run(train):
     """Three steps in which every gate but seq_logprob_error fires. `overlong` is off."""
-    return train(UNRELIABLE, "grpo.max_num_steps=3", "checkpointing={enabled: true, save_period: 1, keep_top_k: 3}")
+    checkpoints = "checkpointing={enabled: true, save_period: 1, keep_top_k: 3}"
+    return train(UNRELIABLE, "grpo.max_num_steps=3", checkpoints, charts=True)
 
 
 @pytest.fixture

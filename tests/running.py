@@ -15,6 +15,7 @@ from rl_core.store.folder import all_runs
 
 ROOT = Path(__file__).parents[1]
 WINNOW = str(Path(sys.executable).with_name("winnow"))
+STARTUP = ROOT / "tests" / "startup"
 USER_CODE = ROOT / "tests" / "user_code.py"
 
 

@@ -69,8 +69,9 @@ def test_the_examples_of_settings_and_code_work(tmp_path):
 
 @pytest.mark.slow
 def test_make_demo(own_home):
+    """It runs without `tests/startup`, so that its processes start exactly as a user's do."""
     assert blocks("README.md", "sh")[0].startswith("make demo")
-    assert "Validation accuracy:" in shell("make demo", ROOT, own_home, **BRIEF)
+    assert "Validation accuracy:" in shell("make demo", ROOT, own_home, PYTHONPATH=str(ROOT), **BRIEF)
 
 
 @pytest.mark.slow

@@ -3,9 +3,12 @@ import pytest
 from tests.deployments.stack import winnow_up
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def up(tmp_path_factory, home):
-    """In a project that has a `flows/` and a `tasks.py` of its own."""
+    """In a project that has a `flows/` and a `tasks.py` of its own.
+
+    It ends with the module, because its idle servers and workers would slow down the tests that follow.
+    """
     from rl_core.model.tiny import tiny_model
 
     project, own_home = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("up")

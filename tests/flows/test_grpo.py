@@ -27,7 +27,7 @@ def smoke_run(train):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket.socket, "connect", connect)
-        return train(recipe="smoke")
+        return train(recipe="smoke", charts=True)
 
 
 def test_smoke_learns_with_no_network_and_its_engines_agree_after_every_sync(smoke_run):
