@@ -1,19 +1,20 @@
 """The generator for machines without vLLM: a transformers model, in this process."""
 
 import asyncio
-import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from rl_core.errors import RunFailed, describe
-from rl_core.generator.embedded.cpu_linear import tune_for_decoding
-from rl_core.generator.embedded.decoding import LANE_ATTENTION, DecodeBatch, DecodeState, cache_shape
+from rl_core.generator.embedded.cached import CachedBatch
+from rl_core.generator.embedded.decoding import DecodeBatch, Decoder, DecodeState
+from rl_core.generator.embedded.lanes import LaneBatch, switch_to_lanes
+from rl_core.generator.embedded.loading import load_model
+from rl_core.generator.embedded.recurrent import measure_state_bytes
+from rl_core.generator.embedded.routes import RouteRecorder
+from rl_core.generator.embedded.weights import WeightWriter
 from rl_core.generator.protocol import Completion, Generator, Request, Stops
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import ModelSpec
@@ -25,16 +26,16 @@ _MAX_LANE_REPLIES = 16
 
 
 class EmbeddedGenerator(Generator):
-    def __init__(self, spec: ModelSpec, stops: Stops, detokenise: Callable[[list[int]], str]) -> None:
+    def __init__(
+        self, spec: ModelSpec, stops: Stops, detokenise: Callable[[list[int]], str], *, returns_routes: bool = False
+    ) -> None:
         super().__init__()
-        self.spec = spec
-        self.stops = stops
-        self.detokenise = detokenise
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            spec.folder, dtype=spec.dtype, attn_implementation=LANE_ATTENTION
-        )
-        self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
-        tune_for_decoding(self.model)
+        model = load_model(spec)
+        state_bytes = measure_state_bytes(spec, model)
+        self.batch_type: type[DecodeBatch] = LaneBatch if switch_to_lanes(spec, model) else CachedBatch
+        recorder = RouteRecorder(model) if returns_routes else None
+        self.decoder = Decoder(spec, model, stops, detokenise, recorder, state_bytes)
+        self._writer = WeightWriter(spec, model)
         self._waiting: dict[DecodeState, asyncio.Future[Completion]] = {}
         self._decode_task: asyncio.Task[None] | None = None
         # One thread does all that touches the model, so new weights go in between two tokens.
@@ -44,14 +45,14 @@ class EmbeddedGenerator(Generator):
         await self.load_tensors(TensorFolder(folder).items())
 
     async def load_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Copies the tensors into the model, and raises unless every parameter got one."""
+        """Copies the tensors into the model, and raises unless they reached all of its weights."""
         await asyncio.wrap_future(self._thread.submit(self._copy, tensors))
 
     async def aclose(self) -> None:
         if self._decode_task:
             self._decode_task.cancel()
         self._thread.shutdown()
-        self.model = None
+        self.decoder.model.to("meta")  # This frees the weights, whoever still refers to the generator.
 
     async def _generate(self, request: Request) -> Completion:
         state = DecodeState(request)
@@ -74,7 +75,7 @@ class EmbeddedGenerator(Generator):
     async def _decode_batch(self, lanes: list[list[DecodeState]]) -> None:
         """Generates the replies of a batch. Each lane holds the requests that have one prompt."""
         futures = {state: self._waiting.pop(state) for lane in lanes for state in lane}
-        batch = DecodeBatch(self.model, self.spec.head_size, lanes, self.stops, self.detokenise)
+        batch = self.batch_type(self.decoder, lanes)
         try:
             while batch.live:
                 for state in await asyncio.wrap_future(self._thread.submit(batch.advance)):
@@ -112,13 +113,9 @@ class EmbeddedGenerator(Generator):
         return lanes
 
     def _fits(self, lanes: list[list[DecodeState]]) -> bool:
-        shape = cache_shape(self.model.config, self.spec.head_size, lanes)
-        cache_bytes = math.prod(shape) * self.spec.dtype.itemsize
-        return cache_bytes <= _MAX_CACHE_BYTES and sum(map(len, lanes)) <= _MAX_BATCH_REPLIES
+        replies = sum(map(len, lanes))
+        cache_bytes = self.batch_type(self.decoder, lanes).cache_bytes() + replies * self.decoder.state_bytes
+        return cache_bytes <= _MAX_CACHE_BYTES and replies <= _MAX_BATCH_REPLIES
 
     def _copy(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        remaining = dict(self.model.named_parameters())
-        for name, tensor in tensors:
-            remaining.pop(name).copy_(tensor)
-        if remaining:
-            raise RunFailed(f"A weight sync did not reach {', '.join(list(remaining)[:3])}.")
+        self._writer.write(tensors)

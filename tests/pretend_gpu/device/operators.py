@@ -48,7 +48,10 @@ class Operators(TorchDispatchMode):
             self.gpu.wait(func.overloadpacket.__name__)
             if func.overloadpacket in _READ_A_VALUE and args[0].is_meta:
                 return torch.ones((), dtype=args[0].dtype).item()
-        result = func(*args, **kwargs)
+        if func.overloadpacket is aten.histc:  # Only CUDA's kernel takes integers.
+            result = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs)
         outputs = tensors_in([result])
         if self.gpu.placement.asked is not False:
             for tensor in outputs:
