@@ -61,6 +61,7 @@ ARCHITECTURES = {
     },
 }
 DENSE = ("llama", "qwen2", "qwen3")
+MIXTURES = tuple(name for name, shape in ARCHITECTURES.items() if "num_experts_per_tok" in shape)
 WITH_VISION = ("qwen3_5", "qwen3_5_moe")
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+# Context parallelism divides these among ranks too.
+_HEAD_COUNTS = ("num_attention_heads", "linear_num_key_heads", "n_groups")
 _RANKS_FOLLOW = "which follow from cluster.num_nodes and cluster.gpus_per_node."
 
 
@@ -24,19 +26,20 @@ class Parallelism:
     """The number of ranks along each kind of model parallelism. The remaining ranks are data-parallel.
 
     Expert parallelism takes no ranks of its own. It divides the experts among ranks of one pipeline stage, whether
-    those are tensor-parallel or data-parallel in the other layers.
+    those are tensor-, context- or data-parallel in the other layers.
     """
 
     tensor: int = 1
     pipeline: int = 1
     expert: int = 1
+    context: int = 1
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
 
     @property
     def ranks_per_replica(self) -> int:
-        """The number of ranks that together hold one copy of all but the routed experts."""
-        return self.tensor * self.pipeline
+        """The number of ranks that work on the same packs."""
+        return self.tensor * self.pipeline * self.context
 
     @property
     def settings(self) -> dict[str, int]:
@@ -45,6 +48,7 @@ class Parallelism:
             "tensor_model_parallel_size": self.tensor,
             "pipeline_model_parallel_size": self.pipeline,
             "expert_model_parallel_size": self.expert,
+            "context_parallel_size": self.context,
         }
 
     def replicas(self, ranks: int) -> int:
@@ -67,8 +71,9 @@ class Parallelism:
         """Yields each reason why this many ranks cannot divide the model in this way."""
         if ranks % self.ranks_per_replica:
             yield (
-                f"tensor_model_parallel_size × pipeline_model_parallel_size ({self.tensor} × {self.pipeline}) must "
-                f"divide the trainer's {ranks} ranks, {_RANKS_FOLLOW}"
+                "tensor_model_parallel_size × pipeline_model_parallel_size × context_parallel_size "
+                f"({self.tensor} × {self.pipeline} × {self.context}) must divide the trainer's {ranks} ranks, "
+                + _RANKS_FOLLOW
             )
         yield from self._tensor_errors(limits)
         yield from self._pipeline_errors(limits.layers)
@@ -78,6 +83,11 @@ class Parallelism:
         for dimension, size in limits.tensor_dimensions.items():
             if size % self.tensor:
                 yield f"tensor_model_parallel_size ({self.tensor}) must divide the model's {dimension} ({size})."
+            elif dimension in _HEAD_COUNTS and size % (self.tensor * self.context):
+                yield (
+                    f"tensor_model_parallel_size × context_parallel_size ({self.tensor} × {self.context}) must divide "
+                    f"the model's {dimension} ({size})."
+                )
         if limits.key_value_heads % self.tensor and self.tensor % limits.key_value_heads:
             yield (
                 f"tensor_model_parallel_size ({self.tensor}) must divide the model's num_key_value_heads "

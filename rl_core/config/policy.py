@@ -114,6 +114,10 @@ class Megatron(Section):
     """The number of layers in the stage that also has the embedding. Null means an even share."""
     num_layers_in_last_pipeline_stage: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
     """The number of layers in the stage that also has the output layer. Null means an even share."""
+    context_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
+    """The number of ranks among which each pack's tokens are divided, for long samples."""
+    sequence_parallel: Annotated[bool, OnResume.SAME_RUN] = False
+    """Tensor-parallel ranks also divide the tokens between their products. For a mixture, they always do."""
     expert_model_parallel_size: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
     """The number of ranks in a pipeline stage among which a mixture's experts are divided."""
     freeze_moe_router: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = False
@@ -135,6 +139,7 @@ class Megatron(Section):
         return Parallelism(
             tensor=self.tensor_model_parallel_size,
             pipeline=self.pipeline_model_parallel_size,
+            context=self.context_parallel_size,
             expert=self.expert_model_parallel_size,
             first_stage_layers=self.num_layers_in_first_pipeline_stage if is_pipelined else None,
             last_stage_layers=self.num_layers_in_last_pipeline_stage if is_pipelined else None,
@@ -155,6 +160,9 @@ class Megatron(Section):
             yield "optimizer.min_lr", "at a constant rate"
         stage_sizes = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
         yield from self.unused_unless(self.pipeline_model_parallel_size > 1, "with one pipeline stage", *stage_sizes)
+        yield from self.unused_unless(
+            self.tensor_model_parallel_size > 1, "without tensor parallelism", "sequence_parallel"
+        )
         has_aux_loss = self.moe_router_load_balancing_type == "aux_loss"
         yield from self.unused_unless(has_aux_loss, "without an auxiliary loss", "moe_aux_loss_coeff")
 

@@ -66,6 +66,13 @@ class ModelSpec:
         return head_size(self.config)
 
     @property
+    def rotary_width(self) -> int:
+        """The number of entries of a head that RoPE rotates."""
+        if self.family.rotary is None:
+            return 0
+        return int(self.head_size * self.config.rope_parameters.get("partial_rotary_factor", 1))
+
+    @property
     def split_limits(self) -> SplitLimits:
         return self.family.split_limits(self.config)
 

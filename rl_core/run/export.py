@@ -31,6 +31,7 @@ def write_model(trainer: "Trainer", model: "ModelSpec", settings: Tokenizer, run
 
     with atomic(target) as partial:
         trainer.publish(partial)
+        trainer.publish_untrained(partial)
         write_index(partial)
         write_configs(model, partial, end_of_turn_id(AutoTokenizer.from_pretrained(run.tokenizer), settings))
         shutil.copytree(run.tokenizer, partial, dirs_exist_ok=True)

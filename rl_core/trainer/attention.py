@@ -4,19 +4,15 @@ The cost follows what each token can see. The plain path, which is here, pads se
 batches. The fused one is in `kernels/attention.py`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rl_core.trainer.kernels.spans import Prefixes, Spans, prefix_spans, segment_spans
-from rl_core.trainer.kernels.upload import upload
+from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.packing import Segment
 
 _PLAIN_PRODUCT_KEYS = 1024
@@ -41,85 +37,43 @@ class _Bucket:
     """The mask to add: [segments, 1, queries, keys]. It is None for long segments without a prefix: they are causal."""
 
 
-class PackLayout(PackedSeqParams):  # type: ignore[misc]
-    """A pack's segments and rotary embeddings.
-
-    Megatron passes it to each layer in place of its own `PackedSeqParams`.
-    """
-
-    def __init__(self, segments: Sequence[Segment], cos: Tensor, sin: Tensor) -> None:
-        super().__init__(qkv_format="thd")
-        self.segments = segments
-        self.cos = cos[:, None]
-        half = sin.shape[-1] // 2
-        self.sin = torch.cat([-sin[:, :half], sin[:, half:]], dim=-1)[:, None]
-
-    def rotate(self, heads: Tensor) -> Tensor:
-        """Applies RoPE to [tokens, heads, head size]. The sign of the half rotation is already in `self.sin`."""
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin)
-
-    @cached_property
-    def spans(self) -> tuple[Spans, Prefixes | None]:
-        """The index tensors of the fused path, which all layers share."""
-        return segment_spans(self.segments, self.cos.device), prefix_spans(self.segments, self.cos.device)
-
-    @cached_property
-    def padded(self) -> tuple[list[_Bucket], Tensor]:
-        """The buckets, and the index of each token of the pack in their concatenated outputs."""
-        buckets = []
-        output_indices = np.empty(len(self.cos), dtype=np.int64)
-        offset = 0
-        for segments in _group_by_size(self.segments):
-            num_queries, num_keys = _padded_shape(segments)
-            for segment in segments:
-                output_indices[segment.own.start : segment.own.stop] = offset + np.arange(len(segment.own))
-                offset += num_queries
-            buckets.append(self._bucket(segments, num_queries, num_keys))
-        return buckets, self._tensor(output_indices)
-
-    def _bucket(self, segments: Sequence[Segment], num_queries: int, num_keys: int) -> _Bucket:
-        queries = []
-        keys = []
+def _buckets(layout: PackLayout) -> tuple[list[_Bucket], Tensor]:
+    """Returns the buckets, and the index of each token of the pack in their concatenated outputs."""
+    buckets = []
+    output_indices = np.empty(len(layout.cos), dtype=np.int64)
+    offset = 0
+    for segments in _group_by_size(layout.segments):
+        num_queries, num_keys = _padded_shape(segments)
         for segment in segments:
-            own = segment.own
-            queries.append(np.arange(own.start, own.start + num_queries).clip(max=own[-1]))
-            keys.append(segment.visible.take(np.arange(num_keys), mode="clip"))
-        bias = self._bias(segments, num_queries, num_keys)
-        return _Bucket(self._tensor(np.stack(queries)), self._tensor(np.stack(keys)), bias)
-
-    def _bias(self, segments: Sequence[Segment], num_queries: int, num_keys: int) -> Tensor | None:
-        if num_keys > _PLAIN_PRODUCT_KEYS and not any(segment.prefix for segment in segments):
-            return None
-        prefix_lengths = self._tensor([len(segment.prefix) for segment in segments])
-        last_visible_key = prefix_lengths[:, None] + self._tensor(np.arange(num_queries))  # [segments, queries]
-        masked = self._tensor(np.arange(num_keys)) > last_visible_key[:, None, :, None]
-        return torch.zeros_like(masked, dtype=self.cos.dtype).masked_fill_(masked, -torch.inf)
-
-    def _tensor(self, values: Any) -> Tensor:
-        return upload(np.asarray(values), self.cos.device)
+            output_indices[segment.own.start : segment.own.stop] = offset + np.arange(len(segment.own))
+            offset += num_queries
+        buckets.append(_bucket(layout, segments, num_queries, num_keys))
+    return buckets, layout.tensor(output_indices)
 
 
-class PackedAttention(torch.nn.Module):
-    """Replaces Megatron's `core_attention`.
+def _bucket(layout: PackLayout, segments: Sequence[Segment], num_queries: int, num_keys: int) -> _Bucket:
+    queries = []
+    keys = []
+    for segment in segments:
+        own = segment.own
+        queries.append(np.arange(own.start, own.start + num_queries).clip(max=own[-1]))
+        keys.append(segment.visible.take(np.arange(num_keys), mode="clip"))
+    bias = _bias(layout, segments, num_queries, num_keys)
+    return _Bucket(layout.tensor(np.stack(queries)), layout.tensor(np.stack(keys)), bias)
 
-    It applies RoPE too, because positions in a pack follow no simple rule.
-    """
 
-    def __init__(self, attend: Callable[[Tensor, Tensor, Tensor, PackLayout], Tensor], **_: Any) -> None:
-        super().__init__()
-        self.attend = attend
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
-    ) -> Tensor:
-        """Takes and returns [tokens, heads, head size]."""
-        layout = packed_seq_params
-        return self.attend(layout.rotate(query), layout.rotate(key), value, layout)
+def _bias(layout: PackLayout, segments: Sequence[Segment], num_queries: int, num_keys: int) -> Tensor | None:
+    if num_keys > _PLAIN_PRODUCT_KEYS and not any(segment.prefix for segment in segments):
+        return None
+    prefix_lengths = layout.tensor([len(segment.prefix) for segment in segments])
+    last_visible_key = prefix_lengths[:, None] + layout.tensor(np.arange(num_queries))  # [segments, queries]
+    masked = layout.tensor(np.arange(num_keys)) > last_visible_key[:, None, :, None]
+    return torch.zeros_like(masked, dtype=layout.cos.dtype).masked_fill_(masked, -torch.inf)
 
 
 def attend_padded(query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) -> Tensor:
     """Takes and returns [tokens, heads, head size]."""
-    buckets, output_indices = layout.padded
+    buckets, output_indices = layout.derived(_buckets)
     output = torch.cat([_attend(query, key, value, bucket) for bucket in buckets])
     return output.index_select(0, output_indices)
 

@@ -6,7 +6,7 @@ optimizer in every rank's main memory. Here a rank writes from its own tensors, 
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,20 +19,17 @@ from torch import Tensor
 
 from rl_core.trainer.checkpoint_files import StoredCheckpoint, write_pieces
 from rl_core.trainer.checkpoint_pieces import Piece, state_pieces, weight_pieces
+from rl_core.trainer.optimizer import MOMENTS, Optimizer
 from rl_core.trainer.process_group import COLLECTIVE_TIMEOUT
 
-if TYPE_CHECKING:
-    from rl_core.trainer.optimizer import Optimizer
-
 _COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _disk_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def save_checkpoint(network: Any, optimizer: "Optimizer", folder: Path) -> None:
+def save_checkpoint(network: Any, optimizer: Optimizer, folder: Path) -> None:
     """Writes this rank's part, and returns when the checkpoint is complete."""
     group = _disk_group()
-    _create_missing_moments(optimizer.adam)
+    optimizer.create_missing_moments()
     model = _model_state(network)
     pieces: list[Piece] = []
     for sharded in _tensors(model):
@@ -49,7 +46,7 @@ def save_checkpoint(network: Any, optimizer: "Optimizer", folder: Path) -> None:
     write_pieces(folder, pieces, objects, group)
 
 
-def load_checkpoint(network: Any, optimizer: "Optimizer", folder: Path, *, weights_only: bool) -> None:
+def load_checkpoint(network: Any, optimizer: Optimizer, folder: Path, *, weights_only: bool) -> None:
     """Reads this rank's part, whatever layout wrote it, and returns when every rank has done so."""
     group = _disk_group()
     stored = StoredCheckpoint(folder)
@@ -58,9 +55,9 @@ def load_checkpoint(network: Any, optimizer: "Optimizer", folder: Path, *, weigh
         stored.fill(piece for sharded in tensors for piece in weight_pieces(sharded))
         optimizer.megatron.reload_model_params()
     else:
-        _create_missing_moments(optimizer.adam)
+        optimizer.create_missing_moments()
         stored.fill(piece for sharded in tensors for piece in _pieces(sharded, optimizer))
-        _set_updates(optimizer, stored.read_object(_COMMON_KEY)["updates"])
+        optimizer.set_updates(stored.read_object(_COMMON_KEY)["updates"])
     dist.barrier(group)
 
 
@@ -85,7 +82,7 @@ def _tensors(model: dict[str, Any]) -> list[Any]:
     return [entry for entry in model.values() if not isinstance(entry, ShardedObject)]
 
 
-def _pieces(sharded: Any, optimizer: "Optimizer") -> Iterator[Piece]:
+def _pieces(sharded: Any, optimizer: Optimizer) -> Iterator[Piece]:
     """Yields the pieces of a weight, and of the part of its optimizer state that this rank has."""
     weight = weight_pieces(sharded)
     yield from weight
@@ -94,57 +91,42 @@ def _pieces(sharded: Any, optimizer: "Optimizer") -> Iterator[Piece]:
         yield from state_pieces(weight, f"optimizer.state.{name}", tensor, start)
 
 
-def _optimizer_state(weight: Any, optimizer: "Optimizer") -> tuple[int, dict[str, Tensor]]:
+def _optimizer_state(weight: Any, optimizer: Optimizer) -> tuple[int, dict[str, Tensor]]:
     """Returns the first element of `weight` that this rank updates, and the optimizer's tensors by their names."""
     if not weight.requires_grad:
         return 0, {}
-    start = 0
-    if distributed := _distributed(optimizer):
-        if weight not in distributed.model_param_group_index_map:
-            return 0, {}
-        group, position = distributed.model_param_group_index_map[weight]
-        master = optimizer.adam.param_groups[group]["params"][position]
-        start = distributed._get_model_param_range_map(weight)["param"].start
-        state = {"param": master}
-    elif weight.dtype == torch.float32:
-        master = weight
-        state = {}
+    for part in optimizer.parts:
+        start, master, state = _master_weight(weight, part)
+        if master in part.optimizer.state:
+            return start, state | {name: part.optimizer.state[master][name] for name in MOMENTS}
+    return 0, {}
+
+
+def _master_weight(weight: Any, part: Any) -> tuple[int, Tensor | None, dict[str, Tensor]]:
+    """Returns where the tensor that Adam would update starts, that tensor, and the same by name if it is stored."""
+    if isinstance(part, DistributedOptimizer):
+        if weight not in part.model_param_group_index_map:
+            return 0, None, {}
+        group, position = part.model_param_group_index_map[weight]
+        master = part.optimizer.param_groups[group]["params"][position]
+        return part._get_model_param_range_map(weight)["param"].start, master, {"param": master}
+    if weight.dtype == torch.float32:
+        return 0, weight, {}
+    return 0, weight.main_param, {"fp32_param": weight.main_param}
+
+
+def _common_state(model: dict[str, Any], optimizer: Optimizer) -> Any:
+    """Returns what is not sharded. Loading needs only `updates`. Megatron's own loader needs the optimizer's settings.
+
+    That loader cannot read `StackedExperts`, so a second optimizer, which only those have, is not described.
+    """
+    state: dict[str, Any] = {"updates": optimizer.updates}
+    first, *others = optimizer.megatron.chained_optimizers
+    if others:
+        return state
+    if isinstance(first, DistributedOptimizer):
+        settings = optimizer.megatron.state_dict() | {"param_state_sharding_type": "fully_reshardable"}
     else:
-        master = weight.main_param
-        state = {"fp32_param": master}
-    return start, state | {name: optimizer.adam.state[master][name] for name in _MOMENTS}
-
-
-def _distributed(optimizer: "Optimizer") -> Any:
-    """Returns Megatron's distributed optimizer, or None if each rank has the whole state of its weights."""
-    (inner,) = optimizer.megatron.chained_optimizers
-    return inner if isinstance(inner, DistributedOptimizer) else None
-
-
-def _create_missing_moments(adam: Any) -> None:
-    """Gives each parameter the state that Adam would create at its first update."""
-    for group in adam.param_groups:
-        for parameter in group["params"]:
-            state = adam.state[parameter]
-            if not state:
-                state.update({name: torch.zeros_like(parameter) for name in _MOMENTS})
-                if isinstance(adam, torch.optim.AdamW):
-                    state["step"] = torch.zeros((), device=parameter.device)
-
-
-def _common_state(model: dict[str, Any], optimizer: "Optimizer") -> Any:
-    """Returns what is not sharded. Loading needs only `updates`, but Megatron's own loader needs the rest."""
-    if _distributed(optimizer):
-        state = optimizer.megatron.state_dict() | {"param_state_sharding_type": "fully_reshardable"}
-    else:
-        state = optimizer.sharded_state({"model": model}, _metadata(), loading=False)
-    _, common = save_preprocess({"optimizer": state, "updates": optimizer.updates}, validate_access_integrity=False)
+        settings = optimizer.megatron.sharded_state_dict({"model": model}, metadata=_metadata())
+    _, common = save_preprocess(state | {"optimizer": settings}, validate_access_integrity=False)
     return common
-
-
-def _set_updates(optimizer: "Optimizer", updates: int) -> None:
-    """Moves Adam and the schedule to `updates`. The tensors are already loaded, and the settings are the recipe's."""
-    if not isinstance(optimizer.adam, torch.optim.AdamW):
-        for group in optimizer.adam.param_groups:  # The FusedAdam of Transformer Engine or Apex counts by group.
-            group["step"] = updates
-    optimizer.load_state(optimizer.megatron.state_dict(), updates)

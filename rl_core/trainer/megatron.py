@@ -1,6 +1,7 @@
 """One rank of the trainer. Alone it is the whole trainer; among others it returns only its own rows' logprobs."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,9 +25,11 @@ from rl_core.system.hardware import describe_hardware
 from rl_core.trainer.broadcast import Broadcaster
 from rl_core.trainer.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.cpu import megatron_device
+from rl_core.trainer.expert_load import ExpertLoad
+from rl_core.trainer.forward import PackForward
 from rl_core.trainer.kernels.choice import choose_kernels
 from rl_core.trainer.kernels.upload import upload
-from rl_core.trainer.model import PackForward, build_network, kernel_shape
+from rl_core.trainer.model import build_network, kernel_shape
 from rl_core.trainer.offload import Offloader
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.packing import Pack, idle_pack, plan_packs
@@ -73,7 +76,8 @@ class MegatronTrainer:
         self.network.config.no_sync_func = self.ddp.no_sync  # Ranks have unequal numbers of packs, and sum only once.
         self.broadcaster = Broadcaster(self.weights)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
-        self.forward = PackForward(self.model, self.spec.policy.generation.temperature, self.device, self.kernels)
+        self.forward = PackForward(self.model, self.spec.policy, self.network.config, self.device, self.kernels)
+        self.expert_load = ExpertLoad(self.network, self.model, self.device)
         self.offloader = Offloader(self.device)
 
     def info(self) -> TrainerInfo:
@@ -87,11 +91,11 @@ class MegatronTrainer:
     @megatron_device()
     @torch.no_grad()
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
-        packs = self._own_packs(sequences)
+        packs = self._own_packs(self._plan(sequences))
         if not packs:
             return {}
         network = self.reference if reference else self.network
-        return self._run_packs(network, packs, sequences, loss=None)
+        return self._run_packs(partial(self.forward, is_reference=reference), network, packs, sequences, loss=None)
 
     @megatron_device()
     def forward_backward(self, update: Update) -> Logprobs:
@@ -104,15 +108,20 @@ class MegatronTrainer:
 
         self.ddp.zero_grad_buffer()
         self.optimizer.megatron.zero_grad()
+        self.expert_load.clear()
         if not update.rows:
             return {}
         sequences = {number: row.tokens for number, row in update.rows.items()}
-        packs = self._own_packs(sequences) or [idle_pack()]
-        return self._run_packs(self.ddp, packs, sequences, loss)
+        shares = self._plan(sequences)
+        tokens = sum(len(pack.ids) for share in shares for pack in share)
+        forward = partial(self.forward, aux_loss_weight=self.spec.policy.megatron_cfg.aux_loss_coefficient / tokens)
+        return self._run_packs(forward, self.ddp, self._own_packs(shares) or [idle_pack()], sequences, loss)
 
     @megatron_device()
     def step(self) -> OptimizerStep:
-        return self.optimizer.step()
+        step = self.optimizer.step()
+        rate = self.spec.policy.megatron_cfg.moe_router_bias_update_rate if math.isfinite(step.grad_norm) else 0.0
+        return replace(step, expert_load=self.expert_load.finish(rate))
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights for a generator in this process. This rank must be the only one."""
@@ -129,6 +138,10 @@ class MegatronTrainer:
         for _ in tensors:  # The other ranks must take part in each gather.
             pass
 
+    def publish_untrained(self, folder: Path) -> None:
+        if dist.get_rank() == 0:
+            write_tensors(self.weights.untrained(), folder, "model-untrained")
+
     @megatron_device()
     def broadcast(self, request: Broadcast) -> dict[str, str]:
         return self.broadcaster.send(request)
@@ -138,7 +151,7 @@ class MegatronTrainer:
             network.set_input_tensor(
                 None
             )  # A later pipeline stage still holds its last input, and that one's gradient.
-        self.offloader.park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self.ddp.buffers])
+        self.offloader.park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self._buffers()])
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
@@ -155,7 +168,7 @@ class MegatronTrainer:
     def close(self) -> None:
         if broadcaster := vars(self).pop("broadcaster", None):
             broadcaster.close()
-        for name in ("network", "reference", "weights", "ddp", "optimizer", "offloader"):
+        for name in ("network", "reference", "weights", "ddp", "optimizer", "expert_load", "offloader"):
             vars(self).pop(name, None)
         leave_ranks()
         gc.collect()
@@ -163,19 +176,29 @@ class MegatronTrainer:
 
     def _gather_gradient(self) -> None:
         """Gives every rank the whole gradient. With the distributed optimizer, each has summed only its own slice."""
-        group = parallel_state.get_data_parallel_group()
-        for buffer in self.ddp.buffers:
+        for buffer in self._buffers():
+            group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 slices = list(bucket.grad_data.chunk(group.size()))
                 dist.all_gather(slices, slices[group.rank()].clone(), group)
 
-    def _own_packs(self, sequences: Mapping[int, Tokens]) -> list[Pack]:
+    def _buffers(self) -> list[Any]:
+        return [*self.ddp.buffers, *self.ddp.expert_parallel_buffers]
+
+    def _plan(self, sequences: Mapping[int, Tokens]) -> list[list[Pack]]:
         ranks = parallel_state.get_data_parallel_world_size()
-        shares = plan_packs(sequences, self.spec.policy.sequence_packing, ranks, self.model.config.hidden_size)
-        return shares[int(parallel_state.get_data_parallel_rank())]
+        return plan_packs(sequences, self.spec.policy.sequence_packing, ranks, self.model.config.hidden_size)
+
+    def _own_packs(self, shares: list[list[Pack]]) -> list[Pack]:
+        """Returns this rank's share. Ranks that divide the experts serve each other's packs, so each runs as many."""
+        packs = shares[int(parallel_state.get_data_parallel_rank())]
+        if parallel_state.get_expert_model_parallel_world_size() == 1:
+            return packs
+        return packs + [idle_pack()] * (max(map(len, shares)) - len(packs))
 
     def _run_packs(
         self,
+        run_pack: Callable[[Any, Pack], Tensor],
         network: Any,
         packs: Sequence[Pack],
         sequences: Mapping[int, Tokens],
@@ -191,7 +214,7 @@ class MegatronTrainer:
         def forward(remaining: Iterator[Pack], network: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             self.check()
             pack = next(remaining)
-            return self.forward(network, pack), partial(finish, pack)
+            return run_pack(network, pack), partial(finish, pack)
 
         results = get_forward_backward_func()(
             forward_step_func=forward,
@@ -214,5 +237,6 @@ class MegatronTrainer:
         if self.reference:
             yield from self.reference.parameters()
         yield from self.optimizer.megatron.get_parameters()
-        for moments in self.optimizer.adam.state.values():
-            yield from filter(torch.is_tensor, moments.values())
+        for adam in self.optimizer.adams:
+            for moments in adam.state.values():
+                yield from filter(torch.is_tensor, moments.values())

@@ -10,6 +10,8 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from rl_core.trainer.protocol import OptimizerStep, TrainerSpec
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class Optimizer:
     def __init__(self, ddp: Any, spec: TrainerSpec, dtype: torch.dtype) -> None:
@@ -18,7 +20,9 @@ class Optimizer:
         settings = spec.policy.megatron_cfg.optimizer
         config = OptimizerConfig(**settings.model_dump(), bf16=dtype == torch.bfloat16, params_dtype=dtype)
         self.megatron = get_megatron_optimizer(config, [ddp])
-        self.adam = self.megatron.optimizer
+        self.parts = [part for part in self.megatron.chained_optimizers if part.optimizer is not None]
+        """Megatron's optimizers. Experts that are divided among ranks have one of their own."""
+        self.adams = [part.optimizer for part in self.parts]
         self._configure(updates=0)
 
     @property
@@ -33,7 +37,7 @@ class Optimizer:
         """
         self.megatron.prepare_grads()
         norm = self._gradient_norm()
-        result = OptimizerStep(norm, float(self.adam.param_groups[0]["lr"]))
+        result = OptimizerStep(norm, float(self.megatron.param_groups[0]["lr"]))
         if not math.isfinite(norm):
             return result
         limit = self.spec.policy.max_grad_norm
@@ -47,55 +51,49 @@ class Optimizer:
 
     def _gradient_norm(self) -> float:
         """Returns the norm over all ranks, and waits for the GPU once. Megatron's own waits once for each tensor."""
-        (optimizer,) = self.megatron.chained_optimizers
-        square = torch.zeros(1, device=self.device)
-        if gradients := optimizer.get_grads_for_grad_norm():
-            square += torch.stack(torch._foreach_norm(gradients)).norm().square()
-        dist.all_reduce(square, group=optimizer.get_grad_stats_parallel_group())
-        return math.sqrt(square.item())
+        total = torch.zeros(1, device=self.device)
+        for part in self.megatron.chained_optimizers:
+            square = torch.zeros_like(total)
+            gradients = part.get_grads_for_grad_norm() if part in self.parts else []
+            if gradients:
+                square += torch.stack(torch._foreach_norm(gradients)).norm().square()
+            dist.all_reduce(square, group=part.get_grad_stats_parallel_group())
+            total += square
+        return math.sqrt(total.item())
 
-    def sharded_state(self, model_state: dict[str, Any], metadata: dict[str, Any], *, loading: bool) -> Any:
-        """Returns the optimizer's part of a distributed checkpoint, to be saved or loaded into."""
-        if isinstance(self.adam, torch.optim.AdamW):
-            self._create_missing_state()
-        return self.megatron.sharded_state_dict(model_state, is_loading=loading, metadata=metadata)
+    def create_missing_moments(self) -> None:
+        """Gives each parameter the state that Adam would create at its first update."""
+        for adam in self.adams:
+            for group in adam.param_groups:
+                for parameter in group["params"]:
+                    state = adam.state[parameter]
+                    if not state:
+                        state.update({name: torch.zeros_like(parameter) for name in MOMENTS})
+                        if isinstance(adam, torch.optim.AdamW):
+                            state["step"] = torch.zeros((), device=parameter.device)
 
-    def _create_missing_state(self) -> None:
-        """Gives each parameter its Adam state. Torch creates it lazily, and Megatron fails on an empty one."""
-        for group in self.adam.param_groups:
-            for parameter in group["params"]:
-                if not self.adam.state.get(parameter):
-                    self.adam.state[parameter] = {
-                        "step": torch.zeros((), device=parameter.device),
-                        "exp_avg": torch.zeros_like(parameter),
-                        "exp_avg_sq": torch.zeros_like(parameter),
-                    }
-
-    def load_state(self, state: Any, updates: int) -> None:
-        # Megatron finds each group's saved state by its learning rates, among other things, and these may have changed.
-        saved = state.get("optimizer", state)["param_groups"][0]
-        for group in self.adam.param_groups:
-            group.update(max_lr=saved["max_lr"], min_lr=saved["min_lr"])
-        self.megatron.load_state_dict(state)
-        if isinstance(self.adam, torch.optim.AdamW):
-            # Megatron gives all parameters one `step` tensor, which Adam would increment once for each of them.
-            for parameter, moments in self.adam.state.items():
-                moments["step"] = torch.tensor(float(updates), device=parameter.device)
+    def set_updates(self, updates: int) -> None:
+        """Moves Adam and the schedule to where they are after this many updates."""
+        for adam in self.adams:
+            if isinstance(adam, torch.optim.AdamW):
+                for parameter, moments in adam.state.items():
+                    moments["step"] = torch.tensor(float(updates), device=parameter.device)
+            else:
+                for group in adam.param_groups:  # The FusedAdam of Transformer Engine or Apex counts by group.
+                    group["step"] = updates
         self._configure(updates)
 
     def _configure(self, updates: int) -> None:
-        """Applies the recipe's settings, and starts the schedule after `updates` updates.
-
-        The recipe's values replace those that a checkpoint was saved with.
-        """
+        """Applies the recipe's settings, and starts the schedule after `updates` updates."""
         config = self.spec.policy.megatron_cfg
         settings = config.optimizer
         schedule = config.scheduler
-        for group in self.adam.param_groups:
-            group.update(max_lr=settings.lr, min_lr=settings.min_lr, eps=settings.adam_eps)
-            group.update(betas=(settings.adam_beta1, settings.adam_beta2))
-            if isinstance(self.adam, torch.optim.AdamW):
-                group["fused"] = True
+        for adam in self.adams:
+            for group in adam.param_groups:
+                group.update(max_lr=settings.lr, min_lr=settings.min_lr, eps=settings.adam_eps)
+                group.update(betas=(settings.adam_beta1, settings.adam_beta2))
+                if isinstance(adam, torch.optim.AdamW):
+                    group["fused"] = True
         decay_steps = schedule.lr_decay_iters or self.spec.total_updates
         self.schedule = OptimizerParamScheduler(
             self.megatron,

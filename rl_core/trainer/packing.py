@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -94,10 +94,27 @@ def plan_packs(
 
 
 def idle_pack() -> Pack:
-    """Returns a pack for a rank that has nothing to train on, but must still join the gradient reduction."""
+    """Returns a pack for a rank that has nothing to train on, but must still join the other ranks."""
     one_token = np.zeros(1, dtype=np.int64)
     segments = [Segment(range(1))]
     return Pack(ids=one_token, positions=one_token, segments=segments, rows=[], sources=one_token, targets=one_token)
+
+
+def pad_pack(pack: Pack, multiple: int) -> Pack:
+    """Appends a segment that predicts nothing, so that this many ranks can divide the pack's tokens."""
+    length = len(pack.ids)
+    extra = -length % multiple
+    if not extra:
+        return pack
+
+    def padded(values: NDArray[Any]) -> NDArray[Any]:
+        return np.concatenate([values, np.zeros((extra, *values.shape[1:]), values.dtype)])
+
+    arrays = {
+        array: padded(values) if array.covers == "input_tokens" else values for array, values in pack.arrays.items()
+    }
+    segments = [*pack.segments, Segment(range(length, length + extra))]
+    return replace(pack, ids=padded(pack.ids), positions=padded(pack.positions), segments=segments, arrays=arrays)
 
 
 def _input_length(tokens: Tokens) -> int:

@@ -27,6 +27,7 @@ def join_ranks(spec: TrainerSpec, *, torchrun: bool) -> torch.device:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     parallel_state.initialize_model_parallel(
         **spec.policy.megatron_cfg.parallelism.settings,
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=COLLECTIVE_TIMEOUT // timedelta(minutes=1),
     )
     return device

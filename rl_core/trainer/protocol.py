@@ -1,7 +1,7 @@
 """The interface of the trainer. Arguments and results are serialisable, so a trainer may live in other processes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -30,6 +30,8 @@ class OptimizerStep:
     grad_norm: float
     """The norm of the gradient before clipping. If it is not finite, the step changed nothing."""
     lr: float
+    expert_load: dict[str, float] = field(default_factory=dict)
+    """For a mixture, the metrics of how the gradient's tokens were routed."""
 
 
 class TrainerInfo(BaseModel, frozen=True):
@@ -89,6 +91,9 @@ class Trainer(Protocol):
 
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         """Writes the weights, or the held gradient, as safetensors under Hugging Face's names."""
+
+    def publish_untrained(self, folder: Path) -> None:
+        """Copies the source's tensors that are not trained, such as a vision tower's, beside the published ones."""
 
     def offload(self) -> None:
         """Gives the GPU's memory back, until `restore`."""

@@ -73,6 +73,9 @@ class RemoteTrainer:
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         self._command(do="publish", path=str(folder), gradient=gradient)
 
+    def publish_untrained(self, folder: Path) -> None:
+        self._command(do="publish_untrained", path=str(folder))
+
     def describe_senders(self) -> list[Sender]:
         """Returns what each pipeline stage will send in a broadcast, in the order of the stages."""
         senders = [Sender(**result) for result in self._command(do="describe_sender") if result]

@@ -12,7 +12,7 @@ from torch import Tensor
 from rl_core.errors import BadInput
 from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
 from rl_core.model.files import TensorFolder
-from rl_core.model.naming import find_root, full_name
+from rl_core.model.naming import find_root, full_name, locate
 from rl_core.model.source import ModelSpec
 from rl_core.trainer.fusion import fuse, unfuse
 
@@ -82,6 +82,12 @@ class WeightMap:
                 for name, tensor in tensors:
                     if is_first_in_stage():
                         yield name, tensor if gradient else self.as_stored(name, tensor, weight)
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the checkpoint's tensors that no rule covers."""
+        for name in self.source:
+            if locate(self.model.family, self.model.config, name) is None:
+                yield name, self.source[name]
 
     def whole_tensors(self, weight: Weight, shard: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Gathers the checkpoint's tensors that a weight holds, among the ranks of the first copy of that weight."""

@@ -74,7 +74,7 @@ def update(trainer):
 
 
 def live_tensors(trainer):
-    adam = trainer.optimizer.adam
+    (adam,) = trainer.optimizer.adams
     masters = [parameter for group in adam.param_groups for parameter in group["params"]]
     moments = [tensor for master in masters for _, tensor in sorted(adam.state[master].items())]
     return [tensor.detach() for tensor in (*trainer.network.parameters(), *masters, *moments)]
@@ -93,7 +93,9 @@ def megatron_state(trainer, loading):
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     metadata = {"distrib_optim_sharding_type": "fully_reshardable", "dp_cp_group": group}
     state = {"model": trainer.network.sharded_state_dict(metadata=metadata)}
-    return state | {"optimizer": trainer.optimizer.sharded_state(state, metadata, loading=loading)}
+    trainer.optimizer.create_missing_moments()
+    optimizer = trainer.optimizer.megatron.sharded_state_dict(state, is_loading=loading, metadata=metadata)
+    return state | {"optimizer": optimizer}
 
 
 @megatron_device()
@@ -106,7 +108,8 @@ def megatron_save(trainer, folder):
 def megatron_load(trainer, folder):
     state = dist_checkpointing.load(megatron_state(trainer, True), str(folder))
     trainer.network.load_state_dict(state["model"])
-    trainer.optimizer.load_state(state["optimizer"], state["updates"])
+    trainer.optimizer.megatron.load_state_dict(state["optimizer"])
+    trainer.optimizer.set_updates(state["updates"])
 
 
 def loaded_both_ways(trainer, folder):

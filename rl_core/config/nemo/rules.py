@@ -16,7 +16,7 @@ _NO_EFFECT = {
     "a batch size or a layout that leaves the gradient as it is": [
         r"grpo\.val_batch_size|data\.num_workers|policy\.(\w+_batch_size|logprob_chunk_size|make_sequence_length_\w+)",
         r"policy\.(dynamic_batching|sequence_packing|dtensor_cfg)\..*",
-        _MEGATRON + r"(context_parallel_size|sequence_parallel|distributed_data_parallel_config\..*)",
+        _MEGATRON + r"distributed_data_parallel_config\..*",
         _GENERATION + r"vllm_cfg\.pipeline_parallel_size",
     ],
     "a switch for a kernel, for memory or for transport": [

@@ -11,17 +11,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_core.trainer.attention import PackLayout
 from rl_core.trainer.kernels import flash, launcher
-from rl_core.trainer.kernels.spans import Prefixes, Spans
+from rl_core.trainer.kernels.spans import Prefixes, Spans, prefix_spans, segment_spans
+from rl_core.trainer.layout import PackLayout
 
 _BLOCK = 4096
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) -> Tensor:
     """Takes and returns [tokens, heads, head size]."""
-    output: Tensor = _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), *layout.spans)
+    output: Tensor = _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), *layout.derived(_spans))
     return output
+
+
+def _spans(layout: PackLayout) -> tuple[Spans, Prefixes | None]:
+    return segment_spans(layout.segments, layout.cos.device), prefix_spans(layout.segments, layout.cos.device)
 
 
 class _Attention(torch.autograd.Function):

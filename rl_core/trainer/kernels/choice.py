@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import torch
@@ -19,18 +20,30 @@ class FastPath:
     """The fused function's module and name. It is imported late, because the plain path needs no Triton."""
     prove: Callable[[Kernel, Shape], None]
     gpu_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)
+    serves: Callable[[Shape], object] = lambda shape: True
+    """Tells whether the model has the layers that this path is for."""
+    package: str = "torch"
+    """The path is tried only where this package is installed."""
 
 
+_BFLOAT16 = (torch.bfloat16,)
+_KERNELS = "rl_core.trainer.kernels"
 FAST_PATHS = {
-    "logprobs": FastPath("rl_core.trainer.kernels.logprobs:token_logprobs", proofs.prove_logprobs),
-    "rope": FastPath("rl_core.trainer.kernels.rope:rotated_heads", proofs.prove_rope),
-    "swiglu": FastPath("rl_core.trainer.kernels.swiglu:swiglu", proofs.prove_swiglu),
-    "attention": FastPath("rl_core.trainer.kernels.attention:attend", proofs.prove_attention, (torch.bfloat16,)),
+    "logprobs": FastPath(f"{_KERNELS}.logprobs:token_logprobs", proofs.prove_logprobs),
+    "rope": FastPath(f"{_KERNELS}.rope:rotated_heads", proofs.prove_rope, serves=lambda shape: shape.has_plain_heads),
+    "swiglu": FastPath(f"{_KERNELS}.swiglu:swiglu", proofs.prove_swiglu, serves=lambda shape: shape.has_swiglu),
+    "attention": FastPath(f"{_KERNELS}.attention:attend", proofs.prove_attention, _BFLOAT16),
+    "experts": FastPath(
+        f"{_KERNELS}.experts:expert_products", proofs.prove_experts, _BFLOAT16, lambda shape: shape.expert_shape
+    ),
+    "scan": FastPath(f"{_KERNELS}.scan:scan", proofs.prove_scan, _BFLOAT16, lambda shape: shape.scan, package="fla"),
 }
 
 
 @dataclass(frozen=True)
 class Kernels:
+    paths: tuple[str, ...] = ()
+    """The fast paths that serve this model."""
     fused: Mapping[str, Kernel] = field(default_factory=dict)
     """The function of each fast path that is in use."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
@@ -38,29 +51,34 @@ class Kernels:
 
     @property
     def choices(self) -> dict[str, str]:
-        return {name: "fused" if name in self.fused else "plain" for name in FAST_PATHS}
+        return {name: "fused" if name in self.fused else "plain" for name in self.paths}
+
+
+def paths_for(shape: Shape) -> tuple[str, ...]:
+    return tuple(name for name, path in FAST_PATHS.items() if path.serves(shape))
 
 
 def choose_kernels(setting: str, shape: Shape) -> Kernels:
     """Applies `policy.kernels`. Every rank must call it, and a path that fails on one is used on none."""
     names = candidates(setting, shape)
     if not names:
-        return Kernels()
+        return Kernels(paths_for(shape))
     outcomes = {name: failure(name, shape) for name in names}
     fallbacks = _from_all_ranks({name: reason for name, reason in outcomes.items() if reason is not None})
     if fallbacks and setting == "fused":
         reasons = " ".join(f"The fused {name} failed its check: {reason}." for name, reason in fallbacks.items())
         raise RunFailed(f"{reasons} With policy.kernels=auto, the run would use the plain path instead.")
     fused = {name: resolve_name(FAST_PATHS[name].function) for name in names if name not in fallbacks}
-    return Kernels(fused, fallbacks)
+    return Kernels(paths_for(shape), fused, fallbacks)
 
 
 def candidates(setting: str, shape: Shape) -> list[str]:
     """Returns the names of the fast paths to try."""
     if setting == "plain":
         return []
+    installed = [name for name in paths_for(shape) if find_spec(FAST_PATHS[name].package)]
     if shape.device.type == "cuda":
-        return [name for name, path in FAST_PATHS.items() if shape.dtype in path.gpu_dtypes]
+        return [name for name in installed if shape.dtype in FAST_PATHS[name].gpu_dtypes]
     if setting == "auto":
         return []
     if os.environ.get("TRITON_INTERPRET") != "1":
@@ -68,7 +86,7 @@ def candidates(setting: str, shape: Shape) -> list[str]:
             "policy.kernels: `fused` needs a GPU, and the trainer has none. Use `auto`, "
             "or set TRITON_INTERPRET=1 to run the kernels slowly in Triton's interpreter."
         )
-    return list(FAST_PATHS)
+    return installed
 
 
 def failure(name: str, shape: Shape) -> str | None:

@@ -7,7 +7,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
-from rl_core.trainer.attention import PackLayout
+from rl_core.trainer.layout import PackLayout
 
 
 class FusedSelfAttention(SelfAttention):  # type: ignore[misc]
@@ -18,12 +18,12 @@ class FusedSelfAttention(SelfAttention):  # type: ignore[misc]
     def forward_pre_attn_and_core_attn(
         self, hidden_states: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
     ) -> Tensor:
-        tokens = len(hidden_states)
         joined, _ = self.linear_qkv(hidden_states)
+        tokens = len(joined)
         joined = joined.view(tokens, self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
         weights = [getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm)]
         heads = self.rope(joined, *weights, self.config.layernorm_epsilon, packed_seq_params)
-        output: Tensor = self.core_attention.attend(*heads, packed_seq_params)
+        output: Tensor = self.core_attention.attend_rotated(*heads, packed_seq_params)
         return output.reshape(tokens, 1, -1)
 
 

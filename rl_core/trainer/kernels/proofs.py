@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from rl_core.trainer.attention import PackLayout, attend_padded
+from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.kernels.upload import upload
+from rl_core.trainer.layers.mixture import expert_products
+from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.logprobs import token_logprobs
 from rl_core.trainer.packing import Segment
+from rl_core.trainer.scan import Sequences, scan
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 """The largest relative error of a result, by the dtype in which the fast path returns it."""
@@ -27,6 +30,13 @@ type Kernel = Callable[..., Any]
 
 class Differs(Exception):
     """A fast path's result is not that of its plain twin."""
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    key_size: int
+    value_size: int
+    has_delta_rule: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,12 @@ class Shape:
     has_head_norms: bool
     dtype: torch.dtype
     device: torch.device
+    has_plain_heads: bool = True
+    """Each head is rotated whole, and has no gate, no centred norm and no trade between ranks."""
+    has_swiglu: bool = True
+    expert_shape: tuple[int, int] | None = None
+    """The rows and columns of an expert's matrix, if the model has experts."""
+    scan: ScanShape | None = None
 
 
 class Alone:
@@ -121,6 +137,39 @@ def prove_attention(fused: Kernel, shape: Shape) -> None:
         return kernel(query, key, value, PackLayout(segments, unused_angles, unused_angles))
 
     compare(call, fused, attend_padded, inputs, shape)
+
+
+def prove_experts(fused: Kernel, shape: Shape) -> None:
+    """Has experts with no rows, first and last among them, and counts that are no multiple of a tile."""
+    assert shape.expert_shape
+    random = np.random.default_rng(0)
+    counts = np.array([0, 1, 131, 0, 18, 0])
+    inputs = [random.normal(size=(counts.sum(), shape.expert_shape[1])), random.normal(size=(6, *shape.expert_shape))]
+    compare(
+        lambda kernel, *tensors: kernel(*tensors, upload(counts, shape.device)), fused, expert_products, inputs, shape
+    )
+
+
+def prove_scan(fused: Kernel, shape: Shape) -> None:
+    """Starts from given states, whose gradient a shared prompt depends on, with lengths on both sides of a chunk."""
+    sizes = shape.scan
+    assert sizes
+    random = np.random.default_rng(0)
+    rows = Sequences([70, 1, 9], shape.device)
+    by_head = (rows.offsets[-1], 2)
+    query, key = random.normal(size=(2, *by_head, sizes.key_size)) / np.sqrt(sizes.key_size)
+    inputs = [query, key, random.normal(size=(*by_head, sizes.value_size)), random.uniform(-0.1, 0, by_head)]
+    inputs.append(random.normal(size=(len(rows.lengths), 2, sizes.key_size, sizes.value_size)))
+    if sizes.has_delta_rule:
+        inputs.append(random.uniform(0, 1, by_head))
+
+    def call(
+        kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor, beta: Any = None
+    ) -> Any:
+        output, last_state = kernel(query, key, value, decay.float(), beta, state.float(), rows)
+        return output, last_state.to(output.dtype)
+
+    compare(call, fused, scan, inputs, shape)
 
 
 def compare(call: Kernel, fused: Kernel, plain: Kernel, inputs: Sequence[NDArray[Any]], shape: Shape) -> None:

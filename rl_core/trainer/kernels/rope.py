@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_core.trainer.attention import PackLayout
 from rl_core.trainer.kernels import launcher
+from rl_core.trainer.layout import PackLayout
 
 _BLOCK = 2048
 """The number of pairs that one program rotates."""

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from rl_core.trainer.attention import PackLayout, attend_padded
+from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.kernels import attention, flash, launcher, logprobs, proofs
 from rl_core.trainer.kernels.choice import FAST_PATHS, failure
+from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.packing import Segment
 
 SMALL = proofs.Shape(1, 3, 24, 100, has_head_norms=True, dtype=torch.float32, device=torch.device("cpu"))

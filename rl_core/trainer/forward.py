@@ -1,0 +1,86 @@
+"""Runs a pack through a network. The last pipeline stage gives logprobs, and the others give hidden states."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from rl_core.config.policy import Policy
+from rl_core.model.source import ModelSpec
+from rl_core.samples.arrays import ROUTED_EXPERTS
+from rl_core.trainer.kernels.choice import Kernels
+from rl_core.trainer.kernels.upload import upload
+from rl_core.trainer.layout import PackLayout, Routing
+from rl_core.trainer.logprobs import token_logprobs
+from rl_core.trainer.packing import Pack, pad_pack
+
+
+class PackForward:
+    def __init__(self, model: ModelSpec, policy: Policy, config: Any, device: torch.device, kernels: Kernels) -> None:
+        """`config` is Megatron's."""
+        self.temperature = policy.generation.temperature / model.family.multipliers(model.config).logits
+        self.replays_routes = policy.router_replay.enabled
+        self.device = device
+        self.token_logprobs = kernels.fused.get("logprobs", token_logprobs)
+        self.rotary = None
+        if model.family.rotary:
+            self.rotary = resolve_name(f"transformers.models.{model.family.rotary}")(model.config).to(device)
+        self._dtype_example = torch.empty(0, dtype=model.dtype, device=device)
+        self.tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self.context_group = parallel_state.get_context_parallel_group()
+        self.sequence_ranks = self.tensor_group.size() if config.sequence_parallel else 1
+
+    def __call__(self, network: Any, pack: Pack, *, is_reference: bool = False, aux_loss_weight: float = 0.0) -> Tensor:
+        real_tokens = len(pack.ids) if pack.rows else 0
+        pack = pad_pack(pack, self.context_group.size() * self.sequence_ranks)
+        stretch = _share(range(len(pack.ids)), self.context_group.rank(), self.context_group.size())
+        routed = _share(stretch, self.tensor_group.rank() % self.sequence_ranks, self.sequence_ranks)
+        replayed = None
+        if self.replays_routes and not is_reference and ROUTED_EXPERTS in pack.arrays:
+            replayed = upload(pack.arrays[ROUTED_EXPERTS][routed.start : routed.stop], self.device)
+        routing = Routing(len(range(routed.start, min(routed.stop, real_tokens))), replayed, aux_loss_weight)
+        layout = PackLayout(pack.segments, *self._angles(pack), routing)
+
+        def output_head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+            weight = output_layer.weight if output_weight is None else output_weight
+            return self._logprobs(hidden_states, weight, pack, stretch)
+
+        ids = upload(pack.ids[stretch.start : stretch.stop], self.device)
+        output: Tensor = network(ids[None], None, None, packed_seq_params=layout, output_processor=output_head)
+        return output
+
+    def _angles(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Returns RoPE's cosines and sines, as [tokens, rotary width]."""
+        if self.rotary is None:
+            none = self._dtype_example.new_empty(len(pack.ids), 0)
+            return none, none
+        cos, sin = self.rotary(self._dtype_example, upload(pack.positions, self.device)[None])
+        return cos[0], sin[0]
+
+    def _logprobs(self, hidden: Tensor, weight: Tensor, pack: Pack, stretch: range) -> Tensor:
+        """Returns all of the pack's logprobs. Each context-parallel rank computes those that its stretch predicts."""
+        if self.sequence_ranks > 1:  # `token_logprobs` itself sums the gradient over the ranks.
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tensor_group)
+
+        def compute(sources: Any, targets: Any) -> Tensor:
+            predicting = hidden.squeeze(1).index_select(0, upload(sources, self.device))
+            targets = upload(targets, self.device)
+            logprobs: Tensor = self.token_logprobs(predicting, weight, targets, self.temperature, self.tensor_group)
+            return logprobs
+
+        if self.context_group.size() == 1:
+            return compute(pack.sources, pack.targets)
+        (own,) = np.nonzero((pack.sources >= stretch.start) & (pack.sources < stretch.stop))
+        # A spare first entry keeps a rank that predicts nothing in the backward pass.
+        own_logprobs = compute(np.r_[0, pack.sources[own] - stretch.start], np.r_[0, pack.targets[own]])[1:]
+        placed = own_logprobs.new_zeros(len(pack.sources)).index_copy(0, upload(own, self.device), own_logprobs)
+        summed: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.context_group)
+        return summed
+
+
+def _share(tokens: range, rank: int, ranks: int) -> range:
+    size = len(tokens) // ranks
+    return tokens[rank * size : (rank + 1) * size]

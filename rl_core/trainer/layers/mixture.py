@@ -1,0 +1,126 @@
+"""A mixture of experts. Each token goes to the ranks that hold its experts, and none is dropped.
+
+Without Transformer Engine, Megatron runs experts one by one and waits for the GPU in every layer. Here a rank's experts
+are two stacked matrices, which a grouped product can take whole.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
+from megatron.core.transformer import TransformerLayer
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from torch import Tensor
+
+from rl_core.model.families.family import MIXTURE, Experts
+from rl_core.trainer.layers.router import Router, count_choices
+from rl_core.trainer.layout import PackLayout, Routing
+
+
+@dataclass(frozen=True)
+class MixtureParts:
+    """What every mixture of a model is built from."""
+
+    experts: Experts
+    pattern: str
+    product: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """It has the arguments of `expert_products`."""
+    activation: Callable[[Tensor], Tensor]
+
+
+class MixtureLayer(TransformerLayer):  # type: ignore[misc]
+    """A layer with nothing but a norm and a mixture, to which it passes the pack's routes."""
+
+    def forward(self, hidden_states: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any) -> tuple[Tensor, None]:
+        output = self.mlp(self.pre_mlp_layernorm(hidden_states), packed_seq_params.routing)
+        add_to_residual = self.mlp_bda(self.training, False)
+        return add_to_residual((output, None), hidden_states, 0.0), None
+
+
+class Mixture(MegatronModule):  # type: ignore[misc]
+    def __init__(self, parts: MixtureParts, *, config: Any, pg_collection: Any, **_: Any) -> None:
+        super().__init__(config)
+        self.parts = parts
+        self.groups = pg_collection
+        self.tp_group = pg_collection.tp
+        self.router = Router(config, pg_collection, parts.experts)
+        self.experts = StackedExperts(config, pg_collection, parts)
+        self.shared_experts = None
+        if parts.experts.shared_width:
+            linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+            self.shared_experts = SharedExpertMLP(config, linears, parts.experts.shared_gate, pg_collection)
+
+    def set_layer_number(self, layer_number: int) -> None:
+        """Megatron calls this with the layer's place in the whole pattern, counted from 1."""
+        self.router.number = self.parts.pattern[: layer_number - 1].count(MIXTURE)
+
+    def forward(self, hidden: Tensor, routing: Routing) -> Tensor:
+        tokens = hidden.flatten(0, 1)
+        chosen, weights = self.router(tokens, routing)
+        by_expert = chosen.flatten().argsort(stable=True)
+        rows = tokens.index_select(0, by_expert // chosen.shape[1])
+        row_weights = weights.flatten().index_select(0, by_expert).to(rows.dtype)[:, None]
+        counts = count_choices(chosen, self.parts.experts.count)
+        compute = self.experts if self.groups.ep.size() == 1 else self._compute_on_all_ranks
+        by_token = compute(rows, row_weights, counts).index_select(0, by_expert.argsort())
+        output: Tensor = by_token.view(*chosen.shape, -1).sum(1).view(hidden.shape)
+        return output if self.shared_experts is None else output + self.shared_experts(hidden)
+
+    def _compute_on_all_ranks(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Sends rows that are sorted by expert to their experts' ranks, and returns the results in the same order."""
+        group = self.groups.ep
+        sent = counts.view(group.size(), -1)
+        received = torch.empty_like(sent)  # [rank that sends, own expert]
+        dist.all_to_all_single(received, sent, group=group)
+        sent_sizes, received_sizes = torch.stack([sent.sum(1), received.sum(1)]).tolist()  # This waits for the GPU.
+        rows, weights = (all_to_all(group, tensor, received_sizes, sent_sizes) for tensor in (rows, weights))
+
+        own_experts = torch.arange(received.shape[1], device=rows.device).repeat(group.size())
+        by_expert = own_experts.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
+        outputs = self.experts(rows.index_select(0, by_expert), weights.index_select(0, by_expert), received.sum(0))
+        returned: Tensor = all_to_all(group, outputs.index_select(0, by_expert.argsort()), sent_sizes, received_sizes)
+        return returned
+
+
+class StackedExperts(MegatronModule):  # type: ignore[misc]
+    """This rank's routed experts. Tensor parallelism does not split them."""
+
+    def __init__(self, config: Any, pg_collection: Any, parts: MixtureParts) -> None:
+        super().__init__(config)
+        self.groups = pg_collection
+        self.parts = parts
+        width = parts.experts.width
+        self.weight1 = self._parameter(width * (2 if config.gated_linear_unit else 1), config.hidden_size)
+        self.weight2 = self._parameter(config.hidden_size, width)
+
+    def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Takes rows that are sorted by expert, with their routing weights and the number of rows of each expert."""
+        inner = self.parts.activation(self.parts.product(rows, self.weight1, counts))
+        return self.parts.product(inner * weights, self.weight2, counts)
+
+    def sharded_state_dict(self, prefix: str = "", *_: Any, **__: Any) -> dict[str, Any]:
+        share = (0, self.groups.ep.rank(), self.groups.ep.size())
+        replica = (0, 0, self.groups.expt_dp.rank())
+        return {
+            prefix + name: ShardedTensor.from_rank_offsets(prefix + name, tensor, share, replica_id=replica)
+            for name, tensor in self.state_dict(keep_vars=True).items()
+        }
+
+    def _parameter(self, *shape: int) -> Any:
+        count = self.parts.experts.count // self.groups.ep.size()
+        parameter: Any = torch.nn.Parameter(torch.empty(count, *shape, dtype=self.config.params_dtype))
+        # If false, Megatron sums the gradient over the ranks that hold the same experts, not over data-parallel ones.
+        parameter.allreduce = self.groups.ep.size() == self.groups.tp.size() == 1
+        return parameter
+
+
+def expert_products(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    """Multiplies the rows of each expert by its matrix, of [experts, outputs, inputs]. This is the plain path."""
+    pairs = zip(torch.split(rows, counts.tolist()), matrices.unbind(), strict=True)
+    return torch.cat([torch.nn.functional.linear(own_rows, matrix) for own_rows, matrix in pairs])

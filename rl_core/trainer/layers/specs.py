@@ -1,0 +1,94 @@
+"""Tells Megatron which modules make each kind of layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.ssm.gated_delta_net import GatedDeltaNetSubmodules
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+from rl_core.model.source import ModelSpec
+from rl_core.trainer.attention import attend_padded
+from rl_core.trainer.kernels.choice import Kernels
+from rl_core.trainer.kernels.layers import FusedMlp, FusedSelfAttention
+from rl_core.trainer.kernels.proofs import plain_swiglu
+from rl_core.trainer.layers.attention import EagerSelfAttention, LatentAttention, PackedAttention
+from rl_core.trainer.layers.mixture import Mixture, MixtureLayer, MixtureParts, expert_products
+from rl_core.trainer.layers.norm import Norm
+from rl_core.trainer.layers.recurrent import DeltaNet, Mamba
+from rl_core.trainer.scan import scan
+
+
+def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
+    """Returns the spec of the whole stack. `config` is Megatron's."""
+    add = _residual_add(model.family.multipliers(model.config).residual)
+    attend = kernels.fused.get("attention", attend_padded)
+    recurrence = {"scan": kernels.fused.get("scan", scan)}
+    gpt_layer = get_gpt_layer_local_submodules(normalization="RMSNorm")
+
+    def mixing_layer(mixer: Any) -> Any:
+        parts = TransformerLayerSubmodules(input_layernorm=Norm, self_attention=mixer, self_attn_bda=add)
+        return ModuleSpec(TransformerLayer, submodules=parts)
+
+    def mlp_layer(mlp: Any, module: Any = TransformerLayer) -> Any:
+        return ModuleSpec(module, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=Norm, mlp=mlp, mlp_bda=add))
+
+    delta_norm = ModuleSpec(Norm, params={"centred": False})
+    delta_parts = GatedDeltaNetSubmodules(ColumnParallelLinear, delta_norm, RowParallelLinear)
+    mamba = ModuleSpec(Mamba, recurrence, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
+    layers = HybridStackSubmodules(
+        attention_layer=mixing_layer(_attention(gpt_layer.self_attention, attend, config, kernels)),
+        mla_layer=mixing_layer(ModuleSpec(LatentAttention, params={"attend": attend})),
+        gdn_layer=mixing_layer(ModuleSpec(DeltaNet, recurrence, delta_parts)),
+        mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(Norm, mamba, add)),
+        mlp_layer=mlp_layer(_mlp(gpt_layer.mlp, kernels)),
+        moe_layer=mlp_layer(partial(_mixture, model, kernels), MixtureLayer),
+        final_norm=Norm,
+    )
+    return ModuleSpec(HybridStack, submodules=layers)
+
+
+def _attention(spec: Any, attend: Any, config: Any, kernels: Kernels) -> Any:
+    spec.module = EagerSelfAttention
+    spec.submodules.core_attention = partial(PackedAttention, attend)
+    if config.qk_layernorm:
+        spec.submodules.q_layernorm = Norm
+        spec.submodules.k_layernorm = Norm
+    if rope := kernels.fused.get("rope"):
+        spec.module = FusedSelfAttention
+        spec.params["rope"] = rope
+    return spec
+
+
+def _mlp(builder: Any, kernels: Kernels) -> Any:
+    if swiglu := kernels.fused.get("swiglu"):
+        return FusedMlp.builder(swiglu, builder.keywords["submodules"])
+    return builder
+
+
+def _mixture(model: ModelSpec, kernels: Kernels, *, config: Any, **options: Any) -> Mixture:
+    assert model.experts
+    parts = MixtureParts(
+        experts=model.experts,
+        pattern=model.family.layer_pattern(model.config),
+        product=kernels.fused.get("experts", expert_products),
+        activation=kernels.fused.get("swiglu", plain_swiglu) if config.gated_linear_unit else config.activation_func,
+    )
+    return Mixture(parts, config=config, **options)
+
+
+def _residual_add(multiplier: float) -> Callable[..., Any]:
+    """Returns what Megatron calls a bias-dropout-add. No family with a multiplier has a bias there."""
+
+    def add(output_and_bias: tuple[Tensor, None], residual: Tensor, _dropout: float) -> Tensor:
+        return torch.add(residual, output_and_bias[0], alpha=multiplier)
+
+    return get_bias_dropout_add if multiplier == 1 else lambda *_: add  # type: ignore[no-any-return]

@@ -1,0 +1,76 @@
+"""Every family on every layout: logprobs and each gradient against transformers, and export against the source."""
+
+import pytest
+
+from tests.random_models import ARCHITECTURES, MIXTURES
+from tests.trainer.families import case_for, check_case, expected_for, run_case
+from tests.trainer.rank_pool import run_on_ranks
+
+MEGATRON = "policy.megatron_cfg"
+SHARING = {"shared": (), "unshared": ("policy.sequence_packing.share_prompts=false",)}
+SIZES = {
+    "DP": "optimizer.use_distributed_optimizer=true",
+    "TP": "tensor_model_parallel_size=2",
+    "SP": "sequence_parallel=true",
+    "PP": "pipeline_model_parallel_size=2",
+    "EP": "expert_model_parallel_size=2",
+    "CP": "context_parallel_size=2",
+    "recompute": "activation_checkpointing=true",
+}
+
+
+def cases(layouts, sharings=SHARING):
+    return [
+        (architecture, layout, sharing)
+        for layout in layouts
+        for architecture in ARCHITECTURES
+        for sharing in sharings
+        if "EP" not in layout or architecture in MIXTURES
+        if layout != "TP+SP" or architecture not in MIXTURES  # For a mixture, TP is always that.
+    ]
+
+
+TWO_RANKS = cases(["DP", "TP", "PP", "EP"]) + cases(["TP+SP", "CP+recompute"], ["shared"])
+FOUR_RANKS = cases(["EP+PP", "EP+TP+DP+recompute", "CP+PP"], ["shared"])
+
+
+def prepare(architecture, layout, sharing, folder):
+    settings = [f"{MEGATRON}.{SIZES[name]}" for name in layout.split("+") if name]
+    return case_for(architecture, folder, *settings, *SHARING[sharing])
+
+
+def run_all(ranks, all_cases, tmp_path_factory):
+    prepared = {key: prepare(*key, tmp_path_factory.mktemp("case")) for key in all_cases}
+    results = run_on_ranks(
+        ranks, {key: (run_case, case) for key, case in prepared.items()}, tmp_path_factory.mktemp("ranks")
+    )
+    return lambda key: check_case(prepared[key], expected_for(key[0])[1], results(key))
+
+
+@pytest.fixture(scope="module")
+def check_two_ranks(tmp_path_factory):
+    return run_all(2, TWO_RANKS, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def check_four_ranks(tmp_path_factory):
+    return run_all(4, FOUR_RANKS, tmp_path_factory)
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_one_rank(architecture, sharing, tmp_path):
+    case = prepare(architecture, "", sharing, tmp_path)
+    check_case(case, expected_for(architecture)[1], [run_case(case)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", TWO_RANKS, ids="-".join)
+def test_two_ranks(check_two_ranks, key):
+    check_two_ranks(key)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("key", FOUR_RANKS, ids="-".join)
+def test_four_ranks(check_four_ranks, key):
+    check_four_ranks(key)
