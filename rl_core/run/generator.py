@@ -33,5 +33,5 @@ def open_generator(generation: Generation, plan: Plan, urls: list[str], jobs: Jo
         from rl_core.generator.embedded.engine import EmbeddedGenerator  # It loads transformers' modelling code.
 
         detokenise = partial(plan.chat.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        generator = EmbeddedGenerator(plan.model, stops, detokenise)
+        generator = EmbeddedGenerator(plan.model, stops, detokenise, returns_routes=plan.replays_routes)
     return loop.enter(aclosing(generator))

@@ -25,6 +25,8 @@ class Plan:
     hardware: str
     gpu_gib: float | None
     """The memory of each GPU, if this machine has any."""
+    replays_routes: bool
+    """The generator must return the experts that it chose."""
 
 
 def plan_run(recipe: Recipe) -> Plan:
@@ -40,4 +42,5 @@ def plan_run(recipe: Recipe) -> Plan:
         estimate=estimate_needs(recipe, model, layout),
         hardware=describe_hardware(),
         gpu_gib=torch.cuda.get_device_properties(0).total_memory / 2**30 if gpus else None,
+        replays_routes=recipe.policy.router_replay.enabled,
     )
