@@ -10,7 +10,7 @@ from huggingface_hub.errors import DryRunError, GatedRepoError, RevisionNotFound
 
 from rl_core.errors import BadInput
 
-TINY = "builtin:tiny"
+_BUILTIN = "builtin:"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 
@@ -46,10 +46,8 @@ class Repository:
 
 def open_repository(key: str, name: str, revision: str | None = None) -> Repository:
     """Resolves a name on the hub to a commit, and downloads everything of that commit but the weights."""
-    if name == TINY:
-        from rl_core.model.tiny import tiny_model  # It loads the modelling code, which is not otherwise needed yet.
-
-        name = str(tiny_model())
+    if name.startswith(_BUILTIN):
+        name = str(_builtin_folder(key, name))
     if Path(name).is_dir():
         if revision:
             raise BadInput(f"{key}: {name} is a folder, so it has no revision {revision}. Leave the revision null.")
@@ -59,6 +57,15 @@ def open_repository(key: str, name: str, revision: str | None = None) -> Reposit
     with explaining_load_errors(key, name):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
     return Repository(key, name, commit=folder.name, folder=folder)
+
+
+def _builtin_folder(key: str, name: str) -> Path:
+    from rl_core.model.tiny import SHAPES, tiny_model  # It loads the modelling code, which is not otherwise needed yet.
+
+    if name.removeprefix(_BUILTIN) not in SHAPES:
+        known = ", ".join(_BUILTIN + known_name for known_name in SHAPES)
+        raise BadInput(f"{key}: there is no model {name}. The built-in models are {known}.")
+    return tiny_model(name.removeprefix(_BUILTIN))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Builds `builtin:tiny`, a two-layer Llama, on first use, so that a whole run needs no network.
+"""Builds the `builtin:` models on first use, so that a whole run needs no network.
 
-It is taught to answer "Say 7" with a digit that is right a third of the time, after hesitating for a
+Each is taught to answer "Say 7" with a digit that is right less than half of the time, after hesitating for a
 random while. That gives GRPO something to sharpen in a few steps, and replies of different lengths.
 """
 
@@ -26,21 +26,42 @@ TEMPLATE = (
 VERBS = ("Say", "Type", "Echo", "Write", "Print", "Repeat")
 ENDINGS = ("", ".", "!", " now")
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_TWO_LAYERS = {"num_hidden_layers": 2, "tie_word_embeddings": True}
+SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": {"model_type": "llama", **_TWO_LAYERS},
+    "tiny-moe": {"model_type": "qwen3_moe", "num_experts": 4, "norm_topk_prob": True, **_EXPERTS, **_TWO_LAYERS},
+    "tiny-hybrid": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M*E",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 32,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 32,
+        "pad_token_id": None,
+        **_EXPERTS,
+    },
+}
+"""For each built-in model, the entries of its config that it does not share with the others."""
+
 _PRETRAINING_STEPS = 150
 _BATCH_SIZE = 32
 _IGNORED_LABEL = -100  # transformers computes no loss for it
 
 
-def tiny_model() -> Path:
+def tiny_model(name: str = "tiny") -> Path:
     """Returns the model's folder, and builds the model first if it is not there."""
-    folder = home() / "models" / "tiny-1"
+    folder = home() / "models" / f"{name}-1"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic(folder) as partial, torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
                 tokenizer = byte_tokenizer()
-                _pretrain(tokenizer).save_pretrained(partial)
+                _pretrain(_config(name, tokenizer), tokenizer).save_pretrained(partial)
                 tokenizer.save_pretrained(partial)
     return folder
 
@@ -59,28 +80,25 @@ def byte_tokenizer() -> Any:
     )
 
 
-def _config(tokenizer: Any) -> Any:
-    return transformers.LlamaConfig.from_dict(
-        {
-            "num_hidden_layers": 2,
-            "hidden_size": 64,
-            "intermediate_size": 128,
-            "tie_word_embeddings": True,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 32,
-            "max_position_embeddings": 32768,
-            "vocab_size": len(tokenizer),
-            "eos_token_id": tokenizer.eos_token_id,
-            "bos_token_id": None,
-            "initializer_range": 0.06,
-        }
-    )
+def _config(name: str, tokenizer: Any) -> Any:
+    common = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 32768,
+        "vocab_size": len(tokenizer),
+        "eos_token_id": tokenizer.eos_token_id,
+        "bos_token_id": None,
+        "initializer_range": 0.06,
+    }
+    return transformers.AutoConfig.for_model(**common, **SHAPES[name])
 
 
-def _pretrain(tokenizer: Any) -> Any:
+def _pretrain(config: Any, tokenizer: Any) -> Any:
     """Trains a new model on generated chats, with a loss on the replies only."""
-    model = transformers.LlamaForCausalLM(_config(tokenizer))
+    model = transformers.AutoModelForCausalLM.from_config(config)
     rng = random.Random(0)
     assistant_id = tokenizer.convert_tokens_to_ids("<|assistant|>")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)

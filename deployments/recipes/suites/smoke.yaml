@@ -1,4 +1,4 @@
-# A minute or two on a CPU: every gate, both estimators, synchronous and asynchronous training.
+# A few minutes on a CPU: every gate, both estimators, synchronous and asynchronous training, a mixture and a hybrid.
 timeout_s: 900
 
 checks:
@@ -48,3 +48,16 @@ recipes:
       - max(data["train/seq_mult_prob_error_by_age/0"]) < 1.001
       - 0 < mean(data["train/gates/seq_logprob_error/fired"]) == mean(data["train/gates/seq_logprob_error/masked"])
       - max(data["train/max_seq_mult_prob_error_after_mask"]) <= 1.1
+
+  - name: moe
+    recipe: smoke-moe
+    checks:
+      - max(data["train/token_mult_prob_error"]) < 1.001
+      # In float32 the engines choose other experts only where two scores nearly tie.
+      - max(data["train/moe/rerouted_share"]) < 0.01
+
+  - name: hybrid
+    recipe: smoke-hybrid
+    checks:
+      - max(data["train/token_mult_prob_error"]) < 1.001
+      - max(data["train/moe/idle_experts"]) < 0.5
