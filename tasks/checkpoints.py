@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from prefect import task
 
 from rl_core.run.clock import timed
-from rl_core.run.export import write_model
+from rl_core.run.export import merge_warnings, write_adapter, write_model
 from rl_core.store.checkpoints import Progress
+from tasks.runtime.messages import warn
 from tasks.runtime.options import SAFE_TO_REPEAT
 from tasks.runtime.run import Run
 
@@ -23,5 +24,9 @@ def save_checkpoint(run: Run, engines: "Engines", progress: Progress) -> None:
 
 @task(**SAFE_TO_REPEAT)
 def save_final_weights(run: Run, engines: "Engines") -> None:
-    """Writes the weights into the run's folder, as a Hugging Face model."""
+    """Writes the weights into the run's folder, as a Hugging Face model, and LoRA's adapter beside them."""
     write_model(engines.for_training(), engines.plan.model, run.recipe.policy.tokenizer, run.folder, run.folder.final)
+    if run.recipe.policy.megatron_cfg.peft.enabled:
+        write_adapter(engines.for_training(), run.folder.final_adapter)
+        for warning in merge_warnings(run.folder):
+            warn(warning)

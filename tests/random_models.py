@@ -28,6 +28,14 @@ _MAMBA = {"head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups"
 _MAMBA |= {"chunk_size": 32, "pad_token_id": None}
 _LATENT = _SIGMOID_EXPERTS | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_shared_experts": 2}
 _LATENT |= {"kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 24}
+_WINDOWS = {
+    "head_dim": 32,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+_GEMMA = _WINDOWS | {"query_pre_attn_scalar": 48, "pad_token_id": None, "tie_word_embeddings": True}
+_SIGLIP = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+_SIGLIP |= {"image_size": 32, "patch_size": 2}
 _VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _VISION |= {"num_position_embeddings": 16}
 
@@ -48,6 +56,13 @@ ARCHITECTURES = {
     "deepseek_v3": _LATENT
     | {"q_lora_rank": 40, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN | {"mscale": 1, "mscale_all_dim": 1}},
     "deepseek_v3:moonlight": _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5},
+    "mistral": {"head_dim": 32, "sliding_window": 16},
+    "gemma3": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "gpt_oss": _WINDOWS
+    | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32, "swiglu_limit": 0.9}
+    | {"rope_parameters": _YARN | {"truncate": False}},
+    "glm4_moe": _SIGMOID_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "granitemoe": {
         "hidden_size": 128,
         "intermediate_size": 32,
@@ -62,7 +77,7 @@ ARCHITECTURES = {
 }
 DENSE = ("llama", "qwen2", "qwen3")
 MIXTURES = tuple(name for name, shape in ARCHITECTURES.items() if "num_experts_per_tok" in shape)
-WITH_VISION = ("qwen3_5", "qwen3_5_moe")
+WITH_VISION = {"qwen3_5": _VISION, "qwen3_5_moe": _VISION, "gemma3": _SIGLIP}
 
 
 @cache
@@ -84,7 +99,9 @@ def random_model(architecture="llama", **changes):
     torch.manual_seed(0)
     if model_type in WITH_VISION:
         tied = shape.get("tie_word_embeddings", False)
-        config = AutoConfig.for_model(model_type, text_config=shape, vision_config=_VISION, tie_word_embeddings=tied)
+        config = AutoConfig.for_model(
+            model_type, text_config=shape, vision_config=WITH_VISION[model_type], tie_word_embeddings=tied
+        )
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape))

@@ -132,6 +132,7 @@ def export(
     run: Run,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(help="Take this step's checkpoint instead of the last weights.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapter alone, for peft or vLLM.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a run's weights as a Hugging Face model, with its tokenizer.
@@ -139,14 +140,16 @@ def export(
     Example: winnow export latest my-model
     """
     from deployments.cli.display import quiet
-    from rl_core.run.export import export_run
+    from rl_core.run.export import export_run, merge_warnings
     from tasks.tracking.lookup import locate_run
 
     source = locate_run(run)
     target = folder.expanduser().resolve()
     with quiet():
-        step = export_run(source, target, step)
-    show(as_json, {"path": target, "step": step}, [f"The weights of step {step} are in {target}."])
+        step = export_run(source, target, step, adapter=adapter)
+    warnings = [] if adapter else merge_warnings(source, step)
+    lines = [f"The weights of step {step} are in {target}.", *(f"Warning: {warning}" for warning in warnings)]
+    show(as_json, {"path": target, "step": step, "warnings": warnings}, lines)
 
 
 def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool, resuming: bool = False) -> "Preflight":

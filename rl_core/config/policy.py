@@ -103,6 +103,22 @@ class Scheduler(Section):
         yield from self.unused_unless(self.lr_warmup_iters, "without lr_warmup_iters", "lr_warmup_init")
 
 
+class Peft(Section):
+    """LoRA, which trains a thin adapter beside each frozen matrix."""
+
+    enabled: bool = False
+    """Train adapters instead of the model's weights."""
+    dim: PositiveInt = 8
+    """The rank of each adapter."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's output is multiplied by `alpha / dim`."""
+    target_modules: list[str] | None = None
+    """The matrices to adapt, such as `q_proj` or `linear_qkv`. Null means every attention, MLP and expert projection."""
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.enabled, "unless `enabled` is true", "dim", "alpha", "target_modules")
+
+
 class Megatron(Section):
     """The trainer's parallelism, optimizer and schedule."""
 
@@ -130,6 +146,7 @@ class Megatron(Section):
     """In routers that have a bias, each update lowers it by this much for busy experts and raises it for the rest."""
     activation_checkpointing: Annotated[bool, OnResume.SAME_RUN] = False
     """Recompute each layer in the backward pass, to save memory."""
+    peft: Annotated[Peft, OnResume.FIXED, OnReplay.NOT_MEASURED] = Peft()
     optimizer: Annotated[Optimizer, OnReplay.NOT_MEASURED] = Optimizer()
     scheduler: Annotated[Scheduler, OnReplay.NOT_MEASURED] = Scheduler()
 
@@ -151,6 +168,10 @@ class Megatron(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        require(
+            not (self.peft.enabled and self.moe_router_bias_update_rate),
+            "an adapter cannot hold the change that moe_router_bias_update_rate makes. Leave it at 0 with peft.",
+        )
         require(self.optimizer.min_lr <= self.optimizer.lr, "optimizer.min_lr is above optimizer.lr.")
         require(self.scheduler.lr_warmup_init <= self.optimizer.lr, "scheduler.lr_warmup_init is above optimizer.lr.")
         return self

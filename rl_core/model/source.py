@@ -13,6 +13,7 @@ from transformers import AutoConfig, GenerationConfig
 from rl_core.config.parallelism import SplitLimits
 from rl_core.config.policy import Policy, Precision
 from rl_core.errors import BadInput
+from rl_core.model.adapters import adapted_parts
 from rl_core.model.families import families
 from rl_core.model.families.family import Experts, Family, head_size
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
@@ -85,6 +86,8 @@ def describe_model(policy: Policy) -> ModelSpec:
     config.tie_word_embeddings = config.tie_word_embeddings or whole_config.tie_word_embeddings
     if problem := next(chain(_unsupported_features(whole_config), _idle_settings(policy, whole_config)), None):
         raise BadInput(f"{_KEY}: {policy.model_name} {problem}.")
+    if policy.megatron_cfg.peft.enabled:  # This refuses a target that the model does not have.
+        adapted_parts(families()[whole_config.model_type], config, policy.megatron_cfg.peft)
     limit = config.max_position_embeddings
     context = policy.max_total_sequence_length or min(limit, DEFAULT_CONTEXT)
     if context > limit:
@@ -132,9 +135,10 @@ def _unsupported_features(whole_config: Any) -> Iterator[str]:
     config = whole_config.get_text_config()
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         yield "has a num_key_value_heads in its config.json that does not divide its num_attention_heads"
-    rope = config.rope_parameters.get("rope_type", "default") if family.rotary else "default"
-    if rope not in _STATIC_ROPE:
-        yield f"uses {rope} RoPE scaling; Winnow supports {', '.join(_STATIC_ROPE)}"
+    for parameters in _rope_parameters(config) if family.rotary else []:
+        rope = parameters.get("rope_type", "default")
+        if rope not in _STATIC_ROPE:
+            yield f"uses {rope} RoPE scaling; Winnow supports {', '.join(_STATIC_ROPE)}"
     for entry, supported in family.required.items():
         value = getattr(config, entry, supported)
         if (list(value) if isinstance(value, tuple) else value) != supported:
@@ -142,6 +146,12 @@ def _unsupported_features(whole_config: Any) -> Iterator[str]:
     for feature in (*family.unsupported, "quantization_config"):
         if getattr(config, feature, None) or getattr(whole_config, feature, None):
             yield f"sets {feature}, which Winnow does not support"
+
+
+def _rope_parameters(config: Any) -> list[dict[str, Any]]:
+    """Returns the model's RoPE settings. Some families have one set for each type of layer."""
+    by_type = [value for value in config.rope_parameters.values() if isinstance(value, dict)]
+    return by_type or [config.rope_parameters]
 
 
 def _idle_settings(policy: Policy, whole_config: Any) -> Iterator[str]:

@@ -12,6 +12,7 @@ from rl_core.config.policy import Generation
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Completion, Request
 from rl_core.run.engines import Engines
+from rl_core.samples.arrays import arrays_used_by
 
 # Rounding stays far below these, and a tensor in the wrong place goes far above.
 _ERROR_LIMITS = {"float32": 1.02, "bfloat16": 1.5}
@@ -57,4 +58,9 @@ def _sample_from_every_server(engines: Engines, prompt: tuple[int, ...], generat
 
 def _as_sequence(prompt: tuple[int, ...], completion: Completion) -> Tokens:
     ids = np.array([*prompt, *completion.token_ids])
-    return Tokens(ids, positions=np.arange(len(prompt), len(ids)), group="probe")
+    return Tokens(
+        ids,
+        positions=np.arange(len(prompt), len(ids)),
+        group="probe",
+        arrays=arrays_used_by("forward", completion.arrays),
+    )

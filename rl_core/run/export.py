@@ -17,11 +17,15 @@ from rl_core.system.files import atomic
 if TYPE_CHECKING:
     from rl_core.model.source import ModelSpec
     from rl_core.trainer.protocol import Trainer
+    from rl_core.trainer.stored import StoredWeights
 
+_MERGE_ERROR_LIMIT = 0.1
 _ONE_RANK = [f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().settings.items()]
 
 
-def write_model(trainer: "Trainer", model: "ModelSpec", settings: Tokenizer, run: RunFolder, target: Path) -> None:
+def write_model(
+    trainer: "Trainer | StoredWeights", model: "ModelSpec", settings: Tokenizer, run: RunFolder, target: Path
+) -> None:
     """Writes the trainer's weights, the model's configs and the run's tokenizer to `target`."""
     from transformers import AutoTokenizer
 
@@ -38,20 +42,42 @@ def write_model(trainer: "Trainer", model: "ModelSpec", settings: Tokenizer, run
         make_portable(partial)
 
 
-def export_run(run: RunFolder, target: Path, step: int | None = None) -> int:
+def write_adapter(trainer: "Trainer | StoredWeights", target: Path) -> None:
+    with atomic(target) as partial:
+        trainer.publish_adapters(partial)
+
+
+def merge_warnings(run: RunFolder, step: int | None = None) -> list[str]:
+    """Says so if merging LoRA's adapters as they were after `step`, or at the end, rounds much of their change away."""
+    errors = run.journal.series().get("train/lora/merge_error", {})
+    measured = [number for number in errors if step is None or number <= step]
+    error = errors[max(measured)] if measured else 0
+    if error <= _MERGE_ERROR_LIMIT:
+        return []
+    return [
+        f"Rounding in the merged weights is {error:.0%} of the change that LoRA learned, because that change is so "
+        "small. `winnow export --adapter` keeps all of it."
+    ]
+
+
+def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter: bool = False) -> int:
     """Exports the checkpoint of `step`, or without one the newest weights. Returns the step that they are from."""
     from rl_core.model.portable import make_portable
 
     if target.is_file() or (target.exists() and any(target.iterdir())):
         raise BadInput(f"{target} already exists and is not an empty folder.")
+    if adapter and not run.settings["policy"].get("megatron_cfg", {}).get("peft", {}).get("enabled"):
+        raise BadInput(f"The run {run.path.name} has no adapter, because policy.megatron_cfg.peft.enabled was off.")
+    final = run.final_adapter if adapter else run.final
     try:
-        if step is None and run.status == "finished" and run.final.exists():
+        if step is None and run.status == "finished" and final.exists():
             with atomic(target) as partial:
-                shutil.copytree(run.final, partial)
-                make_portable(partial)  # The first release kept its final weights in the form of transformers 5.
+                shutil.copytree(final, partial)
+                if not adapter:
+                    make_portable(partial)  # The first release kept its final weights in the form of transformers 5.
             return max(run.ledger.steps(), default=0)
         checkpoint = _find_checkpoint(run, step)
-        _convert(run, checkpoint, target)
+        _convert(run, checkpoint, target, adapter)
     except OSError as error:
         raise BadInput(f"Cannot write {target}: {error}") from None
     return checkpoint.progress.step
@@ -67,14 +93,15 @@ def _find_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
     return checkpoints[step]
 
 
-def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
-    """Loads the checkpoint into a trainer with one rank, whatever layout saved it, and writes its weights."""
-    from rl_core.trainer.megatron import MegatronTrainer
+def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path, adapter: bool) -> None:
+    """Writes the checkpoint's weights or its adapter, whatever layout saved it."""
     from rl_core.trainer.protocol import TrainerSpec
+    from rl_core.trainer.stored import StoredWeights
 
-    changes = [*_ONE_RANK, "loss_fn.reference_policy_kl_penalty=0"]
-    recipe = pinned_recipe(load_recipe(run.settings, changes), run)
+    recipe = pinned_recipe(load_recipe(run.settings, _ONE_RANK), run)
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1)
-    with closing(MegatronTrainer(spec)) as trainer:
-        trainer.load(checkpoint.trainer_folder, weights_only=True)
-        write_model(trainer, trainer.model, recipe.policy.tokenizer, run, target)
+    with closing(StoredWeights(spec, checkpoint.trainer_folder)) as stored:
+        if adapter:
+            write_adapter(stored, target)
+        else:
+            write_model(stored, stored.model, recipe.policy.tokenizer, run, target)

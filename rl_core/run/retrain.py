@@ -136,6 +136,8 @@ def _warnings(original: Recipe, changed: Recipe, step: int, weights_step: int, f
         )
     if max(original.updates_per_step, changed.updates_per_step) > 1:
         yield "Both passes take the whole step as one update."
+    if original.policy.router_replay.enabled:
+        yield "The ledger keeps no routes, so in both passes the trainer chooses the experts itself."
     if not first.grad_norm:
         yield "This step's gradient is zero, so it shows little. Try another step."
     for key in changed_keys(original.model_dump(), changed.model_dump()):

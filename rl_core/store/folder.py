@@ -37,6 +37,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.yaml"
         self.report = path / "report.html"
         self.final = path / "final"
+        self.final_adapter = path / "final-adapter"
         self.tokenizer = path / "tokenizer"
         self.logs = path / "logs"
         self.artifacts = path / "artifacts"

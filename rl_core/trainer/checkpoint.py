@@ -17,6 +17,7 @@ from megatron.core.dist_checkpointing.state_dict_utils import save_preprocess
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 
+from rl_core.trainer.adapters import Adapters
 from rl_core.trainer.checkpoint_files import StoredCheckpoint, write_pieces
 from rl_core.trainer.checkpoint_pieces import Piece, state_pieces, weight_pieces
 from rl_core.trainer.optimizer import MOMENTS, Optimizer
@@ -26,13 +27,13 @@ _COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
 _disk_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def save_checkpoint(network: Any, optimizer: Optimizer, folder: Path) -> None:
+def save_checkpoint(network: Any, adapters: Adapters, optimizer: Optimizer, folder: Path) -> None:
     """Writes this rank's part, and returns when the checkpoint is complete."""
     group = _disk_group()
     optimizer.create_missing_moments()
-    model = _model_state(network)
+    model = model_state(network, adapters)
     pieces: list[Piece] = []
-    for sharded in _tensors(model):
+    for sharded in stored_tensors(model):
         # The last number is the data-parallel rank. The others mark copies, such as that of a tied embedding.
         if is_main_replica(sharded.replica_id[:-1]):
             pieces += _pieces(sharded, optimizer)
@@ -42,15 +43,17 @@ def save_checkpoint(network: Any, optimizer: Optimizer, folder: Path) -> None:
         if isinstance(entry, ShardedObject) and is_main_replica(entry.replica_id)
     }
     if dist.get_rank() == 0:
-        objects[_COMMON_KEY] = _common_state(model, optimizer)
+        objects[_COMMON_KEY] = _common_state(model, optimizer, adapters)
     write_pieces(folder, pieces, objects, group)
 
 
-def load_checkpoint(network: Any, optimizer: Optimizer, folder: Path, *, weights_only: bool) -> None:
+def load_checkpoint(
+    network: Any, adapters: Adapters, optimizer: Optimizer, folder: Path, *, weights_only: bool
+) -> None:
     """Reads this rank's part, whatever layout wrote it, and returns when every rank has done so."""
     group = _disk_group()
     stored = StoredCheckpoint(folder)
-    tensors = _tensors(_model_state(network))
+    tensors = stored_tensors(model_state(network, adapters))
     if weights_only:
         stored.fill(piece for sharded in tensors for piece in weight_pieces(sharded))
         optimizer.megatron.reload_model_params()
@@ -73,11 +76,14 @@ def _metadata() -> dict[str, Any]:
     return {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
 
 
-def _model_state(network: Any) -> dict[str, Any]:
+def model_state(network: Any, adapters: Adapters) -> dict[str, Any]:
+    """Returns what a checkpoint keeps of the network: its adapters if it has any, and otherwise all of it."""
+    if adapters.peft.enabled:
+        return adapters.sharded_state()
     return dict(network.sharded_state_dict(metadata=_metadata()))
 
 
-def _tensors(model: dict[str, Any]) -> list[Any]:
+def stored_tensors(model: dict[str, Any]) -> list[Any]:
     """Leaves out the layers' extra state, which is empty in Megatron's local layers."""
     return [entry for entry in model.values() if not isinstance(entry, ShardedObject)]
 
@@ -115,14 +121,14 @@ def _master_weight(weight: Any, part: Any) -> tuple[int, Tensor | None, dict[str
     return 0, weight.main_param, {"fp32_param": weight.main_param}
 
 
-def _common_state(model: dict[str, Any], optimizer: Optimizer) -> Any:
+def _common_state(model: dict[str, Any], optimizer: Optimizer, adapters: Adapters) -> Any:
     """Returns what is not sharded. Loading needs only `updates`. Megatron's own loader needs the optimizer's settings.
 
-    That loader cannot read `StackedExperts`, so a second optimizer, which only those have, is not described.
+    That loader can read neither adapters nor divided experts, so with those the settings are left out.
     """
     state: dict[str, Any] = {"updates": optimizer.updates}
     first, *others = optimizer.megatron.chained_optimizers
-    if others:
+    if others or adapters.peft.enabled:
         return state
     if isinstance(first, DistributedOptimizer):
         settings = optimizer.megatron.state_dict() | {"param_state_sharding_type": "fully_reshardable"}

@@ -25,6 +25,7 @@ class PackForward:
         self.replays_routes = policy.router_replay.enabled
         self.device = device
         self.token_logprobs = kernels.fused.get("logprobs", token_logprobs)
+        self.rotary_width = model.rotary_width
         self.rotary = None
         if model.family.rotary:
             self.rotary = resolve_name(f"transformers.models.{model.family.rotary}")(model.config).to(device)
@@ -42,7 +43,7 @@ class PackForward:
         if self.replays_routes and not is_reference and ROUTED_EXPERTS in pack.arrays:
             replayed = upload(pack.arrays[ROUTED_EXPERTS][routed.start : routed.stop], self.device)
         routing = Routing(len(range(routed.start, min(routed.stop, real_tokens))), replayed, aux_loss_weight)
-        layout = PackLayout(pack.segments, *self._angles(pack), routing)
+        layout = self._layout(pack, routing)
 
         def output_head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
             weight = output_layer.weight if output_weight is None else output_weight
@@ -52,12 +53,24 @@ class PackForward:
         output: Tensor = network(ids[None], None, None, packed_seq_params=layout, output_processor=output_head)
         return output
 
-    def _angles(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def _layout(self, pack: Pack, routing: Routing) -> PackLayout:
+        if not hasattr(self.rotary, "layer_types"):
+            return PackLayout(pack.segments, *self._angles(pack), routing)
+        kinds: list[str] = self.rotary.layer_types  # type: ignore[union-attr]
+        layouts = {kind: PackLayout(pack.segments, *self._angles(pack, kind), routing) for kind in kinds}
+        windowed = layouts.get("sliding_attention")
+        layout = layouts.get("full_attention") or layouts["sliding_attention"]
+        layout.windowed = None if windowed is layout else windowed
+        return layout
+
+    def _angles(self, pack: Pack, *layer_type: str) -> tuple[Tensor, Tensor]:
         """Returns RoPE's cosines and sines, as [tokens, rotary width]."""
         if self.rotary is None:
             none = self._dtype_example.new_empty(len(pack.ids), 0)
             return none, none
-        cos, sin = self.rotary(self._dtype_example, upload(pack.positions, self.device)[None])
+        cos, sin = self.rotary(self._dtype_example, upload(pack.positions, self.device)[None], *layer_type)
+        if 2 * cos.shape[-1] == self.rotary_width:  # Most families repeat the angles for a head's two halves.
+            return cos[0].repeat(1, 2), sin[0].repeat(1, 2)
         return cos[0], sin[0]
 
     def _logprobs(self, hidden: Tensor, weight: Tensor, pack: Pack, stretch: range) -> Tensor:

@@ -38,6 +38,8 @@ class PackLayout(PackedSeqParams):  # type: ignore[misc]
         self.cos = cos[:, None]
         half = sin.shape[-1] // 2
         self.sin = torch.cat([-sin[:, :half], sin[:, half:]], dim=-1)[:, None]
+        self.windowed: PackLayout | None = None
+        """The layout of the layers with a sliding window, if those have other angles."""
         self._derived: dict[tuple[Any, ...], Any] = {}
 
     def rotate(self, heads: Tensor) -> Tensor:

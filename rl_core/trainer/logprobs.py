@@ -80,22 +80,30 @@ class _ChunkedLogprobs(torch.autograd.Function):
         return torch.cat(logprobs)
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, targets, logit_grads = context.saved_tensors
         head = context.head
         scale = upstream[:, None] / head.temperature
         # Scaling the hidden states instead of `logit_grads` saves a pass over the logits.
         scaled_hidden = (hidden * scale).to(hidden.dtype)
+        is_trained = context.needs_input_grad[1]
         if logit_grads is not None:
             hidden_grad = logit_grads @ head.weight
-            weight_grad = logit_grads.T @ scaled_hidden
+            weight_grad = logit_grads.T @ scaled_hidden if is_trained else None
         else:
             hidden_grad = torch.empty_like(hidden)
-            weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)
+            weight_grad = torch.zeros_like(head.weight, dtype=torch.float32) if is_trained else None
             for chunk in head.chunks(len(hidden)):
                 logit_grads = hidden.new_empty(len(hidden[chunk]), len(head.weight))
                 head.evaluate(hidden[chunk], targets[chunk], logit_grads)
                 hidden_grad[chunk] = logit_grads @ head.weight
-                weight_grad += logit_grads.T @ scaled_hidden[chunk]
+                if weight_grad is not None:
+                    weight_grad += logit_grads.T @ scaled_hidden[chunk]
         hidden_grad = head.all_reduce(hidden_grad * scale)
-        return hidden_grad.to(hidden.dtype), weight_grad.to(hidden.dtype), None, None, None
+        return (
+            hidden_grad.to(hidden.dtype),
+            None if weight_grad is None else weight_grad.to(hidden.dtype),
+            None,
+            None,
+            None,
+        )

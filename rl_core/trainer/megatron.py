@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
 from rl_core.system.hardware import describe_hardware
+from rl_core.trainer.adapters import Adapters
 from rl_core.trainer.broadcast import Broadcaster
 from rl_core.trainer.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.cpu import megatron_device
@@ -62,8 +64,10 @@ class MegatronTrainer:
         self.network = build_network(self.model, settings, self.device, self.kernels)
         self.weights = WeightMap(self.network, self.model)
         self.weights.load()
+        self.adapters = Adapters(self.network, self.weights.weights, self.model, settings.peft)
+        self.weights.current = self.adapters.merged
         self.reference = None
-        if self.spec.loss.reference_policy_kl_penalty:
+        if self.spec.loss.reference_policy_kl_penalty and not settings.peft.enabled:
             self.reference = build_network(self.model, settings, self.device, self.kernels).requires_grad_(False)
             WeightMap(self.reference, self.model).load()
         reduction = DistributedDataParallelConfig(
@@ -94,8 +98,9 @@ class MegatronTrainer:
         packs = self._own_packs(self._plan(sequences))
         if not packs:
             return {}
-        network = self.reference if reference else self.network
-        return self._run_packs(partial(self.forward, is_reference=reference), network, packs, sequences, loss=None)
+        network = self.reference if reference and self.reference else self.network
+        with self.adapters.switched_off() if reference else nullcontext():
+            return self._run_packs(partial(self.forward, is_reference=reference), network, packs, sequences, loss=None)
 
     @megatron_device()
     def forward_backward(self, update: Update) -> Logprobs:
@@ -121,7 +126,7 @@ class MegatronTrainer:
     def step(self) -> OptimizerStep:
         step = self.optimizer.step()
         rate = self.spec.policy.megatron_cfg.moe_router_bias_update_rate if math.isfinite(step.grad_norm) else 0.0
-        return replace(step, expert_load=self.expert_load.finish(rate))
+        return replace(step, metrics=self.expert_load.finish(rate) | self.adapters.metrics(self.device))
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights for a generator in this process. This rank must be the only one."""
@@ -131,12 +136,19 @@ class MegatronTrainer:
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         if gradient and self.ddp.ddp_config.use_distributed_optimizer:
             self._gather_gradient()
+        if gradient and self.adapters.peft.enabled:
+            self.adapters.publish(folder, gradient=True)
+            return
         tensors = self.weights.export(gradient=gradient)
         if is_first_in_stage():
             folder.mkdir(parents=True, exist_ok=True)
             write_tensors(tensors, folder, f"model-{parallel_state.get_pipeline_model_parallel_rank():02}")
         for _ in tensors:  # The other ranks must take part in each gather.
             pass
+
+    @megatron_device()
+    def publish_adapters(self, folder: Path) -> None:
+        self.adapters.publish(folder)
 
     def publish_untrained(self, folder: Path) -> None:
         if dist.get_rank() == 0:
@@ -159,16 +171,16 @@ class MegatronTrainer:
 
     @megatron_device()
     def save(self, folder: Path) -> None:
-        save_checkpoint(self.network, self.optimizer, folder)
+        save_checkpoint(self.network, self.adapters, self.optimizer, folder)
 
     @megatron_device()
     def load(self, folder: Path, *, weights_only: bool = False) -> None:
-        load_checkpoint(self.network, self.optimizer, folder, weights_only=weights_only)
+        load_checkpoint(self.network, self.adapters, self.optimizer, folder, weights_only=weights_only)
 
     def close(self) -> None:
         if broadcaster := vars(self).pop("broadcaster", None):
             broadcaster.close()
-        for name in ("network", "reference", "weights", "ddp", "optimizer", "expert_load", "offloader"):
+        for name in ("network", "reference", "weights", "adapters", "ddp", "optimizer", "expert_load", "offloader"):
             vars(self).pop(name, None)
         leave_ranks()
         gc.collect()

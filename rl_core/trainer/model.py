@@ -1,5 +1,6 @@
 """Builds a model of any family from Megatron's layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +26,11 @@ def _squared_relu(hidden: Tensor) -> Tensor:
     return hidden.relu().square()
 
 
-_ACTIVATIONS = {"silu": torch.nn.functional.silu, "relu2": _squared_relu}
+_ACTIVATIONS = {
+    "silu": torch.nn.functional.silu,
+    "relu2": _squared_relu,
+    "gelu_pytorch_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+}
 
 
 def build_network(model: ModelSpec, settings: Megatron, device: torch.device, kernels: Kernels) -> Any:
@@ -49,7 +54,8 @@ def build_network(model: ModelSpec, settings: Megatron, device: torch.device, ke
             weight.tensor.data = weight.tensor.data.float()
         if settings.freeze_moe_router and weight.rule.megatron == "mlp.router":
             weight.tensor.requires_grad_(False)
-    multiplier = model.family.multipliers(model.config).embedding
+    # The generators round this factor to the model's precision.
+    multiplier = torch.tensor(model.family.multipliers(model.config).embedding, dtype=model.dtype, device="cpu").item()
     if network.pre_process and multiplier != 1:
         network.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded * multiplier)
     return network
@@ -69,6 +75,8 @@ def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> 
         and config.context_parallel_size == 1
     )
     has_swiglu = config.gated_linear_unit and config.activation_func is _ACTIVATIONS["silu"]
+    if model.experts and model.experts.clamped_swiglu:
+        has_swiglu = False
     mlp_width = config.ffn_hidden_size // config.tensor_model_parallel_size
     return Shape(
         groups=groups,

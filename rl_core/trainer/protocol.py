@@ -30,8 +30,8 @@ class OptimizerStep:
     grad_norm: float
     """The norm of the gradient before clipping. If it is not finite, the step changed nothing."""
     lr: float
-    expert_load: dict[str, float] = field(default_factory=dict)
-    """For a mixture, the metrics of how the gradient's tokens were routed."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """How a mixture routed the gradient's tokens, and how well LoRA's adapters merge."""
 
 
 class TrainerInfo(BaseModel, frozen=True):
@@ -91,6 +91,9 @@ class Trainer(Protocol):
 
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         """Writes the weights, or the held gradient, as safetensors under Hugging Face's names."""
+
+    def publish_adapters(self, folder: Path) -> None:
+        """Writes LoRA's adapters as peft does. `publish` writes them merged into the weights."""
 
     def publish_untrained(self, folder: Path) -> None:
         """Copies the source's tensors that are not trained, such as a vision tower's, beside the published ones."""

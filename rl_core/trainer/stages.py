@@ -64,7 +64,7 @@ def train_batch(trainer: Trainer, batch: MaskedBatch, gradient: HeldGradient | N
         if update.rows:
             step = trainer.step()
             weights_changed = True
-            metrics |= {"lr": step.lr, "grad_norm": step.grad_norm, **step.expert_load}
+            metrics |= {"lr": step.lr, "grad_norm": step.grad_norm, **step.metrics}
         metrics["skipped_empty_updates"] = int(not update.rows)
         metrics["skipped_non_finite_updates"] = int(not math.isfinite(metrics.get("grad_norm", 0)))
         all_metrics.append(metrics)

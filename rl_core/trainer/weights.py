@@ -1,7 +1,7 @@
 """Moves weights between a Hugging Face checkpoint and Megatron's sharded network, one tensor at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ from rl_core.model.source import ModelSpec
 from rl_core.trainer.fusion import fuse, unfuse
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     """One of the network's parameters or stored buffers, with the rule that it follows."""
 
     tensor: Any
+    path: str
     rule: WeightRule
     layer: int | None
     """The number of its layer in the checkpoint."""
@@ -47,7 +48,9 @@ def network_weights(network: Any, model: ModelSpec) -> Iterator[Weight]:
         module = name if name in tensor_rules else name.rpartition(".")[0]
         is_tied_copy = module == OUTPUT_MODULE and network.share_embeddings_and_output_weights
         rule = family.rule_for(EMBEDDING_MODULE if is_tied_copy else module, symbol)
-        yield Weight(tensor, rule, layer, name.removeprefix(module), is_tied_copy)
+        if name.endswith(".bias") and rule.split_dim == 1:  # It is added after the ranks' products have been summed.
+            rule = replace(rule, split_dim=None)
+        yield Weight(tensor, path, rule, layer, name.removeprefix(module), is_tied_copy)
 
 
 class WeightMap:
@@ -59,29 +62,38 @@ class WeightMap:
         self.weights = list(network_weights(network, model))
         self.source = TensorFolder(model.folder)
         self.root = find_root(model.family, self.source)
+        self.current: Callable[[Weight], Tensor] = lambda weight: weight.tensor.detach()
+        """Gives the shard that an export writes for a weight. LoRA merges its adapters here."""
 
-    @torch.no_grad()
     def load(self) -> None:
         """Fills this rank's part of the network from the checkpoint."""
-        source = self.source
         for weight in self.weights:
-            if not weight.rule.is_routed:
-                self._fill(weight.tensor, weight, [source[name] for name in self._names(weight)])
-                continue
-            first = self.groups.ep.rank() * len(weight.tensor)
-            stacked = self._stacked_name(weight)
-            for expert, matrix in enumerate(weight.tensor, first):
-                parts = [source[stacked][expert]] if stacked else [source[name] for name in self._names(weight, expert)]
-                self._fill(matrix, weight, parts)
+            self.load_one(weight)
+
+    @torch.no_grad()
+    def load_one(self, weight: Weight) -> None:
+        source = self.source
+        if not weight.rule.is_routed:
+            self._fill(weight.tensor, weight, [source[name] for name in self._names(weight)])
+            return
+        stacked = self._stacked_name(weight)
+        first = self.groups.ep.rank() * len(weight.tensor)
+        for expert, matrix in enumerate(weight.tensor, first):
+            parts = [source[stacked][expert]] if stacked else [source[name] for name in self._names(weight, expert)]
+            self._fill(matrix.T if weight.rule.transposed else matrix, weight, parts)
 
     def export(self, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields a pipeline stage's whole tensors on its first rank. Every rank must go through it to its end."""
         for weight in self.weights:
-            if not weight.is_tied_copy:
-                tensors = self.whole_tensors(weight, _gradient(weight.tensor) if gradient else weight.tensor.detach())
-                for name, tensor in tensors:
-                    if is_first_in_stage():
-                        yield name, tensor if gradient else self.as_stored(name, tensor, weight)
+            shard = _gradient(weight.tensor) if gradient else self.current(weight)
+            yield from self.export_one(weight, shard, keep_dtype=gradient)
+
+    def export_one(self, weight: Weight, shard: Tensor, *, keep_dtype: bool = False) -> Iterator[tuple[str, Tensor]]:
+        if weight.is_tied_copy:
+            return
+        for name, tensor in self._whole_tensors(weight, shard.mT if weight.rule.transposed else shard):
+            if is_first_in_stage():
+                yield name, (tensor if keep_dtype else self._as_stored(name, tensor, weight)).contiguous()
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the checkpoint's tensors that no rule covers."""
@@ -89,26 +101,26 @@ class WeightMap:
             if locate(self.model.family, self.model.config, name) is None:
                 yield name, self.source[name]
 
-    def whole_tensors(self, weight: Weight, shard: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _whole_tensors(self, weight: Weight, shard: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Gathers the checkpoint's tensors that a weight holds, among the ranks of the first copy of that weight."""
         if weight.rule.is_routed:
             if self.groups.expt_dp.rank() == 0:
                 yield from self._whole_experts(weight, shard)
         elif self.groups.dp_cp.rank() == 0:
-            shards = [shard] if weight.rule.split_dim is None else list(_gather(shard, self.groups.tp))
+            shards = [shard] if weight.rule.split_dim is None else list(gather(shard, self.groups.tp))
             yield from zip(self._names(weight), unfuse(weight.rule, shards, self.model.config), strict=True)
 
-    def as_stored(self, name: str, tensor: Tensor, weight: Weight) -> Tensor:
+    def _as_stored(self, name: str, tensor: Tensor, weight: Weight) -> Tensor:
         """Gives a tensor the trainer's precision, unless both the trainer and the checkpoint keep it in float32."""
         stays_float32 = weight.rule.float32 and self.source.is_float32(name)
-        return tensor.to(torch.float32 if stays_float32 else self.model.dtype).contiguous()
+        return tensor.to(torch.float32 if stays_float32 else self.model.dtype)
 
     def _whole_experts(self, weight: Weight, shard: Tensor) -> Iterator[tuple[str, Tensor]]:
         if stacked := self._stacked_name(weight):
-            yield stacked, _gather(shard, self.groups.ep).flatten(0, 1)
+            yield stacked, gather(shard, self.groups.ep).flatten(0, 1)
             return
         for local_expert, matrix in enumerate(shard):
-            for rank, gathered in enumerate(_gather(matrix, self.groups.ep)):
+            for rank, gathered in enumerate(gather(matrix, self.groups.ep)):
                 names = self._names(weight, rank * len(shard) + local_expert)
                 yield from zip(names, unfuse(weight.rule, [gathered], self.model.config), strict=True)
 
@@ -144,7 +156,7 @@ def _gradient(tensor: Any) -> Tensor:
     return gradient
 
 
-def _gather(shard: Tensor, group: Any) -> Tensor:
+def gather(shard: Tensor, group: Any) -> Tensor:
     """Returns every rank's shard, stacked along a new first dimension."""
     if group.size() == 1:
         return shard[None]

@@ -18,8 +18,12 @@ def test_a_family_has_a_rule_for_every_tensor_and_counts_its_matrices(name):
     model = describe_model(recipe(model=random_model(name)).policy)
     tensors = TensorFolder(model.folder)
     trained = {name for name in tensors if locate(model.family, model.config, name)}
-    assert trained == {name for name in tensors if not name.startswith("model.visual.")}
-    matrices = [tensors[name] for name in trained if tensors[name].ndim > 1 and "conv1d" not in name]
+    assert trained == {
+        name for name in tensors if not name.startswith(("model.visual.", "vision_tower.", "multi_modal_projector."))
+    }
+    matrices = [
+        tensors[name] for name in trained if tensors[name].ndim > 1 and "conv1d" not in name and "bias" not in name
+    ]
     assert model.family.count_parameters(model.config) == sum(matrix.numel() for matrix in matrices)
 
 

@@ -96,3 +96,7 @@ DENSE_WEIGHTS = (*ATTENTION_WEIGHTS, *MLP_WEIGHTS, *weights_outside_layers())
 
 def dense_pattern(config: Any) -> str:
     return (ATTENTION + MLP) * int(config.num_hidden_layers)
+
+
+def window_by_layer_type(config: Any, layer: int) -> int | None:
+    return int(config.sliding_window) if config.layer_types[layer] == "sliding_attention" else None

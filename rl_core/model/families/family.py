@@ -48,6 +48,8 @@ class WeightRule:
     """The symbol of the layers that have this module, to which its names are relative. None is outside all layers."""
     is_tensor: bool = False
     """The names are those of tensors, not of modules."""
+    transposed: bool = False
+    """The checkpoint keeps each expert's matrix as [inputs, outputs]."""
     fusion: Fusion = Fusion.STACKED
     sections: Callable[[Any], tuple[tuple[int, ...], ...]] | None = None
     """For each of `hf`, the rows of the sections that are split over ranks each on its own. None means equal parts."""
@@ -88,6 +90,8 @@ class Experts:
     shared_width: int = 0
     """The width of the expert that every token goes through, or 0 if there is none."""
     shared_gate: bool = False
+    clamped_swiglu: tuple[float, float] | None = None
+    """The sharpness and the limit of gpt-oss's activation, whose gates and values alternate."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,8 @@ class Family:
     required: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})
     """The entries of the config for which the trainer implements only this value."""
     experts: Callable[[Any], Experts | None] = lambda config: None
+    window: Callable[[Any, int], int | None] = lambda config, layer: None
+    """Gives the most tokens that a token sees in this layer of the checkpoint, itself included. None means all."""
     multipliers: Callable[[Any], Multipliers] = lambda config: Multipliers()
     rotary: str | None = "llama.modeling_llama:LlamaRotaryEmbedding"
     """The class in `transformers.models` that computes RoPE's angles. None means that the model has no RoPE."""

@@ -55,11 +55,11 @@ class _Logprobs(torch.autograd.Function):
         return table[-1] - normalisers
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, normalisers = context.saved_tensors
         upstream = upstream.contiguous()
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = torch.empty_like(weight)
+        weight_grad = torch.empty_like(weight) if context.needs_input_grad[1] else None
         for start in range(0, len(weight), SLICE):
             part = slice(start, start + SLICE)
             logits = hidden @ weight[part].T
@@ -67,7 +67,8 @@ class _Logprobs(torch.autograd.Function):
             tensors = (logits, targets, normalisers, upstream, logit_grads)
             _launch(logprobs_backward, tensors, start, context.temperature)
             hidden_grad += logit_grads @ weight[part]
-            torch.mm(logit_grads.T, hidden, out=weight_grad[part])
+            if weight_grad is not None:
+                torch.mm(logit_grads.T, hidden, out=weight_grad[part])
             del logits, logit_grads, tensors
         if context.group.size() > 1:
             dist.all_reduce(hidden_grad, group=context.group)

@@ -1,17 +1,19 @@
 """Attention over a pack: the core that replaces Megatron's, and latent attention."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from rl_core.trainer.layers.context import by_heads, by_tokens
+from rl_core.trainer.attention import attend_padded
+from rl_core.trainer.layers.context import by_heads, by_tokens, own_heads
 from rl_core.trainer.layers.norm import Norm, whole_parameter
 from rl_core.trainer.layout import PackLayout
 
@@ -23,16 +25,27 @@ _LATENT_NORM_EPSILON = 1e-6  # transformers does not apply the config's `rms_nor
 class PackedAttention(torch.nn.Module):
     """Replaces Megatron's `core_attention`. It applies RoPE too, because positions in a pack follow no simple rule."""
 
-    def __init__(self, attend: Attend, *, config: Any, **_: Any) -> None:
+    def __init__(
+        self, attend: Attend, windows: Sequence[int | None] = (), *, config: Any, layer_number: int = 1, **_: Any
+    ) -> None:
+        """`windows` has an entry for each of Megatron's layers, which it counts from 1."""
         super().__init__()
         self.attend = attend
         self.scale = config.softmax_scale
+        self.window = windows[layer_number - 1] if windows else None
+        self.sinks: Any = None
+        if config.softmax_type == "learnable":
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            self.sinks = torch.nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
+            tensor_parallel.set_tensor_model_parallel_attributes(self.sinks, True, 0, 1)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
     ) -> Tensor:
         """Takes and returns [tokens, heads, head size]."""
         layout = packed_seq_params
+        if self.window and layout.windowed:
+            layout = layout.windowed
         copies = math.lcm(key.shape[1], parallel_state.get_context_parallel_world_size()) // key.shape[1]
         if copies > 1:  # Each context-parallel rank needs the key heads of its query heads.
             key, value = (heads.repeat_interleave(copies, dim=1) for heads in (key, value))
@@ -42,7 +55,19 @@ class PackedAttention(torch.nn.Module):
     def attend_rotated(self, query: Tensor, key: Tensor, value: Tensor, layout: PackLayout) -> Tensor:
         if self.scale is not None:  # The kernels divide by the root of the head size.
             query = query * (self.scale * math.sqrt(query.shape[-1]))
-        return self.attend(query, key, value, layout)
+        window = self.window if self.window and self.window < layout.derived(_longest_sequence) else None
+        if window is None and self.sinks is None:
+            return self.attend(query, key, value, layout)
+        return attend_padded(query, key, value, layout, window, None if self.sinks is None else own_heads(self.sinks))
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
+        groups = {"tp_group": parallel_state.get_tensor_model_parallel_group(), "dp_cp_group": metadata["dp_cp_group"]}
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"sinks": 0}, sharded_offsets, **groups)
+
+
+def _longest_sequence(layout: PackLayout) -> int:
+    return max(len(segment.prefix) + len(segment.own) for segment in layout.segments)
 
 
 class EagerSelfAttention(SelfAttention):  # type: ignore[misc]

@@ -22,6 +22,9 @@ from rl_core.model.families.family import MIXTURE, Experts
 from rl_core.trainer.layers.router import Router, count_choices
 from rl_core.trainer.layout import PackLayout, Routing
 
+_GROUPED_ALIGNMENT = 8
+"""A grouped product in bfloat16 needs every size but the number of rows to be a multiple of this."""
+
 
 @dataclass(frozen=True)
 class MixtureParts:
@@ -98,11 +101,33 @@ class StackedExperts(MegatronModule):  # type: ignore[misc]
         width = parts.experts.width
         self.weight1 = self._parameter(width * (2 if config.gated_linear_unit else 1), config.hidden_size)
         self.weight2 = self._parameter(config.hidden_size, width)
+        # Megatron spares a parameter from weight decay if its name is `bias`.
+        self.first = torch.nn.ParameterDict()
+        self.second = torch.nn.ParameterDict()
+        if config.add_bias_linear:
+            self.first["bias"] = self._parameter(self.weight1.shape[1])
+            self.second["bias"] = self._parameter(config.hidden_size)
+        self.adapters: Any = torch.nn.ModuleDict()
 
     def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Takes rows that are sorted by expert, with their routing weights and the number of rows of each expert."""
-        inner = self.parts.activation(self.parts.product(rows, self.weight1, counts))
-        return self.parts.product(inner * weights, self.weight2, counts)
+        inner = self._multiply(rows, "weight1", counts)
+        if self.first:
+            inner = inner + self.first["bias"].repeat_interleave(counts, 0, output_size=len(rows))
+        output = self._multiply(self.parts.activation(inner) * weights, "weight2", counts)
+        if self.second:
+            output = output + weights * self.second["bias"].repeat_interleave(counts, 0, output_size=len(rows))
+        return output
+
+    def _multiply(self, rows: Tensor, name: str, counts: Tensor) -> Tensor:
+        product = self.parts.product
+        output = product(rows, getattr(self, name), counts)
+        if name not in self.adapters or not self.adapters[name].enabled:
+            return output
+        a, b = self.adapters[name].factors()
+        if self.adapters[name].dim % _GROUPED_ALIGNMENT:
+            product = expert_products
+        return output + product(product(rows, a, counts) * self.adapters[name].scale, b, counts)
 
     def sharded_state_dict(self, prefix: str = "", *_: Any, **__: Any) -> dict[str, Any]:
         share = (0, self.groups.ep.rank(), self.groups.ep.size())

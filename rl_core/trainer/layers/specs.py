@@ -13,6 +13,7 @@ from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from rl_core.model.source import ModelSpec
@@ -34,18 +35,23 @@ def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
     recurrence = {"scan": kernels.fused.get("scan", scan)}
     gpt_layer = get_gpt_layer_local_submodules(normalization="RMSNorm")
 
+    has_output_norms = any(rule.megatron == "output_norm" for rule in model.family.weights)
+    layer_class = _NormedOutputLayer if has_output_norms else TransformerLayer
+
     def mixing_layer(mixer: Any) -> Any:
         parts = TransformerLayerSubmodules(input_layernorm=Norm, self_attention=mixer, self_attn_bda=add)
-        return ModuleSpec(TransformerLayer, submodules=parts)
+        return ModuleSpec(layer_class, submodules=parts)
 
-    def mlp_layer(mlp: Any, module: Any = TransformerLayer) -> Any:
+    def mlp_layer(mlp: Any, module: Any = layer_class) -> Any:
         return ModuleSpec(module, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=Norm, mlp=mlp, mlp_bda=add))
 
     delta_norm = ModuleSpec(Norm, params={"centred": False})
     delta_parts = GatedDeltaNetSubmodules(ColumnParallelLinear, delta_norm, RowParallelLinear)
     mamba = ModuleSpec(Mamba, recurrence, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
     layers = HybridStackSubmodules(
-        attention_layer=mixing_layer(_attention(gpt_layer.self_attention, attend, config, kernels)),
+        attention_layer=mixing_layer(
+            _attention(gpt_layer.self_attention, partial(PackedAttention, attend, _windows(model)), config, kernels)
+        ),
         mla_layer=mixing_layer(ModuleSpec(LatentAttention, params={"attend": attend})),
         gdn_layer=mixing_layer(ModuleSpec(DeltaNet, recurrence, delta_parts)),
         mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(Norm, mamba, add)),
@@ -56,9 +62,26 @@ def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
     return ModuleSpec(HybridStack, submodules=layers)
 
 
-def _attention(spec: Any, attend: Any, config: Any, kernels: Kernels) -> Any:
+class _NormedOutputLayer(TransformerLayer):  # type: ignore[misc]
+    """A layer that normalises its output before it adds it to the residual stream."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.output_norm = Norm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
+        setattr(self, "self_attn_bda" if isinstance(self.mlp, IdentityOp) else "mlp_bda", lambda *_: self._add)
+
+    def _add(self, output_and_bias: tuple[Tensor, None], residual: Tensor, _dropout: float) -> Any:
+        return residual + self.output_norm(output_and_bias[0])
+
+
+def _windows(model: ModelSpec) -> list[int | None]:
+    layers = model.family.layers(model.config)
+    return [model.family.window(model.config, number) for number, symbols in enumerate(layers) for _ in symbols]
+
+
+def _attention(spec: Any, core: Any, config: Any, kernels: Kernels) -> Any:
     spec.module = EagerSelfAttention
-    spec.submodules.core_attention = partial(PackedAttention, attend)
+    spec.submodules.core_attention = core
     if config.qk_layernorm:
         spec.submodules.q_layernorm = Norm
         spec.submodules.k_layernorm = Norm
@@ -76,13 +99,21 @@ def _mlp(builder: Any, kernels: Kernels) -> Any:
 
 def _mixture(model: ModelSpec, kernels: Kernels, *, config: Any, **options: Any) -> Mixture:
     assert model.experts
+    activation = kernels.fused.get("swiglu", plain_swiglu) if config.gated_linear_unit else config.activation_func
+    if model.experts.clamped_swiglu:
+        activation = partial(_clamped_swiglu, *model.experts.clamped_swiglu)
     parts = MixtureParts(
         experts=model.experts,
         pattern=model.family.layer_pattern(model.config),
         product=kernels.fused.get("experts", expert_products),
-        activation=kernels.fused.get("swiglu", plain_swiglu) if config.gated_linear_unit else config.activation_func,
+        activation=activation,
     )
     return Mixture(parts, config=config, **options)
+
+
+def _clamped_swiglu(sharpness: float, limit: float, joined: Tensor) -> Tensor:
+    gate = joined[:, 0::2].clamp(max=limit)
+    return (joined[:, 1::2].clamp(-limit, limit) + 1) * gate * (sharpness * gate).sigmoid()
 
 
 def _residual_add(multiplier: float) -> Callable[..., Any]:
