@@ -113,7 +113,7 @@ class Peft(Section):
     alpha: PositiveFloat = 32.0
     """An adapter's output is multiplied by `alpha / dim`."""
     target_modules: list[str] | None = None
-    """The matrices to adapt, such as `q_proj` or `linear_qkv`. Null means every attention, MLP and expert projection."""
+    """The matrices to adapt, such as `q_proj` or `linear_qkv`. Null means all attention, MLP and expert projections."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         return self.unused_unless(self.enabled, "unless `enabled` is true", "dim", "alpha", "target_modules")

@@ -57,7 +57,7 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
 
 # The reason why a key is unsupported. The first pattern that matches counts.
 _UNSUPPORTED = {
-    r".*(lora|peft).*": "Winnow trains all weights, and has no LoRA",
+    r".*(lora|peft).*": "Winnow's LoRA has only policy.megatron_cfg.peft.{enabled,dim,alpha,target_modules}",
     r".*(fp8|quant|precision|kv_cache_dtype).*": "Winnow has bfloat16 and float32 only",
     r".*expert_tensor_parallel_size": "Winnow does not split an expert: raise expert_model_parallel_size instead",
     r"data\..*\.dataset_name": "a dataset built into NeMo-RL: export it to a file, and set data_path",
@@ -67,12 +67,12 @@ _UNSUPPORTED = {
 }
 
 OTHER_ARCHITECTURES = re.compile(
-    r"gemma|mi[sx]tral|deepseek-v(2|3\.2|4)|phi-?\d|gpt-?(oss|2)|glm|qwen3-next|llama-4",
+    r"gemma-?(2|3n|4)|mixtral|deepseek-v(2|3\.2|4)|phi-?\d|gpt-?2|glm-?(4\.7-flash|5)|qwen3-next|llama-4",
     re.I,
 )
 """Matches the names of models whose architecture Winnow does not support."""
 
-UNSUPPORTED_SECTIONS = re.compile(r".*\.(lora_cfg|peft|fp8_cfg|draft)|data_plane")
+UNSUPPORTED_SECTIONS = re.compile(r".*\.(lora_cfg|fp8_cfg|draft)|data_plane")
 """Sections that are unsupported as a whole when they are enabled."""
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_core.errors import BadInput
 from rl_core.generator.embedded.cpu_linear import tune_for_decoding
-from rl_core.generator.embedded.weights import WeightWriter
+from rl_core.generator.embedded.weights import WeightWriter, unnesting
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import ModelSpec
 
@@ -16,7 +16,7 @@ def load_model(spec: ModelSpec) -> Any:
     """Returns the model on the GPU if there is one. A vision tower is left out."""
     model: Any
     model, report = AutoModelForCausalLM.from_pretrained(
-        spec.folder, config=spec.config, dtype=spec.dtype, output_loading_info=True
+        spec.folder, config=spec.config, dtype=spec.dtype, key_mapping=unnesting(spec), output_loading_info=True
     )
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The weights in {spec.folder} lack the tensor {min(report['missing_keys'])}.")

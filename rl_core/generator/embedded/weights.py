@@ -1,5 +1,6 @@
 """Copies tensors that have a checkpoint's names into a transformers model, which renames some and fuses experts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -29,13 +30,20 @@ class _Target:
         return whole[place.expert].chunk(len(place.rule.hf))[place.part]
 
 
+def unnesting(spec: ModelSpec) -> dict[str, str] | None:
+    """Returns the renaming that takes a language model's tensors out from beside a vision tower."""
+    if spec.config is spec.whole_config:
+        return None
+    return {rf"^{re.escape(root)}\.": "model." for root in spec.family.hf_roots if root != "model"}
+
+
 class WeightWriter:
     """Writes one tensor at a time, in place, so that it needs no memory of its own."""
 
     def __init__(self, spec: ModelSpec, model: Any) -> None:
         self.spec = spec
         self.model = model
-        conversions = get_model_conversion_mapping(model)
+        conversions = get_model_conversion_mapping(model, key_mapping=unnesting(spec))
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._targets: dict[str, _Target | None] = {}
