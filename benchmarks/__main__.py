@@ -3,14 +3,17 @@
 import argparse
 import json
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.workloads import WORKLOADS
 from rl_core.system.machine import turn_telemetry_off
 
 RESULTS = Path(__file__).with_name("results.json")
-TARGETS = {"short": 3.0, "long_prompt": 5.5, "long_reply": 1.5, "memory": 1.0, "overhead": 0.05, "masking": 5.0}
+TARGETS = {"short": 3.0, "long_prompt": 5.5, "long_reply": 1.5, "moe": 4.0, "hybrid": 4.0}
+TARGETS |= {"memory": 1.0, "overhead": 0.05, "masking": 5.0}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
 TARGETS |= GPU_PLAN_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *GPU_PLAN_TARGETS)
@@ -18,7 +21,7 @@ LOWER_IS_BETTER = ("memory", "overhead", "masking", *GPU_PLAN_TARGETS)
 
 def headline(details: dict[str, Any]) -> dict[str, float]:
     """Returns the figures that have a target, for the parts that have been measured."""
-    ratios = {name: details[name]["ratio"] for name in ("short", "long_prompt", "long_reply") if name in details}
+    ratios = {name: details[name]["ratio"] for name in WORKLOADS if name in details}
     if "long_prompt" in details:
         peak_gib = details["long_prompt"]["peak_gib"]
         ratios["memory"] = peak_gib["winnow"] / peak_gib["trl"]
@@ -52,17 +55,30 @@ def print_against_targets(ratios: dict[str, float]) -> None:
         print(f"{name:21} {ratio:7.3f}  target {sign} {target:g}: {'met' if met else 'MISSED'}")
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
 def main(scratch: Path) -> None:
     from benchmarks import scale
     from benchmarks.grading import grading
-    from benchmarks.speed import WORKLOADS, SpeedBenchmark
+    from benchmarks.speed import SpeedBenchmark
 
     benchmark = SpeedBenchmark(scratch)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each trainer on each workload")
+    parser.add_argument("--rounds", type=positive, default=2, help="runs of each trainer on each workload")
+    parser.add_argument("--steps", type=positive, help="timed steps in a run, in place of the workload's number")
+    parser.add_argument("--prompts", type=positive, help="prompts in a step, in place of the workload's number")
     arguments = parser.parse_args()
-    parts: dict[str, Any] = {name: partial(benchmark.compare, name, arguments.rounds) for name in WORKLOADS}
+    parts: dict[str, Any] = {}
+    for name, workload in WORKLOADS.items():
+        steps = arguments.steps or workload.steps
+        prompts = arguments.prompts or workload.prompts
+        resized = replace(workload, steps=steps, prompts=prompts)
+        parts[name] = partial(benchmark.compare, name, resized, arguments.rounds)
     parts["masking"] = scale.masking
     parts["grading"] = grading
     parts["gpu_plan"] = gpu_plan

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,10 +12,12 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.measure import WINNOW, Measured, measure, seconds_of, spread
-from benchmarks.workloads import WORKLOADS
+from benchmarks.models import save_random_model
+from benchmarks.workloads import Workload
 from deployments.process import ALLOCATOR
 from rl_core.algorithm.updates import Tokens
 from rl_core.config.loading import load_recipe
+from rl_core.model.source import describe_model
 from rl_core.run.plan import plan_run
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import samples_of
@@ -35,18 +38,20 @@ class SpeedBenchmark:
         self.plan = plan_run(self.recipe)
         self.environment = {"GLIBC_TUNABLES": ALLOCATOR, "WINNOW_HOME": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
 
-    def compare(self, name: str, rounds: int) -> dict[str, Any]:
+    def compare(self, name: str, workload: Workload, rounds: int) -> dict[str, Any]:
         """Runs each trainer `rounds` times on a workload, and returns the figures."""
-        tuning = self.trl(name, "tune").result
+        if workload.random_model:
+            workload = replace(workload, model=str(save_random_model(workload.random_model, self.scratch / name)))
+        tuning = self.trl(workload, "tune").result
         winnow_runs = []
         trl_runs = []
         for number in range(rounds):
             validates = name == "short" and number == 0  # such a run continues past the timed steps
             flags = ["validate"] if validates else []
-            winnow_runs.append(self.winnow(name, validates=validates))
-            trl_runs.append(self.trl(name, tuning["size"], *flags))
+            winnow_runs.append(self.winnow(workload, validates=validates))
+            trl_runs.append(self.trl(workload, tuning["size"], *flags))
 
-        timed_steps = WORKLOADS[name].steps
+        timed_steps = workload.steps
         winnow_steps = []
         trl_seconds = []
         for winnow_run, trl_run in zip(winnow_runs, trl_runs, strict=True):
@@ -57,29 +62,29 @@ class SpeedBenchmark:
         last_run_seconds = sum(step[_STEP_TIME] for step in last_run.result["history"])
         report = {
             "ratio": median(trl_seconds) / median(winnow_seconds),
+            "work": {"rounds": rounds, "steps": workload.steps, "prompts": workload.prompts},
             "seconds_a_step": {"winnow": spread(winnow_seconds), "trl": spread(trl_seconds)},
             "stages": _median_stage_seconds(winnow_steps),
             "overhead_share": median(_overhead_seconds(step) / step[_STEP_TIME] for step in winnow_steps),
             "peak_gib": {"winnow": last_run.peak_gib, "trl": trl_runs[-1].peak_gib},
-            "gflops": self._operations(last_run) / last_run_seconds / 1e9,
+            "gflops": self._operations(workload, last_run) / last_run_seconds / 1e9,
             "trl_micro_batch": tuning,
         }
         if name == "short":
-            report["every_gate_on"] = self._with_every_gate(name, median(trl_seconds))
+            report["every_gate_on"] = self._with_every_gate(workload, median(trl_seconds))
             report["to_target_accuracy"] = _compare_time_to_target(winnow_runs[0], trl_runs[0])
         return report
 
-    def _with_every_gate(self, name: str, trl_median_seconds: float) -> dict[str, Any]:
-        history = self.winnow(name, *EVERY_GATE).result["history"]
+    def _with_every_gate(self, workload: Workload, trl_median_seconds: float) -> dict[str, Any]:
+        history = self.winnow(workload, *EVERY_GATE).result["history"]
         seconds = [step[_STEP_TIME] for step in history]
         return {"ratio": trl_median_seconds / median(seconds), "seconds_a_step": spread(seconds)}
 
-    def winnow(self, name: str, *overrides: str, validates: bool = False) -> Measured:
+    def winnow(self, workload: Workload, *overrides: str, validates: bool = False) -> Measured:
         """Measures one run of `winnow train` on a workload."""
-        workload = WORKLOADS[name]
         training_rows = workloads.training_rows(workload, self.plan.chat.tokenizer)
         settings = {
-            "data.train.data_path": self._write_rows(name, training_rows),
+            "data.train.data_path": self._write_rows("train", training_rows),
             "data.validation.data_path": self._write_rows("validation", workloads.read_rows("validation")),
             "data.shuffle": False,
             "env.bench.function": f"{workloads.__file__}:{workload.reward}",
@@ -89,18 +94,21 @@ class SpeedBenchmark:
             "grpo.val_at_start": False,
             "grpo.val_at_end": False,
             "grpo.val_period": workloads.VALIDATION_PERIOD if validates else 0,
+            "policy.model_name": workload.model,
+            "policy.tokenizer.name": workloads.MODEL,
             "policy.generation.max_new_tokens": workload.reply_tokens,
             "policy.generation.stop_token_ids": [] if workload.forced else None,
         }
         changes = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         run = measure([WINNOW, "train", "demo", *changes, *overrides, "--json"], self.environment)
         if any(step.get(key) for step in run.result["history"] for key in _FAILURE_METRICS):
-            sys.exit(f"Rollouts failed in {name}, so its figures would mean nothing.")
+            sys.exit(f"Rollouts failed on {workload}, so its figures would mean nothing.")
         return run
 
-    def trl(self, name: str, *mode: object) -> Measured:
+    def trl(self, workload: Workload, *mode: object) -> Measured:
         """Measures one run of `benchmarks.trl_side` on a workload."""
-        command = [sys.executable, "-m", "benchmarks.trl_side", name, self.plan.model.precision, *mode]
+        fields = json.dumps(asdict(workload))
+        command = [sys.executable, "-m", "benchmarks.trl_side", fields, self.plan.model.precision, *mode]
         return measure(command, self.environment)
 
     def matrix_peak_gflops(self) -> float:
@@ -114,12 +122,13 @@ class SpeedBenchmark:
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(path)
 
-    def _operations(self, run: Measured) -> float:
-        """Counts the floating-point operations in a run's products with weights. Attention's own are left out."""
-        config = self.plan.model.config
+    def _operations(self, workload: Workload, run: Measured) -> float:
+        """Counts the floating-point operations in a run's products with weights. Attention and scans are left out."""
+        model = describe_model(self.recipe.policy.model_copy(update={"model_name": workload.model}))
+        config = model.config
         ledger = RunFolder(Path(run.result["run_dir"])).ledger
         head_parameters = config.vocab_size * config.hidden_size
-        body_parameters = self.plan.estimate.parameters - head_parameters
+        body_parameters = model.family.count_parameters(config, active=True) - head_parameters
         total = 0.0
         for step in ledger.steps():
             table = ledger.table(step)

@@ -1,6 +1,8 @@
 """Runs a workload with TRL, and prints the result as JSON.
 
 Usage: `python -m benchmarks.trl_side WORKLOAD PRECISION (tune | MICRO_BATCH [validate])`
+
+WORKLOAD is the fields of a `Workload`, as JSON.
 """
 
 import json
@@ -17,14 +19,14 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import workloads
 from benchmarks.measure import seconds_of
-from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS, Workload, chat
+from benchmarks.workloads import GROUP_SIZE, MODEL, Workload, chat
 
 tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
 
 def fastest_micro_batch(workload: Workload, precision: str) -> dict[str, Any]:
     """Finds the micro-batch size with the fastest forward and backward pass per sample."""
-    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=precision)
+    model: Any = AutoModelForCausalLM.from_pretrained(workload.model, dtype=precision)
     length = (workload.prompt_tokens or 40) + workload.reply_tokens
 
     def backward(size: int) -> None:
@@ -93,6 +95,7 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
             shuffle_dataset=False,
             loss_type="dapo",
             beta=0.0,
+            router_aux_loss_coef=0.0,  # as in Winnow
             learning_rate=workloads.LEARNING_RATE,
             lr_scheduler_type="constant",
             weight_decay=0.01,
@@ -102,13 +105,15 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
             disable_tqdm=True,
         )
         timer = StepTimer(workload.steps, validates)
-        GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows), callbacks=[timer]).train()
+        dataset = Dataset.from_list(rows)
+        GRPOTrainer(workload.model, reward, config, dataset, processing_class=tokenizer, callbacks=[timer]).train()
     return {"steps": timer.steps, "accuracy": timer.accuracy}
 
 
 if __name__ == "__main__":
-    name, precision, mode, *flags = sys.argv[1:]
+    fields, precision, mode, *flags = sys.argv[1:]
+    chosen = Workload(**json.loads(fields))
     if mode == "tune":
-        print(json.dumps(fastest_micro_batch(WORKLOADS[name], precision)))
+        print(json.dumps(fastest_micro_batch(chosen, precision)))
     else:
-        print(json.dumps(train(WORKLOADS[name], precision, int(mode), validates=bool(flags))))
+        print(json.dumps(train(chosen, precision, int(mode), validates=bool(flags))))

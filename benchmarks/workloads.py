@@ -5,7 +5,7 @@ import random
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +31,23 @@ class Workload:
     forced: bool = False
     """If true, every reply runs to the limit and rewards are arbitrary, so that no group can be skipped."""
     prompt_tokens: int | None = None
+    model: str = MODEL
+    """A name on the hub, or a folder."""
+    random_model: str | None = None
+    """A key of `benchmarks.models.SHAPES`. If set, that model is built and takes the place of `model`."""
 
     @property
     def reward(self) -> str:
         return "arbitrary" if self.forced else "last_integer"
 
 
+_LONG_PROMPT = Workload(prompts=4, reply_tokens=24, steps=2, micro_batches=(1, 2, 4), forced=True, prompt_tokens=512)
 WORKLOADS = {
     "short": Workload(prompts=8, reply_tokens=24, steps=10, micro_batches=(8, 16, 32)),
-    "long_prompt": Workload(
-        prompts=4, reply_tokens=24, steps=2, micro_batches=(1, 2, 4), forced=True, prompt_tokens=512
-    ),
+    "long_prompt": _LONG_PROMPT,
     "long_reply": Workload(prompts=2, reply_tokens=192, steps=2, micro_batches=(2, 4, 8), forced=True),
+    "moe": replace(_LONG_PROMPT, random_model="qwen3_moe"),
+    "hybrid": replace(_LONG_PROMPT, random_model="qwen3_5_text"),
 }
 
 
