@@ -56,6 +56,7 @@ ARCHITECTURES = {
     "deepseek_v3": _LATENT
     | {"q_lora_rank": 40, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN | {"mscale": 1, "mscale_all_dim": 1}},
     "deepseek_v3:moonlight": _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5},
+    "qwen3_5_text:one_key_head": _DELTA | {"num_key_value_heads": 1},
     "mistral": {"head_dim": 32, "sliding_window": 16},
     "gemma3": _GEMMA,
     "gemma3_text": _GEMMA,

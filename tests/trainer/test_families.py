@@ -15,6 +15,8 @@ SIZES = {
     "PP": "pipeline_model_parallel_size=2",
     "EP": "expert_model_parallel_size=2",
     "CP": "context_parallel_size=2",
+    "first": "num_layers_in_first_pipeline_stage=1",
+    "last": "num_layers_in_last_pipeline_stage=1",
     "recompute": "activation_checkpointing=true",
 }
 
@@ -31,6 +33,7 @@ def cases(layouts, sharings=SHARING):
 
 
 TWO_RANKS = cases(["DP", "TP", "PP", "EP"]) + cases(["TP+SP", "CP+recompute"], ["shared"])
+TWO_RANKS += [("qwen3", "PP+first", "shared"), ("nemotron_h", "PP+last", "shared")]
 FOUR_RANKS = cases(["EP+PP", "EP+TP+DP+recompute", "CP+PP"], ["shared"])
 
 

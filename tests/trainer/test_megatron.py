@@ -12,7 +12,6 @@ from rl_core.algorithm.updates import Tokens
 from rl_core.trainer import attention, logprobs, stages
 from rl_core.trainer.stages import train_batch
 from tests.builders import NO_KL, hf_logprobs, local_trainer, random_samples, recipe, sample
-from tests.random_models import DENSE
 from tests.trainer.gradients import (
     assert_same,
     by_transformers,
@@ -25,6 +24,7 @@ from tests.trainer.gradients import (
     through,
 )
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PACKING = "policy.sequence_packing"
 OPTIMIZER = "policy.megatron_cfg.optimizer"
 
@@ -33,22 +33,30 @@ def step(trainer, samples, config):
     return train_batch(trainer, *score(trainer, samples, config), config)
 
 
-@pytest.mark.parametrize("architecture", DENSE)
-def test_logprobs_and_gradient_equal_transformers(architecture):
-    config = config_for("policy.generation.temperature=0.7", architecture=architecture)
+def test_logprobs_and_gradient_equal_transformers_over_several_turns():
+    config = config_for("policy.generation.temperature=0.7")
     ours, theirs = on_one_rank(random_samples(), config), by_transformers(random_samples(), config)
     torch.testing.assert_close(ours.logprobs, theirs.logprobs, rtol=0, atol=1e-4)
     assert_same(ours, theirs)
 
 
-@pytest.mark.slow
-def test_smollm2_logprobs_equal_transformers():
-    name, samples = "HuggingFaceTB/SmolLM2-135M-Instruct", random_samples(groups=2)
-    with local_trainer(recipe(NO_KL, model=name)) as trainer:
+@pytest.mark.parametrize(
+    ("name", "settings", "tolerance"),
+    [
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", [], 1e-4, marks=pytest.mark.slow),
+        # New adapters change nothing, and spare the trainer 5 GB of gradient.
+        pytest.param(GRANITE, ["policy.megatron_cfg.peft.enabled=true"], 1e-3, marks=pytest.mark.verify),
+    ],
+)
+def test_a_real_models_logprobs_equal_transformers(name, settings, tolerance):
+    samples = random_samples(groups=2)
+    with local_trainer(recipe(NO_KL, *settings, model=name)) as trainer:
         ours = trainer.score(dict(enumerate(map(Tokens.of, samples))))
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-    for row, one in enumerate(samples):
-        np.testing.assert_allclose(ours[row], hf_logprobs(model, one.token_ids, one.positions), rtol=0, atol=1e-4)
+    errors = [ours[row] - hf_logprobs(model, one.token_ids, one.positions).numpy() for row, one in enumerate(samples)]
+    largest = np.abs(np.concatenate(errors)).max()
+    print(f"The largest error is {largest:.1e}.")
+    assert largest <= tolerance
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ class ExpertAdapter(Adapter):
         super().__init__(peft)
         self._add_pair(names, matrices, *matrices.shape[1:])
         for parameter in self.parameters():
-            parameter.allreduce = matrices.allreduce  # type: ignore[attr-defined]
+            parameter.allreduce = getattr(matrices, "allreduce", True)  # type: ignore[attr-defined]
 
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.a[0], self.b[0]
