@@ -69,6 +69,7 @@ class WeightMap:
         """Fills this rank's part of the network from the checkpoint."""
         for weight in self.weights:
             self.load_one(weight)
+        self.source = TensorFolder(self.model.folder)  # Closing the files gives back the pages that were read.
 
     @torch.no_grad()
     def load_one(self, weight: Weight) -> None:
