@@ -119,7 +119,7 @@ class Adapters:
 
     def _targets(self) -> tuple[list[str], list[str]]:
         """Returns the modules and the stacked tensors that this rank adapts, by their names in transformers."""
-        modules = []
+        modules: list[str] = []
         parameters = []
         for weight, adapter in self.by_weight.items():
             if isinstance(adapter, LinearAdapter):

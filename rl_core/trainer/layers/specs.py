@@ -122,4 +122,4 @@ def _residual_add(multiplier: float) -> Callable[..., Any]:
     def add(output_and_bias: tuple[Tensor, None], residual: Tensor, _dropout: float) -> Tensor:
         return torch.add(residual, output_and_bias[0], alpha=multiplier)
 
-    return get_bias_dropout_add if multiplier == 1 else lambda *_: add  # type: ignore[no-any-return]
+    return get_bias_dropout_add if multiplier == 1 else lambda *_: add
