@@ -5,7 +5,9 @@ from statistics import mean
 import pytest
 import torch
 
+from rl_core import BadInput
 from rl_core.model.files import TensorFolder
+from rl_core.model.hub import open_repository
 from tests.running import SHORT, ledger_text, rows, weights
 
 RECIPES = ["smoke-moe", "smoke-hybrid"]
@@ -54,3 +56,8 @@ def test_a_run_resumes_on_two_expert_ranks_and_then_on_one_again(train, recipe):
     assert norms == pytest.approx(unbroken.journal.series()["train/grad_norm"], rel=1e-3)
     # One update moves a weight by about the learning rate, 5e-4, so a lost Adam state would show.
     torch.testing.assert_close(dict(TensorFolder(run.final)), dict(TensorFolder(unbroken.final)), rtol=0, atol=2e-5)
+
+
+def test_an_unknown_built_in_model_is_refused_with_the_known_ones():
+    with pytest.raises(BadInput, match=r"no model builtin:moe\. .* builtin:tiny, builtin:tiny-moe"):
+        open_repository("policy.model_name", "builtin:moe")

@@ -14,10 +14,10 @@ from rl_core.model.source import ModelSpec
 
 def load_model(spec: ModelSpec) -> Any:
     """Returns the model on the GPU if there is one. A vision tower is left out."""
-    model: Any
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         spec.folder, config=spec.config, dtype=spec.dtype, key_mapping=unnesting(spec), output_loading_info=True
     )
+    model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The weights in {spec.folder} lack the tensor {min(report['missing_keys'])}.")
     model.config.output_router_logits = False  # It would compute a loss at each token.

@@ -20,7 +20,8 @@ class _KeepNothing(DynamicLayer):
 
 def empty_states(config: Any) -> DynamicCache:
     cache = DynamicCache(config=config)
-    cache.layers = [layer if isinstance(layer, LinearAttentionLayer) else _KeepNothing() for layer in cache.layers]
+    no_cache = _KeepNothing()  # type: ignore[no-untyped-call]
+    cache.layers = [layer if isinstance(layer, LinearAttentionLayer) else no_cache for layer in cache.layers]
     return cache
 
 
