@@ -81,6 +81,7 @@ $(BIN)/uv:
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(PINNED) --editable . --group dev
+	$(PINNED) --no-deps --group bench
 	@touch $@
 
 .venv/.engines: .venv/.installed

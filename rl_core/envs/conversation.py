@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rl_core.data.prompts import Prompt
+from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion, Generator, Request
-from rl_core.model.messages import PREFILL, Message, Reply, Tool
+from rl_core.model.messages import PREFILL, Message, Reply, Tool, ToolCall
 from rl_core.samples.arrays import TokenArrays, append_turn
 from rl_core.samples.sample import Sample, Turn
 
@@ -61,6 +62,7 @@ class Conversation:
         self.logprobs: list[float] = []
         self.arrays: TokenArrays = {}
         self.truncated = False
+        self._last_calls: Sequence[ToolCall] = ()
 
     def restart(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
         """Replaces the dataset's prompt before the first reply, as a Gym agent may."""
@@ -69,6 +71,8 @@ class Conversation:
         self.prefill = []
         self.tools = list(tools)
         chat = self.sampler.chat
+        if tools and chat.call_problem:
+            raise BadInput(chat.call_problem)
         (ids,) = chat.encode([chat.render(messages, tools)])
         self.token_ids = []
         self._append(ids)
@@ -83,15 +87,17 @@ class Conversation:
         completion = await sampler.generator.generate(request)
         prefill = [] if self.turns else self.prefill
         before_reply = request.prompt[: len(request.prompt) - len(prefill)]
-        reply = sampler.chat.replies.parse(before_reply, [*prefill, *completion.token_ids], has_tools=bool(self.tools))
+        reply = sampler.chat.replies.parse(before_reply, [*prefill, *completion.token_ids], self.tools)
+        self._last_calls = reply.tool_calls
         self._add_turn(completion, reply)
         return reply
 
     def observe(self, messages: Sequence[Message]) -> None:
         """Adds what followed the last reply, such as tool output."""
         chat = self.sampler.chat
-        self._append(chat.tokens_between_replies(self.messages, messages, self.tools, self.token_ids[-1]))
-        self.messages += [{"role": "assistant", "content": ""}, *messages]
+        calls = self._last_calls
+        self._append(chat.tokens_between_replies(self.messages, calls, messages, self.tools, self.token_ids[-1]))
+        self.messages += [chat.stand_in(calls), *messages]
 
     def to_sample(self, sample_id: str, group_id: str, outcome: Outcome) -> Sample:
         return Sample(

@@ -17,9 +17,7 @@ class FunctionEnvironment:
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         reply = await conversation.reply()
-        completion = reply.text
-        if self.built_in and _starts_in_thought(conversation):
-            completion = f"<think>{completion}"
+        completion = reply.graded if self.built_in else reply.text
         return await self._score(completion, conversation.prompt)
 
     async def score_answer(self, prompt: Prompt, answer: str) -> float:
@@ -32,10 +30,3 @@ class FunctionEnvironment:
         async with self._slots, self.workers.worker(reuse=True) as worker:
             result = await worker.call(do="score", completion=completion, row=row)
             return Outcome(**result)
-
-
-def _starts_in_thought(conversation: Conversation) -> bool:
-    """Tells whether the chat template opened a thought before the reply. A prefill is part of the reply."""
-    prompt = conversation.prompt.token_ids
-    before_reply = prompt[: len(prompt) - len(conversation.prefill)]
-    return conversation.sampler.chat.replies.opens_thought(before_reply)

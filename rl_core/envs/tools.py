@@ -54,4 +54,7 @@ class ToolEnvironment:
             output = await worker.call(do="tool", name=call.name, arguments=call.arguments)
         else:
             output = f"Error: there is no such tool. The tools are {', '.join(self.tool_names)}."
-        return {"role": "tool", "name": call.name, "content": output}
+        result = {"role": "tool", "name": call.name, "content": output}
+        if call.id:
+            result["tool_call_id"] = call.id
+        return result

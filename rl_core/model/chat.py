@@ -1,19 +1,49 @@
 """Turns messages into token ids, with the model's own chat template."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from os.path import commonprefix
+from typing import Any
 
 from jinja2 import TemplateError
 
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
-from rl_core.model.messages import PREFILL, Message, Tool
+from rl_core.model.calls import CALL_FORMATS, HARMONY, MalformedCall
+from rl_core.model.harmony import MESSAGE_END
+from rl_core.model.history import ArgumentForm, calling_message, fit_messages
+from rl_core.model.messages import PREFILL, Message, Tool, ToolCall
 from rl_core.model.replies import ReplyParser
 from rl_core.model.source import ModelSpec
 from rl_core.model.tokenizer import load_tokenizer, stop_token_ids
 from rl_core.system.files import hash_json
 
 _PLACEHOLDER = "winnow-5d1c9e-reply"
+_TOOL_NAME = re.compile(r"[\w.:/-]+")
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
+
+# A short conversation, which shows how a template writes a call and its result.
+_PROBE_QUESTION: Message = {"role": "user", "content": "winnow-5d1c9e-question"}
+_PROBE_CALL = ToolCall("winnow_probe", {"text": _PLACEHOLDER, "digits": "12", "count": 3})
+_PROBE_RESULT: Message = {"role": "tool", "name": _PROBE_CALL.name, "content": "winnow-5d1c9e-result"}
+_PROBE_TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": _PROBE_CALL.name,
+        "description": "Does nothing.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "text": {"type": "string", "description": "Any text."},
+                "digits": {"type": "string", "description": "Any digits."},
+                "count": {"type": "integer", "description": "Any number."},
+            },
+            "required": ["text", "digits", "count"],
+        },
+    },
+}
 
 
 class Chat:
@@ -24,36 +54,36 @@ class Chat:
         self.template_options = policy.tokenizer.chat_template_kwargs or {}
         self.stop_ids = stop_token_ids(policy, model, self.tokenizer)
         self.replies = ReplyParser(self.tokenizer)
+        self.format = self.replies.format
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash that changes whenever the same messages would give other tokens."""
         tokenizer = self.tokenizer
         vocabulary = tokenizer.backend_tokenizer.to_str()
-        return hash_json([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, self.template_options])
+        template = [tokenizer.chat_template, self.template_options, self.format.name]
+        return hash_json([vocabulary, tokenizer.special_tokens_map, template])
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """Returns the text of a prompt, which ends where the model begins to write: after a prefill, if it has one."""
         prefill = messages[-1]["content"] if messages and messages[-1].get(PREFILL) else ""
+        if self.format is HARMONY and prefill.lstrip().startswith("<think>"):
+            raise BadInput("this chat template has no <think>. Begin the prefill with <|channel|>analysis<|message|>.")
+        if self.format is HARMONY and prefill.startswith("<|channel|>"):  # The template refuses a channel in a message.
+            return self.render(messages[:-1], tools) + prefill
         if prefill.lstrip().startswith("<think>") and "</think>" not in prefill:
             # Qwen3's template would put an empty thought first. Some others open the thought themselves.
             opening = self.render(messages[:-1], tools)
             if opening.rstrip().endswith("<think>"):
                 opening = opening.rstrip().removesuffix("<think>")
             return opening + prefill
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                add_generation_prompt=not prefill,
-                continue_final_message=bool(prefill),
-                tokenize=False,
-                **self.template_options,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise BadInput(f"the chat template refuses these messages: {error}") from None
+        ending = {"add_generation_prompt": not prefill, "continue_final_message": bool(prefill)}
+        text = self._apply_template(messages, tools, **ending)
         if tools and tools[0]["function"]["name"] not in text:
-            raise BadInput("the chat template leaves tools out. Set a policy.tokenizer.chat_template that shows them.")
+            raise BadInput(
+                "the chat template leaves tools out. Set a policy.tokenizer.chat_template that shows them, "
+                "or describe them in the system prompt."
+            )
         return text
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -67,22 +97,115 @@ class Chat:
         (ids,) = self.encode([prefill if ends_in_space else prefill.rstrip()])
         return ids
 
+    def stand_in(self, calls: Sequence[ToolCall], marker: str = "...") -> Message:
+        """Returns a message that leaves the template in the state that a reply with these calls would.
+
+        It holds none of the reply's text, and `marker` is the last thing in it.
+        """
+        if not calls or self._argument_form is None:
+            return {"role": "assistant", "content": marker}
+        # The model may have made up a name that the template's format cannot hold.
+        names = [call.name if _TOOL_NAME.fullmatch(call.name) else "unknown" for call in calls]
+        earlier = [] if self.format.one_call else [ToolCall(name, {}) for name in names[:-1]]
+        return calling_message([*earlier, ToolCall(names[-1], {"text": marker})])
+
     def tokens_between_replies(
-        self, history: Sequence[Message], new: Sequence[Message], tools: Sequence[Tool], last_token: int
+        self,
+        history: Sequence[Message],
+        calls: Sequence[ToolCall],
+        new: Sequence[Message],
+        tools: Sequence[Tool],
+        last_token: int | None,
     ) -> list[int]:
-        """Returns the tokens that go between a reply that ended in `last_token` and the next reply.
+        """Returns the tokens that go between a reply, which made `calls` and ended in `last_token`, and the next.
 
         Rendering the conversation afresh would tokenise sampled text again, and many templates drop earlier
         reasoning. So a placeholder stands for the reply, and only what the template puts after it is used.
         """
-        text = self.render([*history, {"role": "assistant", "content": _PLACEHOLDER}, *new], tools)
-        _, found, after = text.partition(_PLACEHOLDER)
-        if not found:
-            raise BadInput("the chat template leaves earlier replies out, so a conversation cannot be continued.")
-        (ids,) = self.encode([after])
-        if last_token in self.stop_ids:
-            # The reply has its end-of-turn token already, so the template's is left out. It may follow a space.
-            for place, token in enumerate(ids[:2]):
-                if token in self.stop_ids:
-                    return ids[place + 1 :]
+        reply = self.stand_in(calls, _PLACEHOLDER)
+        text = self._apply_template([*history, reply, *new], tools, add_generation_prompt=True)
+        (ids,) = self.encode([text[self._end_of_stand_in(text, reply) :]])
+        if last_token not in self.stop_ids:
+            return ids
+        # The reply has its end-of-turn token already, so the template's is left out. It may follow a space.
+        for place, token in enumerate(ids[:2]):
+            name = self.tokenizer.convert_ids_to_tokens(token)
+            if name in self.format.role_tokens and token != last_token:
+                return ids[place:]
+            if token in self.stop_ids or (self.format is HARMONY and name == MESSAGE_END):
+                return ids[place + 1 :]
         return ids
+
+    @cached_property
+    def call_problem(self) -> str | None:
+        """Why the template's tool calls cannot be parsed back, or None. A template that writes none has no problem."""
+        if self._argument_form is not None:
+            return None
+        for form in ArgumentForm:
+            with suppress(BadInput):
+                _, reply = self._write_probe_call(form)
+                if _PROBE_CALL.name in reply:
+                    return (
+                        f"the chat template writes a tool call as {reply!r:.300}, which Winnow cannot parse back. "
+                        "Set a policy.tokenizer.chat_template in one of these formats: "
+                        f"{', '.join(known.name for known in CALL_FORMATS)}."
+                    )
+        return None
+
+    def result_problem(self) -> str | None:
+        """Says why the template cannot show a tool's result to the model, or returns None."""
+        advice = "Set a policy.tokenizer.chat_template that shows messages of the role `tool`."
+        try:
+            ids = self.tokens_between_replies([_PROBE_QUESTION], [_PROBE_CALL], [_PROBE_RESULT], [_PROBE_TOOL], None)
+        except BadInput as error:
+            return f"a tool's result cannot follow its call, because {str(error).rstrip('.')}. {advice}"
+        if _PROBE_RESULT["content"] not in self.replies.decode(ids):
+            return f"the chat template leaves a tool's result out. {advice}"
+        return None
+
+    @cached_property
+    def _argument_form(self) -> ArgumentForm | None:
+        """The form of arguments from which the template writes a call that parses back, if there is one."""
+        for form in ArgumentForm:
+            with suppress(BadInput):
+                prompt, reply = self.encode(list(self._write_probe_call(form)))
+                stops = [place for place, token in enumerate(reply) if token in self.stop_ids]
+                turn = reply[: stops[0] + 1] if stops else reply
+                if self.replies.parse(prompt, turn, [_PROBE_TOOL]).tool_calls == (_PROBE_CALL,):
+                    return form
+        return None
+
+    def _write_probe_call(self, form: ArgumentForm) -> tuple[str, str]:
+        """Has the template write a call, and returns the text before the reply, and the reply."""
+        prompt = self._apply_template([_PROBE_QUESTION], [_PROBE_TOOL], form, add_generation_prompt=True)
+        whole = self._apply_template([_PROBE_QUESTION, calling_message([_PROBE_CALL])], [_PROBE_TOOL], form)
+        # A prompt may open a thought that the finished turn lacks, so the two can part in the middle of a tag.
+        shared = _UNFINISHED_TAG.sub("", commonprefix([prompt, whole]))  # noqa: RUF071 (these are not paths)
+        start = max(len(shared), whole.find(_PROBE_QUESTION["content"]))
+        return whole[:start], whole[start:].rstrip()
+
+    def _end_of_stand_in(self, text: str, reply: Message) -> int:
+        """Returns where the reply that holds the placeholder ends, before its end-of-turn token."""
+        place = text.find(_PLACEHOLDER)
+        if place < 0:
+            raise BadInput("the chat template leaves earlier replies out, so a conversation cannot be continued.")
+        if "tool_calls" not in reply:
+            return place + len(_PLACEHOLDER)
+        try:
+            return self.format.end_of_call(text, place)
+        except MalformedCall:
+            raise BadInput("the chat template writes earlier tool calls in a form that Winnow cannot parse.") from None
+
+    def _apply_template(
+        self, messages: Sequence[Message], tools: Sequence[Tool], form: ArgumentForm | None = None, **ending: Any
+    ) -> str:
+        if form is None and any(message.get("tool_calls") for message in messages):
+            form = self._argument_form
+        fitted = fit_messages(messages, self.format, form)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                fitted, tools=list(tools) or None, tokenize=False, **ending, **self.template_options
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise BadInput(f"the chat template refuses these messages: {error}") from None
+        return text

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rl_core.errors import BadInput
@@ -22,6 +22,8 @@ PREFILL = "prefill"
 class ToolCall:
     name: str
     arguments: dict[str, Any]
+    id: str | None = field(default=None, compare=False)
+    """The id that the model wrote, in a format that has ids."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Reply:
 
     text: str
     content: str
-    """The text without its tool calls."""
+    """The text without its tool calls. Reasoning is in `<think>` tags, however the model marked it."""
+    graded: str
+    """What a built-in grader reads: the text with any `<think>` that the template opened, or the final channel."""
     tool_calls: tuple[ToolCall, ...]
     invalid_tool_call: bool
     malformed_thinking: bool

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 
 from rl_core.config.policy import Policy, Tokenizer
 from rl_core.errors import BadInput
+from rl_core.model.calls import HARMONY, call_format
+from rl_core.model.harmony import TURN_END
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
 from rl_core.model.source import ModelSpec, read_settings
 from rl_core.system.text import read_text
@@ -40,7 +42,7 @@ def load_tokenizer(settings: Tokenizer, model: ModelSpec) -> Any:
 
 
 def stop_token_ids(policy: Policy, model: ModelSpec, tokenizer: Any) -> frozenset[int]:
-    """Returns the recipe's stop tokens. Without any, it returns the end-of-sequence and end-of-turn tokens."""
+    """Returns the recipe's stop tokens. Without any, it returns those that end a sequence, a turn or a tool call."""
     if policy.generation.stop_token_ids is not None:
         return frozenset(policy.generation.stop_token_ids)
     configured = model.generation_config.eos_token_id
@@ -50,11 +52,18 @@ def stop_token_ids(policy: Policy, model: ModelSpec, tokenizer: Any) -> frozense
     if not all(isinstance(token, int | None) for token in listed):
         raise BadInput(f"policy.model_name: the eos_token_id of {policy.model_name} is not a token id: {configured!r}.")
     end_of_turn = end_of_turn_id(tokenizer, policy.tokenizer)
-    return frozenset(token for token in [*listed, tokenizer.eos_token_id, end_of_turn] if token is not None)
+    template = str(tokenizer.chat_template)
+    added = tokenizer.get_added_vocab()
+    after_calls = [added.get(token) for token in call_format(tokenizer).stop_tokens if token in template]
+    tokens = [*listed, tokenizer.eos_token_id, end_of_turn, *after_calls]
+    return frozenset(token for token in tokens if token is not None)
 
 
 def end_of_turn_id(tokenizer: Any, settings: Tokenizer) -> int | None:
     """Returns the special token that the chat template puts after a reply. In many base models it is not the EOS."""
+    if call_format(tokenizer) is HARMONY:  # Its earlier replies end as any message does, also a thought.
+        turn_end: int | None = tokenizer.get_added_vocab().get(TURN_END)
+        return turn_end
     chat = [
         {"role": "user", "content": "One"},
         {"role": "assistant", "content": _PLACEHOLDER},

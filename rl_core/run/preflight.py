@@ -13,6 +13,7 @@ from rl_core.config.recipe import Algorithm, Recipe
 from rl_core.data.prepare import Datasets, prepare_datasets
 from rl_core.data.sampler import PromptSampler
 from rl_core.envs.registry import Environments, start_environments
+from rl_core.envs.tool_format import check_tool_format
 from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.reward_probe import RewardProbe, probe_rewards, unmatchable_references
@@ -86,6 +87,8 @@ def preflight(
     chat = plan.chat if plan else None
     context = plan.model.context if plan else _ANY_LENGTH
     datasets = prepare_datasets(recipe, environments.tools, chat, context)
+    if chat:
+        check_tool_format(recipe, environments, datasets, chat)
     unmatchable = list(unmatchable_references(datasets))
     if unmatchable and not resuming:  # A resumed run cannot change its data, so it is only warned.
         raise BadInput(unmatchable[0])

@@ -4,6 +4,7 @@ from rl_core.model.replies import ReplyParser
 from rl_core.model.tiny import byte_tokenizer
 
 CALL = '{"name": "add", "parameters": {}}'
+TOOL = {"type": "function", "function": {"name": "add"}}
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +12,7 @@ def parse():
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<answer>", "</answer>", "<think>", "</s>", "<|python_tag|>", "<|eom|>"], special_tokens=True)
     tokenizer.chat_template = "calls are bare"
-    return lambda text: ReplyParser(tokenizer).parse([], tokenizer.encode(text), has_tools=True)
+    return lambda text: ReplyParser(tokenizer).parse([], tokenizer.encode(text), [TOOL])
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,8 @@ def _tool_calls(reply: Reply, turn_number: int) -> list[dict[str, Any]]:
     calls = []
     for index, call in enumerate(reply.tool_calls):
         function = {"name": call.name, "arguments": json.dumps(call.arguments)}
-        calls.append({"id": f"call_{turn_number}_{index}", "type": "function", "function": function})
+        call_id = call.id or f"call_{turn_number}_{index}"
+        calls.append({"id": call_id, "type": "function", "function": function})
     return calls
 
 
