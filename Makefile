@@ -30,7 +30,7 @@ test-all: test $(VLLM_CPU)/libvllm-cpu.so $(GYM)/.installed chromium
 
 # Too slow for CI: the longest flows, the GPU bundle, a dead worker, installs from a wheel and from git, exports in
 # transformers 4.57, and the flows and deployments on the newest Prefect, which cannot be installed beside vLLM.
-verify: .venv/.engines $(TRANSFORMERS_4)/.installed
+verify: $(VLLM_CPU)/libvllm-cpu.so $(TRANSFORMERS_4)/.installed
 	$(BIN)/python $(PYTEST) -m verify
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
 	grep -E '^(torch|transformers|mlflow)==' constraints.txt > $(NEWEST)/constraints.txt
@@ -88,8 +88,11 @@ $(BIN)/uv:
 	$(PINNED) --editable '.[vllm]' --group engines
 	@touch $@
 
-$(VLLM_CPU)/libvllm-cpu.so: $(shell find tests/generator/vllm/cpu_build -name '*.py') | .venv/.engines
+$(VLLM_CPU)/.plugin: $(shell find tests/generator/vllm/cpu_build/plugin -name '*.py') | .venv/.engines
 	$(PINNED) --reinstall --target $(VLLM_CPU) tests/generator/vllm/cpu_build/plugin
+	@touch $@
+
+$(VLLM_CPU)/libvllm-cpu.so: tests/generator/vllm/cpu_build/build.py | $(VLLM_CPU)/.plugin
 	$(BIN)/python tests/generator/vllm/cpu_build/build.py $(VLLM_CPU)
 
 # This environment has its own transformers and all that it depends on, and takes only torch from .venv.

@@ -28,6 +28,7 @@ RESERVED_VLLM_ARGUMENTS = frozenset(
     | {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "gpu_memory_utilization"}
     | {"enforce_eager", "enable_sleep_mode", "quantization", "api_key", "weight_transfer_config"}
     | {"enable_expert_parallel", "enable_return_routed_experts", "nnodes", "node_rank", "headless"}
+    | {"moe_backend", "enable_eplb", "expert_placement_strategy"}
 )
 
 
@@ -221,7 +222,6 @@ class Vllm(Section):
         launch_keys = (
             "command",
             "tensor_parallel_size",
-            "expert_parallel_size",
             "gpu_memory_utilization",
             "enforce_eager",
         )

@@ -9,8 +9,23 @@ from pathlib import Path
 from rl_core.samples.arrays import TokenArrays
 from rl_core.samples.sample import FinishReason
 
-type Checksums = Callable[[int], Mapping[tuple[int, str], str]]
-"""Takes a server's tensor-parallel size, and gives the checksum that each (rank, parameter) must have there."""
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a server divides the weights among the ranks of a pipeline stage."""
+
+    tensor: int = 1
+    data: int = 1
+    whole_experts: bool = False
+    """Each rank has some of a mixture's experts, and not a piece of each. Either way, all `ranks` divide them."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.data
+
+
+type Checksums = Callable[[Sharding], Mapping[tuple[int, str], str]]
+"""Takes a server's sharding, and gives the checksums that each (rank, parameter) may have there."""
 
 type Transfer = Callable[[int], Awaitable[Checksums | None]]
 """Puts that version of the weights into the generator. It returns None if it has checked each tensor itself."""

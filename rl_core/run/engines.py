@@ -84,7 +84,6 @@ def open_engines(
     recipe: Recipe, plan: Plan, loop: EventLoop, jobs: Jobs, total_updates: int, checkpoint: Checkpoint | None = None
 ) -> Iterator[Engines]:
     """Starts both engines, with the checkpoint's weights if there is one. When the block ends, it closes the loop."""
-    generation = recipe.policy.generation
     commit = plan.model.repository.commit  # The trainer gets it, because the branch may move meanwhile.
     with ExitStack() as resources, closing(loop):  # The loop closes first, because its processes use the resources.
         resources.callback(shutil.rmtree, jobs.folder, ignore_errors=True)
@@ -97,18 +96,18 @@ def open_engines(
             return resources.enter_context(closing(trainer))
 
         if plan.layout.takes_turns:  # vLLM measures the free memory as it starts, so it must start alone.
-            generator = open_generator(generation, plan, launch_servers(generation, plan, jobs), jobs, loop)
+            generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), jobs, loop)
             loop.run(generator.sleep)
             trainer = open_trainer(plan.model.precision)
         elif recipe.cluster.trainer_pool and recipe.policy.precision == "auto":
             # This host is not the trainer's, so the generator must wait to hear which precision that one has.
             trainer = open_trainer("auto")
             plan = replace(plan, model=replace(plan.model, precision=trainer.info().precision))
-            generator = open_generator(generation, plan, launch_servers(generation, plan, jobs), jobs, loop)
+            generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), jobs, loop)
         else:  # The servers load while the trainer does.
-            urls = launch_servers(generation, plan, jobs)
+            urls = launch_servers(recipe.policy, plan, jobs)
             trainer = open_trainer(plan.model.precision)
-            generator = open_generator(generation, plan, urls, jobs, loop)
+            generator = open_generator(recipe.policy, plan, urls, jobs, loop)
         if checkpoint:
             trainer.load(checkpoint.trainer_folder)
         transport = resources.enter_context(closing(_choose_transport(recipe, plan, trainer, generator, jobs)))

@@ -55,7 +55,7 @@ class Broadcaster:
         with torch.cuda.stream(torch.cuda.current_stream()):
             if self._engine is None:
                 self._engine = self._join(request)
-            with BackgroundChecksums(self.model, request.server_sizes) as self._checksums:
+            with BackgroundChecksums(self.model, request.shardings) as self._checksums:
                 self._engine.send_weights()
                 return self._checksums.result()
 
@@ -71,7 +71,7 @@ class Broadcaster:
     def _hashed_weights(self) -> Iterator[tuple[str, Tensor]]:
         assert self._checksums
         for name, tensor in self.weights.export():
-            self._checksums.add(name, tensor)
+            self._checksums.add_copy(name, tensor)
             yield name, tensor
 
 

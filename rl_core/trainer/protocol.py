@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from rl_core.algorithm.updates import Tokens, Update
 from rl_core.config.algorithm import Loss
 from rl_core.config.policy import Policy, Precision
+from rl_core.generator.protocol import Sharding
 from rl_core.samples.sample import Floats
 
 type Logprobs = dict[int, Floats]
@@ -71,8 +72,8 @@ class Broadcast(BaseModel, frozen=True):
     """It counts a sender for each stage, and every worker of every server."""
     stages: list[list[TensorSpec]]
     """Each stage's tensors, in the order in which they travel."""
-    server_sizes: list[int]
-    """The tensor-parallel sizes for which checksums are needed."""
+    shardings: list[Sharding]
+    """The servers' shardings, for each of which checksums are needed."""
     bucket_bytes: int
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import Checksums
-from rl_core.generator.vllm.checksums import for_server_size
+from rl_core.generator.vllm.checksums import for_sharding
 from rl_core.generator.vllm.client import ServerShape, VllmGenerator
 from rl_core.trainer.protocol import Broadcast, Sender
 from rl_core.trainer.remote import RemoteTrainer
 
 BUCKET_BYTES = 2**28
-"""Each sender and each worker holds about two buckets on its GPU."""
+"""Each sender and each worker holds about two buckets on its GPU. A larger tensor spans buckets."""
 _OTHER_SIDE_SECONDS = 3
 
 
@@ -47,7 +47,7 @@ class NcclTransport:
             abandoned.set()  # Cancelling a task does not end its thread.
             sending.cancel()
             receiving.cancel()
-        return partial(for_server_size, sending.result())
+        return partial(for_sharding, sending.result())
 
     def close(self) -> None:
         """Does nothing. The ranks leave the group when they end, and a server leaves it when it joins another."""
@@ -63,7 +63,7 @@ def plan_broadcast(senders: list[Sender], servers: list[ServerShape]) -> Broadca
         port=port,
         group_size=len(senders) + sum(server.workers for server in servers),
         stages=[sender.tensors for sender in senders],
-        server_sizes=sorted({server.tensor_parallel_size for server in servers}),
+        shardings=list(dict.fromkeys(server.sharding for server in servers)),
         bucket_bytes=BUCKET_BYTES,
     )
 

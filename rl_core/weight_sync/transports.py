@@ -82,7 +82,7 @@ class FolderTransport:
     async def transfer(self, version: int) -> Checksums:
         folder = self._folder_of(version)
         await self.generator.load_folder(folder)
-        return cache(lambda ranks: predict_checksums(TensorFolder(folder).items(), self.model, ranks))
+        return cache(lambda sharding: predict_checksums(TensorFolder(folder), self.model, sharding))
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

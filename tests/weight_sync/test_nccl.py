@@ -9,7 +9,7 @@ import pytest
 
 from rl_core import RunFailed
 from rl_core.cluster.jobs import Jobs
-from rl_core.generator.protocol import Request
+from rl_core.generator.protocol import Request, Sharding
 from rl_core.generator.vllm.client import ServerShape
 from rl_core.run.engines import open_engines
 from rl_core.run.event_loop import EventLoop
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.vllm
 
 NCCL = "policy.generation.weight_transport=nccl"
 MEGATRON = "policy.megatron_cfg"
+EXTENSION = "policy.generation.vllm_kwargs.worker_extension_cls=tests.weight_sync.gloo_worker.Extension"
 
 
 def model():
@@ -35,8 +36,7 @@ def model():
 @pytest.fixture(scope="module")
 def urls(tmp_path_factory):
     """Two servers, with one worker and with two."""
-    extension = "policy.generation.vllm_kwargs.worker_extension_cls=tests.weight_sync.gloo_worker.Extension"
-    common = (*ON_CPU, model(), extension)
+    common = (*ON_CPU, model(), EXTENSION)
 
     def start(size, folder):
         settings = (*common, f"policy.generation.vllm_cfg.tensor_parallel_size={size}", f"cluster.gpus_per_node={size}")
@@ -72,7 +72,8 @@ def errors_on_each(engines, version):
 def test_tensor_and_pipeline_ranks_reach_unequal_servers_and_one_wrong_bit_is_caught(urls, tmp_path):
     layout = f"{MEGATRON}={{tensor_model_parallel_size: 2, pipeline_model_parallel_size: 2}}"
     with engines_on(urls, tmp_path, "cluster.gpus_per_node=4", layout) as engines:
-        assert list(engines.loop.run(engines.generator.server_shapes).values()) == [ServerShape(n, n) for n in (1, 2)]
+        shapes = engines.loop.run(engines.generator.server_shapes)
+        assert list(shapes.values()) == [ServerShape(size, Sharding(size)) for size in (1, 2)]
         for version in (1, 2):
             update(engines)
             assert min(errors_on_each(engines, version - 1)) > 1.05
@@ -102,6 +103,30 @@ def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without
     paths = [path for path, _ in calls]
     assert (paths.count("/init_weight_transfer_engine"), paths.count("/start_weight_update")) == (1, 3)
     httpx.post(f"{urls[1]}/resume")
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("architecture", ["qwen3_5_moe", "granitemoe"])
+def test_experts_go_from_expert_parallel_ranks_to_an_expert_parallel_server(architecture, tmp_path):
+    """Granite's checkpoint stacks the experts into tensors that are several buckets long."""
+    mixture = f"policy.model_name={random_model(architecture)}", "policy.generation.vllm_cfg.expert_parallel_size=2"
+    server = (
+        *ON_CPU,
+        *mixture,
+        EXTENSION,
+        "policy.generation.vllm_cfg.tensor_parallel_size=2",
+        "cluster.gpus_per_node=2",
+    )
+    ranks = "cluster.gpus_per_node=2", f"{MEGATRON}.expert_model_parallel_size=2"
+    with (
+        vllm_server(smoke(*server, NCCL), tmp_path, plan_run(smoke(*server))) as url,
+        engines_on([url], tmp_path, *mixture, *ranks) as engines,
+    ):
+        before = errors_on_each(engines, 0)[0]
+        update(engines)
+        stale = errors_on_each(engines, 0)[0]
+        engines.sync(1)
+        assert stale > 1.01 and max(before, errors_on_each(engines, 1)[0]) < 1.001
 
 
 def test_a_senders_error_ends_the_wait_for_the_servers(urls, tmp_path):

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from rl_core.generator.protocol import Sharding
 from rl_core.generator.vllm.client import ServerShape
 from rl_core.trainer.broadcast import open_engine
 from rl_core.trainer.protocol import Sender, TensorSpec
@@ -17,7 +18,7 @@ from tests.weight_sync import gloo
 
 pytestmark = pytest.mark.vllm
 
-SERVERS = {"a": ServerShape(2, 2), "b": ServerShape(1, 1), "c": ServerShape(4, 2)}
+SERVERS = {"a": ServerShape(2, Sharding(2)), "b": ServerShape(1, Sharding(1)), "c": ServerShape(4, Sharding(2, data=2))}
 SHAPES = [{"embedding": [37, 9], "norm": [3]}, {"bias": [5], "matrix": [11, 13], "output": [37, 9]}]
 
 
@@ -76,7 +77,7 @@ def test_senders_and_workers_fill_the_group_exactly(exchange):
 
     ranks = [0, 1]
     for url, joining in nccl.join_requests(exchange.request, SERVERS).items():
-        size = SERVERS[url].tensor_parallel_size
+        size = SERVERS[url].sharding.tensor
         for worker in range(SERVERS[url].workers):
             place = SimpleNamespace(data_parallel_index=worker // size, world_size=size, rank=worker % size)
             ranks.append(_worker_group_rank(joining["rank_offset"], place))

@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +12,45 @@ import httpx
 from rl_core.config.policy import Vllm
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
-from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Stops
-from rl_core.generator.vllm.checksums import find_mismatches, tensor_parallel_size
+from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Sharding, Stops
+from rl_core.generator.vllm.checksums import find_mismatches, read_sharding
+from rl_core.generator.vllm.routes import read_routes
+from rl_core.model.source import ModelSpec
+from rl_core.samples.arrays import ROUTED_EXPERTS
 
 _RETRY_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 8
+_EXPERTS_ADVICE = (
+    " Only experts differ. An attached server needs --moe-backend triton, because other backends rearrange them, and"
+    " vllm_cfg.expert_parallel_size must be above 1 exactly if it has --enable-expert-parallel."
+)
 
 
 @dataclass(frozen=True)
 class ServerShape:
     workers: int
-    """The number of GPUs. It is above the tensor-parallel size if the server has other parallelism too."""
-    tensor_parallel_size: int
+    """The number of GPUs. It is above the sharding's ranks if the server has pipeline stages."""
+    sharding: Sharding
 
 
 class VllmGenerator(Generator):
-    def __init__(self, urls: Sequence[str], stops: Stops, settings: Vllm, check_servers: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        model: ModelSpec,
+        stops: Stops,
+        settings: Vllm,
+        check_servers: Callable[[], None],
+        *,
+        returns_routes: bool = False,
+    ) -> None:
         """`check_servers` raises if a server's process has died, which says more than a lost connection does."""
         super().__init__()
         self.urls = list(map(server_root, urls))
+        self.model = model
         self.stops = stops
+        self.returns_routes = returns_routes
+        self._whole_experts = settings.expert_parallel_size > 1
         self.settings = settings
         self.check_servers = check_servers
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -48,7 +67,7 @@ class VllmGenerator(Generator):
         shapes = {}
         for url, report in (await self._call_all("/weight_checker", {"action": "checksum"})).items():
             workers = (await self._call(url, "/get_world_size", method="GET"))["world_size"]
-            shapes[url] = ServerShape(workers, tensor_parallel_size(report["checksums"]))
+            shapes[url] = ServerShape(workers, read_sharding(report["checksums"], whole_experts=self._whole_experts))
         return shapes
 
     async def receive_weights(self, joining: Mapping[str, Any], updates: Sequence[Any]) -> None:
@@ -109,9 +128,17 @@ class VllmGenerator(Generator):
         }
         reply = await self._call(url, "/v1/completions", body)
         try:
-            return _read_completion(reply["choices"][0])
-        except (LookupError, TypeError, ValueError) as error:
+            return self._read_choice(reply["choices"][0], request)
+        except (LookupError, TypeError, ValueError, EOFError) as error:
             raise RunFailed(f"vLLM at {scrub(url)} sent a reply that cannot be trained on: {describe(error)}") from None
+
+    def _read_choice(self, choice: dict[str, Any], request: Request) -> Completion:
+        completion = _read_completion(choice)
+        if not self.returns_routes:
+            return completion
+        input_tokens = len(request.prompt) + len(completion.token_ids) - 1
+        routes = read_routes(choice.get("routed_experts"), input_tokens, self.model)
+        return replace(completion, arrays={ROUTED_EXPERTS: routes})
 
     async def _pause(self) -> None:
         if self._asleep:
@@ -141,9 +168,14 @@ class VllmGenerator(Generator):
             label = (await self._call(url, "/weight_info", method="GET")).get("weight_version")
             if label != self._label(version):
                 raise RunFailed(f"{failure} reports the version {label}, not {self._label(version)}.")
-            if wrong := await asyncio.to_thread(find_mismatches, report["checksums"], checksums):
+            wrong = await asyncio.to_thread(
+                find_mismatches, report["checksums"], checksums, self.model, whole_experts=self._whole_experts
+            )
+            if wrong:
+                only_experts = all(".routed_experts." in name for name in wrong)
                 raise RunFailed(
                     f"{failure} has other checksums than the trainer for {len(wrong)} tensors, such as {wrong[0]}."
+                    + (_EXPERTS_ADVICE if only_experts and self.settings.urls else "")
                 )
 
     def _label(self, version: int) -> str:

@@ -14,7 +14,7 @@ import torch
 from rl_core.cluster.children import answers, last_error
 from rl_core.cluster.jobs import Job, Jobs
 from rl_core.cluster.layout import Layout, Slot
-from rl_core.config.policy import Generation
+from rl_core.config.policy import Generation, Policy
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
 from rl_core.generator.vllm.client import server_root
@@ -25,9 +25,9 @@ _FAILED_CHECKS_ALLOWED = 3
 _ATTACH_TIMEOUT_SECONDS = 10
 
 
-def start_servers(generation: Generation, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
+def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
     """Starts the servers and returns their addresses at once. `await_servers` waits until they are ready."""
-    command = serve_command(generation, model, sleeps=layout.takes_turns and torch.cuda.is_available())
+    command = serve_command(policy, model, sleeps=layout.takes_turns and torch.cuda.is_available())
     names = [f"vllm-{number}" for number in range(len(layout.servers))]
     servers = dict(zip(names, layout.servers, strict=True))
     for name, slot in servers.items():
@@ -94,11 +94,23 @@ class HealthCheck:
             return False
 
 
-def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> list[str]:
+def serve_command(policy: Policy, model: ModelSpec, *, sleeps: bool) -> list[str]:
+    program = policy.generation.vllm_cfg.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
+    # A hub model goes by its name and not by its folder here, because the server may be on another host.
+    command = [*program, "serve", model.repository.name]
+    arguments = {"host": "{host}", "port": "{port}", "disable_uvicorn_access_log": True}
+    for name, value in (arguments | engine_arguments(policy, model, sleeps=sleeps)).items():
+        command += _as_flag(name.replace("_", "-"), value)
+    return command
+
+
+def engine_arguments(policy: Policy, model: ModelSpec, *, sleeps: bool) -> dict[str, Any]:
+    """Returns the arguments of vLLM's engine. None leaves one at vLLM's default."""
+    generation = policy.generation
     settings = generation.vllm_cfg
-    arguments = {
-        "host": "{host}",
-        "port": "{port}",
+    replays = policy.router_replay.enabled
+    arguments: dict[str, Any] = {
+        **model.family.serving.arguments,
         "revision": model.repository.commit,
         "tokenizer_revision": model.repository.commit,
         "dtype": model.precision,
@@ -107,18 +119,19 @@ def serve_command(generation: Generation, model: ModelSpec, *, sleeps: bool) -> 
         "generation_config": "vllm",  # This ignores the model's own sampling defaults.
         "tensor_parallel_size": settings.tensor_parallel_size,
         "enable_expert_parallel": settings.expert_parallel_size > 1 or None,
+        "moe_backend": "triton" if model.experts else None,  # The others rearrange the experts, which checksums see.
+        "enable_return_routed_experts": replays or None,
+        "enable_prefix_caching": replays or None,  # vLLM keeps the routes by the blocks of that cache.
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": settings.enforce_eager or None,
         "enable_sleep_mode": sleeps or None,
         "weight_transfer_config": {"backend": "nccl"} if generation.weight_transport == "nccl" else None,
-        "disable_uvicorn_access_log": True,
     }
-    program = settings.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
-    # A hub model goes by its name and not by its folder here, because the server may be on another host.
-    command = [*program, "serve", model.repository.name]
-    for name, value in (arguments | generation.vllm_kwargs).items():
-        command += _as_flag(name.replace("_", "-"), value)
-    return command
+    for flag, value in generation.vllm_kwargs.items():
+        name = flag.replace("-", "_")
+        both_are_mappings = isinstance(value, dict) and isinstance(arguments.get(name), dict)
+        arguments[name] = arguments[name] | value if both_are_mappings else value
+    return arguments
 
 
 def _as_flag(name: str, value: Any) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from rl_core.model.families.dense import MLP_WEIGHTS, same_in_vllm, weights_outside_layers
 from rl_core.model.families.family import LATENT_ATTENTION, Family, WeightRule
 from rl_core.model.families.mixture import DEEPSEEK_MIXTURE_WEIGHTS, deepseek_experts, deepseek_pattern
+from rl_core.model.families.serving import Serving, VllmParameter
 
 
 def _query_width(config: Any) -> int:
@@ -69,6 +70,30 @@ _LATENT_ATTENTION_WEIGHTS = (
     ),
 )
 
+
+def _keys_by_head(config: Any, up_projection: Any) -> Any:
+    by_head = up_projection.unflatten(0, (-1, config.qk_nope_head_dim + config.v_head_dim))
+    return by_head[:, : config.qk_nope_head_dim]
+
+
+def _values_by_head(config: Any, up_projection: Any) -> Any:
+    by_head = up_projection.unflatten(0, (-1, config.qk_nope_head_dim + config.v_head_dim))
+    return by_head[:, config.qk_nope_head_dim :].transpose(1, 2)
+
+
+def _vllm_parameters(config: Any) -> tuple[VllmParameter, ...]:
+    """vLLM decodes with copies of the up-projection's two halves, and fuses the down-projections if there are two."""
+    copies = (
+        VllmParameter("self_attn.mla_attn.mla_attn.W_UK_T", ("self_attn.kv_b_proj",), derive=_keys_by_head),
+        VllmParameter("self_attn.mla_attn.mla_attn.W_UV", ("self_attn.kv_b_proj",), derive=_values_by_head),
+    )
+    fused = VllmParameter("self_attn.fused_qkv_a_proj", ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"))
+    return (*copies, fused) if config.q_lora_rank else copies
+
+
+# transformers always routes like this. vLLM does so only if the config says it, and not every config does.
+_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+
 DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
     layer_pattern=lambda config: deepseek_pattern(config, LATENT_ATTENTION),
@@ -78,10 +103,10 @@ DEEPSEEK_V3 = Family(
     required={
         "hidden_act": "silu",
         "rope_interleave": True,
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
+        **_ROUTING,
         "moe_layer_freq": 1,
     },
     experts=deepseek_experts,
     rotary="deepseek_v3.modeling_deepseek_v3:DeepseekV3RotaryEmbedding",
+    serving=Serving(arguments={"hf_overrides": _ROUTING}, parameters=_vllm_parameters),
 )

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, Literal
 
 from rl_core.config.parallelism import SplitLimits
+from rl_core.model.families.serving import Serving
 
 # Megatron counts attention and the MLP as a layer each. These are its symbols for layers in a layer pattern.
 ATTENTION = "*"
@@ -65,6 +66,10 @@ class WeightRule:
     """For routed experts: the one tensor, of [experts, rows, columns], in which some checkpoints keep them all."""
     float32: bool = False
     """The trainer holds it in float32 at any precision, because rounding it would change the model."""
+    vllm_expert_dim: int | None = None
+    """For routed experts: the dimension of each one's tensor that vLLM splits, unless its ranks hold whole experts."""
+    vllm_may_widen: bool = False
+    """vLLM holds it in float32 on some GPUs, and in the model's precision on others."""
 
     @property
     def is_routed(self) -> bool:
@@ -125,6 +130,7 @@ class Family:
     """The class in `transformers.models` that computes RoPE's angles. None means that the model has no RoPE."""
     hf_roots: tuple[str, ...] = ("model",)
     """The names that checkpoints give to the module that holds the embedding and `layers`."""
+    serving: Serving = field(default_factory=Serving)
 
     def rule_for(self, megatron_name: str, layer: str | None = None) -> WeightRule:
         """Finds the rule of a module or a tensor, in a layer of this kind."""

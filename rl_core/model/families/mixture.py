@@ -19,12 +19,15 @@ def routed_weights(
 
     each = module + ".experts.{expert}"
     return (
-        same_in_vllm("mlp.router", f"{module}.gate", MIXTURE, width=lambda config: sizes(config).count),
+        same_in_vllm(
+            "mlp.router", f"{module}.gate", MIXTURE, width=lambda config: sizes(config).count, vllm_may_widen=True
+        ),
         WeightRule(
             megatron="mlp.experts.weight1",
             hf=(f"{each}.gate_proj.weight", f"{each}.up_proj.weight") if gated else (f"{each}.up_proj.weight",),
             hf_stacked=f"{module}.experts.gate_up_proj" if gated else f"{module}.experts.up_proj",
-            vllm=f"{module}.experts.w13_weight",
+            vllm=f"{module}.experts.routed_experts.w13_weight",
+            vllm_expert_dim=0,
             layer=MIXTURE,
             is_tensor=True,
             width=lambda config: sizes(config).width * (2 if gated else 1),
@@ -33,7 +36,8 @@ def routed_weights(
             megatron="mlp.experts.weight2",
             hf=(f"{each}.down_proj.weight",),
             hf_stacked=f"{module}.experts.down_proj",
-            vllm=f"{module}.experts.w2_weight",
+            vllm=f"{module}.experts.routed_experts.w2_weight",
+            vllm_expert_dim=1,
             layer=MIXTURE,
             is_tensor=True,
             width=lambda config: sizes(config).width,

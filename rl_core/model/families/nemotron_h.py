@@ -6,6 +6,7 @@ from typing import Any
 from rl_core.model.families.dense import attention_weights, mlp_weights, same_in_vllm, weights_outside_layers
 from rl_core.model.families.family import ATTENTION, MAMBA, MIXTURE, MLP, Experts, Family
 from rl_core.model.families.mixture import routed_weights, router_bias, sigmoid_experts
+from rl_core.model.families.serving import Serving, VllmParameter
 
 _SYMBOLS = {"linear_attention": MAMBA, "full_attention": ATTENTION, "mlp": MLP, "moe": MIXTURE}
 
@@ -77,6 +78,10 @@ _MIXTURE_WEIGHTS = (
         "mlp.shared_experts", "mixer.shared_experts", MIXTURE, size="moe_shared_expert_intermediate_size", gated=False
     ),
 )
+_VLLM_PARAMETERS = (
+    VllmParameter("{root}.embed_tokens", ("{root}.embeddings",)),
+    VllmParameter("mixer.A", ("mixer.A_log",), is_checked=False),  # It is -exp(A_log).
+)
 
 NEMOTRON_H = Family(
     model_type="nemotron_h",
@@ -102,4 +107,5 @@ NEMOTRON_H = Family(
     experts=_experts,
     rotary=None,
     hf_roots=("backbone", "model"),
+    serving=Serving(parameters=lambda config: _VLLM_PARAMETERS),
 )

@@ -17,6 +17,7 @@ from rl_core.model.families.dense import (
 )
 from rl_core.model.families.family import ATTENTION, DELTA, MIXTURE, MLP, Experts, Family, WeightRule
 from rl_core.model.families.mixture import MIXTURE_NORM, routed_weights
+from rl_core.model.families.serving import Serving, VllmParameter
 
 _MIXERS = {"full_attention": ATTENTION, "linear_attention": DELTA}
 _DELTA_SIZES = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
@@ -90,6 +91,10 @@ _MIXTURE_WEIGHTS = (
         width=lambda config: 1,
     ),
 )
+_GATES_IN_VLLM = VllmParameter("linear_attn.in_proj_ba", ("linear_attn.in_proj_b", "linear_attn.in_proj_a"))
+# vLLM builds the tower before it drops it. In `data` mode, the number of ranks need not divide the tower's heads.
+_WITHOUT_VISION = {"language_model_only": True, "mm_encoder_tp_mode": "data"}
+_TEXT_SERVING = Serving(parameters=lambda config: (_GATES_IN_VLLM,))
 
 QWEN3_5 = Family(
     model_type="qwen3_5",
@@ -99,6 +104,7 @@ QWEN3_5 = Family(
     unsupported=("attention_bias",),
     rotary="qwen3_5.modeling_qwen3_5:Qwen3_5TextRotaryEmbedding",
     hf_roots=("model.language_model", "model"),
+    serving=replace(_TEXT_SERVING, arguments=_WITHOUT_VISION, prefix="language_model."),
 )
 QWEN3_5_MOE = replace(
     QWEN3_5,
@@ -107,5 +113,5 @@ QWEN3_5_MOE = replace(
     weights=(*_COMMON_WEIGHTS, *_MIXTURE_WEIGHTS),
     experts=_experts,
 )
-QWEN3_5_TEXT = replace(QWEN3_5, model_type="qwen3_5_text")
-QWEN3_5_MOE_TEXT = replace(QWEN3_5_MOE, model_type="qwen3_5_moe_text")
+QWEN3_5_TEXT = replace(QWEN3_5, model_type="qwen3_5_text", serving=_TEXT_SERVING)
+QWEN3_5_MOE_TEXT = replace(QWEN3_5_MOE, model_type="qwen3_5_moe_text", serving=_TEXT_SERVING)

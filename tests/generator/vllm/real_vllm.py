@@ -3,9 +3,14 @@
 import sys
 from contextlib import closing, contextmanager
 
+import torch
+
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.vllm.servers import await_servers, start_servers
+from rl_core.model.files import TensorFolder, write_index, write_tensors
+from rl_core.model.naming import locate
+from rl_core.model.portable import write_configs
 from rl_core.run.plan import plan_run
 from tests.running import ROOT, STARTUP
 
@@ -31,6 +36,21 @@ def vllm_server(config, folder, plan=None):
     plan = plan or plan_run(config)
     with closing(ProcessMonitor()) as monitor:
         jobs = Jobs(folder, folder, config.cluster, monitor)
-        (url,) = start_servers(config.policy.generation, plan.model, plan.layout, jobs)
+        (url,) = start_servers(config.policy, plan.model, plan.layout, jobs)
         await_servers([url], config.policy.generation, jobs)
         yield url
+
+
+def write_newer_weights(model, folder):
+    """Writes what a trainer might publish after an update that changed every trained tensor."""
+    generator = torch.Generator().manual_seed(1)
+    newer = {}
+    for name, tensor in TensorFolder(model.folder).items():
+        if place := locate(model.family, model.config, name):
+            changed = tensor + 0.03 * torch.randn(tensor.shape, generator=generator)
+            newer[name] = changed if place.rule.float32 else changed.to(model.dtype)
+    folder.mkdir()
+    write_tensors(newer.items(), folder, "model")
+    write_index(folder)
+    write_configs(model, folder)
+    return folder

@@ -1,0 +1,150 @@
+"""Works out what vLLM's loader makes of a checkpoint: which tensors it fuses, and which piece each rank holds."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rl_core.generator.protocol import Sharding
+from rl_core.model.families.family import Fusion, WeightRule
+from rl_core.model.families.serving import VllmParameter
+from rl_core.model.naming import TensorPlace, full_name, locate
+from rl_core.model.source import ModelSpec
+
+_VOCABULARY_MULTIPLE = 64
+"""vLLM pads the embedding and the output layer to a multiple of this many rows."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tensor that one of a rule's `hf` names stands for."""
+
+    rule: WeightRule
+    index: int
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One of vLLM's parameters, with all the tensors that go into it."""
+
+    name: str
+    declaration: VllmParameter
+    experts: list[list[Part]]
+    """The parts of each routed expert. Any other parameter has one such list."""
+
+    @property
+    def rule(self) -> WeightRule:
+        return self.experts[0][0].rule
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.tensor.nbytes for parts in self.experts for part in parts)
+
+
+class Fuser:
+    """Collects a checkpoint's tensors, in any order, into vLLM's parameters. It holds only the incomplete ones."""
+
+    def __init__(self, model: ModelSpec) -> None:
+        self.model = model
+        self._declared = model.family.serving.parameters(model.config)
+        self._waiting: dict[str, dict[tuple[int, str], Part]] = defaultdict(dict)
+
+    def add(self, hf_name: str, tensor: Tensor) -> list[Parameter]:
+        """Returns the parameters that this tensor completes."""
+        place = locate(self.model.family, self.model.config, hf_name)
+        if place is None:
+            return []
+        experts = self.model.experts.count if self.model.experts and place.rule.is_routed else 1
+        completed = []
+        for expert, part in _unstack(place, tensor):
+            source = part.rule.hf[part.index]
+            for declaration in self._parameters_with(source, part.rule):
+                name = self.model.family.serving.prefix + full_name(declaration.name, "model", place.layer)
+                name += "" if declaration.derive else place.suffix
+                self._waiting[name][expert, source] = part
+                if len(self._waiting[name]) == experts * len(declaration.hf):
+                    parts = self._waiting.pop(name)
+                    ordered = [[parts[number, hf] for hf in declaration.hf] for number in range(experts)]
+                    completed.append(Parameter(name, declaration, ordered))
+        return completed
+
+    def _parameters_with(self, source: str, rule: WeightRule) -> list[VllmParameter]:
+        """Returns the parameters that this one of the rule's `hf` goes into, and that can be checked."""
+        taken = {hf for parameter in self._declared if not parameter.derive for hf in parameter.hf}
+        by_rule = VllmParameter(rule.vllm, tuple(hf for hf in rule.hf if hf not in taken))
+        return [
+            parameter for parameter in (by_rule, *self._declared) if source in parameter.hf and parameter.is_checked
+        ]
+
+
+def is_checked(name: str, model: ModelSpec) -> bool:
+    """Tells whether a parameter that vLLM reports is trained, and its bits can be predicted."""
+    serving = model.family.serving
+    unchecked = tuple(
+        f".{parameter.name}" for parameter in serving.parameters(model.config) if not parameter.is_checked
+    )
+    return name.startswith(serving.prefix) and not name.endswith(unchecked)
+
+
+def distinct_shards(parameter: Parameter, sharding: Sharding) -> int:
+    """Returns how many different shards there are. Rank r holds the one numbered r modulo that."""
+    if parameter.rule.is_routed:
+        return sharding.ranks
+    return 1 if parameter.rule.split_dim is None else sharding.tensor
+
+
+def shard(parameter: Parameter, rank: int, sharding: Sharding, model: ModelSpec) -> Iterator[Tensor]:
+    """Yields the pieces that follow one another in this rank's parameter."""
+    if parameter.rule.is_routed:
+        yield from _expert_pieces(parameter, rank, sharding)
+        return
+    (parts,) = parameter.experts
+    derive = parameter.declaration.derive
+    for part in parts:
+        for piece in _pieces(part, rank, sharding.tensor, model):
+            yield derive(model.config, piece) if derive else piece
+
+
+def _unstack(place: TensorPlace, tensor: Tensor) -> Iterator[tuple[int, Part]]:
+    """Yields each expert's number with each of its parts. A tensor outside the experts counts as the first one's."""
+    if place.part is not None:
+        yield place.expert or 0, Part(place.rule, place.part, tensor)
+        return
+    for expert, matrix in enumerate(tensor):
+        for index, rows in enumerate(matrix.chunk(len(place.rule.hf))):
+            yield expert, Part(place.rule, index, rows)
+
+
+def _expert_pieces(parameter: Parameter, rank: int, sharding: Sharding) -> Iterator[Tensor]:
+    if sharding.whole_experts:
+        for expert in torch.arange(len(parameter.experts)).tensor_split(sharding.ranks)[rank].tolist():
+            yield from (part.tensor for part in parameter.experts[expert])
+        return
+    for parts in parameter.experts:
+        for part in parts:
+            assert part.rule.vllm_expert_dim is not None
+            yield part.tensor.chunk(sharding.ranks, part.rule.vllm_expert_dim)[rank]
+
+
+def _pieces(part: Part, rank: int, ranks: int, model: ModelSpec) -> list[Tensor]:
+    rule = part.rule
+    if rule.split_dim is None:
+        return [part.tensor]
+    if rule.split_unit == "vocab_size":
+        return _vocabulary_pieces(part.tensor, rank, ranks)
+    if rule.fusion is Fusion.BY_QUERY_GROUP and part.index > 0:
+        count = min(ranks, model.config.num_key_value_heads)  # With more ranks than heads, neighbours share a head.
+        return [part.tensor.chunk(count)[rank * count // ranks]]
+    sections = [part.tensor]
+    if rule.sections:
+        sections = list(part.tensor.split(list(rule.sections(model.config)[part.index])))
+    return [section.chunk(ranks, rule.split_dim)[rank] for section in sections]
+
+
+def _vocabulary_pieces(matrix: Tensor, rank: int, ranks: int) -> list[Tensor]:
+    length = (len(matrix) + -len(matrix) % _VOCABULARY_MULTIPLE) // ranks
+    rows = matrix[rank * length : (rank + 1) * length]
+    return [rows, matrix.new_zeros(length - len(rows), matrix.shape[1])]

@@ -1,0 +1,180 @@
+"""Real vLLM servers of mixtures and hybrids: their logprobs, their routes, and their weight sync."""
+
+import asyncio
+from contextlib import closing, contextmanager
+from functools import cache, partial
+
+import httpx
+import numpy as np
+import pytest
+import torch
+
+from rl_core import RunFailed
+from rl_core.cluster.jobs import Jobs
+from rl_core.data.prompts import Prompt
+from rl_core.envs.conversation import Conversation, Outcome, SamplingContext
+from rl_core.envs.gym.endpoint import TICKET, Endpoint
+from rl_core.generator.protocol import Request
+from rl_core.generator.vllm.checksums import predict_checksums
+from rl_core.model.files import TensorFolder
+from rl_core.run.event_loop import EventLoop
+from rl_core.run.generator import open_generator
+from rl_core.run.plan import plan_run
+from rl_core.samples.arrays import ROUTED_EXPERTS
+from tests.builders import hf_logprobs, smoke
+from tests.generator.embedded.test_families import plain_routes
+from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server, write_newer_weights
+from tests.generator.vllm.test_vllm import LARGE_UPDATES, proxy
+from tests.random_models import hf_model, random_model
+from tests.running import logged
+
+pytestmark = pytest.mark.vllm
+
+REPLAY = "policy.router_replay.enabled=true"
+NO_STOPS = "policy.generation.stop_token_ids=[]"
+# The long prompt comes twice, so that the prefix cache supplies its routes and its recurrent state.
+PROMPTS = [tuple(range(3, 253)) + tuple(range(50)), (7, 8, 9), (5,)]
+REQUESTS = [Request(prompt, 6, 0.8, seed) for seed, prompt in enumerate(PROMPTS)]
+
+
+def settings_of(architecture):
+    return f"policy.model_name={random_model(architecture)}", "policy.precision=float32"
+
+
+@pytest.fixture(scope="module")
+def settings():
+    """The model is both a mixture and a hybrid, and is nested beside a vision tower."""
+    return *settings_of("qwen3_5_moe"), REPLAY
+
+
+@pytest.fixture(scope="module")
+def url(settings, tmp_path_factory):
+    with vllm_server(smoke(*ON_CPU, *settings), tmp_path_factory.mktemp("vllm")) as url:
+        yield url
+
+
+class Attached:
+    """A generator on a running server, with no trainer."""
+
+    def __init__(self, config, loop, folder):
+        self.plan = plan_run(config)
+        self.loop = loop
+        jobs = Jobs(folder, folder, config.cluster, loop.monitor)
+        self.generator = open_generator(config.policy, self.plan, config.policy.generation.vllm_cfg.urls, jobs, loop)
+
+    def sync(self, folder, claimed=None):
+        async def transfer(version):
+            await self.generator.load_folder(folder)
+            return cache(partial(predict_checksums, TensorFolder(claimed or folder), self.plan.model))
+
+        self.loop.run(partial(self.generator.update, 1, transfer))
+
+    async def generate_twice(self):
+        first = await asyncio.gather(*map(self.generator.generate, REQUESTS))
+        return [*first, *await asyncio.gather(*map(self.generator.generate, REQUESTS))]
+
+    @torch.inference_mode()
+    def assert_generates_as(self, model):
+        for request, completion in zip(REQUESTS * 2, self.loop.run(self.generate_twice), strict=True):
+            ids = [*request.prompt, *completion.token_ids]
+            expected = hf_logprobs(model, ids, range(len(request.prompt), len(ids)), request.temperature)
+            np.testing.assert_allclose(completion.logprobs, expected, rtol=0, atol=1e-4)
+            if self.generator.returns_routes:
+                routes = plain_routes(model, ids[:-1])
+                np.testing.assert_array_equal(completion.arrays[ROUTED_EXPERTS], routes, strict=True)
+
+
+@contextmanager
+def attach(url, folder, *overrides):
+    with closing(EventLoop()) as loop:
+        yield Attached(smoke(*attached(url), NO_STOPS, *overrides), loop, folder)
+
+
+def assert_serves_and_takes_new_weights(url, folder, *overrides):
+    with attach(url, folder, *overrides) as server:
+        source = server.plan.model.folder
+        server.sync(source)
+        server.assert_generates_as(hf_model(source))
+        newer = write_newer_weights(server.plan.model, folder / "newer")
+        server.sync(newer)
+        server.assert_generates_as(hf_model(newer))
+        with pytest.raises(RunFailed, match="other checksums"):
+            server.sync(newer, claimed=source)
+
+
+def test_logprobs_and_routes_equal_transformers_before_and_after_a_sync(url, settings, tmp_path):
+    assert_serves_and_takes_new_weights(url, tmp_path, *settings)
+
+
+def test_the_flow_trains_on_the_servers_routes(train, url, settings):
+    run = train(*attached(url), *settings, LARGE_UPDATES, "grpo.num_prompts_per_step=2")
+    errors = [error for _, error in logged(run, "train/token_mult_prob_error")]
+    assert len(errors) == 2 and max(errors) < 1.001
+    assert [share for _, share in logged(run, "train/moe/rerouted_share")] == [0, 0]
+
+
+def test_the_routes_of_each_turn_reach_the_sample_through_the_gym_endpoint(url, settings, tmp_path):
+    async def converse():
+        endpoint = Endpoint()
+        async with endpoint.serving("127.0.0.1", 0), httpx.AsyncClient(timeout=120, verify=False) as agent:
+            with endpoint.expecting(conversation) as rollout:
+                messages = []
+                for text in ("Hi", "More", "Again"):
+                    messages.append({"role": "user", "content": text})
+                    body = {"messages": messages, "metadata": {TICKET: rollout.ticket}}
+                    reply = await agent.post(f"{endpoint.url}/chat/completions", json=body)
+                    messages.append(reply.json()["choices"][0]["message"])
+
+    with attach(url, tmp_path, *settings) as server:
+        server.sync(server.plan.model.folder)
+        sampler = SamplingContext(server.generator, server.plan.chat, 512, max_new_tokens=4, temperature=1.0)
+        conversation = Conversation(sampler, Prompt("a", "task", "nemo_gym", [], [], [], {}), seed=0)
+        server.loop.run(converse)
+    sample = conversation.to_sample("a", "a", Outcome())
+    expected = plain_routes(hf_model(server.plan.model.folder), sample.token_ids[:-1].tolist())
+    assert len(sample.turns) == 3
+    np.testing.assert_array_equal(sample.arrays[ROUTED_EXPERTS], expected, strict=True)
+
+
+def test_a_server_that_returns_no_routes_is_told_which_flag_it_lacks(url, settings, tmp_path):
+    def without_routes(path, body, forward):
+        status, reply = forward()
+        if path == "/v1/completions":
+            reply["choices"][0]["routed_experts"] = None
+        return status, reply
+
+    with (
+        proxy(url, without_routes) as (address, _),
+        attach(address, tmp_path, *settings) as server,
+        pytest.raises(RunFailed, match="Start the server with --enable-return-routed-experts"),
+    ):
+        server.loop.run(partial(server.generator.generate, REQUESTS[1]))
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize(
+    ("architecture", "replays"),
+    [
+        ("qwen3_moe", True),
+        ("qwen3_5", False),
+        ("qwen3_5_moe_text", True),
+        ("nemotron_h", True),
+        ("granitemoe", True),
+        ("deepseek_v3", False),  # On a CPU, latent attention turns off the prefix cache, which routes need.
+    ],
+)
+def test_the_other_families(architecture, replays, tmp_path):
+    settings = *settings_of(architecture), f"policy.router_replay.enabled={replays}"
+    with vllm_server(smoke(*ON_CPU, *settings), tmp_path) as url:
+        assert_serves_and_takes_new_weights(url, tmp_path, *settings)
+
+
+@pytest.mark.verify
+def test_a_server_on_two_nodes_divides_the_experts(settings, tmp_path):
+    two_nodes = "cluster={num_nodes: 2, launcher: [env]}", "policy.generation.vllm_cfg.tensor_parallel_size=2"
+    whole_experts = "policy.generation.vllm_cfg.expert_parallel_size=2"
+    with vllm_server(smoke(*ON_CPU, *settings, *two_nodes, whole_experts), tmp_path) as url:
+        assert "headless" in (tmp_path / "vllm-0-node-1.log").read_text()
+        assert_serves_and_takes_new_weights(url, tmp_path, *settings, whole_experts)
+        with attach(url, tmp_path, *settings) as server, pytest.raises(RunFailed, match="Only experts differ"):
+            server.sync(server.plan.model.folder)

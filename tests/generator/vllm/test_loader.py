@@ -1,0 +1,81 @@
+"""The predicted checksums, against what vLLM's own loader makes of each family. No server starts."""
+
+import json
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from rl_core.generator.vllm.checksums import find_mismatches, predict_checksums
+from rl_core.generator.vllm.servers import engine_arguments
+from rl_core.model.families import families
+from rl_core.model.files import TensorFolder
+from rl_core.model.source import describe_model
+from tests.builders import recipe
+from tests.generator.vllm.real_vllm import BUILD, write_newer_weights
+from tests.random_models import ARCHITECTURES, random_model
+from tests.running import ROOT, command
+
+pytestmark = pytest.mark.vllm
+
+# A case is an architecture, a tensor-parallel size and an expert-parallel size. Four ranks share two key-value heads.
+CASES = [(architecture, 2, 1) for architecture in ARCHITECTURES]
+CASES += [("qwen3_moe", 4, 4), ("qwen3_5_moe", 4, 4), ("nemotron_h", 2, 2), ("granitemoe", 2, 2), ("deepseek_v3", 1, 1)]
+
+
+def prepare(architecture, size, expert_size, folder):
+    changes = {"linear_num_key_heads": 4} if (architecture, size) == ("qwen3_5_moe", 4) else {}
+    sizes = f"policy.generation.vllm_cfg={{tensor_parallel_size: {size}, expert_parallel_size: {expert_size}}}"
+    policy = recipe(sizes, "policy.precision=bfloat16", model=random_model(architecture, **changes)).policy
+    model = describe_model(policy)
+    arguments = engine_arguments(policy, model, sleeps=False) | {"model": str(model.folder), "enforce_eager": True}
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    newer = write_newer_weights(model, folder)
+    return SimpleNamespace(model=model, arguments=arguments, newer=newer, whole_experts=expert_size > 1)
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loader")
+    cases = [prepare(*case, folder / str(number)) for number, case in enumerate(CASES)]
+    file = folder / "cases.json"
+    file.write_text(json.dumps([{"arguments": case.arguments, "newer_folder": str(case.newer)} for case in cases]))
+    done = command(sys.executable, "-m", "tests.generator.vllm.loader", file, PYTHONPATH=f"{BUILD}:{ROOT}")
+    assert (folder / "reports.json").exists(), done
+    for case, reports in zip(cases, json.loads((folder / "reports.json").read_text()), strict=True):
+        case.started, case.reloaded = reports
+    return dict(zip(CASES, cases, strict=True))
+
+
+def mismatches(case, report, folder, whole_experts):
+    checksums = partial(predict_checksums, TensorFolder(folder), case.model)
+    return find_mismatches(report, checksums, case.model, whole_experts=whole_experts)
+
+
+def test_every_family_has_a_case():
+    assert {architecture.partition(":")[0] for architecture, _, _ in CASES} == set(families())
+
+
+@pytest.mark.parametrize("key", CASES, ids=str)
+def test_the_right_weights_pass_and_each_stale_parameter_is_caught(loaded, key):
+    case = loaded[key]
+    assert mismatches(case, case.started, case.model.folder, case.whole_experts) == []
+    assert mismatches(case, case.reloaded, case.newer, case.whole_experts) == []
+    unnoticed = case.started.keys() - mismatches(case, case.started, case.newer, case.whole_experts)
+    assert all(name.endswith(".mixer.A") for name in unnoticed)
+
+
+def test_experts_that_are_divided_in_another_way_are_caught(loaded):
+    case = loaded["nemotron_h", 2, 2]
+    wrong = mismatches(case, case.reloaded, case.newer, whole_experts=False)
+    assert len(wrong) == 4 and all(".routed_experts." in name for name in wrong)
+
+
+def test_a_missing_or_unknown_parameter_is_caught_and_a_vision_tower_is_not(loaded):
+    case = loaded["qwen3_5", 2, 1]
+    report = dict(case.reloaded)
+    del report["dp0:pp0:pcp0:tp1:language_model.model.norm.weight"]
+    unknown = "dp0:pp0:pcp0:tp0:language_model.model.other.weight"
+    report |= {unknown: "0", "dp0:pp0:pcp0:tp0:visual.merger.norm.weight": "0"}
+    assert mismatches(case, report, case.newer, whole_experts=False) == [unknown, "language_model.model.norm.weight"]
