@@ -60,7 +60,7 @@ def test_the_bundle_runs_to_its_end(bundle):
     assert {name: check["problems"] for name, check in checks.items() if check["status"] != "passed"} == {}
     assert status == 0 and results["passed"]
     assert results["environment"]["torch"].startswith("2.11.")
-    assert {f"kernel/{name}/bfloat16" for name in FAST_PATHS} <= checks.keys()
+    assert {f"kernel/{name}/bfloat16" for name, path in FAST_PATHS.items() if path.package == "torch"} <= checks.keys()
     assert {f"family/{name}/bfloat16" for name in families()} <= checks.keys()
     assert "mean nothing" in results["note"] and results["speed"]["target_met"] is None
     for side in ("fused", "plain", "transformers"):
@@ -71,7 +71,7 @@ def test_a_crash_an_error_and_a_wrong_number_leave_the_other_results(bundle):
     plant(bundle, KERNEL_FAULTS)
     status, results = run(bundle, "--pretend", "--only", "kernel/*/bfloat16")
     assert status == 1 and results["finished"] and not results["passed"]
-    assert list(statuses(results).values()) == ["crashed", "raised", "failed", "passed"]
+    assert list(statuses(results).values()) == ["crashed", "raised", "failed", "passed", "passed"]
     assert "kernels/logprobs.py" in results["checks"]["kernel/logprobs/bfloat16"]["problems"][0]
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 MOST_BYTES = 64 * 2**20
 SOURCE_FOLDERS = ("rl_core", "benchmarks/gpu_bundle", "tests/pretend_gpu/device")
-SOURCE_FILES = ("LICENSE", "benchmarks/__init__.py", "tests/__init__.py")
+SOURCE_FILES = ("LICENSE", "benchmarks/__init__.py", "tests/__init__.py", "tests/random_models.py", "tests/routes.py")
 PACKAGES = (
     "annotated-types",
+    "einops",
     "megatron-core",
     "psutil",
     "pydantic",

@@ -11,6 +11,9 @@ from rl_core.algorithm.updates import Update
 from rl_core.samples.sample import Floats
 from rl_core.trainer.megatron import MegatronTrainer
 
+_NEGLIGIBLE = 1e-3
+"""A tensor counts as at least this share of the whole. An expert that no token chose has a gradient of zero."""
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -38,4 +41,5 @@ def relative_errors(actual: Tensors, expected: Tensors) -> tuple[float, float]:
         raise ValueError(f"Only one side has {sorted(actual.keys() ^ expected.keys())}.")
     errors = torch.stack([(actual[name].double() - tensor.double()).norm() for name, tensor in expected.items()])
     sizes = torch.stack([tensor.double().norm() for tensor in expected.values()])
-    return float(errors.norm() / sizes.norm()), float((errors / sizes).max())
+    smallest = _NEGLIGIBLE * sizes.norm()
+    return float(errors.norm() / sizes.norm()), float((errors / sizes.clamp(min=smallest)).max())

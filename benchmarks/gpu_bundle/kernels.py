@@ -1,5 +1,6 @@
 """Checks each fused kernel alone against its plain twin."""
 
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import torch
@@ -10,9 +11,11 @@ from benchmarks.gpu_bundle.trainers import gradient_of, open_trainer, weights_of
 from benchmarks.gpu_bundle.workloads import GPU, Workload
 from rl_core.config.policy import Optimizer
 from rl_core.trainer.kernels.choice import FAST_PATHS
-from rl_core.trainer.kernels.proofs import TOLERANCES, Differs, Shape
+from rl_core.trainer.kernels.proofs import TOLERANCES, Differs, ScanShape, Shape
 
 _ADAM = Optimizer(lr=1e-2, adam_eps=1e-2, weight_decay=0.0)  # With a tiny epsilon, Adam would hide a wrong clipping.
+_EXPERT_SHAPE = (768, 2048)  # This is Qwen3-30B-A3B's.
+_SCANS = (ScanShape(128, 128, has_delta_rule=True), ScanShape(128, 80, has_delta_rule=False))  # Qwen3.5 and Nemotron.
 
 
 def check_fast_path(workload: Workload, name: str, dtype: torch.dtype, result: Result) -> None:
@@ -26,10 +29,12 @@ def check_fast_path(workload: Workload, name: str, dtype: torch.dtype, result: R
         has_head_norms=True,
         dtype=dtype,
         device=GPU,
+        expert_shape=_EXPERT_SHAPE,
     )
     path = FAST_PATHS[name]
     try:
-        path.prove(resolve_name(path.function), shape)
+        for scan in _SCANS if name == "scan" else [None]:
+            path.prove(resolve_name(path.function), replace(shape, scan=scan))
     except Differs as difference:
         result.require(False, f"The fused {name} failed its proof: {difference}.")
 

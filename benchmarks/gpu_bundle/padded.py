@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_bundle.workloads import GPU, LOSS, Workload
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.updates import Tokens
 from rl_core.trainer.kernels.upload import upload
+from tests.random_models import hf_model
 
 
 def load_model(workload: Workload, dtype: torch.dtype) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(workload.model_folder(), dtype=dtype, attn_implementation="sdpa")
-    return model.to(GPU).train()
+    """Loads the model with transformers' default attention, which is SDPA for every family that allows it."""
+    return hf_model(workload.model_folder(), dtype=dtype, experts_implementation="eager").to(GPU).train()
 
 
 def forward_backward(model: Any, workload: Workload, micro_batch_size: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Starts Winnow's trainer on a workload, and reads its tensors."""
 
 from contextlib import closing
+from importlib.util import find_spec
 
 from torch import Tensor
 
@@ -29,16 +30,19 @@ def open_trainer(
         "kernels": kernels,
         "sequence_packing": {"train_mb_tokens": pack_size or workload.pack_sizes[-1]},
         "megatron_cfg": {"optimizer": optimizer or Optimizer()},
+        "router_replay": {"enabled": workload.routes is not None},
         "generation": {"temperature": workload.temperature},
     }
     return closing(MegatronTrainer(TrainerSpec(policy=Policy.model_validate(settings), loss=LOSS, total_updates=100)))
 
 
 def require_kernels(trainer: MegatronTrainer, result: Result) -> None:
-    """Fails the check unless the trainer uses every fast path that its precision has, or none if it is plain."""
+    """Fails the check unless the trainer uses every fast path that can serve it here, or none if it is plain."""
     info = trainer.info()
-    for name, path in FAST_PATHS.items():
-        is_fused = trainer.spec.policy.kernels != "plain" and trainer.model.dtype in path.gpu_dtypes
+    for name in info.kernels:
+        path = FAST_PATHS[name]
+        can_run = trainer.model.dtype in path.gpu_dtypes and bool(find_spec(path.package))
+        is_fused = can_run and trainer.spec.policy.kernels != "plain"
         reason = info.kernel_fallbacks.get(name, "no proof failed")
         problem = f"The trainer's {name} is {info.kernels[name]}: {reason}."
         result.require((info.kernels[name] == "fused") == is_fused, problem)
@@ -49,4 +53,6 @@ def weights_of(trainer: MegatronTrainer) -> Tensors:
 
 
 def gradient_of(trainer: MegatronTrainer) -> Tensors:
-    return {name: tensor.clone() for name, tensor in trainer.weights.export(gradient=True)}
+    """Leaves out the routers' biases, which have none."""
+    tensors = trainer.weights.export(gradient=True)
+    return {name: tensor.clone() for name, tensor in tensors if not name.endswith("e_score_correction_bias")}

@@ -1,6 +1,7 @@
 """The process that uses the GPU. It runs each check that the supervisor names."""
 
 import gc
+import os
 import platform
 import sys
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ type Check = Callable[[Result], None]
 def serve(connection: Connection, options: Options, scratch: Path) -> None:
     if not (options.pretend or torch.cuda.is_available()):
         sys.exit("torch finds no GPU. To try the bundle without one, add --pretend.")
+    os.environ["WINNOW_HOME"] = str(scratch)  # The tiny models are written there.
     checks = all_checks(options, scratch)
     with _device(options):
         environment = {"gpu": torch.cuda.get_device_name(), "python": platform.python_version()}
@@ -42,17 +45,16 @@ def serve(connection: Connection, options: Options, scratch: Path) -> None:
 def all_checks(options: Options, scratch: Path) -> dict[str, Check]:
     """Returns the checks in their order. Those that wait for the disk come last."""
     large = pretend_workload(scratch) if options.pretend else qwen3_workload(scratch)
-    small = small_workload("qwen3", scratch)
+    small = small_workload(scratch)
     checks: dict[str, Check] = {}
     for name, path in FAST_PATHS.items():
-        for dtype in path.gpu_dtypes:
+        for dtype in path.gpu_dtypes if find_spec(path.package) else ():
             precision = str(dtype).removeprefix("torch.")
             checks[f"kernel/{name}/{precision}"] = partial(kernels.check_fast_path, large, name, dtype)
     checks["kernel/adam"] = partial(kernels.check_adam, small)
     for family in families():
         for precision in agreement.LIMITS:
-            workload = small_workload(family, scratch)
-            checks[f"family/{family}/{precision}"] = partial(agreement.check_family, workload, precision)
+            checks[f"family/{family}/{precision}"] = partial(agreement.check_family, family, precision)
     checks["timed-model"] = partial(agreement.check_timed_model, large)
     checks["speed/fused"] = partial(speed.time_trainer, large, "auto", options.peak_tflops)
     checks["speed/transformers"] = partial(speed.time_transformers, large, options.peak_tflops)

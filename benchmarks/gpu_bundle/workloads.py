@@ -1,6 +1,6 @@
 """The models and batches of the checks. All weights and tokens are random."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.config.algorithm import Loss
+from rl_core.samples.arrays import TokenArrays
+from rl_core.samples.sample import Ints
 from rl_core.system.files import atomic
+from tests.random_models import random_model
 
 GPU = torch.device("cuda", 0)
 LOSS = Loss(reference_policy_kl_penalty=0.0)
@@ -38,18 +41,8 @@ _SMALL = {
     "vocab_size": 272,
     "max_position_embeddings": 512,
     "initializer_range": 0.08,
-}
-_LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 16,
-}
-_FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
-    "llama": {"tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
-    "qwen3": {"tie_word_embeddings": True, "head_dim": 32},
+    "head_dim": 32,
+    "tie_word_embeddings": True,
 }
 
 
@@ -73,6 +66,8 @@ class Workload:
     micro_batch_sizes: Sequence[int]
     """The numbers of sequences in a micro-batch at which transformers is timed."""
     timed_steps: int = 5
+    routes: Callable[[Ints], TokenArrays] | None = None
+    """Gives a sequence the routes that the trainer replays."""
 
     def model_folder(self) -> Path:
         """Returns the model's folder, and builds the model first if no earlier check has."""
@@ -95,7 +90,8 @@ class Workload:
             prompt = random.integers(self.config.vocab_size, size=group.prompt)
             for length in group.replies:
                 ids = np.concatenate([prompt, random.integers(self.config.vocab_size, size=length)])
-                tokens = Tokens(ids, np.arange(group.prompt, len(ids)), str(number))
+                arrays = self.routes(ids) if self.routes else {}
+                tokens = Tokens(ids, np.arange(group.prompt, len(ids)), str(number), arrays)
                 advantages = np.full(length, random.normal(), dtype=np.float32)
                 generation = np.full(length, -np.log(self.config.vocab_size), dtype=np.float32)
                 rows[len(rows)] = Row(tokens, advantages, generation, previous=None, reference=None)
@@ -117,7 +113,7 @@ def qwen3_workload(scratch: Path) -> Workload:
 def pretend_workload(scratch: Path) -> Workload:
     """Stands in for `qwen3_workload` on the pretend GPU."""
     return replace(
-        small_workload("qwen3", scratch),
+        small_workload(scratch),
         groups=[Group(8, [8] * 3)] * 2,
         temperature=1.0,
         pack_sizes=(32, 64),
@@ -126,11 +122,21 @@ def pretend_workload(scratch: Path) -> Workload:
     )
 
 
-def small_workload(family: str, scratch: Path) -> Workload:
+def small_workload(scratch: Path) -> Workload:
+    return _ragged_workload(AutoConfig.for_model("qwen3", **_SMALL), scratch / "small")
+
+
+def family_workload(family: str) -> Workload:
+    """Builds the tiny model that the tests have for this family."""
+    folder = random_model(family)
+    return _ragged_workload(AutoConfig.from_pretrained(folder).get_text_config(), folder)
+
+
+def _ragged_workload(config: Any, folder: Path) -> Workload:
     """Its ragged batch fills two packs, and has shared prompts and a sequence that shares nothing."""
     return Workload(
-        AutoConfig.for_model(family, **_SMALL, **_FAMILY_OPTIONS.get(family, {})),
-        scratch / f"small-{family}",
+        config,
+        folder,
         groups=[Group(19, [11, 1, 6]), Group(3, [5, 9]), Group(7, [8])],
         temperature=0.7,
         pack_sizes=(40,),

@@ -8,6 +8,8 @@ import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import Mock, patch
@@ -15,29 +17,23 @@ from unittest.mock import Mock, patch
 import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
+from benchmarks.gpu_plan.shapes import shape_of
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
-from rl_core.cluster.layout import plan_layout
 from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.config.recipe import Recipe
 from rl_core.model.source import describe_model
-from rl_core.run.estimate import GIB, estimate_needs
+from rl_core.run.estimate import GIB
+from rl_core.run.footprint import layout_on_gpus, with_settings
+from rl_core.run.trainer_memory import memory_by_stage
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerSpec
 from tests.pretend_gpu.device import pretend_gpu
 
-_QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
-SHAPES = {
-    "Qwen/Qwen3-0.6B": _QWEN3
-    | {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
-    | {"tie_word_embeddings": True},
-    "Qwen/Qwen3-8B": _QWEN3
-    | {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
-    | {"tie_word_embeddings": False},
-}
 _MEGATRON = "policy.megatron_cfg"
 OTHER_SETTINGS = (
     ("qwen3-0.6b", f"{_MEGATRON}.activation_checkpointing=true", "policy.sequence_packing.train_mb_tokens=65536"),
@@ -46,17 +42,31 @@ OTHER_SETTINGS = (
     ("qwen3-8b", f"{_MEGATRON}.tensor_model_parallel_size=4", f"{_MEGATRON}.activation_checkpointing=false"),
 )
 """Settings that no bundled recipe has. They show whether the formula holds elsewhere."""
+FIRST_LAYERS = {"qwen3-30b-a3b": 8, "qwen3.5-397b": 4, "workplace-assistant": 2}
+"""These recipes are compared on their first layers. Meta tensors are slow, above all in the plain scan."""
 _PROMPT_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One rank's bytes."""
+
+    weights: int
+    state: int
+    """It is all that stays on the GPU between steps: the weights, the gradient and the optimizer's state."""
+    peak: int
 
 
 def measure_memory() -> dict[str, Any]:
     """`memory_estimate_error` is the largest relative error among the bundled GPU recipes."""
-    bundled = {name: compare(name) for name in gpu_recipes()}
+    bundled = {name: compare(name, layers=FIRST_LAYERS.get(name)) for name in gpu_recipes()}
     others = {" ".join(settings): compare(*settings) for settings in OTHER_SETTINGS}
     return {
         "memory_estimate_error": max(abs(result["error"]) for result in bundled.values()),
         "memory_by_recipe": bundled,
         "memory_by_other_setting": others,
+        "state_of_the_largest_recipe": compare_state("qwen3.5-397b"),
+        "context_parallel_activations": context_parallel_activations(),
     }
 
 
@@ -66,39 +76,73 @@ def gpu_recipes() -> list[str]:
 
 
 @contextmanager
-def without_weights(name: str, overrides: Sequence[str] = ()) -> Iterator[Recipe]:
+def without_weights(name: str, overrides: Sequence[str] = (), layers: int | None = None) -> Iterator[Recipe]:
     """Loads a bundled recipe whose model is a folder with only a config, of the published shape."""
+    shape = shape_of(load_recipe(name, overrides).policy.model_name, layers)
     with tempfile.TemporaryDirectory() as folder:
-        AutoConfig.for_model("qwen3", **SHAPES[load_recipe(name).policy.model_name]).save_pretrained(folder)
-        yield load_recipe(name, [f"policy.model_name={folder}", *overrides])
+        AutoConfig.for_model(**deepcopy(shape)).save_pretrained(folder)
+        yield load_recipe(name, [*overrides, f"policy.model_name={folder}"])
 
 
-def compare(name: str, *overrides: str) -> dict[str, float]:
+def compare(name: str, *overrides: str, layers: int | None = None) -> dict[str, float]:
+    """Compares the peak of a step. A stage cannot run without its neighbours, so a pipeline is cut to one stage."""
+    with without_weights(name, overrides, layers) as recipe:
+        ranks = _ranks(recipe) // recipe.policy.megatron_cfg.pipeline_model_parallel_size
+        recipe = with_settings(recipe, {f"{_MEGATRON}.pipeline_model_parallel_size": 1})
+        (estimate,) = memory_by_stage(recipe, describe_model(recipe.policy), ranks)
+        measured = _measure(recipe, ranks, trains=True)
+    return {
+        "estimate_gib": estimate.total / GIB,
+        "peak_gib": measured.peak / GIB,
+        "error": estimate.total / measured.peak - 1,
+        "estimated_pack_gib": (estimate.activations + estimate.logits) / GIB,
+        "pack_gib": (measured.peak - measured.state) / GIB,
+    }
+
+
+def compare_state(name: str, *overrides: str) -> dict[str, float]:
+    """Builds the first rank of a recipe's whole layout, and compares what it holds between steps."""
     with without_weights(name, overrides) as recipe:
-        return compare_recipe(recipe)
+        ranks = _ranks(recipe)
+        estimate = memory_by_stage(recipe, describe_model(recipe.policy), ranks)[0]
+        measured = _measure(recipe, ranks, trains=False)
+    return {
+        "estimated_weights_gib": estimate.weights / GIB,
+        "weights_gib": measured.weights / GIB,
+        "estimated_state_gib": (estimate.offloaded + estimate.gradient) / GIB,
+        "state_gib": measured.state / GIB,
+    }
 
 
-def compare_recipe(recipe: Recipe) -> dict[str, float]:
-    """The recipe must have one pipeline stage, because a stage cannot run without its neighbours' messages."""
-    model = describe_model(recipe.policy)
-    layout = plan_layout(recipe, model.split_limits, recipe.cluster.gpus_per_node)
-    estimate = estimate_needs(recipe, model, layout).trainer_gib_per_gpu
-    peak = _peak_bytes(recipe, layout.ranks, model.context) / GIB
-    return {"estimate_gib": estimate, "peak_gib": peak, "error": estimate / peak - 1}
+def context_parallel_activations(layers: int | None = None) -> dict[str, float]:
+    """Measures the most that one sample of 65,536 tokens adds to a rank's memory, on one rank and on four."""
+    settings = ["policy.max_total_sequence_length=65536", "policy.sequence_packing.train_mb_tokens=65535"]
+    settings += [f"{_MEGATRON}.tensor_model_parallel_size=1", f"{_MEGATRON}.activation_checkpointing=false"]
+    alone, divided = (
+        compare("qwen3-4b-128k", *settings, f"{_MEGATRON}.context_parallel_size={size}", layers=layers)["pack_gib"]
+        for size in (1, 4)
+    )
+    return {"cp1_gib": alone, "cp4_gib": divided, "ratio": divided / alone}
 
 
-def _peak_bytes(recipe: Recipe, ranks: int, context: int) -> int:
+def _ranks(recipe: Recipe) -> int:
+    return layout_on_gpus(recipe, describe_model(recipe.policy)).ranks
+
+
+def _measure(recipe: Recipe, ranks: int, *, trains: bool) -> Measured:
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=10)
-    update = _full_packs(recipe, recipe.policy.megatron_cfg.parallelism.replicas(ranks), context)
+    replicas = recipe.policy.megatron_cfg.parallelism.replicas(ranks)
     with _first_of(ranks), pretend_gpu("meta") as gpu, closing(MegatronTrainer(spec)) as trainer:
         trainer.step()  # Adam makes its state in the first step.
-        gpu.peak = gpu.live
-        trainer.forward_backward(update)
-        trainer.step()
-        is_fused = any(kernel.startswith("triton::") for kernel in gpu.kernels)
-        if is_fused == (recipe.policy.kernels == "plain"):
-            raise RuntimeError(f"The trainer did not take the path of policy.kernels={recipe.policy.kernels}.")
-        return gpu.peak
+        state = gpu.live
+        gpu.peak = state
+        if trains:
+            trainer.forward_backward(_full_packs(recipe, replicas, trainer.model.context))
+            trainer.step()
+            is_fused = any(kernel.startswith("triton::") for kernel in gpu.kernels)
+            if is_fused == (recipe.policy.kernels == "plain"):
+                raise RuntimeError(f"The trainer did not take the path of policy.kernels={recipe.policy.kernels}.")
+        return Measured(sum(parameter.nbytes for parameter in trainer.network.parameters()), state, gpu.peak)
 
 
 def _full_packs(recipe: Recipe, replicas: int, context: int) -> Update:
@@ -128,6 +172,8 @@ def _first_of(ranks: int) -> Iterator[None]:
         "rl_core.trainer.attention.scaled_dot_product_attention": _attention,
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
         "rl_core.trainer.megatron.WeightMap": Mock(),
+        # The sizes that ranks exchange have no values. Equal ones are those of an even load.
+        "rl_core.trainer.layers.mixture.all_to_all": lambda group, rows, *_: all_to_all(group, rows),
         # These two read values, and meta tensors have none.
         "rl_core.trainer.megatron.common_precision": lambda own, _: own,
         "rl_core.trainer.kernels.choice.failure": lambda *_: None,
@@ -138,7 +184,7 @@ def _first_of(ranks: int) -> Iterator[None]:
         yield
 
 
-def _rms_norm(values: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(values: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float) -> Tensor:
     """Keeps only its input and its statistics, as CUDA's kernel does. On meta tensors, RMSNorm keeps float32 copies."""
     return torch.native_layer_norm(values, shape, weight, None, eps)[0]
 

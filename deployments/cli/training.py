@@ -181,11 +181,16 @@ def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[Ren
         estimate = plan.estimate
         layout = plan.layout
         servers = f" on {len(layout.servers)} servers" if layout.servers else ""
-        yield f"{estimate.parameters / 1e6:,.1f}M parameters in {plan.model.precision}."
+        active = f", of which a token uses {estimate.active_parameters / 1e6:,.1f}M" if plan.model.experts else ""
+        yield f"{estimate.parameters / 1e6:,.1f}M parameters in {plan.model.precision}{active}."
         yield f"Trainer ranks: {layout.ranks}. Generator: {layout.backend}{servers}."
         yield (
             f"Estimated: {estimate.trainer_gib_per_gpu:.1f} GiB of memory a rank, "
             f"and {estimate.disk_gib:.1f} GiB of disk."
+        )
+        yield (
+            f"A weight sync moves {estimate.weight_sync_gib:,.1f} GiB, "
+            f"in tensors of up to {estimate.largest_tensor_gib:.1f} GiB."
         )
     for warning in checked.warnings:
         yield f"Warning: {warning}"

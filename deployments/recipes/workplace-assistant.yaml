@@ -1,8 +1,9 @@
-# Qwen3-8B learns NeMo Gym's workplace assistant, on eight GPUs. The data is NVIDIA's, from the Hugging Face hub.
+# Nemotron Nano 9B v2, a Mamba hybrid, learns NeMo Gym's workplace assistant on eight GPUs. The data is NVIDIA's.
 # Set GYM_PYTHON to the interpreter of an environment that has nemo-gym 0.7.0.
 defaults: qwen3-8b.yaml
 
 policy:
+  model_name: nvidia/NVIDIA-Nemotron-Nano-9B-v2
   max_total_sequence_length: 16384
   generation: {max_new_tokens: 2048}
 

@@ -25,7 +25,7 @@ class Fit:
     vllm_gib: Parts
     """The least that vLLM must hold inside `vllm_share`, by part."""
     host_gib: Parts
-    """The host memory of the fullest node, by part."""
+    """The host memory of the first node, by part."""
     problems: list[str]
     """A sentence for each limit that the recipe exceeds."""
     overrides: list[str]

@@ -11,8 +11,9 @@ type Settings = dict[str, bool | int | float | str]
 _MEGATRON = "policy.megatron_cfg"
 _VLLM = "policy.generation.vllm_cfg"
 _MOST_GPUS_PER_NODE = 8
-_MOST_NODES = 16
+_MOST_NODES = 128
 _MOST_STAGES = 8
+_MOST_CONTEXT_RANKS = 8
 _VLLM_SHARES = (0.95, 0.9, 0.85, 0.8, 0.7, 0.6)
 
 
@@ -23,13 +24,19 @@ def trainer_changes(recipe: Recipe, model: ModelSpec) -> Iterator[Settings]:
     parallelism = megatron.parallelism
     packing = policy.sequence_packing
     pack_sizes = _halves(packing.train_mb_tokens, model.context) if packing.enabled else []
+    gpus = recipe.cluster.num_nodes * recipe.cluster.gpus_per_node
+    experts = model.experts.count if model.experts else 0
+    divides_tokens = megatron.sequence_parallel or model.experts is not None
     choices: dict[str, Sequence[bool | int | str]] = {
         "policy.kernels": ["auto"] if policy.kernels == "plain" else [],
         f"{_MEGATRON}.optimizer.use_distributed_optimizer": _switch(megatron.optimizer.use_distributed_optimizer),
         "policy.sequence_packing.train_mb_tokens": pack_sizes,
         f"{_MEGATRON}.activation_checkpointing": _switch(megatron.activation_checkpointing),
+        f"{_MEGATRON}.sequence_parallel": _switch(divides_tokens) if parallelism.tensor > 1 else [],
+        f"{_MEGATRON}.expert_model_parallel_size": _doubles(parallelism.expert, min(experts, gpus)),
         f"{_MEGATRON}.tensor_model_parallel_size": _doubles(parallelism.tensor, recipe.cluster.gpus_per_node),
         f"{_MEGATRON}.pipeline_model_parallel_size": _doubles(parallelism.pipeline, _MOST_STAGES),
+        f"{_MEGATRON}.context_parallel_size": _doubles(parallelism.context, min(_MOST_CONTEXT_RANKS, gpus)),
     }
     return _fewest_first(choices)
 
@@ -38,11 +45,15 @@ def generator_changes(recipe: Recipe) -> Iterator[Settings]:
     """Yields no change first. Shares that are nearer to the recipe's come earlier."""
     vllm = recipe.policy.generation.vllm_cfg
     shares = sorted(_VLLM_SHARES, key=lambda share: abs(share - vllm.gpu_memory_utilization))
+    gpus = recipe.cluster.num_nodes * recipe.cluster.gpus_per_node
     choices: dict[str, Sequence[int | float]] = {
         f"{_VLLM}.gpu_memory_utilization": shares,
-        f"{_VLLM}.tensor_parallel_size": _doubles(vllm.tensor_parallel_size, recipe.cluster.gpus_per_node),
+        f"{_VLLM}.tensor_parallel_size": _doubles(vllm.tensor_parallel_size, gpus),
     }
-    return _fewest_first(choices)
+    for change in _fewest_first(choices):
+        size = change.get(f"{_VLLM}.tensor_parallel_size")
+        has_whole_experts = vllm.expert_parallel_size > 1
+        yield change | {f"{_VLLM}.expert_parallel_size": size} if size and has_whole_experts else change
 
 
 def cluster_changes(recipe: Recipe) -> Iterator[Settings]:

@@ -6,9 +6,9 @@ from typing import Any
 from rl_core.cluster.layout import Layout, Slot, plan_layout
 from rl_core.config.base import Section
 from rl_core.config.recipe import Recipe
-from rl_core.model.families.family import ATTENTION, EMBEDDING_MODULE
 from rl_core.model.source import ModelSpec
-from rl_core.run.estimate import GIB, estimate_needs
+from rl_core.run.estimate import GIB, estimate_needs, largest_tensor_gib
+from rl_core.run.server_memory import cache_bytes_per_gpu, weight_bytes_per_gpu
 from rl_core.run.trainer_memory import largest_rank, memory_by_stage
 
 type Parts = dict[str, float]
@@ -38,17 +38,17 @@ class Footprint:
     vllm: Parts
     """It is the least that vLLM must hold inside its share of that GPU."""
     host: Parts
-    """It is the fullest node."""
+    """It is the first node."""
 
 
 def estimate_footprint(recipe: Recipe, model: ModelSpec, card_gib: float) -> Footprint:
     """Resolves the recipe's `auto` settings as a GPU host with vLLM would, whatever this machine has."""
     if recipe.policy.precision == "auto":
         model = replace(model, precision="bfloat16")
-    layout = _layout_on_gpus(recipe, model)
+    layout = layout_on_gpus(recipe, model)
     return Footprint(
         training=_without_zeros(_training(recipe, model, layout)),
-        generation=_without_zeros(_generation(recipe, layout, card_gib)) if layout.servers else {},
+        generation=_without_zeros(_generation(recipe, model, layout, card_gib)) if layout.servers else {},
         vllm=_vllm(recipe, model, layout) if layout.servers else {},
         host=_without_zeros(_host(recipe, model, layout)),
     )
@@ -63,7 +63,7 @@ def with_settings[T: Section](section: T, settings: dict[str, Any]) -> T:
     return section
 
 
-def _layout_on_gpus(recipe: Recipe, model: ModelSpec) -> Layout:
+def layout_on_gpus(recipe: Recipe, model: ModelSpec) -> Layout:
     # The launcher and the transport change no placement, and the layout would check them against this machine.
     settings: dict[str, Any] = {"cluster.launcher": ["any"], "policy.generation.weight_transport": "folder"}
     if recipe.policy.generation.backend == "auto":
@@ -79,32 +79,30 @@ def _training(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
         parts["sleeping_vllm"] = _SLEEPING_VLLM_GIB
     if layout.backend == "transformers":
         parts["embedded_generator"] = _weights_gib(model) + _EMBEDDED_CACHE_GIB
+    # A sync runs between steps, so the tensors that it gathers take the place of a pack's.
+    gathered = _tensors_in_transit_gib(model) if layout.ranks > 1 else 0
+    parts["weight_transfer"] = max(0, gathered - parts["activations"] - parts["logits"])
     if _uses_nccl(recipe):
-        parts["weight_transfer"] = _NCCL_BUCKETS_GIB + 2 * _embedding_gib(model)
+        parts["weight_transfer"] += _NCCL_BUCKETS_GIB
     return parts
 
 
-def _generation(recipe: Recipe, layout: Layout, card_gib: float) -> Parts:
+def _generation(recipe: Recipe, model: ModelSpec, layout: Layout, card_gib: float) -> Parts:
     """vLLM takes its whole share, and fills what its weights leave of it with the cache."""
+    receiving = _NCCL_BUCKETS_GIB + _NCCL_GIB + _tensors_in_transit_gib(model)
     return {
         "vllm_share": recipe.policy.generation.vllm_cfg.gpu_memory_utilization * card_gib,
         "cuda_overhead": _CONTEXT_GIB,
         "offloaded_trainer": _trainer_outside_tensors(layout) if layout.takes_turns else 0,
-        "weight_transfer": _NCCL_BUCKETS_GIB + _NCCL_GIB if _uses_nccl(recipe) else 0,
+        "weight_transfer": receiving if _uses_nccl(recipe) else 0,
     }
 
 
 def _vllm(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
-    generation = recipe.policy.generation
-    server_size = len(layout.servers[0].gpus)
-    key_heads = max(1, model.config.num_key_value_heads // server_size)  # With more ranks, neighbours share a head.
-    layers = model.family.layer_pattern(model.config).count(ATTENTION)
-    arguments = {name.replace("-", "_"): value for name, value in generation.vllm_kwargs.items()}
-    value_bytes = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else model.dtype.itemsize
     return {
-        "weights": _weights_gib(model) / server_size,
+        "weights": weight_bytes_per_gpu(model, layout.server_size) / GIB,
         "workspace": _VLLM_WORKSPACE_GIB,
-        "cache_of_one_context": 2 * layers * key_heads * model.head_size * model.context * value_bytes / GIB,
+        "cache_of_one_context": cache_bytes_per_gpu(recipe, model, layout.server_size) / GIB,
     }
 
 
@@ -126,13 +124,13 @@ def _host(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
 
 def _host_transfer_gib(recipe: Recipe, model: ModelSpec, layout: Layout) -> float:
     generation = recipe.policy.generation
-    if _uses_nccl(recipe):  # The embedding and the output layer are the largest tensors that wait to be hashed.
-        return 2 * _embedding_gib(model)
+    if _uses_nccl(recipe):  # The sender hashes copies in main memory.
+        return _tensors_in_transit_gib(model)
     folders_gib = estimate_needs(recipe, model, layout).weight_transfer_gib
     if not folders_gib:
         return 0
     in_memory = recipe.cluster.on_one_host and not (generation.weights_dir or generation.vllm_cfg.urls)
-    file_gib = min(_weights_gib(model), _WEIGHT_FILE_GIB + _embedding_gib(model))
+    file_gib = min(_weights_gib(model), _WEIGHT_FILE_GIB + largest_tensor_gib(model))
     return file_gib + folders_gib if in_memory else file_gib
 
 
@@ -148,9 +146,9 @@ def _weights_gib(model: ModelSpec) -> float:
     return model.family.count_parameters(model.config) * model.dtype.itemsize / GIB
 
 
-def _embedding_gib(model: ModelSpec) -> float:
-    rows = model.family.rule_for(EMBEDDING_MODULE).width(model.config)
-    return rows * int(model.config.hidden_size) * model.dtype.itemsize / GIB
+def _tensors_in_transit_gib(model: ModelSpec) -> float:
+    """One tensor is still held while the next arrives."""
+    return 2 * largest_tensor_gib(model)
 
 
 def _gpus_on_first_node(slots: list[Slot]) -> int:

@@ -1,12 +1,13 @@
 """Counts the bytes of one trainer rank's tensors on a GPU, from the family's declaration and the recipe."""
 
 from dataclasses import astuple, dataclass
+from itertools import accumulate
 
 from rl_core.config.recipe import Recipe
-from rl_core.model.families.family import ATTENTION, EMBEDDING_MODULE, OUTPUT_MODULE
+from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
 from rl_core.model.source import ModelSpec
+from rl_core.run.layer_memory import FLOAT32, LayerBytes, LayerMemory
 
-_FLOAT32 = 4
 # These repeat the trainer's own limits, because importing them would load Triton and Megatron.
 FUSED_SLICE = 16384
 PLAIN_CHUNK_LOGITS = 2**27
@@ -44,104 +45,94 @@ def largest_rank(recipe: Recipe, model: ModelSpec, ranks: int) -> TrainerMemory:
 
 def memory_by_stage(recipe: Recipe, model: ModelSpec, ranks: int) -> list[TrainerMemory]:
     """Returns the memory of a rank in each pipeline stage, in a trainer with this many ranks."""
-    stages = recipe.policy.megatron_cfg.parallelism.pipeline
-    return [_Stage(recipe, model, number).memory(ranks) for number in range(stages)]
+    remaining = model.family.layers(model.config)
+    stages = []
+    for number, count in enumerate(recipe.policy.megatron_cfg.parallelism.layers_per_stage(len(remaining))):
+        stages.append(_Stage(recipe, model, number, remaining[:count]).memory(ranks))
+        remaining = remaining[count:]
+    return stages
 
 
 class _Stage:
     """One rank's share of one pipeline stage."""
 
-    def __init__(self, recipe: Recipe, model: ModelSpec, number: int) -> None:
+    def __init__(self, recipe: Recipe, model: ModelSpec, number: int, layers: list[str]) -> None:
+        """`layers` has Megatron's symbols for each of the stage's layers."""
         self.recipe = recipe
         self.model = model
         self.parallelism = recipe.policy.megatron_cfg.parallelism
         self.number = number
+        self.layers = layers
         self.is_last = number == self.parallelism.pipeline - 1
-        self.is_fused = recipe.policy.kernels != "plain"
-        self.has_flash = self.is_fused and model.precision == "bfloat16"
-        self.hidden_size = int(model.config.hidden_size)
-        self.value_bytes = model.dtype.itemsize
-        packing = recipe.policy.sequence_packing
-        self.tokens = max(packing.train_mb_tokens if packing.enabled else 0, model.context)
-
-        layer_counts = self.parallelism.layers_per_stage(model.config.num_hidden_layers)
-        length = model.family.megatron_layers_per_layer(model.config)
-        pattern = model.family.layer_pattern(model.config)
-        first = sum(layer_counts[:number])
-        starts = range(first * length, (first + layer_counts[number]) * length, length)
-        self.layers = [pattern[start : start + length] for start in starts]
-        """Megatron's symbols for each of this stage's layers."""
+        self.pack = LayerMemory(recipe, model)
 
     def memory(self, ranks: int) -> TrainerMemory:
-        parameters = self._parameters()
-        is_sharded = self.recipe.policy.megatron_cfg.optimizer.use_distributed_optimizer
-        has_reference = bool(self.recipe.loss_fn.reference_policy_kl_penalty)
+        dense = self._parameters(routed=False)
+        routed = self._parameters(routed=True)
+        optimized = dense + routed
+        if self.recipe.policy.megatron_cfg.optimizer.use_distributed_optimizer:
+            dense_replicas = self.parallelism.replicas(ranks) * self.parallelism.context
+            optimized = dense / dense_replicas + routed / self.parallelism.expert_replicas(ranks)
+        weights = (dense + routed) * self.pack.value_bytes
         logits = self._logits() if self.is_last else 0
         return TrainerMemory(
-            weights=parameters * self.value_bytes,
-            reference=parameters * self.value_bytes if has_reference else 0,
-            gradient=parameters * _FLOAT32,
-            optimizer=parameters * adam_bytes(self.model) / (self.parallelism.replicas(ranks) if is_sharded else 1),
+            weights=weights,
+            reference=weights if self.recipe.loss_fn.reference_policy_kl_penalty else 0,
+            gradient=(dense + routed) * FLOAT32,
+            optimizer=optimized * adam_bytes(self.model),
             activations=self._activations(logits),
             logits=logits,
         )
 
-    def _parameters(self) -> float:
-        width = sum(self._width(symbol, 0) + self._width(symbol, 1) for symbol in "".join(self.layers))
-        if self.number == 0:
-            width += self._vocabulary(EMBEDDING_MODULE)
+    def _parameters(self, *, routed: bool) -> float:
+        """Counts this rank's entries of the routed experts' matrices, or of all other matrices."""
+        rules = [rule for rule in self.model.family.weights if rule.is_routed == routed]
+        return sum(self._copies(rule) * self._share(rule) for rule in rules if self._copies(rule))
+
+    def _copies(self, rule: WeightRule) -> int:
+        if rule.layer:
+            return "".join(self.layers).count(rule.layer)
+        if rule.megatron == EMBEDDING_MODULE:
+            return self.number == 0
         shares_embedding = self.number == 0 and self.model.config.tie_word_embeddings
-        if self.is_last and not shares_embedding:
-            width += self._vocabulary(OUTPUT_MODULE)
-        return width * self.hidden_size
+        return self.is_last and not (rule.megatron == OUTPUT_MODULE and shares_embedding)
+
+    def _share(self, rule: WeightRule) -> float:
+        entries = rule.width(self.model.config) * rule.depth(self.model.config)
+        if rule.is_routed and self.model.experts:
+            return entries * self.model.experts.count / self.parallelism.expert
+        return entries if rule.split_dim is None else entries / self.parallelism.tensor
 
     def _activations(self, logits: float) -> float:
         """Counts what the layers keep for the backward pass, and what the layer that it has reached needs.
 
         The logits are gone by then, so that layer counts only as far as it needs more than they did.
         """
-        by_symbol = {symbol: self._kept_values(symbol) for symbol in set("".join(self.layers))}
-        by_layer = [sum(by_symbol[symbol] for symbol in layer) for layer in self.layers]
-        working = max(self._width(symbol, 0) for symbol in by_symbol) + self.hidden_size
-        kept = sum(by_layer)
+        pack = self.pack
+        by_symbol = {symbol: pack.of(symbol) for symbol in set("".join(self.layers))}
+        kept = sum(by_symbol[symbol].kept for symbol in "".join(self.layers))
+        working = max(layer.working for layer in by_symbol.values())
         if self.recipe.policy.megatron_cfg.activation_checkpointing:
-            kept = len(self.layers) * self.hidden_size
-            working += max(by_layer)
-        if not self.has_flash:
-            kept += self.model.context  # The layers share the attention mask.
+            kept = len(self.layers) * pack.residual
+            working = max(_recomputed([by_symbol[symbol] for symbol in layer]) for layer in set(self.layers))
+        if not pack.has_flash:  # The layers share the attention mask, which is that of the whole pack.
+            kept += self.model.context * pack.column * self.parallelism.context
         packs_in_flight = self.parallelism.pipeline - self.number
-        bytes_per_value = self.tokens * self.value_bytes
-        return packs_in_flight * kept * bytes_per_value + max(0, working * bytes_per_value - logits)
-
-    def _kept_values(self, symbol: str) -> float:
-        """Counts the values that one of Megatron's layers keeps for each token."""
-        first_output = self._width(symbol, 0)
-        second_input = self._width(symbol, 1)
-        kept = 2 * self.hidden_size + second_input  # These are the inputs of the norm and of the two matrices.
-        if symbol != ATTENTION:
-            silu_output = 0 if self.is_fused else second_input
-            return kept + first_output + silu_output
-        if self.model.family.megatron_options(self.model.config).get("qk_layernorm"):
-            kept += first_output  # These are the heads before their norms.
-        if self.has_flash:
-            return kept + first_output
-        # The plain attention keeps padded queries, keys, values and outputs, each with as many heads as the queries.
-        return kept + 4 * second_input
+        return packs_in_flight * kept + max(0, working - logits)
 
     def _logits(self) -> float:
         """Counts the logits that exist at one time, and the output layer's inputs and gradients."""
-        vocabulary = self._vocabulary(OUTPUT_MODULE)
-        hidden_states = self.tokens * self.hidden_size * (3 * self.value_bytes + _FLOAT32)
-        matrix = vocabulary * self.hidden_size
-        if self.is_fused:
-            return hidden_states + (self.tokens * min(vocabulary, FUSED_SLICE) + matrix) * self.value_bytes
-        chunk = min(self.tokens * vocabulary, PLAIN_CHUNK_LOGITS)
-        return hidden_states + chunk * (2 * self.value_bytes + _FLOAT32) + matrix * (self.value_bytes + _FLOAT32)
+        pack = self.pack
+        vocabulary = self.model.family.rule_for(OUTPUT_MODULE).width(self.model.config) / self.parallelism.tensor
+        hidden_states = pack.tokens * pack.hidden_size * (3 * pack.value_bytes + FLOAT32)
+        matrix = vocabulary * pack.hidden_size
+        if pack.is_fused:
+            return hidden_states + (pack.tokens * min(vocabulary, FUSED_SLICE) + matrix) * pack.value_bytes
+        chunk = min(pack.tokens * vocabulary, PLAIN_CHUNK_LOGITS)
+        return hidden_states + chunk * (2 * pack.value_bytes + FLOAT32) + matrix * (pack.value_bytes + FLOAT32)
 
-    def _width(self, symbol: str, split_dim: int) -> float:
-        """Returns this rank's share of the widths of a layer's matrices that are split along this dimension."""
-        rules = [rule for rule in self.model.family.weights if rule.layer == symbol and rule.split_dim == split_dim]
-        return sum(rule.width(self.model.config) for rule in rules) / self.parallelism.tensor
 
-    def _vocabulary(self, module: str) -> float:
-        return self.model.family.rule_for(module).width(self.model.config) / self.parallelism.tensor
+def _recomputed(parts: list[LayerBytes]) -> float:
+    """Returns the peak of a layer that is computed again. While one part runs, the parts after it hold nothing."""
+    kept = accumulate(part.kept for part in parts)
+    return max(so_far + part.working for so_far, part in zip(kept, parts, strict=True))

@@ -4,22 +4,25 @@ from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
 
-from rl_core.algorithm.masking import mask_batch
-from rl_core.algorithm.updates import Update, plan_updates
+from rl_core.algorithm.updates import Update
 from rl_core.model.files import TensorFolder
+from rl_core.model.source import describe_model
+from rl_core.trainer.kernels.choice import FAST_PATHS
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerInfo, TrainerSpec
-from tests.builders import hf_logprobs, random_samples, trainer_spec
+from tests.builders import random_samples, trainer_spec
 from tests.pretend_gpu.device import pretend_gpu
-from tests.trainer.gradients import config_for, distance, plain_backward
+from tests.random_models import MIXTURES, hf_model
+from tests.routes import Choices, routes_of
+from tests.trainer.families import backward_in_transformers, with_stored_names
+from tests.trainer.gradients import config_for, distance
 
 LR = 1e-2
 ADAM_EPS = 1e-2  # With a tiny one, Adam's first step is the sign of the gradient, which rounding can flip.
@@ -31,10 +34,31 @@ SETTINGS = (
     "loss_fn.reference_policy_kl_penalty=0.1",
 )
 SAMPLES = random_samples(groups=2, size=2)
+OPTIONS = {
+    "float32": "policy.precision=float32",
+    "bfloat16": "policy.precision=bfloat16",
+    "plain": "policy.kernels=plain",
+    "sharded": "policy.megatron_cfg.optimizer.use_distributed_optimizer=true",
+    "LoRA": "policy.megatron_cfg.peft.enabled=true",
+    "recompute": "policy.megatron_cfg.activation_checkpointing=true",
+    "TP": "policy.megatron_cfg.tensor_model_parallel_size=2",
+    "SP": "policy.megatron_cfg.sequence_parallel=true",
+    "PP": "policy.megatron_cfg.pipeline_model_parallel_size=2",
+    "EP": "policy.megatron_cfg.expert_model_parallel_size=2",
+    "CP": "policy.megatron_cfg.context_parallel_size=2",
+}
+KERNELS = {
+    "logprobs": {"triton::logprobs_forward", "triton::logprobs_backward"},
+    "rope": {"triton::rope_forward", "triton::rope_backward"},
+    "swiglu": {"triton::swiglu_forward", "triton::swiglu_backward"},
+    "attention": {"aten::_flash_attention_backward"},
+    "experts": {"aten::_grouped_mm"},
+}
 
 
 @dataclass(frozen=True)
 class Case:
+    architecture: str
     spec: TrainerSpec
     update: Update
     folder: Path
@@ -48,6 +72,11 @@ class Outcome:
     kernels: set[str]
     logprobs: dict
     reference_logprobs: dict
+    unreplayed_logprobs: dict
+    """With router replay, the first policy's logprobs on the routes that it chooses itself."""
+    waits: dict
+    """The host's waits for the GPU in the first forward and backward passes, by line."""
+    metrics: dict
     grad_norm: float
     bytes_before_offload: int
     bytes_after_offload: int
@@ -63,20 +92,31 @@ class Expected:
     change: dict
 
 
-def case_for(family, folder, *overrides):
-    config = config_for(*SETTINGS, *overrides, architecture=family, size=len(SAMPLES))
-    return Case(trainer_spec(config), expected_for(family).update, folder)
+def case_for(name, folder):
+    """A case's name is an architecture, and then some of `OPTIONS`.
+
+    In bfloat16 a router may flip a near tie, so a mixture then replays the routes that transformers took.
+    """
+    architecture, *options = name.split()
+    settings = [OPTIONS[option] for option in options]
+    if architecture in MIXTURES and "bfloat16" in options:
+        settings.append("policy.router_replay.enabled=true")
+    config = config_for(*SETTINGS, *settings, architecture=architecture, size=len(SAMPLES))
+    return Case(architecture, trainer_spec(config), expected_for(architecture).update, folder)
 
 
 def run_case(case, *, torchrun=False):
     """Trains a step and saves it. Then it trains the next step twice: after an offload, and after a load."""
-    sequences = {number: row.tokens for number, row in case.update.rows.items()}
+    sequences = {number: replace(row.tokens, arrays={}) for number, row in case.update.rows.items()}
     with pretend_gpu() as gpu, closing(MegatronTrainer(case.spec, torchrun=torchrun)) as trainer:
         assert trainer.device.type == "cuda"
         gpu.kernels.clear()  # The kernels' checks at the start do not count as their use.
+        unreplayed = deepcopy(trainer.score(sequences)) if case.spec.policy.router_replay.enabled else {}
+        gpu.syncs.clear()
         logprobs = deepcopy(trainer.forward_backward(case.update))  # A download that is not done must show.
+        waits = dict(gpu.syncs)
         trainer.publish(case.folder / "gradient", gradient=True)
-        grad_norm = trainer.step().grad_norm
+        step = trainer.step()
         trainer.publish(case.folder / "first")
         trainer.save(case.folder / "checkpoint")
 
@@ -95,7 +135,10 @@ def run_case(case, *, torchrun=False):
             set(gpu.kernels),
             logprobs,
             reference_logprobs,
-            grad_norm,
+            unreplayed,
+            waits,
+            step.metrics,
+            step.grad_norm,
             bytes_before_offload,
             bytes_after_offload,
         )
@@ -109,63 +152,120 @@ def _train_one_row(trainer, update, folder):
 
 
 @cache
-def expected_for(family):
-    config = config_for(*SETTINGS, architecture=family, size=len(SAMPLES))
-    model = AutoModelForCausalLM.from_pretrained(config.policy.model_name, dtype=torch.float32)
-    logprobs = [hf_logprobs(model, one.token_ids, one.positions, 0.7).detach().numpy() for one in SAMPLES]
-    scored = [
-        replace(sample, policy_logprobs=values, reference_logprobs=values)
-        for sample, values in zip(SAMPLES, logprobs, strict=True)
-    ]
-    (update,) = plan_updates(mask_batch(scored, config), len(SAMPLES))
-    weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-    gradient = {name: tensor.clone() for name, tensor in plain_backward(model, SAMPLES, config).gradient.items()}
+def expected_for(architecture):
+    config = config_for(*SETTINGS, architecture=architecture, size=len(SAMPLES))
+    model = hf_model(config.policy.model_name)
+    samples = SAMPLES
+    if architecture in MIXTURES:
+        samples = [replace(sample, arrays=routes_of(model, sample.token_ids)) for sample in SAMPLES]
+    update, result = backward_in_transformers(model, samples, config)
+    rows = {number: replace(row, reference=row.previous) for number, row in update.rows.items()}
+    gradient = deepcopy(result.gradient)
+    weights = _trained_weights(model)
     grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.policy.max_grad_norm).item()
     torch.optim.AdamW(model.parameters(), lr=LR, eps=ADAM_EPS, weight_decay=0).step()
-    change = {name: parameter.detach() - weights[name] for name, parameter in model.named_parameters()}
-    return Expected(update, dict(enumerate(logprobs)), gradient, grad_norm, weights, change)
+    change = {name: tensor - weights[name] for name, tensor in _trained_weights(model).items()}
+    return Expected(replace(update, rows=rows), dict(enumerate(result.logprobs)), gradient, grad_norm, weights, change)
 
 
-def check_case(family, case, outcomes):
+@cache
+def bfloat16_limit(architecture):
+    """Returns the largest relative error of a gradient in bfloat16.
+
+    It is 0.03, unless transformers' own is near that or above it on the same routes, as with tiny delta layers.
+    """
+    config = config_for(*SETTINGS, architecture=architecture, size=len(SAMPLES))
+    exact_model, rounding_model = (hf_model(config.policy.model_name, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    with Choices() as choices:
+        _, exact = backward_in_transformers(exact_model, SAMPLES, config)
+    with Choices(follow=choices):
+        _, rounded = backward_in_transformers(rounding_model, SAMPLES, config)
+    return max(0.03, 1.5 * distance(rounded.gradient, exact.gradient))
+
+
+def _trained_weights(model):
+    trained = {name: tensor.detach().clone() for name, tensor in model.named_parameters() if tensor.grad is not None}
+    return with_stored_names(model, trained)
+
+
+def check_case(case, outcomes):
     """Compares what the ranks did with transformers, and with each other after an offload and a load."""
-    expected = expected_for(family)
-    exact = case.spec.policy.precision == "float32"
+    expected = expected_for(case.architecture)
+    policy = case.spec.policy
+    exact = policy.precision == "float32"
+    limit = 1e-4 if exact else bfloat16_limit(case.architecture)
     gradient, first, second, resumed = (
         dict(TensorFolder(case.folder / name)) for name in ("gradient", "first", "second", "resumed")
     )
-    for kind in ("logprobs", "reference_logprobs"):
-        logprobs = {row: values for outcome in outcomes for row, values in getattr(outcome, kind).items()}
-        for row, values in expected.logprobs.items():
-            np.testing.assert_allclose(logprobs[row], values, rtol=0, atol=1e-4 if exact else 0.1)
-    assert gradient.keys() == first.keys() == expected.gradient.keys()
+    _check_logprobs(policy, expected, outcomes)
+    assert gradient.keys() == first.keys() >= expected.gradient.keys()
+    assert not any(gradient.pop(name).any() for name in first.keys() - expected.gradient.keys())  # Routers' biases.
     if exact:
         torch.testing.assert_close(gradient, expected.gradient, rtol=0, atol=1e-5)
-    assert distance(gradient, expected.gradient) < 0.03
+    assert distance(gradient, expected.gradient) < limit
 
-    dtype = getattr(torch, case.spec.policy.precision)
-    start = {name: tensor.to(dtype).float() for name, tensor in expected.weights.items()}
+    start = {name: tensor.to(first[name].dtype).float() for name, tensor in expected.weights.items()}
     change = {name: first[name].float() - start[name] for name in start}
-    rounded = {name: (start[name] + expected.change[name]).to(dtype).float() - start[name] for name in start}
-    assert distance(change, rounded) < (1e-4 if exact else 0.15)
+    rounded = {name: (start[name] + expected.change[name]).to(first[name].dtype) - start[name] for name in start}
+    assert distance(change, rounded) < (limit if exact else 5 * limit)
     assert distance(second, first) > 0
     torch.testing.assert_close(resumed, second, rtol=0, atol=0)
 
     for outcome in outcomes:
         assert outcome.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4 if exact else 0.03)
         assert outcome.bytes_after_offload < 0.01 * outcome.bytes_before_offload
+        assert ("moe/rerouted_share" in outcome.metrics) == policy.router_replay.enabled
+    _check_kernels(policy, outcomes)
+    _check_waits(policy, outcomes)
+
+
+def check_lora_case(case, outcomes):
+    """New adapters change nothing, so the logprobs are transformers'. Training moves the merged weights."""
+    first, second, resumed = (dict(TensorFolder(case.folder / name)) for name in ("first", "second", "resumed"))
+    _check_logprobs(case.spec.policy, expected_for(case.architecture), outcomes)
+    assert distance(second, first) > 0
+    torch.testing.assert_close(resumed, second, rtol=0, atol=0)
+    assert all(outcome.bytes_after_offload < 0.01 * outcome.bytes_before_offload for outcome in outcomes)
     _check_kernels(case.spec.policy, outcomes)
+    _check_waits(case.spec.policy, outcomes)
+
+
+def _check_logprobs(policy, expected, outcomes):
+    def joined(kind):
+        return {row: values for outcome in outcomes for row, values in getattr(outcome, kind).items()}
+
+    close = {"rtol": 0, "atol": 1e-4 if policy.precision == "float32" else 0.1}
+    torch.testing.assert_close(joined("logprobs"), expected.logprobs, **close)
+    if policy.router_replay.enabled:  # The reference policy chooses its own routes.
+        torch.testing.assert_close(joined("reference_logprobs"), joined("unreplayed_logprobs"), rtol=0, atol=0)
+    else:
+        torch.testing.assert_close(joined("reference_logprobs"), expected.logprobs, **close)
 
 
 def _check_kernels(policy, outcomes):
     """No rank fell back, and the kernels that they report did run."""
-    is_fused = policy.kernels != "plain"
-    has_flash = is_fused and policy.precision == "bfloat16"
     for outcome in outcomes:
         assert outcome.info.kernel_fallbacks == {}
-        for path, choice in outcome.info.kernels.items():
-            assert (choice == "fused") == (has_flash if path == "attention" else is_fused), path
+        for name, choice in outcome.info.kernels.items():
+            path = FAST_PATHS[name]
+            can_run = getattr(torch, policy.precision) in path.gpu_dtypes and bool(find_spec(path.package))
+            assert (choice == "fused") == (can_run and policy.kernels != "plain"), name
     ran = set().union(*(outcome.kernels for outcome in outcomes))
-    for path in ("logprobs", "rope", "swiglu"):
-        assert (f"triton::{path}_forward" in ran) == (f"triton::{path}_backward" in ran) == is_fused
-    assert ("aten::_flash_attention_backward" in ran) == has_flash
+    fused = {name for name, choice in outcomes[0].info.kernels.items() if choice == "fused"}
+    model = describe_model(policy)
+    layers = range(model.config.num_hidden_layers)
+    has_sinks = model.family.megatron_options(model.config).get("softmax_type") == "learnable"
+    if has_sinks or all(model.family.window(model.config, layer) for layer in layers):  # Such layers may all be plain.
+        fused.discard("attention")
+        ran -= KERNELS["attention"]
+    for name, kernels in KERNELS.items():
+        assert kernels & ran == (kernels if name in fused else set())
     assert "aten::_fused_adamw_" in ran
+
+
+def _check_waits(policy, outcomes):
+    """The host waits once, for all packs' logprobs, unless it must learn sizes from other ranks or loop over experts."""
+    parallelism = policy.megatron_cfg.parallelism
+    for outcome in outcomes:
+        if parallelism.expert == parallelism.pipeline == 1 and outcome.info.kernels.get("experts") != "plain":
+            assert sum(outcome.waits.values()) <= 1, outcome.waits

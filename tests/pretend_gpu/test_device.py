@@ -8,7 +8,7 @@ import torch.distributed as dist
 import triton
 import triton.language as tl
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import grouped_mm, scaled_dot_product_attention
 from triton.backends.compiler import GPUTarget
 
 from tests.pretend_gpu.device import pretend_gpu
@@ -45,6 +45,13 @@ def attend(dtype=torch.bfloat16, offset_dtype=torch.int32, longest=4):
     return varlen_attn(heads, heads, heads, offsets, offsets, longest, longest)
 
 
+def grouped(dtype=torch.bfloat16, width=8, start=0, offset_dtype=torch.int32, offset_device="cuda"):
+    rows = torch.ones(start + 4 * width, dtype=dtype, device="cuda")[start:].view(4, width)
+    matrices = torch.ones(2, 8, width, dtype=dtype, device="cuda")
+    ends = torch.arange(1, 4, 2, dtype=offset_dtype, device=offset_device)
+    return grouped_mm(rows, matrices.mT, offs=ends)
+
+
 def in_a_thread(work):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
@@ -66,6 +73,11 @@ MISTAKES = {
     "flash in float32": (lambda x: attend(dtype=torch.float32), "only support fp16 and bf16"),
     "flash with int64 offsets": (lambda x: attend(offset_dtype=torch.int64), "dtype int32"),
     "flash with a short max_seqlen": (lambda x: attend(longest=3), "longer than max_seqlen"),
+    "groups with offsets on the host": (lambda x: grouped(offset_device="cpu"), MIXED),
+    "groups with int64 offsets": (lambda x: grouped(offset_dtype=torch.int64), "have to be int32"),
+    "groups in float64": (lambda x: grouped(dtype=torch.float64), "Float32, BFloat16 or Float16"),
+    "groups with an odd width": (lambda x: grouped(width=12), "multiple of 16 bytes"),
+    "groups at an odd address": (lambda x: grouped(start=1), "aligned to 16 bytes"),
 }
 
 
@@ -96,6 +108,14 @@ def test_a_non_blocking_download_arrives_only_when_the_host_waits():
         assert (host.tolist(), gpu.syncs.total()) == ([0, 0], 0)
         torch.cuda.synchronize()
         assert (host.tolist(), gpu.syncs.total()) == ([1, 1], 1)
+
+
+@pytest.mark.parametrize(("dtype", "waits"), [(torch.bfloat16, 0), (torch.float32, 1)])
+def test_a_grouped_product_waits_unless_it_is_in_bfloat16_and_leaves_spare_rows_unwritten(dtype, waits):
+    with pretend_gpu() as gpu:
+        output = grouped(dtype)
+        assert gpu.syncs.total() == waits
+        assert (output[:3] == 8).all() and output[3].isnan().all()
 
 
 def test_nccl_refuses_host_tensors_and_gloo_takes_them():

@@ -1,43 +1,47 @@
 """Two ranks of the trainer on a pretend GPU each, against transformers. One pair of processes runs all the cases."""
 
-import pickle
-import sys
 from itertools import cycle
 
 import pytest
 
 from rl_core.model.families import families
-from tests.pretend_gpu.cases import case_for, check_case
-from tests.running import ROOT, command
+from tests.pretend_gpu.cases import case_for, check_case, run_case
+from tests.random_models import MIXTURES
+from tests.trainer.rank_pool import run_on_ranks
 
 pytestmark = pytest.mark.pretend_gpu
 
-MEGATRON = "policy.megatron_cfg"
-LAYOUTS = {
-    "DP": (f"{MEGATRON}.optimizer.use_distributed_optimizer=true",),
-    "TP": (f"{MEGATRON}.tensor_model_parallel_size=2", f"{MEGATRON}.activation_checkpointing=true"),
-    "PP": (f"{MEGATRON}.pipeline_model_parallel_size=2",),
-}
-CASES = list(zip([*LAYOUTS, "PP"], cycle(["bfloat16", "float32"]), cycle(families())))
+CASES = [
+    "llama bfloat16 sharded",
+    "qwen2 float32 TP recompute",
+    "qwen3 bfloat16 PP",
+    "qwen3_moe bfloat16 EP sharded recompute",
+    "deepseek_v3 bfloat16 TP SP",
+    "qwen3_5_text float32 CP",
+    "nemotron_h float32 PP",
+]
+# Each family meets two layouts, and each layout both precisions.
+MIXTURE_LAYOUTS = cycle(["EP", "TP EP recompute", "CP EP sharded", "PP", "TP"])
+DENSE_LAYOUTS = cycle(["CP recompute", "TP SP", "PP", "sharded", "TP"])
+EVERY_FAMILY = [
+    f"{family} {precision} {next(MIXTURE_LAYOUTS if family in MIXTURES else DENSE_LAYOUTS)}"
+    for family in families()
+    for precision in ("float32", "bfloat16")
+]
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    """Every case by its parameters, and the ranks' output."""
-    folder = tmp_path_factory.mktemp("ranks")
-    cases = {}
-    for layout, precision, family in CASES:
-        settings = (*LAYOUTS[layout], f"policy.precision={precision}")
-        cases[layout, precision, family] = case_for(family, tmp_path_factory.mktemp(layout), *settings)
-    (folder / "cases").write_bytes(pickle.dumps(list(cases.values())))
-    done = command(sys.executable, "-m", "tests.pretend_gpu.ranks", folder / "cases", cwd=ROOT, timeout=1200)
-    return cases, done.err
+def finished(request, tmp_path_factory):
+    """Runs the cases that pytest selected. Returns them by name, and a function that gives a case's outcomes."""
+    names = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
+    cases = {name: case_for(name, tmp_path_factory.mktemp("case")) for name in names}
+    jobs = {name: (run_case, case) for name, case in cases.items()}
+    return cases, run_on_ranks(2, jobs, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize(("layout", "precision", "family"), CASES)
-def test_two_ranks_score_train_offload_and_resume(finished, layout, precision, family):
-    cases, log = finished
-    case = cases[layout, precision, family]
-    outcomes = [pickle.loads(file.read_bytes()) for file in case.folder.glob("outcome-*")]
-    assert len(outcomes) == 2, log[-6000:]
-    check_case(family, case, outcomes)
+@pytest.mark.parametrize(
+    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.verify) for name in EVERY_FAMILY if name not in CASES)]
+)
+def test_two_ranks_score_train_offload_and_resume(finished, name):
+    cases, outcomes = finished
+    check_case(cases[name], outcomes(name))

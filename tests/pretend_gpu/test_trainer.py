@@ -3,27 +3,35 @@
 import pytest
 
 from rl_core.model.families import families
-from tests.pretend_gpu.cases import case_for, check_case, run_case
+from tests.pretend_gpu.cases import case_for, check_case, check_lora_case, run_case
 
 pytestmark = pytest.mark.pretend_gpu
 
-DISTRIBUTED = "policy.megatron_cfg.optimizer.use_distributed_optimizer"
-PRECISIONS = ("float32", "bfloat16")
-# Each family meets both precisions and both optimizers, and so does each precision.
+# Between them, these and the cases of two ranks have each kind of layer.
 CASES = [
-    (family, precision, (row + column) % 2 == 1)
-    for row, family in enumerate(families())
-    for column, precision in enumerate(PRECISIONS)
+    "qwen3 bfloat16",
+    "qwen2 float32 sharded",
+    "qwen3_moe bfloat16 sharded",
+    "nemotron_h bfloat16",
+    "qwen3_5_moe_text bfloat16 plain",
+    "deepseek_v3 float32 plain",
+    "gpt_oss bfloat16",
 ]
+# Each family meets both precisions and both optimizers.
+EVERY_FAMILY = [
+    f"{family} {precision}" + " sharded" * ((row + column) % 2)
+    for row, family in enumerate(families())
+    for column, precision in enumerate(["float32", "bfloat16"])
+]
+OTHER_CASES = [pytest.param(name, marks=pytest.mark.verify) for name in EVERY_FAMILY if name not in CASES]
 
 
-@pytest.mark.parametrize(("family", "precision", "distributed"), CASES)
-def test_a_trainer_scores_trains_offloads_and_resumes(tmp_path, family, precision, distributed):
-    case = case_for(family, tmp_path, f"policy.precision={precision}", f"{DISTRIBUTED}={distributed}")
-    check_case(family, case, [run_case(case)])
+@pytest.mark.parametrize("name", [*CASES, *OTHER_CASES])
+def test_a_trainer_scores_trains_offloads_and_resumes(tmp_path, name):
+    case = case_for(name, tmp_path)
+    check_case(case, [run_case(case)])
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_the_plain_path_does_too(tmp_path, precision):
-    case = case_for("qwen3", tmp_path, f"policy.precision={precision}", "policy.kernels=plain")
-    check_case("qwen3", case, [run_case(case)])
+def test_lora_does_too(tmp_path):
+    case = case_for("qwen3_moe bfloat16 LoRA recompute", tmp_path)
+    check_lora_case(case, [run_case(case)])

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from rl_core.model.families import families
 from rl_core.trainer.kernels.choice import FAST_PATHS, failure
-from rl_core.trainer.kernels.proofs import Shape
+from rl_core.trainer.kernels.proofs import ScanShape, Shape
 from tests.builders import local_trainer, random_samples
 from tests.random_models import DENSE
 from tests.running import ASYNC
+from tests.trainer.families import case_for, check_case, expected_for, run_case
 from tests.trainer.gradients import assert_same, by_transformers, config_for, distance, on_one_rank, published, through
 
 pytestmark = pytest.mark.gpu
@@ -30,9 +32,18 @@ def test_gradients_equal_transformers(architecture, kernels):
 
 
 @pytest.mark.parametrize("name", FAST_PATHS)
-def test_each_fast_path_passes_its_proof_at_qwen3s_sizes(name):
+@pytest.mark.parametrize("scan", [ScanShape(128, 128, True), ScanShape(128, 80, False)], ids=["delta", "Mamba"])
+def test_each_fast_path_passes_its_proof_at_published_sizes(name, scan):
+    pytest.importorskip(FAST_PATHS[name].package)
     for dtype in FAST_PATHS[name].gpu_dtypes:
-        assert failure(name, Shape(8, 2, 128, 3072, True, dtype, torch.device("cuda", 0))) is None
+        shape = Shape(8, 2, 128, 3072, True, dtype, torch.device("cuda", 0), expert_shape=(768, 2048), scan=scan)
+        assert failure(name, shape) is None
+
+
+@pytest.mark.parametrize("family", families())
+def test_every_family_equals_transformers_in_float32(family, tmp_path):
+    case = case_for(family, tmp_path, "policy.kernels=fused")
+    check_case(case, expected_for(family)[1], [run_case(case)])
 
 
 def test_offloading_gives_the_memory_back_and_changes_nothing():

@@ -50,6 +50,9 @@ def interpreted_triton(gpu: Gpu) -> Iterator[None]:
         users = SimpleNamespace(__globals__={"language": language, "core": language.core})
         stack.callback(interpreter._patch_lang(users).restore)
         stack.enter_context(patch.object(interpreter, "_patch_lang", lambda _: SimpleNamespace(restore=lambda: None)))
+        # The tensors are on the host already. Its copies of them would form cycles, and so outlive the launch.
+        no_copies = {"_init_args_hst": lambda _, *arguments: arguments, "_restore_args_dev": lambda *_: None}
+        stack.enter_context(patch.multiple(interpreter.GridExecutor, **no_copies))
         yield
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .collectives import run_collective
+from .grouped import grouped_product
 from .state import Gpu, bare_torch, caller, is_pinned, on_gpu, require_memory, storage_of, tensors_in
 
 aten = torch.ops.aten
@@ -50,6 +51,8 @@ class Operators(TorchDispatchMode):
                 return torch.ones((), dtype=args[0].dtype).item()
         if func.overloadpacket is aten.histc:  # Only CUDA's kernel takes integers.
             result = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+        elif func.overloadpacket is aten._grouped_mm:
+            result = grouped_product(self.gpu, *args)
         else:
             result = func(*args, **kwargs)
         outputs = tensors_in([result])

@@ -8,7 +8,7 @@ import torch
 
 from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.kernels import attention, flash, launcher, logprobs, proofs
-from rl_core.trainer.kernels.choice import FAST_PATHS, failure
+from rl_core.trainer.kernels.choice import failure, paths_for
 from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.packing import Segment
 
@@ -22,7 +22,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", FAST_PATHS)
+@pytest.mark.parametrize("name", paths_for(SMALL))
 def test_values_and_gradients_equal_the_plain_paths(name, shape, dtype):
     assert failure(name, replace(SHAPES[shape], dtype=dtype)) is None
 

@@ -1,18 +1,24 @@
 """`policy.kernels`, and what a run does with a fast path that fails its proof."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from rl_core.errors import BadInput, RunFailed
-from rl_core.trainer.kernels import choice, proofs
+from rl_core.trainer.kernels import choice, experts, proofs
 from rl_core.trainer.kernels.spans import PREFIX_COPIES, prefix_spans
 from rl_core.trainer.packing import Segment
+from rl_core.trainer.scan import scan
 from tests.builders import local_trainer, random_samples
+from tests.random_models import hf_model
 from tests.running import mlflow_of
+from tests.trainer.families import backward_in_transformers
 from tests.trainer.gradients import assert_same, by_transformers, config_for, through
 
 SWIGLU = "rl_core.trainer.kernels.swiglu.swiglu"
+DENSE_PATHS = ("logprobs", "rope", "swiglu", "attention")
 
 
 def wrong_values(joined):
@@ -30,8 +36,16 @@ def one_nan(joined):
     return output
 
 
-def does_not_compile(joined):
+def does_not_compile(*_):
     raise OSError("no C compiler")
+
+
+def skips_empty_experts(rows, matrices, counts):
+    return experts.expert_products(rows, matrices, counts[(counts == 0).argsort(stable=True)])
+
+
+def loses_the_gradient_of_the_first_state(query, key, value, decay, beta, state, rows):
+    return scan(query, key, value, decay, beta, state.detach(), rows)
 
 
 @pytest.fixture
@@ -50,7 +64,7 @@ def plant(monkeypatch):
 def test_a_cpu_takes_the_plain_path_without_a_warning(setting):
     with local_trainer(config_for(f"policy.kernels={setting}")) as trainer:
         info = trainer.info()
-    assert (info.kernels, info.kernel_fallbacks) == (dict.fromkeys(choice.FAST_PATHS, "plain"), {})
+    assert (info.kernels, info.kernel_fallbacks) == (dict.fromkeys(DENSE_PATHS, "plain"), {})
 
 
 def test_fused_is_refused_on_a_cpu_without_the_interpreter(monkeypatch):
@@ -76,6 +90,37 @@ def test_auto_leaves_out_only_the_path_that_fails_and_trains_correctly(plant, sw
         assert_same(through(trainer, random_samples(), config), by_transformers(random_samples(), config))
     assert (info.kernels["rope"], info.kernels["swiglu"]) == ("fused", "plain")
     assert list(info.kernel_fallbacks) == ["swiglu"] and reason in info.kernel_fallbacks["swiglu"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "function", "reason"),
+    [
+        ("nemotron_h", "experts", f"{__name__}:skips_empty_experts", "its output 1 differs"),
+        ("qwen3_5_moe_text", "experts", f"{__name__}:does_not_compile", "OSError: no C compiler"),
+        ("qwen3_5_moe_text", "scan", f"{__name__}:loses_the_gradient_of_the_first_state", "gradient of input 5"),
+        ("nemotron_h", "scan", "a_missing_module:scan", "ModuleNotFoundError"),
+    ],
+)
+def test_a_hybrid_mixture_leaves_out_only_the_path_that_fails(monkeypatch, architecture, name, function, reason):
+    monkeypatch.setattr(choice, "candidates", lambda *_: ["experts", "scan"])
+    for path, planted in {"scan": "rl_core.trainer.scan:scan", name: function}.items():
+        monkeypatch.setitem(choice.FAST_PATHS, path, replace(choice.FAST_PATHS[path], function=planted))
+    samples = random_samples(groups=1)
+    config = config_for(architecture=architecture, size=len(samples))
+    with local_trainer(config) as trainer:
+        info = trainer.info()
+        actual = through(trainer, samples, config).gradient
+    _, expected = backward_in_transformers(hf_model(config.policy.model_name), samples, config)
+    torch.testing.assert_close({key: actual[key] for key in expected.gradient}, expected.gradient, rtol=0, atol=1e-4)
+    assert {path for path, chosen in info.kernels.items() if chosen == "fused"} == {"experts", "scan"} - {name}
+    assert list(info.kernel_fallbacks) == [name] and reason in info.kernel_fallbacks[name]
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_the_fused_scan_is_tried_only_where_its_package_is_installed(monkeypatch, is_installed):
+    monkeypatch.setattr(choice, "find_spec", lambda package: is_installed or package != "fla")
+    shape = proofs.Shape(1, 1, 8, 8, False, torch.bfloat16, torch.device("cuda"), scan=proofs.ScanShape(8, 8, True))
+    assert ("scan" in choice.candidates("fused", shape)) == is_installed
 
 
 def test_fused_refuses_to_fall_back(plant):

@@ -8,7 +8,7 @@ import torch
 
 from rl_core.trainer import kernels
 from rl_core.trainer.kernels import launcher, proofs
-from rl_core.trainer.kernels.choice import FAST_PATHS
+from rl_core.trainer.kernels.choice import FAST_PATHS, paths_for
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -21,7 +21,9 @@ SHAPES = {
 
 
 def all_kernels():
-    modules = [import_module(f"{kernels.__name__}.{module.name}") for module in pkgutil.iter_modules(kernels.__path__)]
+    borrowed = {name for name, path in FAST_PATHS.items() if path.package != "torch"}  # These have none of their own.
+    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if module.name not in borrowed]
+    modules = [import_module(f"{kernels.__name__}.{name}") for name in names]
     members = [member for module in modules for member in vars(module).values()]
     return {member.fn.__name__ for member in members if isinstance(member, triton.JITFunction)}
 
@@ -47,7 +49,8 @@ def test_every_kernel_compiles_for_sm90(shape, monkeypatch):
         compiled.setdefault(kernel.fn.__name__, []).append(compile_for_sm90(kernel, arguments, constants))
 
     monkeypatch.setattr(launcher, "launch", launch)
-    for path in FAST_PATHS.values():
+    for name in paths_for(SHAPES[shape]):
+        path = FAST_PATHS[name]
         with pytest.raises(proofs.Differs):  # No kernel has run.
             path.prove(pkgutil.resolve_name(path.function), SHAPES[shape])
     assert set(compiled) == all_kernels()
