@@ -12,6 +12,11 @@ from rl_core.samples.sample import Sample, Turn
 from rl_core.store.folder import RunFolder
 
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
+FP8 = (
+    "policy.precision=bfloat16",
+    "policy.generation.vllm_cfg.precision=fp8",
+    "loss_fn.use_importance_sampling_correction=true",
+)
 
 
 def recipe(*overrides, model="builtin:tiny"):

@@ -118,6 +118,15 @@ def random_model(architecture="llama", **changes):
     return folder
 
 
+def blocky_model(architecture):
+    """Returns a model whose matrices divide into FP8's blocks of 128, on two ranks too."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256}
+    if architecture != "deepseek_v3":
+        sizes["head_dim"] = 128
+    sizes |= {name: 256 for name in ARCHITECTURES[architecture] if name.endswith("intermediate_size")}
+    return random_model(architecture, **sizes)
+
+
 def hf_model(folder, **options):
     """Loads a model in transformers, whole, so that a nested language model has the checkpoint's own names."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText

@@ -9,6 +9,7 @@ import numpy as np
 from rl_core.algorithm.rewards import group_rows
 from rl_core.config.algorithm import Estimator, Grpo
 from rl_core.config.recipe import Algorithm
+from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS
 from rl_core.samples.sample import Flags, Floats, Ints, Sample, Turn
 
 
@@ -120,7 +121,8 @@ def _reward_kl(sample: Sample, kind: str) -> Floats:
     if sample.reference_logprobs is None or sample.policy_logprobs is None:
         return np.zeros(sample.length)
     with np.errstate(invalid="ignore"):
-        gap = sample.reference_logprobs.astype(np.float64) - sample.policy_logprobs
+        policy = sample.arrays.get(UNTRUNCATED_LOGPROBS, sample.policy_logprobs)
+        gap = sample.reference_logprobs.astype(np.float64) - policy
     # A sample with a non-finite gap is masked, and must not spoil the metrics.
     gap = np.where(np.isfinite(gap), gap, 0).clip(-20, 20)
     kl: Floats = {"k1": -gap, "k2": gap**2 / 2, "k3": np.expm1(gap) - gap}[kind]

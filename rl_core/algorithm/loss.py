@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rl_core.algorithm.updates import Denominators, Row, Update
+from rl_core.algorithm.updates import Denominators, Row, Update, split_logprobs
 from rl_core.config.algorithm import Loss
 from rl_core.samples.sample import Floats
 
@@ -34,7 +34,9 @@ class PolicyLoss:
         config: Loss,
         upload: Callable[[NDArray[Any]], Tensor] = torch.from_numpy,
     ) -> None:
+        current, untruncated = split_logprobs(current)
         self.current = current
+        self.untruncated = current if untruncated is None else untruncated
         self.rows = rows
         self.denominators = denominators
         self.config = config
@@ -137,10 +139,10 @@ class PolicyLoss:
         """The average KL divergence from the reference policy, before its coefficient is applied."""
         config = self.config
         reference = self._join([row.reference for row in self.rows if row.reference is not None])
-        gap = reference - self.current
-        sampled_from = self.generation if config.use_on_policy_kl_approximation else self.current.detach()
+        gap = reference - self.untruncated
+        sampled_from = self.generation if config.use_on_policy_kl_approximation else self.untruncated.detach()
         # Even where it equals 1, this weight carries the score-function part of the KL's gradient.
-        weight = (self.current - sampled_from).exp()
+        weight = (self.untruncated - sampled_from).exp()
         input_limit = config.kl_input_clamp_value
         if input_limit is not None:
             weight = torch.where(gap.abs() > input_limit, weight.detach(), weight)

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import batched
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch
-from rl_core.samples.arrays import TokenArrays, arrays_used_by
+from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS, TokenArrays, arrays_used_by
 from rl_core.samples.sample import Floats, Ints, Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,24 @@ class Row:
     """The reference policy's logprobs, if the recipe has a KL penalty."""
     arrays: TokenArrays = field(default_factory=dict)
     """The per-token arrays that the loss uses."""
+
+    @property
+    def scored(self) -> Floats | None:
+        """`previous`, in the form in which the trainer returned it."""
+        if self.previous is None or UNTRUNCATED_LOGPROBS not in self.arrays:
+            return self.previous
+        return np.stack([self.previous, self.arrays[UNTRUNCATED_LOGPROBS]], axis=1)
+
+
+def split_logprobs[T: (Floats, "Tensor")](logprobs: T) -> tuple[T, T | None]:
+    """Returns the policy's logprobs as it samples, and those over the whole vocabulary if the trainer gave both.
+
+    It gives both, as two columns, when top-k or top-p meets a KL penalty, because the KL is between whole
+    distributions.
+    """
+    if logprobs.ndim == 1:
+        return logprobs, None
+    return logprobs[:, 0], logprobs[:, 1]
 
 
 @dataclass(frozen=True)

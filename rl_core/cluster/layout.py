@@ -60,6 +60,11 @@ def plan_layout(recipe: Recipe, limits: SplitLimits, gpus_here: int) -> Layout:
     layout = _choose_layout(recipe, gpus_here)
     if problem := next(_parallelism_errors(recipe, limits, layout), None):
         raise BadInput(problem)
+    if recipe.policy.generates_in_fp8 and layout.backend != "vllm":
+        raise BadInput(
+            "policy.generation.vllm_cfg.precision is fp8, and this run has the embedded transformers generator. "
+            "FP8 needs policy.generation.backend: vllm."
+        )
     if recipe.policy.generation.weight_transport == "nccl":
         _check_nccl(recipe, layout, gpus_here)
     return layout

@@ -205,6 +205,8 @@ class Vllm(Section):
     """The command that runs `vllm`, which may be in another Python environment. Null means Winnow's environment."""
     tensor_parallel_size: PositiveInt = 1
     """The number of GPUs for each vLLM server. If that is more than a node has, the server spans several nodes."""
+    precision: Annotated[Literal["auto", "fp8"], OnResume.NEW_RUN] = "auto"
+    """`fp8` quantises the weights at each sync, and has not generated on a GPU. `auto` means `policy.precision`."""
     expert_parallel_size: PositiveInt = 1
     """With 1, a server splits each expert over its GPUs. With `tensor_parallel_size`, each GPU has whole experts."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
@@ -259,10 +261,14 @@ class Generation(Section):
     """The sampling temperature. The trainer computes its logprobs at the same temperature."""
     val_temperature: NonNegativeFloat | None = None
     """The sampling temperature for validation. Null means `temperature`, and 0 means greedy decoding."""
-    top_p: float = 1.0
-    """Top-p sampling is not supported, because the trainer scores the whole distribution. Only 1 is accepted."""
-    top_k: int | None = None
-    """Top-k sampling is not supported, because the trainer scores the whole distribution. Only null is accepted."""
+    top_p: Annotated[float, OnReplay.GRADIENT] = Field(1.0, gt=0, le=1)
+    """Sample from the fewest likeliest tokens whose probabilities reach this. The trainer scores the same tokens."""
+    top_k: Annotated[int | None, OnReplay.GRADIENT] = Field(None, ge=-1)
+    """Sample from this many of the likeliest tokens, before `top_p` applies. Null, 0 and -1 mean all of them."""
+    val_top_p: float | None = Field(None, gt=0, le=1)
+    """The `top_p` for validation. Null means `top_p`."""
+    val_top_k: int | None = Field(None, ge=-1)
+    """The `top_k` for validation. Null means `top_k`, and 0 and -1 mean all tokens."""
     stop_token_ids: list[NonNegativeInt] | None = None
     """The tokens that end a turn. Null means the model's end-of-sequence tokens."""
     stop_strings: list[str] | None = None
@@ -276,16 +282,11 @@ class Generation(Section):
     """Further arguments of `vllm serve`, such as `{max_num_seqs: 512}`."""
     colocated: Annotated[Colocated, OnResume.SAME_RUN] = Colocated()
 
-    @field_validator("top_p", "top_k")
+    @field_validator("top_k")
     @classmethod
-    def _whole_distribution(cls, value: float | None) -> float | None:
-        is_full_top_p = isinstance(value, float) and value == 1  # The integer 1 would be a top_k.
-        require(
-            value is None or is_full_top_p,
-            "sampling from a truncated distribution would bias every ratio, because the trainer scores the whole "
-            "one. Leave top_p at 1 and top_k null, and lower the temperature instead.",
-        )
-        return value
+    def _leaves_a_choice(cls, top_k: int | None) -> int | None:
+        require(top_k != 1, "with one token to choose from, a group's samples are equal and nothing is learned.")
+        return top_k
 
     @field_validator("stop_strings")
     @classmethod
@@ -315,6 +316,8 @@ class Policy(Section):
     """The model to train: a hub name, a folder, `builtin:tiny`, `builtin:tiny-moe` or `builtin:tiny-hybrid`."""
     revision: Annotated[str | None, OnResume.FIXED] = None
     """The branch, tag or commit of a model on the hub. Null means `main`. A run keeps the commit that it began with."""
+    hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the model's `config.json`, for both engines and the export, such as YaRN's `rope_scaling`."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """The dtype to compute in. `auto` is bfloat16 where the hardware has it natively. Master weights are float32."""
     kernels: Annotated[Literal["auto", "fused", "plain"], OnResume.SAME_RUN] = "auto"
@@ -330,6 +333,18 @@ class Policy(Section):
     megatron_cfg: Megatron = Megatron()
     router_replay: Annotated[RouterReplay, OnReplay.NOT_MEASURED] = RouterReplay()
     generation: Annotated[Generation, OnReplay.NOT_MEASURED] = Generation()
+
+    @property
+    def generates_in_fp8(self) -> bool:
+        return self.generation.vllm_cfg.precision == "fp8"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(
+            not (self.generates_in_fp8 and self.precision == "float32"),
+            "vLLM computes FP8 products from bfloat16, so generation.vllm_cfg.precision: fp8 needs that precision.",
+        )
+        return self
 
 
 class Cluster(Section):

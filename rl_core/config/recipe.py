@@ -169,6 +169,11 @@ class Recipe(Algorithm, BaseSettings):
             self.loss_fn.use_importance_sampling_correction or not self.grpo.async_grpo.enabled,
             "grpo.async_grpo trains on older weights' samples, so it needs loss_fn.use_importance_sampling_correction.",
         )
+        require(
+            self.loss_fn.use_importance_sampling_correction or not self.policy.generates_in_fp8,
+            "policy.generation.vllm_cfg.precision: fp8 samples from rounded weights, so it needs "
+            "loss_fn.use_importance_sampling_correction.",
+        )
         return self
 
     @model_validator(mode="after")
@@ -198,8 +203,8 @@ class Recipe(Algorithm, BaseSettings):
         if not self.data.has_validation:
             for key in self.grpo.changed("max_val_samples", "val_num_generations_per_prompt"):
                 yield f"grpo.{key}", "without a validation set"
-            if self.policy.generation.val_temperature is not None:
-                yield "policy.generation.val_temperature", "without a validation set"
+            for key in self.policy.generation.changed("val_temperature", "val_top_p", "val_top_k"):
+                yield f"policy.generation.{key}", "without a validation set"
         if self.grpo.changed("max_rollout_turns") and not any(env.tools for env in self.env.custom.values()):
             yield "grpo.max_rollout_turns", "without a tool environment"
         if self.updates_per_step == 1:

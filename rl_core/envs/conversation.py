@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl_core.algorithm.truncation import Truncation
 from rl_core.data.prompts import Prompt
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion, Generator, Request
@@ -28,6 +29,14 @@ class SamplingContext:
     """The most tokens that a conversation may have."""
     max_new_tokens: int
     temperature: float
+    truncation: Truncation = field(default_factory=Truncation)
+    is_for_training: bool = True
+
+    def request(self, prompt: Sequence[int], max_tokens: int, seed: int, affinity: int) -> Request:
+        reports_kept_tokens = self.is_for_training and bool(self.truncation)
+        return Request(
+            tuple(prompt), max_tokens, self.temperature, seed, affinity, self.truncation, reports_kept_tokens
+        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ class Conversation:
         room = sampler.context - len(self.token_ids)
         limit = min(sampler.max_new_tokens, room, max_tokens or room)
         seed = derive_seed(self.seed, len(self.turns)) if self.turns else self.seed
-        request = Request(tuple(self.token_ids), limit, sampler.temperature, seed, self.affinity)
+        request = sampler.request(self.token_ids, limit, seed, self.affinity)
         completion = await sampler.generator.generate(request)
         prefill = [] if self.turns else self.prefill
         before_reply = request.prompt[: len(request.prompt) - len(prefill)]

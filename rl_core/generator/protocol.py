@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rl_core.algorithm.truncation import Truncation
 from rl_core.samples.arrays import TokenArrays
 from rl_core.samples.sample import FinishReason
 
@@ -39,13 +40,16 @@ class Request:
     seed: int
     affinity: int = 0
     """Requests with the same number go to the same server, whose cache then holds their prompt."""
+    truncation: Truncation = field(default_factory=Truncation)
+    reports_kept_tokens: bool = False
+    """The completion must have the array `KEPT_TOKENS`."""
 
 
 @dataclass(frozen=True)
 class Completion:
     token_ids: list[int]
     logprobs: list[float]
-    """The logprobs of the sampled tokens, after temperature."""
+    """The logprobs of the sampled tokens, after temperature, top-k and top-p."""
     finish_reason: FinishReason
     weight_version: int = 0
     arrays: TokenArrays = field(default_factory=dict)

@@ -3,18 +3,16 @@
 import copy
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from rl_core.errors import BadInput
+from rl_core.model.copies import changed_copy
+from rl_core.model.dequantise import dequantise
 from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE
-from rl_core.model.files import INDEX_FILE, SINGLE_FILE, TensorFolder, weight_files, write_index, write_tensors
+from rl_core.model.files import INDEX_FILE, SINGLE_FILE, TensorFolder, weight_files
 from rl_core.model.naming import find_root
-from rl_core.model.source import ModelSpec, read_settings
-from rl_core.system.files import atomic, hash_json
-from rl_core.system.machine import home
+from rl_core.model.source import ModelSpec, find_quantisation, read_settings
 
 
 def check_weights(model: ModelSpec) -> None:
@@ -39,24 +37,34 @@ def fetch_weights(model: ModelSpec) -> ModelSpec:
     """Downloads the weights, and returns a description whose folder has them.
 
     transformers tolerates a stale shard index, and a config that says "tied" when the weights are not. Megatron and
-    vLLM would load such a model differently, so they are given a consistent copy of it.
+    vLLM would load such a model differently, so they are given a consistent copy of it. Quantised weights and a config
+    with overrides reach all engines in the same way.
     """
     model.weights_folder()
     tensors = _open_weights(model)
     embedding, head = embedding_names(model, tensors)
-    tied = bool(model.config.tie_word_embeddings)
-    if tied and embedding in tensors and head in tensors:
-        tied = torch.equal(tensors[embedding], tensors[head])
+    if model.config.tie_word_embeddings and embedding in tensors and head in tensors:
+        model = model if torch.equal(tensors[embedding], tensors[head]) else _untied(model)
+    original = read_settings(model.folder / "config.json")
+    quantisation = find_quantisation(original)
+    if quantisation or embedding not in tensors:
+        plain = dequantise(tensors, quantisation) if quantisation else tensors.items()
+        renamed = {} if embedding in tensors or not model.config.tie_word_embeddings else {head: embedding}
+        return changed_copy(model, ((renamed.get(name, name), tensor) for name, tensor in plain))
     has_stale_index = (model.folder / SINGLE_FILE).exists() and (model.folder / INDEX_FILE).exists()
-    if tied == bool(model.config.tie_word_embeddings) and embedding in tensors and not has_stale_index:
-        return model
+    if has_stale_index or json.dumps(model.settings) != json.dumps(original):
+        return changed_copy(model, tensors=None)
+    return model
+
+
+def _untied(model: ModelSpec) -> ModelSpec:
     config = copy.deepcopy(model.whole_config)
-    config.tie_word_embeddings = tied
-    config.get_text_config().tie_word_embeddings = tied
-    folder = _consistent_copy(model, tensors, tied)
-    return replace(
-        model, whole_config=config, repository=replace(model.repository, name=str(folder), commit=None, folder=folder)
-    )
+    config.tie_word_embeddings = False
+    config.get_text_config().tie_word_embeddings = False
+    settings = model.settings | {"tie_word_embeddings": False}
+    if "text_config" in settings:
+        settings["text_config"] = settings["text_config"] | {"tie_word_embeddings": False}
+    return replace(model, whole_config=config, settings=settings)
 
 
 def _open_weights(model: ModelSpec) -> TensorFolder:
@@ -86,29 +94,3 @@ def _required_matrices(model: ModelSpec, tensors: TensorFolder) -> dict[str, lis
     if model.config.tie_word_embeddings:
         names = [name for name in names if name in tensors] or [embedding]
     return {name: [model.config.vocab_size, model.config.hidden_size] for name in names}
-
-
-def _consistent_copy(model: ModelSpec, tensors: TensorFolder, tied: bool) -> Path:
-    """Writes the model under `WINNOW_HOME` with one index, a true config and an embedding. It does so only once."""
-    sources = [file for file in sorted(model.folder.iterdir()) if file.is_file()]
-    identity = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
-    folder = home() / "models" / f"consistent-{hash_json(identity)[:16]}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    embedding, head = embedding_names(model, tensors)
-    names = {name: name for name in tensors if not (tied and name == head)}
-    if embedding not in tensors and tied:
-        names[embedding] = head
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            with atomic(folder) as partial:
-                partial.mkdir()
-                write_tensors(((name, tensors[source]) for name, source in names.items()), partial, "model")
-                write_index(partial)
-                for file in sources:
-                    if file.suffix in (".json", ".jinja", ".txt", ".model") and file.name != INDEX_FILE:
-                        (partial / file.name).write_bytes(file.read_bytes())
-                config = read_settings(model.folder / "config.json") | {"tie_word_embeddings": tied}
-                if "text_config" in config:
-                    config["text_config"]["tie_word_embeddings"] = tied
-                (partial / "config.json").write_text(json.dumps(config, indent=2))
-    return folder

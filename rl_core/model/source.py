@@ -1,6 +1,7 @@
 """Describes the model that a recipe names, and refuses one that the trainer would get wrong."""
 
 import json
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -14,12 +15,16 @@ from rl_core.config.parallelism import SplitLimits
 from rl_core.config.policy import Policy, Precision
 from rl_core.errors import BadInput
 from rl_core.model.adapters import adapted_parts
+from rl_core.model.dequantise import METHODS
 from rl_core.model.families import families
 from rl_core.model.families.family import Experts, Family, head_size
+from rl_core.model.fp8 import fp8_problem
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
+from rl_core.model.overrides import OVERRIDES_KEY, apply_overrides
 
 DEFAULT_CONTEXT = 4096
 _KEY = "policy.model_name"
+_QUANTISATION = "quantization_config"
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # The other kinds change with the length of a sequence.
 
 
@@ -27,13 +32,18 @@ _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # The other kinds change
 class ModelSpec:
     """The description of a model. Making one downloads no weights."""
 
+    name: str
+    """What the recipe calls it. The repository may be a changed copy, which has another name."""
     repository: Repository
+    settings: dict[str, Any]
+    """The contents of its config.json as the engines must see it: with the overrides, and not quantised."""
     whole_config: Any
     """The checkpoint's transformers config, which may nest the language model's beside a vision tower's."""
     generation_config: Any
     precision: Precision
     context: int
     """The most tokens that a sample may have, prompt included."""
+    generates_in_fp8: bool
 
     @property
     def config(self) -> Any:
@@ -81,19 +91,39 @@ class ModelSpec:
 def describe_model(policy: Policy) -> ModelSpec:
     """Reads the model's configs, checks that Winnow can train it, and chooses the precision and the context."""
     repository = open_repository(_KEY, policy.model_name, policy.revision)
-    whole_config = _load_config(repository)
+    settings, whole_config = _load_config(repository, policy.hf_config_overrides)
     config = whole_config.get_text_config()
     config.tie_word_embeddings = config.tie_word_embeddings or whole_config.tie_word_embeddings
     if problem := next(chain(_unsupported_features(whole_config), _idle_settings(policy, whole_config)), None):
         raise BadInput(f"{_KEY}: {policy.model_name} {problem}.")
     if policy.megatron_cfg.peft.enabled:  # This refuses a target that the model does not have.
         adapted_parts(families()[whole_config.model_type], config, policy.megatron_cfg.peft)
+    if policy.generates_in_fp8:
+        _check_fp8(policy, whole_config)
     limit = config.max_position_embeddings
     context = policy.max_total_sequence_length or min(limit, DEFAULT_CONTEXT)
     if context > limit:
-        raise BadInput(f"policy.max_total_sequence_length is above the {limit} positions of {policy.model_name}.")
-    precision = _fastest_precision() if policy.precision == "auto" else policy.precision
-    return ModelSpec(repository, whole_config, _load_generation_config(repository, config), precision, context)
+        raise BadInput(
+            f"policy.max_total_sequence_length is above the {limit} positions of {policy.model_name}. "
+            "policy.hf_config_overrides can extend them."
+        )
+    return ModelSpec(
+        name=repository.name,
+        repository=repository,
+        settings=settings,
+        whole_config=whole_config,
+        generation_config=_load_generation_config(repository, config),
+        precision=_choose_precision(policy),
+        context=context,
+        generates_in_fp8=policy.generates_in_fp8,
+    )
+
+
+def find_quantisation(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the `quantization_config` in the contents of a config.json."""
+    nested = settings.get("text_config") or {}
+    quantisation: dict[str, Any] | None = settings.get(_QUANTISATION) or nested.get(_QUANTISATION)
+    return quantisation
 
 
 def read_settings(file: Path) -> dict[str, Any]:
@@ -107,18 +137,40 @@ def read_settings(file: Path) -> dict[str, Any]:
     return settings
 
 
-def _load_config(repository: Repository) -> Any:
+def _load_config(repository: Repository, overrides: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Returns the settings that the engines must see, and the transformers config that they make."""
     file = repository.folder / "config.json"
     if not file.exists():
         is_adapter = (repository.folder / "adapter_config.json").exists()
         advice = "Merge the adapter into its base model first." if is_adapter else "Name a Hugging Face model."
         raise BadInput(f"{_KEY}: {repository.name} has no config.json. {advice}")
-    model_type = read_settings(file).get("model_type")
+    original = read_settings(file)
+    model_type = original.get("model_type")
     if not isinstance(model_type, str) or model_type not in families():
         found = f"has the architecture {model_type}" if model_type else "has no model_type in its config.json"
         raise BadInput(f"{_KEY}: {repository.name} {found}; Winnow trains {', '.join(families())}.")
     with explaining_load_errors(_KEY, str(file)):
-        return AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+    if not (overrides or find_quantisation(original)):
+        return original, config
+    settings = apply_overrides(_without_quantisation(original, repository), config, overrides)
+    with tempfile.TemporaryDirectory() as folder, explaining_load_errors(OVERRIDES_KEY, "the changed config"):
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        return settings, AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _without_quantisation(settings: dict[str, Any], repository: Repository) -> dict[str, Any]:
+    quantisation = find_quantisation(settings)
+    method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+    if quantisation and method not in METHODS:
+        raise BadInput(
+            f"{_KEY}: {repository.name} has a {_QUANTISATION} with the method {method}; Winnow loads "
+            f"{' and '.join(METHODS)}. Name the model from which it was made."
+        )
+    plain = {key: value for key, value in settings.items() if key != _QUANTISATION}
+    if plain.get("text_config"):
+        plain["text_config"] = _without_quantisation(plain["text_config"], repository)
+    return plain
 
 
 def _load_generation_config(repository: Repository, config: Any) -> Any:
@@ -143,7 +195,7 @@ def _unsupported_features(whole_config: Any) -> Iterator[str]:
         value = getattr(config, entry, supported)
         if (list(value) if isinstance(value, tuple) else value) != supported:
             yield f"sets {entry} to {value}; Winnow supports {supported}"
-    for feature in (*family.unsupported, "quantization_config"):
+    for feature in family.unsupported:
         if getattr(config, feature, None) or getattr(whole_config, feature, None):
             yield f"sets {feature}, which Winnow does not support"
 
@@ -169,7 +221,20 @@ def _idle_settings(policy: Policy, whole_config: Any) -> Iterator[str]:
         yield "has no router with a bias, so policy.megatron_cfg.moe_router_bias_update_rate would have no effect"
 
 
-def _fastest_precision() -> Precision:
+def _check_fp8(policy: Policy, whole_config: Any) -> None:
+    server = policy.generation.vllm_cfg
+    family = families()[whole_config.model_type]
+    whole_experts = server.expert_parallel_size > 1
+    config = whole_config.get_text_config()
+    if problem := fp8_problem(family, config, server.tensor_parallel_size, whole_experts=whole_experts):
+        raise BadInput(f"policy.generation.vllm_cfg.precision is fp8, and {problem}")
+
+
+def _choose_precision(policy: Policy) -> Precision:
+    if policy.precision != "auto":
+        return policy.precision
+    if policy.generates_in_fp8:
+        return "bfloat16"
     if torch.cuda.is_available():
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     features = torch.cpu.get_capabilities()

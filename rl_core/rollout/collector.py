@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rl_core.algorithm.rewards import select_groups
+from rl_core.algorithm.truncation import Truncation
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.data.prompts import Prompt
@@ -61,8 +62,13 @@ class Collector:
         self.sampler = sampler
         self.environments = environments
         self.prompts = prompts
-        temperature = recipe.policy.generation.val_temperature
-        self.validation_sampler = sampler if temperature is None else replace(sampler, temperature=temperature)
+        generation = recipe.policy.generation
+        self.validation_sampler = replace(
+            sampler,
+            temperature=sampler.temperature if generation.val_temperature is None else generation.val_temperature,
+            truncation=Truncation.for_validation(generation),
+            is_for_training=False,
+        )
         self._slots = asyncio.Semaphore(self.grpo.max_concurrent_rollouts)
         # Several steps may be collected at once, but each takes its prompts from where the step before it ends.
         self._end_positions: dict[int, asyncio.Future[int]] = defaultdict(asyncio.Future)

@@ -7,7 +7,8 @@ import asyncio
 
 import numpy as np
 
-from rl_core.algorithm.updates import Tokens
+from rl_core.algorithm.truncation import Truncation
+from rl_core.algorithm.updates import Tokens, split_logprobs
 from rl_core.config.policy import Generation
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Completion, Request
@@ -30,7 +31,8 @@ def check_agreement(engines: Engines, generation: Generation) -> float:
     sequences = {row: _as_sequence(prompt, completion) for row, completion in enumerate(completions)}
     scores = engines.for_training().score(sequences)
 
-    gaps = [np.array(completion.logprobs) - scores[row] for row, completion in enumerate(completions)]
+    logprobs = {row: split_logprobs(score)[0] for row, score in scores.items()}
+    gaps = [np.array(completion.logprobs) - logprobs[row] for row, completion in enumerate(completions)]
     error = float(np.max([np.exp(np.abs(gap)).mean() for gap in gaps]))
     limit = _ERROR_LIMITS[model.precision] ** max(1, 1 / generation.temperature)
     if not error <= limit:  # This also catches NaN.
@@ -45,8 +47,9 @@ def check_agreement(engines: Engines, generation: Generation) -> float:
 def _sample_from_every_server(engines: Engines, prompt: tuple[int, ...], generation: Generation) -> list[Completion]:
     servers = len(engines.plan.layout.servers) or len(generation.vllm_cfg.urls) or 1
     max_tokens = min(_REPLY_TOKENS, engines.plan.model.context - len(prompt))
+    truncation = Truncation.for_training(generation)
     requests = [
-        Request(prompt, max_tokens, generation.temperature, seed=number, affinity=number)
+        Request(prompt, max_tokens, generation.temperature, number, number, truncation, bool(truncation))
         for number in range(_REPLIES_PER_SERVER * servers)
     ]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.source import ModelSpec
-from rl_core.run.server_memory import weight_bytes_per_gpu
+from rl_core.run.server_memory import bytes_saved_by_fp8, weight_bytes_per_gpu
 from rl_core.run.trainer_memory import adam_bytes, largest_rank
 
 GIB = 2**30
@@ -32,6 +32,7 @@ class Estimate:
 def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate:
     parameters = model.family.count_parameters(model.config)
     weight_bytes = parameters * model.dtype.itemsize
+    sync_bytes = weight_bytes - bytes_saved_by_fp8(model)
     checkpoint_bytes = weight_bytes + parameters * adam_bytes(model)
     checkpoints = recipe.checkpointing.keep_top_k + 2 if recipe.checkpointing.enabled else 0
     trainer_bytes = largest_rank(recipe, model, layout.ranks).total
@@ -43,9 +44,9 @@ def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate
         generator_weights_gib_per_gpu=weight_bytes_per_gpu(model, generation.vllm_cfg.tensor_parallel_size) / GIB,
         checkpoint_gib=checkpoint_bytes / GIB,
         disk_gib=(checkpoints * checkpoint_bytes + weight_bytes) / GIB,
-        weight_transfer_gib=2 * weight_bytes / GIB if syncs_through_files else 0.0,
+        weight_transfer_gib=2 * sync_bytes / GIB if syncs_through_files else 0.0,
         active_parameters=model.family.count_parameters(model.config, active=True),
-        weight_sync_gib=weight_bytes / GIB,
+        weight_sync_gib=sync_bytes / GIB,
         largest_tensor_gib=largest_tensor_gib(model),
     )
 

@@ -131,7 +131,7 @@ class LayerMemory:
         return LayerBytes(kept, 4 * heads)
 
     def _attention_core(self, queries: float, keys: float) -> float:
-        """Counts queries, keys, values and outputs. The plain path pads them, each with as many heads as the queries."""
+        """Counts queries, keys, values and outputs. The plain path pads each to as many heads as the queries."""
         traded_output = queries if self.parallelism.context > 1 else 0
         return traded_output + (2 * queries + 2 * keys if self.has_flash else 5 * queries)
 
@@ -151,6 +151,6 @@ class LayerMemory:
         return LayerBytes(self._split_bytes(symbol, 0) + filtered + scanned + gated, scanned / 4)
 
     def _split_bytes(self, symbol: str, split_dim: int) -> float:
-        """Counts the outputs of a layer's matrices that are split by rows (0), or the inputs of those split by columns."""
+        """Counts the outputs of a layer's matrices split by rows (0), or the inputs of those split by columns (1)."""
         rules = [rule for rule in self.model.family.weights if rule.layer == symbol and rule.split_dim == split_dim]
         return sum(rule.width(self.model.config) for rule in rules) / self.parallelism.tensor * self.column

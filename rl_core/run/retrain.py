@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rl_core.algorithm.masking import mask_batch
+from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import plan_updates
 from rl_core.analysis.replay import reselect
 from rl_core.analysis.stored import ledger_step
@@ -138,6 +139,8 @@ def _warnings(original: Recipe, changed: Recipe, step: int, weights_step: int, f
         yield "Both passes take the whole step as one update."
     if original.policy.router_replay.enabled:
         yield "The ledger keeps no routes, so in both passes the trainer chooses the experts itself."
+    if Truncation.for_training(original.policy.generation):
+        yield "The ledger does not keep the sets of top-k and top-p, so in both passes the trainer finds its own."
     if not first.grad_norm:
         yield "This step's gradient is zero, so it shows little. Try another step."
     for key in changed_keys(original.model_dump(), changed.model_dump()):

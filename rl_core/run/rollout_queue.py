@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from functools import partial
 
+from rl_core.algorithm.truncation import Truncation
 from rl_core.config.recipe import Recipe
 from rl_core.envs.conversation import SamplingContext
 from rl_core.generator.protocol import Generator
@@ -18,7 +19,10 @@ class RolloutQueue:
         generation = recipe.policy.generation
         context = data.plan.model.context
         max_new_tokens = generation.max_new_tokens or context
-        sampler = SamplingContext(generator, data.plan.chat, context, max_new_tokens, generation.temperature)
+        truncation = Truncation.for_training(generation)
+        sampler = SamplingContext(
+            generator, data.plan.chat, context, max_new_tokens, generation.temperature, truncation
+        )
 
         async def make_collector() -> Collector:  # It holds futures, so it must be made on the event loop.
             environments = data.environments.by_name

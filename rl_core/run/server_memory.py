@@ -2,6 +2,7 @@
 
 from rl_core.config.recipe import Recipe
 from rl_core.model.families.family import DELTA, LATENT_ATTENTION, MAMBA, MIXTURE, MLP, Fusion
+from rl_core.model.fp8 import quantised_rules
 from rl_core.model.source import ModelSpec
 from rl_core.run.layer_memory import FLOAT32, recurrence
 
@@ -20,7 +21,19 @@ def weight_bytes_per_gpu(model: ModelSpec, gpus: int) -> float:
         elif rule.fusion is Fusion.BY_QUERY_GROUP:
             repeated_rows = 2 * model.head_size * (_key_heads(model, gpus) - config.num_key_value_heads / gpus)
         entries += pattern.count(rule.layer) * repeated_rows * rule.depth(config)
-    return entries * model.dtype.itemsize
+    return entries * model.dtype.itemsize - bytes_saved_by_fp8(model) / gpus
+
+
+def bytes_saved_by_fp8(model: ModelSpec) -> int:
+    """Each quantised entry takes one byte instead of two. The scales are too small to count."""
+    if not model.generates_in_fp8:
+        return 0
+    pattern = model.family.layer_pattern(model.config)
+    saved = 0
+    for rule in quantised_rules(model.family, model.config):
+        experts = model.experts.count if model.experts and rule.is_routed else 1
+        saved += pattern.count(str(rule.layer)) * experts * rule.width(model.config) * rule.depth(model.config)
+    return saved
 
 
 def cache_bytes_per_gpu(recipe: Recipe, model: ModelSpec, gpus: int) -> float:

@@ -36,7 +36,29 @@ ROUTED_EXPERTS = TokenArray(
 )
 """The experts that the generator chose: [input tokens, layers that have a router, top k], sorted along top k."""
 
-TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS,)
+KEPT_TOKENS = TokenArray(
+    name="kept_tokens",
+    dtype=np.int32,
+    covers="generated_tokens",
+    used_by="forward",
+    in_ledger=False,
+)
+"""The tokens that top-k and top-p kept: [generated tokens, width], filled up with `NO_TOKEN`.
+
+A set that is too large for the generator to report has only `NO_TOKEN`.
+"""
+NO_TOKEN = -1
+
+UNTRUNCATED_LOGPROBS = TokenArray(
+    name="untruncated_logprobs",
+    dtype=np.float32,
+    covers="generated_tokens",
+    used_by="loss",
+    in_ledger=True,
+)
+"""The policy's logprobs over the whole vocabulary. Scoring adds them if top-k or top-p meets a KL penalty."""
+
+TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS, KEPT_TOKENS, UNTRUNCATED_LOGPROBS)
 
 
 def arrays_by_name() -> dict[str, TokenArray]:

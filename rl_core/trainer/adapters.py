@@ -109,7 +109,7 @@ class Adapters:
         settings = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.model.repository.name,
+            "base_model_name_or_path": self.model.name,
             "r": self.peft.dim,
             "lora_alpha": self.peft.alpha,
             "target_modules": [name for _, (modules, _) in by_stage for name in modules],

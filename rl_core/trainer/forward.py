@@ -1,5 +1,6 @@
 """Runs a pack through a network. The last pipeline stage gives logprobs, and the others give hidden states."""
 
+from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
@@ -8,23 +9,31 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from rl_core.config.policy import Policy
+from rl_core.algorithm.truncation import Truncation
 from rl_core.model.source import ModelSpec
-from rl_core.samples.arrays import ROUTED_EXPERTS
+from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN, ROUTED_EXPERTS
+from rl_core.samples.sample import Ints
+from rl_core.trainer.kept_sets import KeptSets
 from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.layout import PackLayout, Routing
 from rl_core.trainer.logprobs import token_logprobs
 from rl_core.trainer.packing import Pack, pad_pack
+from rl_core.trainer.protocol import TrainerSpec
 
 
 class PackForward:
-    def __init__(self, model: ModelSpec, policy: Policy, config: Any, device: torch.device, kernels: Kernels) -> None:
+    def __init__(
+        self, model: ModelSpec, spec: TrainerSpec, config: Any, device: torch.device, kernels: Kernels
+    ) -> None:
         """`config` is Megatron's."""
+        policy = spec.policy
+        self.truncation = Truncation.for_training(policy.generation)
+        self.has_kl_penalty = bool(spec.loss.reference_policy_kl_penalty)
         self.temperature = policy.generation.temperature / model.family.multipliers(model.config).logits
         self.replays_routes = policy.router_replay.enabled
         self.device = device
-        self.token_logprobs = kernels.fused.get("logprobs", token_logprobs)
+        self.token_logprobs: Callable[..., Tensor] = kernels.fused.get("logprobs", token_logprobs)
         self.rotary_width = model.rotary_width
         self.rotary = None
         if model.family.rotary:
@@ -47,7 +56,7 @@ class PackForward:
 
         def output_head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
             weight = output_layer.weight if output_weight is None else output_weight
-            return self._logprobs(hidden_states, weight, pack, stretch)
+            return self._logprobs(hidden_states, weight, pack, stretch, is_reference)
 
         ids = upload(pack.ids[stretch.start : stretch.stop], self.device)
         output: Tensor = network(ids[None], None, None, packed_seq_params=layout, output_processor=output_head)
@@ -73,25 +82,36 @@ class PackForward:
             return cos[0].repeat(1, 2), sin[0].repeat(1, 2)
         return cos[0], sin[0]
 
-    def _logprobs(self, hidden: Tensor, weight: Tensor, pack: Pack, stretch: range) -> Tensor:
+    def _logprobs(self, hidden: Tensor, weight: Tensor, pack: Pack, stretch: range, is_reference: bool) -> Tensor:
         """Returns all of the pack's logprobs. Each context-parallel rank computes those that its stretch predicts."""
         if self.sequence_ranks > 1:  # `token_logprobs` itself sums the gradient over the ranks.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tensor_group)
 
-        def compute(sources: Any, targets: Any) -> Tensor:
+        def compute(sources: Ints, wanted: Ints | slice) -> Tensor:
             predicting = hidden.squeeze(1).index_select(0, upload(sources, self.device))
-            targets = upload(targets, self.device)
-            logprobs: Tensor = self.token_logprobs(predicting, weight, targets, self.temperature, self.tensor_group)
-            return logprobs
+            targets = upload(pack.targets[wanted], self.device)
+            arguments = (predicting, weight, targets, self.temperature, self.tensor_group)
+            if is_reference or not self.truncation:
+                return self.token_logprobs(*arguments)
+            truncated = token_logprobs(*arguments, self._kept_sets(pack, wanted))
+            if not self.has_kl_penalty:
+                return truncated
+            return torch.stack([truncated, self.token_logprobs(*arguments)], dim=1)
 
         if self.context_group.size() == 1:
-            return compute(pack.sources, pack.targets)
+            return compute(pack.sources, slice(None))
         (own,) = np.nonzero((pack.sources >= stretch.start) & (pack.sources < stretch.stop))
         # A spare first entry keeps a rank that predicts nothing in the backward pass.
-        own_logprobs = compute(np.r_[0, pack.sources[own] - stretch.start], np.r_[0, pack.targets[own]])[1:]
-        placed = own_logprobs.new_zeros(len(pack.sources)).index_copy(0, upload(own, self.device), own_logprobs)
+        own_logprobs = compute(np.r_[0, pack.sources[own] - stretch.start], np.r_[0, own])[1:]
+        placed = own_logprobs.new_zeros(len(pack.sources), *own_logprobs.shape[1:])
+        placed = placed.index_copy(0, upload(own, self.device), own_logprobs)
         summed: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(placed, self.context_group)
         return summed
+
+    def _kept_sets(self, pack: Pack, wanted: Ints | slice) -> KeptSets:
+        none_reported = np.full((len(pack.targets), 1), NO_TOKEN, dtype=np.int32)
+        reported = pack.arrays.get(KEPT_TOKENS, none_reported)[wanted]
+        return KeptSets(self.truncation, reported, self.tensor_group, self.device)
 
 
 def _share(tokens: range, rank: int, ranks: int) -> range:

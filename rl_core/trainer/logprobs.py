@@ -6,19 +6,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rl_core.trainer.kept_sets import KeptSets
+
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 """The most logits that one chunk may hold, by device type."""
 KEPT_LOGITS = 2**26
 """With up to this many logits, the backward pass reuses the softmax. With more, it computes each chunk's again."""
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Tensor:
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any, kept_sets: KeptSets | None = None
+) -> Tensor:
     """Returns the logprob of each of `targets`, given `hidden` of the shape [tokens, hidden size].
 
     `weight` is this rank's slice of the output layer, and `group` has the ranks that hold the other slices.
+    With `kept_sets`, each target's distribution is renormalised over its set.
     """
     keep = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEPT_LOGITS
-    head = _Head(weight, temperature, group)
+    head = _Head(weight, temperature, group, kept_sets)
     logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, head, targets, keep)
     return logprobs
 
@@ -26,10 +31,11 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature:
 class _Head:
     """This rank's slice of the output layer, used without autograd."""
 
-    def __init__(self, weight: Tensor, temperature: float, group: Any) -> None:
+    def __init__(self, weight: Tensor, temperature: float, group: Any, kept_sets: KeptSets | None) -> None:
         self.weight = weight.detach()
         self.temperature = temperature
         self.group = group
+        self.kept_sets = kept_sets
         self.chunk_rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
 
     def chunks(self, count: int) -> list[slice]:
@@ -40,15 +46,19 @@ class _Head:
             dist.all_reduce(values, operation, self.group)
         return values
 
-    def evaluate(self, hidden: Tensor, targets: Tensor, logit_grads: Tensor | None) -> Tensor:
+    def evaluate(self, hidden: Tensor, targets: Tensor, chunk: slice, logit_grads: Tensor | None) -> Tensor:
         """Returns the logprobs of one chunk's targets.
 
         If `logit_grads` is given, it is filled with each logprob's gradient with respect to this rank's logits,
         which is the one-hot target minus the softmax: [tokens, this rank's vocabulary].
         """
-        logits = (hidden @ self.weight.T).float()
+        targets = targets[chunk]
+        logits = (hidden[chunk] @ self.weight.T).float()
         if self.temperature != 1:
             logits /= self.temperature
+        if self.kept_sets:
+            is_left_out = ~self.kept_sets.mask(logits, targets, chunk) & ~logits.isnan()  # A gate must still see NaN.
+            logits.masked_fill_(is_left_out, -torch.inf)
         columns = (targets - self.group.rank() * len(self.weight))[:, None]
         on_this_rank = (columns >= 0) & (columns < len(self.weight))
         columns = columns * on_this_rank  # Another rank's target points at column 0, and contributes 0 below.
@@ -76,7 +86,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         logprobs = []
         for chunk in head.chunks(len(hidden)):
             chunk_grads = None if logit_grads is None else logit_grads[chunk]
-            logprobs.append(head.evaluate(hidden[chunk], targets[chunk], chunk_grads))
+            logprobs.append(head.evaluate(hidden, targets, chunk, chunk_grads))
         return torch.cat(logprobs)
 
     @staticmethod
@@ -95,7 +105,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             weight_grad = torch.zeros_like(head.weight, dtype=torch.float32) if is_trained else None
             for chunk in head.chunks(len(hidden)):
                 logit_grads = hidden.new_empty(len(hidden[chunk]), len(head.weight))
-                head.evaluate(hidden[chunk], targets[chunk], logit_grads)
+                head.evaluate(hidden, targets, chunk, logit_grads)
                 hidden_grad[chunk] = logit_grads @ head.weight
                 if weight_grad is not None:
                     weight_grad += logit_grads.T @ scaled_hidden[chunk]

@@ -80,7 +80,7 @@ class MegatronTrainer:
         self.network.config.no_sync_func = self.ddp.no_sync  # Ranks have unequal numbers of packs, and sum only once.
         self.broadcaster = Broadcaster(self.weights)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
-        self.forward = PackForward(self.model, self.spec.policy, self.network.config, self.device, self.kernels)
+        self.forward = PackForward(self.model, self.spec, self.network.config, self.device, self.kernels)
         self.expert_load = ExpertLoad(self.network, self.model, self.device)
         self.offloader = Offloader(self.device)
 
@@ -139,12 +139,11 @@ class MegatronTrainer:
         if gradient and self.adapters.peft.enabled:
             self.adapters.publish(folder, gradient=True)
             return
-        tensors = self.weights.export(gradient=gradient)
-        if is_first_in_stage():
-            folder.mkdir(parents=True, exist_ok=True)
-            write_tensors(tensors, folder, f"model-{parallel_state.get_pipeline_model_parallel_rank():02}")
-        for _ in tensors:  # The other ranks must take part in each gather.
-            pass
+        _write_stage(self.weights.export(gradient=gradient), folder)
+
+    @megatron_device()
+    def publish_for_generator(self, folder: Path) -> None:
+        _write_stage(self.weights.export_for_generator(), folder)
 
     @megatron_device()
     def publish_adapters(self, folder: Path) -> None:
@@ -252,3 +251,11 @@ class MegatronTrainer:
         for adam in self.optimizer.adams:
             for moments in adam.state.values():
                 yield from filter(torch.is_tensor, moments.values())
+
+
+def _write_stage(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
+    if is_first_in_stage():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_tensors(tensors, folder, f"model-{parallel_state.get_pipeline_model_parallel_rank():02}")
+    for _ in tensors:  # The other ranks must take part in each gather.
+        pass

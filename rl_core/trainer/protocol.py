@@ -14,7 +14,7 @@ from rl_core.generator.protocol import Sharding
 from rl_core.samples.sample import Floats
 
 type Logprobs = dict[int, Floats]
-"""The logprobs of each sequence, by its row number in the batch."""
+"""The logprobs of each sequence, by its row number in the batch. `split_logprobs` says what the policy's hold."""
 
 
 class TrainerSpec(BaseModel, frozen=True):
@@ -92,6 +92,9 @@ class Trainer(Protocol):
 
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         """Writes the weights, or the held gradient, as safetensors under Hugging Face's names."""
+
+    def publish_for_generator(self, folder: Path) -> None:
+        """Writes the weights as `publish` does, and in FP8 if the generator wants that."""
 
     def publish_adapters(self, folder: Path) -> None:
         """Writes LoRA's adapters as peft does. `publish` writes them merged into the weights."""

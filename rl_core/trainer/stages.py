@@ -12,9 +12,10 @@ from dataclasses import replace
 from rl_core.algorithm.loss import has_gradient, update_metrics
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, combine_updates
-from rl_core.algorithm.updates import Tokens, Update, plan_updates
+from rl_core.algorithm.updates import Tokens, Update, plan_updates, split_logprobs
 from rl_core.config.recipe import Recipe
-from rl_core.samples.sample import Sample, Samples
+from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS
+from rl_core.samples.sample import Floats, Sample, Samples
 from rl_core.trainer.protocol import Logprobs, Trainer
 
 
@@ -52,7 +53,7 @@ def score_logprobs(trainer: Trainer, samples: Sequence[Sample], gradient: HeldGr
     """Gives the samples the policy's logprobs. Masked samples get them too, but dropped and empty ones do not."""
     known = gradient.logprobs if gradient else {}
     logprobs = _score_remaining(trainer, _sequences(samples), known)
-    return Samples(replace(sample, policy_logprobs=logprobs.get(number)) for number, sample in enumerate(samples))
+    return Samples(_scored(sample, logprobs.get(number)) for number, sample in enumerate(samples))
 
 
 def train_batch(trainer: Trainer, batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Metrics:
@@ -82,10 +83,20 @@ def compute_gradient(
     if weights_changed:
         current = _score_remaining(trainer, {number: row.tokens for number, row in update.rows.items()}, current)
     else:  # The logprobs from scoring are still current, and serve for the rows that had no pass here.
-        previous = {number: row.previous for number, row in update.rows.items() if row.previous is not None}
+        previous = {number: row.scored for number, row in update.rows.items() if row.scored is not None}
         current = previous | current
     metrics = update_metrics(update, [current[number] for number in update.rows], recipe.loss_fn)
     return metrics | {"backward_samples": len(backward.rows)}
+
+
+def _scored(sample: Sample, logprobs: Floats | None) -> Sample:
+    arrays = {array: values for array, values in sample.arrays.items() if array is not UNTRUNCATED_LOGPROBS}
+    if logprobs is None:
+        return replace(sample, policy_logprobs=None, arrays=arrays)
+    logprobs, untruncated = split_logprobs(logprobs)
+    if untruncated is not None:
+        arrays[UNTRUNCATED_LOGPROBS] = untruncated
+    return replace(sample, policy_logprobs=logprobs, arrays=arrays)
 
 
 def _can_train_before_scoring(recipe: Recipe) -> bool:

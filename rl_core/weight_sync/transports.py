@@ -74,7 +74,7 @@ class FolderTransport:
         while len(self._published) > 1:
             shutil.rmtree(self._published.pop(0))
         with atomic(self._folder_of(version), durable=False) as partial:
-            self.trainer.publish(partial)
+            self.trainer.publish_for_generator(partial)
             write_index(partial)
             write_configs(self.model, partial)
         self._published.append(self._folder_of(version))

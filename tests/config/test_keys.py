@@ -15,7 +15,6 @@ READ_ANOTHER_WAY = {
     *("Env.math", "Env.multiple_choice"),  # looked up by `env_name`
     "Data.default",  # copied into each dataset before validation
     *("Mlflow.run_name", "Mlflow.tags"),  # read from the stored recipe
-    *("Generation.top_p", "Generation.top_k"),  # refused unless at their defaults
 }
 PLANTED = """
 class Planted(Section):

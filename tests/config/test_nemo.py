@@ -76,7 +76,7 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
         ("policy: {dtensor_cfg: {enabled: true, lora_cfg: {enabled: true}}}", "policy.dtensor_cfg.lora_cfg"),
         ("policy: {megatron_cfg: {fp8_cfg: {enabled: true}}}", "policy.megatron_cfg.fp8_cfg"),
         ("policy: {megatron_cfg: {expert_tensor_parallel_size: 8}}", "policy.megatron_cfg.expert_tensor_parallel_size"),
-        ("policy: {generation: {top_p: 0.9}}", "policy.generation.top_p"),
+        ("policy: {generation: {top_k: 1}}", "policy.generation.top_k"),
         ("policy: {model_name: mistralai/Mixtral-8x7B-v0.1}", "policy.model_name"),
         ("grpo: {adv_estimator: {name: gdpo}}", "grpo.adv_estimator.name"),
         ("grpo: {brand_new: 3}", "grpo.brand_new"),

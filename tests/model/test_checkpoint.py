@@ -66,6 +66,7 @@ BROKEN = {
     "heads do not divide": (configure(num_key_value_heads=3), "num_key_value_heads"),
     "another model's config": (configure(vocab_size=999), "config.json says [999, 64]"),
     "untied without a head": (configure(tie_word_embeddings=False), "lack the tensor lm_head.weight"),
+    "4-bit weights": (configure(quantization_config={"quant_method": "awq"}), "the method awq"),
     "pickled weights": (pickled_weights, "does not read pickled .bin"),
     "a pointer for weights": (write("model.safetensors", "version https://git-lfs"), "cannot be read"),
 }

@@ -264,7 +264,7 @@ def _check_kernels(policy, outcomes):
 
 
 def _check_waits(policy, outcomes):
-    """The host waits once, for all packs' logprobs, unless it must learn sizes from other ranks or loop over experts."""
+    """The host waits once, for all logprobs, unless it must learn sizes from other ranks or loop over experts."""
     parallelism = policy.megatron_cfg.parallelism
     for outcome in outcomes:
         if parallelism.expert == parallelism.pipeline == 1 and outcome.info.kernels.get("experts") != "plain":

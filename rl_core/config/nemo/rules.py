@@ -47,8 +47,6 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
     _MEGATRON + r"optimizer\.optimizer": ("adam",),
     _MEGATRON + r"scheduler\.weight_decay_incr_style": ("constant",),
     r"policy\.optimizer\.name": ("torch.optim.AdamW", "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"),
-    _GENERATION + r"val_top_p": (1,),
-    _GENERATION + r"(val_)?top_k": (-1,),
     _GENERATION + r"vllm_cfg\.(precision|kv_cache_dtype)": ("auto", "bfloat16", "float32"),
     r"env\.math\.math_verify_impl": ("hf_math_verify",),
     r"data\..*\.dataset_name": ("ResponseDataset", "NemoGymDataset"),
@@ -58,12 +56,11 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
 # The reason why a key is unsupported. The first pattern that matches counts.
 _UNSUPPORTED = {
     r".*(lora|peft).*": "Winnow's LoRA has only policy.megatron_cfg.peft.{enabled,dim,alpha,target_modules}",
-    r".*(fp8|quant|precision|kv_cache_dtype).*": "Winnow has bfloat16 and float32 only",
+    r".*(fp8|quant|precision|kv_cache_dtype).*": "Winnow has FP8 only as vllm_cfg.precision: fp8",
     r".*expert_tensor_parallel_size": "Winnow does not split an expert: raise expert_model_parallel_size instead",
     r"data\..*\.dataset_name": "a dataset built into NeMo-RL: export it to a file, and set data_path",
     r"data\.(use_multiple_dataloader|custom_dataloader|num_prompts_per_dataloader)": "give each dataset a `weight`",
     r"env\..*|data\..*\.(env_name|processor)": "Winnow lacks this environment or verifier: give a reward function",
-    r"policy\.hf_config_overrides.*": "change config.json in a copy of the model",
 }
 
 OTHER_ARCHITECTURES = re.compile(

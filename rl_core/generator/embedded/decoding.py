@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rl_core.generator.embedded.routes import RouteRecorder, Routes
-from rl_core.generator.embedded.sampling import sample_tokens
+from rl_core.generator.embedded.sampling import kept_tokens, sample_tokens, truncate
 from rl_core.generator.protocol import Completion, Request, Stops
 from rl_core.model.source import ModelSpec
-from rl_core.samples.arrays import ROUTED_EXPERTS
+from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS, TokenArray
 from rl_core.samples.sample import FinishReason
 
 PREFILL_TOKENS = 2048
@@ -32,6 +33,7 @@ class DecodeState:
     logprobs: list[float] = field(default_factory=list)
     routes: list[Routes] = field(default_factory=list)
     """The routes of its input tokens, in pieces. It stays empty unless routes are recorded."""
+    kept_tokens: list[NDArray[np.int32]] = field(default_factory=list)
     completion: Completion | None = None
     abandoned: bool = False
 
@@ -39,7 +41,11 @@ class DecodeState:
         self.random = np.random.default_rng(self.request.seed)
 
     def finish(self, reason: FinishReason) -> None:
-        arrays = {ROUTED_EXPERTS: np.concatenate(self.routes)} if self.routes else {}
+        arrays: dict[TokenArray, NDArray[Any]] = {}
+        if self.routes:
+            arrays[ROUTED_EXPERTS] = np.concatenate(self.routes)
+        if self.request.reports_kept_tokens:
+            arrays[KEPT_TOKENS] = np.stack(self.kept_tokens)
         self.completion = Completion(self.token_ids, self.logprobs, reason, arrays=arrays)
 
 
@@ -97,6 +103,12 @@ class DecodeBatch(ABC):
             self.decoder.recorder.clear()  # A pass that failed may have left some routes behind.
         logits = self._next_logits() if self._row_of else self._first_logits()
         temperatures = self._tensor([reply.request.temperature for reply in self.live])
+        truncations = [reply.request.truncation for reply in self.live]
+        if any(truncations):
+            logits = truncate(logits, temperatures, truncations)
+        if any(reply.request.reports_kept_tokens for reply in self.live):
+            for reply, kept in zip(self.live, kept_tokens(logits).cpu().numpy(), strict=True):
+                reply.kept_tokens.append(kept)
         uniforms = self._tensor(np.array([reply.random.random(2) for reply in self.live]))
         tokens, logprobs = sample_tokens(logits, temperatures, uniforms)
         for reply, token, logprob in zip(self.live, tokens.tolist(), logprobs.tolist(), strict=True):

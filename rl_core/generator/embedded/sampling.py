@@ -1,9 +1,33 @@
 """Draws a token for each row from that row's own random numbers, so that batching cannot change a sample."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from rl_core.algorithm.truncation import Truncation
+from rl_core.samples.arrays import NO_TOKEN
+
+_LARGEST_REPORTED_SET = 64
+
+
+def truncate(logits: Tensor, temperatures: Tensor, truncations: Sequence[Truncation]) -> Tensor:
+    """Gives minus infinity to each token that its row's top-k and top-p leave out."""
+    scaled = logits.float() / temperatures.masked_fill(temperatures == 0, 1)[:, None]
+    lowest_kept = scaled.new_full((len(scaled), 1), -torch.inf)
+    for truncation in filter(None, set(truncations)):
+        rows = [row for row, own in enumerate(truncations) if own == truncation]
+        lowest_kept[rows] = truncation.lowest_kept(scaled[rows])
+    return logits.masked_fill(scaled < lowest_kept, -torch.inf)
+
+
+def kept_tokens(truncated_logits: Tensor) -> Tensor:
+    """Returns each row's entry of the array `KEPT_TOKENS`."""
+    logits, tokens = truncated_logits.topk(min(_LARGEST_REPORTED_SET + 1, truncated_logits.shape[1]))
+    is_kept = logits > -torch.inf
+    is_too_large = is_kept[:, -1:]
+    return tokens.where(is_kept & ~is_too_large, NO_TOKEN)[:, :-1].int()
 
 
 def sample_tokens(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

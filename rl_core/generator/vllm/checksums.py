@@ -134,6 +134,8 @@ def _checksum(parameter: Parameter, rank: int, sharding: Sharding, model: ModelS
     dtypes = {model.dtype}
     if parameter.rule.float32 or parameter.rule.vllm_may_widen:
         dtypes.add(torch.float32)
+    if parameter.is_quantised:
+        dtypes = {parameter.experts[0][0].tensor.dtype}
     checksums = []
     for dtype in dtypes:
         digest = hashlib.sha256()

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from numpy.typing import NDArray
 
 from rl_core.config.policy import Vllm
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Sharding, Stops
 from rl_core.generator.vllm.checksums import find_mismatches, read_sharding
+from rl_core.generator.vllm.kept_tokens import read_kept_tokens, top_logprobs_needed
 from rl_core.generator.vllm.routes import read_routes
 from rl_core.model.source import ModelSpec
-from rl_core.samples.arrays import ROUTED_EXPERTS
+from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS, TokenArray
 
 _RETRY_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 8
@@ -111,12 +113,12 @@ class VllmGenerator(Generator):
             "max_tokens": request.max_tokens,
             "seed": request.seed,
             "temperature": request.temperature,
-            "logprobs": 0,
+            "logprobs": top_logprobs_needed(request.truncation) if request.reports_kept_tokens else 0,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             # These are spelled out, because an attached server may have taken other defaults from the model.
-            "top_p": 1.0,
-            "top_k": 0,
+            "top_p": request.truncation.top_p,
+            "top_k": request.truncation.top_k or 0,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "ignore_eos": True,
@@ -134,11 +136,13 @@ class VllmGenerator(Generator):
 
     def _read_choice(self, choice: dict[str, Any], request: Request) -> Completion:
         completion = _read_completion(choice)
-        if not self.returns_routes:
-            return completion
-        input_tokens = len(request.prompt) + len(completion.token_ids) - 1
-        routes = read_routes(choice.get("routed_experts"), input_tokens, self.model)
-        return replace(completion, arrays={ROUTED_EXPERTS: routes})
+        arrays: dict[TokenArray, NDArray[Any]] = {}
+        if self.returns_routes:
+            input_tokens = len(request.prompt) + len(completion.token_ids) - 1
+            arrays[ROUTED_EXPERTS] = read_routes(choice.get("routed_experts"), input_tokens, self.model)
+        if request.reports_kept_tokens:
+            arrays[KEPT_TOKENS] = read_kept_tokens(choice["logprobs"]["top_logprobs"], request.truncation)
+        return replace(completion, arrays=arrays)
 
     async def _pause(self) -> None:
         if self._asleep:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_core.generator.protocol import Sharding
 from rl_core.model.families.family import Fusion, WeightRule
 from rl_core.model.families.serving import VllmParameter
+from rl_core.model.fp8 import SCALE_SUFFIX
 from rl_core.model.naming import TensorPlace, full_name, locate
 from rl_core.model.source import ModelSpec
 
@@ -40,6 +41,11 @@ class Parameter:
         return self.experts[0][0].rule
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether it holds FP8 entries or their scales, which vLLM keeps in the dtype in which they arrive."""
+        return self.name.endswith(SCALE_SUFFIX) or self.experts[0][0].tensor.dtype == torch.float8_e4m3fn
+
+    @property
     def nbytes(self) -> int:
         return sum(part.tensor.nbytes for parts in self.experts for part in parts)
 
@@ -54,7 +60,8 @@ class Fuser:
 
     def add(self, hf_name: str, tensor: Tensor) -> list[Parameter]:
         """Returns the parameters that this tensor completes."""
-        place = locate(self.model.family, self.model.config, hf_name)
+        scale_suffix = SCALE_SUFFIX if hf_name.endswith(SCALE_SUFFIX) else ""
+        place = locate(self.model.family, self.model.config, hf_name.removesuffix(scale_suffix))
         if place is None:
             return []
         experts = self.model.experts.count if self.model.experts and place.rule.is_routed else 1
@@ -63,7 +70,7 @@ class Fuser:
             source = part.rule.hf[part.index]
             for declaration in self._parameters_with(source, part.rule):
                 name = self.model.family.serving.prefix + full_name(declaration.name, "model", place.layer)
-                name += "" if declaration.derive else place.suffix
+                name += "" if declaration.derive else place.suffix + scale_suffix
                 self._waiting[name][expert, source] = part
                 if len(self._waiting[name]) == experts * len(declaration.hf):
                     parts = self._waiting.pop(name)

@@ -18,6 +18,7 @@ from rl_core.config.policy import Generation, Policy
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
 from rl_core.generator.vllm.client import server_root
+from rl_core.model.copies import fp8_copy
 from rl_core.model.source import ModelSpec
 
 _HEALTH_PERIOD_SECONDS = 5
@@ -27,22 +28,25 @@ _ATTACH_TIMEOUT_SECONDS = 10
 
 def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
     """Starts the servers and returns their addresses at once. `await_servers` waits until they are ready."""
-    command = serve_command(policy, model, sleeps=layout.takes_turns and torch.cuda.is_available())
+    served = fp8_copy(model) if model.generates_in_fp8 else model
+    command = serve_command(policy, served, sleeps=layout.takes_turns and torch.cuda.is_available())
+    environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
+    if model.generates_in_fp8:
+        environment["VLLM_USE_DEEP_GEMM"] = "0"  # It would quantise the weights again, which checksums see.
+
+    def start_node(name: str, slot: Slot, flags: list[str]) -> None:
+        jobs.start(Job(name=name, role="generator", **asdict(slot), command=command + flags, environment=environment))
+
     names = [f"vllm-{number}" for number in range(len(layout.servers))]
     servers = dict(zip(names, layout.servers, strict=True))
     for name, slot in servers.items():
         flags = _node_flags(layout, 0, "{host}:{second_port}")
-        _start_node(jobs, name, slot, command + flags)
+        start_node(name, slot, flags)
     for name, slot in servers.items():
         for node_rank in range(1, layout.nodes_per_server):
             flags = _node_flags(layout, node_rank, jobs.second_address(name))
-            _start_node(jobs, f"{name}-node-{node_rank}", replace(slot, node=slot.node + node_rank), command + flags)
+            start_node(f"{name}-node-{node_rank}", replace(slot, node=slot.node + node_rank), flags)
     return [f"http://{jobs.address(name)}" for name in names]
-
-
-def _start_node(jobs: Jobs, name: str, slot: Slot, command: list[str]) -> None:
-    environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
-    jobs.start(Job(name=name, role="generator", **asdict(slot), command=command, environment=environment))
 
 
 def _node_flags(layout: Layout, node_rank: int, rendezvous: str) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from rl_core.model.families.dense import ATTENTION_WEIGHTS, same_in_vllm, weights_outside_layers, window_by_layer_type
 from rl_core.model.families.family import ATTENTION, MIXTURE, Experts, Family, WeightRule
 from rl_core.model.families.mixture import MIXTURE_NORM, routed_weights
+from rl_core.model.families.serving import Serving
 
 
 def _experts(config: Any) -> Experts:
@@ -48,4 +49,5 @@ GPT_OSS = Family(
     experts=_experts,
     window=window_by_layer_type,
     rotary="gpt_oss.modeling_gpt_oss:GptOssRotaryEmbedding",
+    serving=Serving(loads_fp8=False),
 )

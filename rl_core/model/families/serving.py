@@ -26,5 +26,7 @@ class Serving:
     """The arguments of `vllm serve` that the family needs."""
     prefix: str = ""
     """What vLLM puts before the names of the language model's parameters. Other parameters are not trained."""
+    loads_fp8: bool = True
+    """vLLM's loader takes the family's matrices in blocks of FP8."""
     parameters: Callable[[Any], tuple[VllmParameter, ...]] = lambda config: ()
-    """Gives the parameters that no rule's `vllm` describes. Unless one is derived, it takes its parts from the rules."""
+    """Gives the parameters that no rule's `vllm` describes. One that is not derived takes the rules' parts."""

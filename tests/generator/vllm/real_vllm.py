@@ -9,6 +9,7 @@ from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.vllm.servers import await_servers, start_servers
 from rl_core.model.files import TensorFolder, write_index, write_tensors
+from rl_core.model.fp8 import quantise_weights
 from rl_core.model.naming import locate
 from rl_core.model.portable import write_configs
 from rl_core.run.plan import plan_run
@@ -50,7 +51,8 @@ def write_newer_weights(model, folder):
             changed = tensor + 0.03 * torch.randn(tensor.shape, generator=generator)
             newer[name] = changed if place.rule.float32 else changed.to(model.dtype)
     folder.mkdir()
-    write_tensors(newer.items(), folder, "model")
+    tensors = quantise_weights(newer.items(), model.family, model.config) if model.generates_in_fp8 else newer.items()
+    write_tensors(tensors, folder, "model")
     write_index(folder)
     write_configs(model, folder)
     return folder

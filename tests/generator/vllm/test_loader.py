@@ -9,29 +9,37 @@ import pytest
 
 from rl_core.generator.vllm.checksums import find_mismatches, predict_checksums
 from rl_core.generator.vllm.servers import engine_arguments
+from rl_core.model.copies import fp8_copy
 from rl_core.model.families import families
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
-from tests.builders import recipe
+from tests.builders import FP8, recipe
 from tests.generator.vllm.real_vllm import BUILD, write_newer_weights
-from tests.random_models import ARCHITECTURES, random_model
+from tests.random_models import ARCHITECTURES, blocky_model, random_model
 from tests.running import ROOT, command
 
 pytestmark = pytest.mark.vllm
 
-# A case is an architecture, a tensor-parallel size and an expert-parallel size. Four ranks share two key-value heads.
+# A case is an architecture, a tensor-parallel size, an expert-parallel size and a precision.
+# Four ranks share two key-value heads.
 CASES = [(architecture, 2, 1) for architecture in ARCHITECTURES]
 CASES += [("qwen3_moe", 4, 4), ("qwen3_5_moe", 4, 4), ("nemotron_h", 2, 2), ("granitemoe", 2, 2), ("deepseek_v3", 1, 1)]
+CASES += [("gpt_oss", 2, 2)]
+CASES = [(*case, "bfloat16") for case in CASES]
+CASES += [(name, 2, 1, "fp8") for name in ("qwen2", "gemma3", "qwen3_moe", "nemotron_h", "deepseek_v3", "granitemoe")]
+CASES += [("qwen3_5_moe", 2, 2, "fp8"), ("glm4_moe", 2, 2, "fp8")]
 
 
-def prepare(architecture, size, expert_size, folder):
+def prepare(architecture, size, expert_size, precision, folder):
     changes = {"linear_num_key_heads": 4} if (architecture, size) == ("qwen3_5_moe", 4) else {}
+    source = blocky_model(architecture) if precision == "fp8" else random_model(architecture, **changes)
     sizes = f"policy.generation.vllm_cfg={{tensor_parallel_size: {size}, expert_parallel_size: {expert_size}}}"
-    policy = recipe(sizes, "policy.precision=bfloat16", model=random_model(architecture, **changes)).policy
+    policy = recipe(sizes, "policy.precision=bfloat16", *FP8 * (precision == "fp8"), model=source).policy
     model = describe_model(policy)
+    newer = write_newer_weights(model, folder)
+    model = fp8_copy(model) if precision == "fp8" else model
     arguments = engine_arguments(policy, model, sleeps=False) | {"model": str(model.folder), "enforce_eager": True}
     arguments = {name: value for name, value in arguments.items() if value is not None}
-    newer = write_newer_weights(model, folder)
     return SimpleNamespace(model=model, arguments=arguments, newer=newer, whole_experts=expert_size > 1)
 
 
@@ -54,7 +62,7 @@ def mismatches(case, report, folder, whole_experts):
 
 
 def test_every_family_has_a_case():
-    assert {architecture.partition(":")[0] for architecture, _, _ in CASES} == set(families())
+    assert {architecture.partition(":")[0] for architecture, *_ in CASES} == set(families())
 
 
 @pytest.mark.parametrize("key", CASES, ids=str)
@@ -67,13 +75,13 @@ def test_the_right_weights_pass_and_each_stale_parameter_is_caught(loaded, key):
 
 
 def test_experts_that_are_divided_in_another_way_are_caught(loaded):
-    case = loaded["nemotron_h", 2, 2]
+    case = loaded["nemotron_h", 2, 2, "bfloat16"]
     wrong = mismatches(case, case.reloaded, case.newer, whole_experts=False)
     assert len(wrong) == 4 and all(".routed_experts." in name for name in wrong)
 
 
 def test_a_missing_or_unknown_parameter_is_caught_and_a_vision_tower_is_not(loaded):
-    case = loaded["qwen3_5", 2, 1]
+    case = loaded["qwen3_5", 2, 1, "bfloat16"]
     report = dict(case.reloaded)
     del report["dp0:pp0:pcp0:tp1:language_model.model.norm.weight"]
     unknown = "dp0:pp0:pcp0:tp0:language_model.model.other.weight"

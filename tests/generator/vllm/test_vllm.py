@@ -8,9 +8,11 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from rl_core import RunFailed
+from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import Tokens
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request
@@ -18,12 +20,14 @@ from rl_core.run.agreement import check_agreement
 from rl_core.run.engines import open_engines
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
+from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
 from tasks import training
 from tests.builders import hf_logprobs, random_samples, smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
 from tests.random_models import random_model
 from tests.running import ASYNC, alive, logged, rows
 from tests.serving import serving
+from tests.trainer import test_truncation as truncation
 from tests.trainer.gradients import through
 
 pytestmark = pytest.mark.vllm
@@ -114,6 +118,24 @@ def test_async_learns_and_fresh_samples_agree(train, url, in_flight):
     assert series["validation/accuracy"][15] > series["validation/accuracy"][0] + 0.2
     assert max(series["train/seq_mult_prob_error_by_age/0"].values()) < 1.001
     assert max(series["train/avg_trajectory_age"].values()) == 1 and not any(row["failure"] for row in rows(run))
+
+
+@pytest.mark.parametrize("name", ["top_k", "top_p"])
+def test_top_k_and_top_p_score_alike_in_both_engines(train, url, exported, name):
+    run = train(*attached(url), f"policy.model_name={exported}", truncation.settings(truncation.TRUNCATIONS[name], 1.0))
+    model = AutoModelForCausalLM.from_pretrained(exported)
+    truncation.assert_sampled_from_the_kept_sets(run, model, truncation.TRUNCATIONS[name])
+
+
+def test_the_server_reports_small_kept_sets_and_not_large_ones(url, exported, tmp_path):
+    with engines_on(url, tmp_path, f"policy.model_name={exported}") as engines:
+        small, large = (
+            engines.loop.run(partial(engines.generator.generate, Request((5, 6), 1, 1.0, 0, 0, Truncation(k), True)))
+            for k in (3, 30)
+        )
+    logits = AutoModelForCausalLM.from_pretrained(exported)(torch.tensor([[5, 6]])).logits[0, -1]
+    assert set(small.arrays[KEPT_TOKENS][0]) == set(logits.topk(3).indices.tolist())
+    assert (large.arrays[KEPT_TOKENS] == NO_TOKEN).all()
 
 
 def test_groups_spread_over_servers_with_the_same_seeds_as_on_one(train, url):

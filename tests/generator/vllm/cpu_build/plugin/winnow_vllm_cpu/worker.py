@@ -1,4 +1,4 @@
-"""Importing this module lets vLLM's CPU worker run mixtures, hybrids and latent attention, and return routes.
+"""Importing this module lets vLLM's CPU worker run mixtures, hybrids, latent attention and FP8, and return routes.
 
 Only kernels are replaced. Loading, routing, the state caches, and the capture and storage of routes are vLLM's own.
 """
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
+from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 from vllm.v1.worker.cpu import standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -34,6 +36,19 @@ def apply_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, a
         inner = ACTIVATIONS[activation.value](F.linear(hidden_states[tokens], w1[expert]))
         total[tokens] += F.linear(inner, w2[expert]) * topk_weights[tokens, choices].unsqueeze(-1)
     output.copy_(total)
+
+
+def restored(weight, scales):
+    return (weight.float() * scales.repeat_interleave(128, -2).repeat_interleave(128, -1)).bfloat16()
+
+
+def apply_fp8_linear(self, layer, x, bias=None, **_):
+    """Activations stay in bfloat16 here. A GPU quantises them too."""
+    return F.linear(x, restored(layer.weight, layer.weight_scale_inv), bias)
+
+
+def apply_fp8_experts(self, output, hidden_states, w1, w2, **options):
+    apply_experts(self, output, hidden_states, restored(w1, self.w1_scale), restored(w2, self.w2_scale), **options)
 
 
 def allow_ungated_experts(config, check=FusedMoEConfig.__post_init__):
@@ -80,6 +95,13 @@ FusedMoEConfig.__post_init__ = allow_ungated_experts
 CPUUnquantizedExperts.apply = apply_experts
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
 CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda cls, config: (True, None))
-CPUUnquantizedExperts._supports_no_act_and_mul = staticmethod(lambda: True)
-CPUUnquantizedExperts._supports_activation = staticmethod(lambda activation: activation.value in ACTIVATIONS)
+for experts in (CPUUnquantizedExperts, CPUExpertsFp8):
+    experts._supports_no_act_and_mul = staticmethod(lambda: True)
+    experts._supports_activation = staticmethod(lambda activation: activation.value in ACTIVATIONS)
+CPUExpertsFp8.apply = apply_fp8_experts
+CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
+cpu_moe.prepare_fp8_moe_layer_for_cpu = lambda first, second: (first, second)
+CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
+del CPUFp8BlockScaledMMKernel.process_weights_after_loading  # This leaves the one that a GPU's kernel has.
+CPUFp8BlockScaledMMKernel.apply_weights = apply_fp8_linear
 CPUMLABackend.get_supported_head_sizes = classmethod(lambda cls: [])  # This means any size.
