@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from rl_core.system.files import hash_json
 from rl_core.system.machine import home
 
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -62,7 +63,7 @@ ARCHITECTURES = {
     "gemma3_text": _GEMMA,
     "gpt_oss": _WINDOWS
     | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32, "swiglu_limit": 0.9}
-    | {"rope_parameters": _YARN | {"truncate": False}},
+    | {"rope_parameters": _YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}},
     "glm4_moe": _SIGMOID_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "granitemoe": {
         "hidden_size": 128,
@@ -94,6 +95,9 @@ def random_model(architecture="llama", **changes):
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": len(tokenizer) + 2}
     shape |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     shape |= ARCHITECTURES[architecture] | changes
+    if sections := shape.get("rope_parameters", {}).get("mrope_section"):  # They divide a quarter of the head.
+        scaled = [size * shape["head_dim"] // 32 for size in sections]
+        shape["rope_parameters"] = shape["rope_parameters"] | {"mrope_section": scaled}
     if "hybrid_override_pattern" in shape:
         del shape["num_hidden_layers"]
     model_type = architecture.partition(":")[0]
@@ -111,7 +115,7 @@ def random_model(architecture="llama", **changes):
             tensor.uniform_(-5, -1)  # The state decays slowly, so that a lost prompt shows in its reply.
         elif not (name == "lm_head.weight" and model.config.tie_word_embeddings):
             tensor += 0.08 * torch.randn_like(tensor)
-    name = "-".join([architecture.replace(":", "-"), *(f"{key}={value}" for key, value in changes.items())])
+    name = architecture.replace(":", "-") + (f"-{hash_json(changes)[:8]}" if changes else "")
     folder = home() / "random" / name
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -120,9 +124,9 @@ def random_model(architecture="llama", **changes):
 
 def blocky_model(architecture):
     """Returns a model whose matrices divide into FP8's blocks of 128, on two ranks too."""
-    sizes = {"hidden_size": 128, "intermediate_size": 256}
-    if architecture != "deepseek_v3":
-        sizes["head_dim"] = 128
+    sizes = {"hidden_size": 512, "intermediate_size": 256}
+    if architecture not in ("deepseek_v3", "granitemoe"):
+        sizes |= {"hidden_size": 128, "head_dim": 128}
     sizes |= {name: 256 for name in ARCHITECTURES[architecture] if name.endswith("intermediate_size")}
     return random_model(architecture, **sizes)
 

@@ -12,7 +12,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ OTHER_SETTINGS = (
     ("qwen3-0.6b", f"{_MEGATRON}.activation_checkpointing=true", "policy.sequence_packing.train_mb_tokens=65536"),
     ("qwen3-0.6b", "policy.kernels=plain", "loss_fn.reference_policy_kl_penalty=0.1"),
     ("qwen3-0.6b", "policy.precision=float32"),
+    ("qwen3-0.6b", f"{_MEGATRON}.peft.enabled=true", "loss_fn.reference_policy_kl_penalty=0.1"),
     ("qwen3-8b", f"{_MEGATRON}.tensor_model_parallel_size=4", f"{_MEGATRON}.activation_checkpointing=false"),
 )
 """Settings that no bundled recipe has. They show whether the formula holds elsewhere."""
@@ -86,8 +87,9 @@ def without_weights(name: str, overrides: Sequence[str] = (), layers: int | None
 
 def compare(name: str, *overrides: str, layers: int | None = None) -> dict[str, float]:
     """Compares the peak of a step. A stage cannot run without its neighbours, so a pipeline is cut to one stage."""
+    with without_weights(name, overrides) as whole:
+        ranks = _ranks(whole) // whole.policy.megatron_cfg.pipeline_model_parallel_size
     with without_weights(name, overrides, layers) as recipe:
-        ranks = _ranks(recipe) // recipe.policy.megatron_cfg.pipeline_model_parallel_size
         recipe = with_settings(recipe, {f"{_MEGATRON}.pipeline_model_parallel_size": 1})
         (estimate,) = memory_by_stage(recipe, describe_model(recipe.policy), ranks)
         measured = _measure(recipe, ranks, trains=True)
@@ -171,7 +173,9 @@ def _first_of(ranks: int) -> Iterator[None]:
         "torch.nn.functional.rms_norm": _rms_norm,
         "rl_core.trainer.attention.scaled_dot_product_attention": _attention,
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
-        "rl_core.trainer.megatron.WeightMap": Mock(),
+        "rl_core.trainer.weights.TensorFolder": lambda folder: {},
+        "rl_core.trainer.weights.WeightMap.load": lambda self: None,
+        "rl_core.trainer.adapters.Adapters.metrics": lambda *_: {},
         # The sizes that ranks exchange have no values. Equal ones are those of an even load.
         "rl_core.trainer.layers.mixture.all_to_all": lambda group, rows, *_: all_to_all(group, rows),
         # These two read values, and meta tensors have none.

@@ -37,6 +37,19 @@ def adapted_parts(family: Family, config: Any, peft: Peft) -> dict[WeightRule, l
     return {rule: indices for rule, indices in chosen.items() if indices}
 
 
+def adapter_entries(family: Family, config: Any, peft: Peft) -> dict[WeightRule, float]:
+    """Returns the size of each rule's adapters in one layer. It takes a matrix's parts to be equally wide."""
+    experts = family.experts(config)
+    entries = {}
+    for rule, parts in adapted_parts(family, config, peft).items():
+        if experts and rule.is_routed:
+            sides: float = experts.count * (rule.width(config) + rule.depth(config))
+        else:
+            sides = len(parts) * (rule.width(config) / len(rule.hf) + rule.depth(config))
+        entries[rule] = peft.dim * sides
+    return entries
+
+
 def _names_by_part(rule: WeightRule) -> list[set[str]]:
     """Returns what a recipe may call each part: its name in the checkpoint, or Megatron's name for all parts."""
     if rule.is_routed:

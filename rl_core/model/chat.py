@@ -78,7 +78,7 @@ class Chat:
                 opening = opening.rstrip().removesuffix("<think>")
             return opening + prefill
         ending = {"add_generation_prompt": not prefill, "continue_final_message": bool(prefill)}
-        text = self._apply_template(messages, tools, **ending)
+        text = self._apply_template(messages, tools, form=None, **ending)
         if tools and tools[0]["function"]["name"] not in text:
             raise BadInput(
                 "the chat template leaves tools out. Set a policy.tokenizer.chat_template that shows them, "

@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -61,7 +62,7 @@ def _untied(model: ModelSpec) -> ModelSpec:
     config = copy.deepcopy(model.whole_config)
     config.tie_word_embeddings = False
     config.get_text_config().tie_word_embeddings = False
-    settings = model.settings | {"tie_word_embeddings": False}
+    settings: dict[str, Any] = model.settings | {"tie_word_embeddings": False}
     if "text_config" in settings:
         settings["text_config"] = settings["text_config"] | {"tie_word_embeddings": False}
     return replace(model, whole_config=config, settings=settings)

@@ -10,8 +10,9 @@ from filelock import FileLock
 from torch import Tensor
 
 from rl_core.model.files import INDEX_FILE, TensorFolder, weight_files, write_index, write_tensors
-from rl_core.model.fp8 import SCALE_SUFFIX, quantise_weights, quantization_config
+from rl_core.model.fp8 import SCALE_SUFFIX, quantization_config
 from rl_core.model.source import ModelSpec
+from rl_core.model.vllm_form import in_vllm_form
 from rl_core.system.files import atomic, hash_json
 from rl_core.system.machine import home
 
@@ -36,7 +37,7 @@ def fp8_copy(model: ModelSpec) -> ModelSpec:
     """Returns the copy on which an FP8 server starts. `model` must have come from `fetch_weights`."""
 
     def write(folder: Path) -> Mapping[str, Any]:
-        write_tensors(quantise_weights(TensorFolder(model.folder).items(), model.family, model.config), folder, "model")
+        write_tensors(in_vllm_form(TensorFolder(model.folder).items(), model), folder, "model")
         written = TensorFolder(folder)
         matrices = [name for name in written if name.endswith(".weight") and len(written.shape_of(name)) > 1]
         unquantised = [name.removesuffix(".weight") for name in matrices if name + SCALE_SUFFIX not in written]

@@ -1,13 +1,11 @@
 """Quantises weights for FP8 generation. Each block of 128 × 128 entries has a scale, as in DeepSeek's checkpoints."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl_core.model.families.family import ATTENTION, MIXTURE, MLP, Family, Fusion, WeightRule, head_size
-from rl_core.model.naming import TensorPlace, full_name, locate
 
 BLOCK = 128
 SCALE_SUFFIX = "_scale_inv"
@@ -43,22 +41,6 @@ def fp8_problem(family: Family, config: Any, server_ranks: int, *, whole_experts
     return None
 
 
-def quantise_weights(
-    tensors: Iterable[tuple[str, Tensor]], family: Family, config: Any
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields a checkpoint's tensors as vLLM's FP8 loader takes them."""
-    rules = quantised_rules(family, config)
-    for name, tensor in tensors:
-        place = locate(family, config, name)
-        if place is None or place.rule not in rules or place.suffix == ".bias":
-            yield name, tensor
-            continue
-        for own_name, matrix in _matrices(name, tensor, place):
-            entries, scales = quantise(matrix)
-            yield own_name, entries
-            yield own_name + SCALE_SUFFIX, scales
-
-
 def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the matrix in FP8, and for each block the float32 factor that restores it."""
     blocks = matrix.bfloat16().float().reshape(len(matrix) // BLOCK, BLOCK, -1, BLOCK)
@@ -74,17 +56,6 @@ def quantization_config(unquantised_modules: list[str]) -> dict[str, Any]:
         "weight_block_size": [BLOCK, BLOCK],
         "modules_to_not_convert": unquantised_modules,
     }
-
-
-def _matrices(name: str, tensor: Tensor, place: TensorPlace) -> Iterator[tuple[str, Tensor]]:
-    """Takes stacked experts apart, because vLLM reads scales only for experts that are named one by one."""
-    if place.part is not None:
-        yield name, tensor
-        return
-    root = name.partition(".layers.")[0]
-    for expert, stacked in enumerate(tensor):
-        for part_name, matrix in zip(place.rule.hf, stacked.chunk(len(place.rule.hf)), strict=True):
-            yield full_name(part_name, root, place.layer, expert), matrix
 
 
 def _part_widths(rule: WeightRule, config: Any, ranks: int = 1) -> list[float]:

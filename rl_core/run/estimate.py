@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
+from rl_core.model.adapters import adapter_entries
 from rl_core.model.source import ModelSpec
 from rl_core.run.server_memory import bytes_saved_by_fp8, weight_bytes_per_gpu
 from rl_core.run.trainer_memory import adam_bytes, largest_rank
@@ -33,7 +34,7 @@ def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate
     parameters = model.family.count_parameters(model.config)
     weight_bytes = parameters * model.dtype.itemsize
     sync_bytes = weight_bytes - bytes_saved_by_fp8(model)
-    checkpoint_bytes = weight_bytes + parameters * adam_bytes(model)
+    checkpoint_bytes = _trained_parameters(recipe, model) * (model.dtype.itemsize + adam_bytes(model))
     checkpoints = recipe.checkpointing.keep_top_k + 2 if recipe.checkpointing.enabled else 0
     trainer_bytes = largest_rank(recipe, model, layout.ranks).total
     generation = recipe.policy.generation
@@ -49,6 +50,15 @@ def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate
         weight_sync_gib=sync_bytes / GIB,
         largest_tensor_gib=largest_tensor_gib(model),
     )
+
+
+def _trained_parameters(recipe: Recipe, model: ModelSpec) -> float:
+    peft = recipe.policy.megatron_cfg.peft
+    if not peft.enabled:
+        return model.family.count_parameters(model.config)
+    pattern = model.family.layer_pattern(model.config)
+    entries = adapter_entries(model.family, model.config, peft)
+    return sum(pattern.count(str(rule.layer)) * count for rule, count in entries.items())
 
 
 def largest_tensor_gib(model: ModelSpec) -> float:

@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 from itertools import accumulate
 
 from rl_core.config.recipe import Recipe
+from rl_core.model.adapters import adapter_entries
 from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
 from rl_core.model.source import ModelSpec
 from rl_core.run.layer_memory import FLOAT32, LayerBytes, LayerMemory
@@ -69,15 +70,22 @@ class _Stage:
     def memory(self, ranks: int) -> TrainerMemory:
         dense = self._parameters(routed=False)
         routed = self._parameters(routed=True)
+        megatron = self.recipe.policy.megatron_cfg
+        frozen = 0.0
+        if megatron.peft.enabled:
+            frozen = dense + routed
+            dense = self._adapter_parameters(routed=False)
+            routed = self._adapter_parameters(routed=True)
         optimized = dense + routed
-        if self.recipe.policy.megatron_cfg.optimizer.use_distributed_optimizer:
+        if megatron.optimizer.use_distributed_optimizer:
             dense_replicas = self.parallelism.replicas(ranks) * self.parallelism.context
             optimized = dense / dense_replicas + routed / self.parallelism.expert_replicas(ranks)
-        weights = (dense + routed) * self.pack.value_bytes
+        weights = (frozen + dense + routed) * self.pack.value_bytes
+        has_reference = self.recipe.loss_fn.reference_policy_kl_penalty and not megatron.peft.enabled
         logits = self._logits() if self.is_last else 0
         return TrainerMemory(
             weights=weights,
-            reference=weights if self.recipe.loss_fn.reference_policy_kl_penalty else 0,
+            reference=weights if has_reference else 0,
             gradient=(dense + routed) * FLOAT32,
             optimizer=optimized * adam_bytes(self.model),
             activations=self._activations(logits),
@@ -88,6 +96,12 @@ class _Stage:
         """Counts this rank's entries of the routed experts' matrices, or of all other matrices."""
         rules = [rule for rule in self.model.family.weights if rule.is_routed == routed]
         return sum(self._copies(rule) * self._share(rule) for rule in rules if self._copies(rule))
+
+    def _adapter_parameters(self, *, routed: bool) -> float:
+        """Counts the entries of this rank's adapters, as if tensor parallelism divided none of them."""
+        entries = adapter_entries(self.model.family, self.model.config, self.recipe.policy.megatron_cfg.peft)
+        total = sum(self._copies(rule) * count for rule, count in entries.items() if rule.is_routed == routed)
+        return total / self.parallelism.expert if routed else total
 
     def _copies(self, rule: WeightRule) -> int:
         if rule.layer:

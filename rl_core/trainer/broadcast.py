@@ -33,7 +33,7 @@ class Broadcaster:
         """Returns what this rank will send, if anything. All ranks must call it together."""
         tensors = [
             TensorSpec(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape))
-            for name, tensor in self.weights.export_for_generator()
+            for name, tensor in self.weights.export_for_vllm()
         ]
         if not is_first_in_stage():
             return None
@@ -48,7 +48,7 @@ class Broadcaster:
     def send(self, request: Broadcast) -> dict[str, str]:
         """Sends the weights, and returns their checksums. The first call also joins the servers' NCCL group."""
         if not is_first_in_stage():
-            for _ in self.weights.export_for_generator():  # The sender's peers must take part in each gather.
+            for _ in self.weights.export_for_vllm():  # The sender's peers must take part in each gather.
                 pass
             return {}
         # Unless a stream has been chosen, vLLM moves this thread to a new one for good.
@@ -70,7 +70,7 @@ class Broadcaster:
 
     def _hashed_weights(self) -> Iterator[tuple[str, Tensor]]:
         assert self._checksums
-        for name, tensor in self.weights.export_for_generator():
+        for name, tensor in self.weights.export_for_vllm():
             self._checksums.add_copy(name, tensor)
             yield name, tensor
 

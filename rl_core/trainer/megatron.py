@@ -142,8 +142,8 @@ class MegatronTrainer:
         _write_stage(self.weights.export(gradient=gradient), folder)
 
     @megatron_device()
-    def publish_for_generator(self, folder: Path) -> None:
-        _write_stage(self.weights.export_for_generator(), folder)
+    def publish_for_vllm(self, folder: Path) -> None:
+        _write_stage(self.weights.export_for_vllm(), folder)
 
     @megatron_device()
     def publish_adapters(self, folder: Path) -> None:

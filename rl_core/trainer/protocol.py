@@ -93,8 +93,8 @@ class Trainer(Protocol):
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         """Writes the weights, or the held gradient, as safetensors under Hugging Face's names."""
 
-    def publish_for_generator(self, folder: Path) -> None:
-        """Writes the weights as `publish` does, and in FP8 if the generator wants that."""
+    def publish_for_vllm(self, folder: Path) -> None:
+        """Writes the weights in the form in which vLLM takes them, which may be FP8."""
 
     def publish_adapters(self, folder: Path) -> None:
         """Writes LoRA's adapters as peft does. `publish` writes them merged into the weights."""

@@ -70,8 +70,8 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             return asdict(trainer.step())
         case {"do": "publish", "path": path, "gradient": gradient}:
             trainer.publish(Path(path), gradient=gradient)
-        case {"do": "publish_for_generator", "path": path}:
-            trainer.publish_for_generator(Path(path))
+        case {"do": "publish_for_vllm", "path": path}:
+            trainer.publish_for_vllm(Path(path))
         case {"do": "publish_adapters", "path": path}:
             trainer.publish_adapters(Path(path))
         case {"do": "publish_untrained", "path": path}:

@@ -73,8 +73,8 @@ class RemoteTrainer:
     def publish(self, folder: Path, *, gradient: bool = False) -> None:
         self._command(do="publish", path=str(folder), gradient=gradient)
 
-    def publish_for_generator(self, folder: Path) -> None:
-        self._command(do="publish_for_generator", path=str(folder))
+    def publish_for_vllm(self, folder: Path) -> None:
+        self._command(do="publish_for_vllm", path=str(folder))
 
     def publish_adapters(self, folder: Path) -> None:
         self._command(do="publish_adapters", path=str(folder))

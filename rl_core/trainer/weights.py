@@ -12,9 +12,9 @@ from torch import Tensor
 from rl_core.errors import BadInput
 from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
 from rl_core.model.files import TensorFolder
-from rl_core.model.fp8 import quantise_weights
 from rl_core.model.naming import find_root, full_name, locate
 from rl_core.model.source import ModelSpec
+from rl_core.model.vllm_form import in_vllm_form
 from rl_core.trainer.fusion import fuse, unfuse
 
 
@@ -90,11 +90,8 @@ class WeightMap:
             shard = _gradient(weight.tensor) if gradient else self.current(weight)
             yield from self.export_one(weight, shard, keep_dtype=gradient)
 
-    def export_for_generator(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields what `export` does, in FP8 if the generator wants that."""
-        if not self.model.generates_in_fp8:
-            return self.export()
-        return quantise_weights(self.export(), self.model.family, self.model.config)
+    def export_for_vllm(self) -> Iterator[tuple[str, Tensor]]:
+        return in_vllm_form(self.export(), self.model)
 
     def export_one(self, weight: Weight, shard: Tensor, *, keep_dtype: bool = False) -> Iterator[tuple[str, Tensor]]:
         if weight.is_tied_copy:

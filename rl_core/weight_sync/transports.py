@@ -12,6 +12,7 @@ import psutil
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Checksums, Generator
 from rl_core.generator.vllm.checksums import predict_checksums
+from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.files import TensorFolder, write_index
 from rl_core.model.portable import write_configs
 from rl_core.model.source import ModelSpec
@@ -74,7 +75,10 @@ class FolderTransport:
         while len(self._published) > 1:
             shutil.rmtree(self._published.pop(0))
         with atomic(self._folder_of(version), durable=False) as partial:
-            self.trainer.publish_for_generator(partial)
+            if isinstance(self.generator, VllmGenerator):
+                self.trainer.publish_for_vllm(partial)
+            else:
+                self.trainer.publish(partial)
             write_index(partial)
             write_configs(self.model, partial)
         self._published.append(self._folder_of(version))

@@ -98,6 +98,6 @@ def test_fp8_generation_is_refused_with_the_cause(architecture, override, messag
 def test_check_gives_the_size_of_an_fp8_sync(tmp_path):
     config = recipe(*FP8, "policy.generation.backend=vllm", model=blocky_model("qwen3_moe"))
     with local_trainer(config) as trainer:
-        trainer.publish_for_generator(tmp_path)
+        trainer.publish_for_vllm(tmp_path)
     sent = sum(tensor.nbytes for tensor in TensorFolder(tmp_path).values())
     assert plan_run(config).estimate.weight_sync_gib * 2**30 == pytest.approx(sent, rel=0.01)

@@ -11,13 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.updates import Update
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
 from rl_core.trainer.kernels.choice import FAST_PATHS
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerInfo, TrainerSpec
-from tests.builders import random_samples, trainer_spec
+from tests.builders import hf_logprobs, random_samples, trainer_spec
 from tests.pretend_gpu.device import pretend_gpu
 from tests.random_models import MIXTURES, hf_model
 from tests.routes import Choices, routes_of
@@ -172,15 +173,24 @@ def expected_for(architecture):
 def bfloat16_limit(architecture):
     """Returns the largest relative error of a gradient in bfloat16.
 
-    It is 0.03, unless transformers' own is near that or above it on the same routes, as with tiny delta layers.
+    It is 0.03, unless transformers' own is near that or above it, as with tiny delta layers. transformers gets what
+    the trainer gets: the same routes, and the update with its previous logprobs from float32.
     """
     config = config_for(*SETTINGS, architecture=architecture, size=len(SAMPLES))
     exact_model, rounding_model = (hf_model(config.policy.model_name, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    expected = expected_for(architecture)
+    rows = list(expected.update.rows.values())
+
+    def logprobs(model):
+        temperature = config.policy.generation.temperature
+        return torch.cat([hf_logprobs(model, row.tokens.ids, row.tokens.positions, temperature) for row in rows])
+
     with Choices() as choices:
-        _, exact = backward_in_transformers(exact_model, SAMPLES, config)
+        logprobs(exact_model)
     with Choices(follow=choices):
-        _, rounded = backward_in_transformers(rounding_model, SAMPLES, config)
-    return max(0.03, 1.5 * distance(rounded.gradient, exact.gradient))
+        PolicyLoss(logprobs(rounding_model), rows, expected.update.denominators, config.loss_fn).value.backward()
+    gradient = {name: tensor.grad for name, tensor in rounding_model.named_parameters() if tensor.grad is not None}
+    return max(0.03, 1.5 * distance(with_stored_names(rounding_model, gradient), expected.gradient))
 
 
 def _trained_weights(model):

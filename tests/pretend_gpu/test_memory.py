@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.gpu_plan.memory import compare
+from benchmarks.gpu_plan.memory import FIRST_LAYERS, compare, compare_state, context_parallel_activations
 from rl_core.generator.embedded import engine
 from rl_core.model import files
 from rl_core.run import footprint, trainer_memory
@@ -12,9 +12,24 @@ from rl_core.trainer.kernels import logprobs as fused_logprobs
 pytestmark = pytest.mark.pretend_gpu
 
 
-@pytest.mark.parametrize("recipe", ["qwen3-0.6b", "qwen3-8b"])
+@pytest.mark.parametrize("recipe", ["qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b"])
 def test_the_estimate_is_within_15_percent_of_the_peak(recipe):
-    assert abs(compare(recipe)["error"]) <= 0.15
+    assert abs(compare(recipe, layers=FIRST_LAYERS.get(recipe))["error"]) <= 0.15
+
+
+def test_it_is_with_lora_too():
+    with_reference = "policy.megatron_cfg.peft.enabled=true", "loss_fn.reference_policy_kl_penalty=0.1"
+    assert abs(compare("qwen3-0.6b", *with_reference)["error"]) <= 0.15
+
+
+def test_one_rank_of_the_largest_recipe_is_built_and_holds_what_check_says():
+    sizes = compare_state("qwen3.5-397b")
+    assert sizes["estimated_weights_gib"] == pytest.approx(sizes["weights_gib"], rel=0.02)
+    assert sizes["estimated_state_gib"] == pytest.approx(sizes["state_gib"], rel=0.02)
+
+
+def test_four_context_parallel_ranks_each_hold_at_most_35_percent_of_a_long_samples_activations():
+    assert context_parallel_activations()["ratio"] <= 0.35
 
 
 def test_the_estimate_has_the_limits_of_the_code_that_it_describes():

@@ -16,6 +16,8 @@ from rl_core.model.source import ModelSpec
 
 _VOCABULARY_MULTIPLE = 64
 """vLLM pads the embedding and the output layer to a multiple of this many rows."""
+_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".prob_scale")
+"""A quantised model's attention has these parameters for its cache. No checkpoint of Winnow's sets them."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def is_checked(name: str, model: ModelSpec) -> bool:
     unchecked = tuple(
         f".{parameter.name}" for parameter in serving.parameters(model.config) if not parameter.is_checked
     )
-    return name.startswith(serving.prefix) and not name.endswith(unchecked)
+    return name.startswith(serving.prefix) and not name.endswith(unchecked + _CACHE_SCALES)
 
 
 def distinct_shards(parameter: Parameter, sharding: Sharding) -> int:
@@ -117,6 +119,7 @@ def shard(parameter: Parameter, rank: int, sharding: Sharding, model: ModelSpec)
 
 def _unstack(place: TensorPlace, tensor: Tensor) -> Iterator[tuple[int, Part]]:
     """Yields each expert's number with each of its parts. A tensor outside the experts counts as the first one's."""
+    tensor = tensor.mT if place.rule.transposed else tensor
     if place.part is not None:
         yield place.expert or 0, Part(place.rule, place.part, tensor)
         return
@@ -132,13 +135,15 @@ def _expert_pieces(parameter: Parameter, rank: int, sharding: Sharding) -> Itera
         return
     for parts in parameter.experts:
         for part in parts:
-            assert part.rule.vllm_expert_dim is not None
-            yield part.tensor.chunk(sharding.ranks, part.rule.vllm_expert_dim)[rank]
+            if part.rule.vllm_expert_dim is None:  # A bias on the output must enter the ranks' sum only once.
+                yield torch.zeros_like(part.tensor) if rank else part.tensor
+            else:
+                yield part.tensor.chunk(sharding.ranks, part.rule.vllm_expert_dim)[rank]
 
 
 def _pieces(part: Part, rank: int, ranks: int, model: ModelSpec) -> list[Tensor]:
     rule = part.rule
-    if rule.split_dim is None:
+    if rule.split_dim is None or rule.split_dim >= part.tensor.ndim:  # The second kind is a bias on the output.
         return [part.tensor]
     if rule.split_unit == "vocab_size":
         return _vocabulary_pieces(part.tensor, rank, ranks)

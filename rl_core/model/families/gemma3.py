@@ -17,6 +17,7 @@ from rl_core.model.families.dense import (
     window_by_layer_type,
 )
 from rl_core.model.families.family import ATTENTION, MLP, Family, Multipliers
+from rl_core.model.families.serving import Serving
 
 
 def _options(config: Any) -> dict[str, Any]:
@@ -52,4 +53,5 @@ GEMMA3 = replace(
     model_type="gemma3",
     required={**GEMMA3_TEXT.required, "tie_word_embeddings": True},
     hf_roots=("language_model.model", "model.language_model"),
+    serving=Serving(arguments={"language_model_only": True}, prefix="language_model."),
 )

@@ -26,6 +26,8 @@ class Serving:
     """The arguments of `vllm serve` that the family needs."""
     prefix: str = ""
     """What vLLM puts before the names of the language model's parameters. Other parameters are not trained."""
+    reloads_stacked_experts: bool = True
+    """False if a reload passes over a tensor that holds all experts, so that they must be sent one by one."""
     loads_fp8: bool = True
     """vLLM's loader takes the family's matrices in blocks of FP8."""
     parameters: Callable[[Any], tuple[VllmParameter, ...]] = lambda config: ()

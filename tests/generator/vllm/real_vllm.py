@@ -9,9 +9,9 @@ from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.vllm.servers import await_servers, start_servers
 from rl_core.model.files import TensorFolder, write_index, write_tensors
-from rl_core.model.fp8 import quantise_weights
 from rl_core.model.naming import locate
 from rl_core.model.portable import write_configs
+from rl_core.model.vllm_form import in_vllm_form
 from rl_core.run.plan import plan_run
 from tests.running import ROOT, STARTUP
 
@@ -42,7 +42,7 @@ def vllm_server(config, folder, plan=None):
         yield url
 
 
-def write_newer_weights(model, folder):
+def write_newer_weights(model, folder, *, for_vllm=True):
     """Writes what a trainer might publish after an update that changed every trained tensor."""
     generator = torch.Generator().manual_seed(1)
     newer = {}
@@ -51,8 +51,7 @@ def write_newer_weights(model, folder):
             changed = tensor + 0.03 * torch.randn(tensor.shape, generator=generator)
             newer[name] = changed if place.rule.float32 else changed.to(model.dtype)
     folder.mkdir()
-    tensors = quantise_weights(newer.items(), model.family, model.config) if model.generates_in_fp8 else newer.items()
-    write_tensors(tensors, folder, "model")
+    write_tensors(in_vllm_form(newer.items(), model) if for_vllm else newer.items(), folder, "model")
     write_index(folder)
     write_configs(model, folder)
     return folder

@@ -38,7 +38,8 @@ REQUESTS = [Request(prompt, 6, 0.8, seed) for seed, prompt in enumerate(PROMPTS)
 
 
 def settings_of(architecture):
-    return f"policy.model_name={random_model(architecture)}", "policy.precision=float32"
+    changes = {"swiglu_limit": 7.0} if architecture == "gpt_oss" else {}  # vLLM does not read that from the config.
+    return f"policy.model_name={random_model(architecture, **changes)}", "policy.precision=float32"
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +94,12 @@ def attach(url, folder, *overrides):
 def assert_serves_and_takes_new_weights(url, folder, *overrides):
     with attach(url, folder, *overrides) as server:
         source = server.plan.model.folder
-        server.sync(source)
+        if server.plan.model.family.serving.reloads_stacked_experts:
+            server.sync(source)
         server.assert_generates_as(hf_model(source))
         newer = write_newer_weights(server.plan.model, folder / "newer")
         server.sync(newer)
-        server.assert_generates_as(hf_model(newer))
+        server.assert_generates_as(hf_model(write_newer_weights(server.plan.model, folder / "plain", for_vllm=False)))
         with pytest.raises(RunFailed, match="other checksums"):
             server.sync(newer, claimed=source)
 
@@ -160,6 +162,10 @@ def test_a_server_that_returns_no_routes_is_told_which_flag_it_lacks(url, settin
         ("qwen3_5_moe_text", True),
         ("nemotron_h", True),
         ("granitemoe", True),
+        ("mistral", False),
+        ("gemma3", False),
+        ("glm4_moe", True),
+        ("gpt_oss", True),
         ("deepseek_v3", False),  # On a CPU, latent attention turns off the prefix cache, which routes need.
     ],
 )

@@ -19,7 +19,7 @@ def test_the_weights_as_sent_equal_those_of_vllms_quantiser(architecture, tmp_pa
 
     with local_trainer(recipe(*FP8, model=blocky_model(architecture))) as trainer:
         plain = published(trainer)
-        trainer.publish_for_generator(tmp_path)
+        trainer.publish_for_vllm(tmp_path)
     sent = dict(TensorFolder(tmp_path))
     for name, tensor in plain.items():
         if "_proj." in name:

@@ -26,7 +26,9 @@ CASES = [(architecture, 2, 1) for architecture in ARCHITECTURES]
 CASES += [("qwen3_moe", 4, 4), ("qwen3_5_moe", 4, 4), ("nemotron_h", 2, 2), ("granitemoe", 2, 2), ("deepseek_v3", 1, 1)]
 CASES += [("gpt_oss", 2, 2)]
 CASES = [(*case, "bfloat16") for case in CASES]
-CASES += [(name, 2, 1, "fp8") for name in ("qwen2", "gemma3", "qwen3_moe", "nemotron_h", "deepseek_v3", "granitemoe")]
+CASES += [
+    (name, 2, 1, "fp8") for name in ("qwen2", "gemma3_text", "qwen3_moe", "nemotron_h", "deepseek_v3", "granitemoe")
+]
 CASES += [("qwen3_5_moe", 2, 2, "fp8"), ("glm4_moe", 2, 2, "fp8")]
 
 
@@ -70,8 +72,9 @@ def test_the_right_weights_pass_and_each_stale_parameter_is_caught(loaded, key):
     case = loaded[key]
     assert mismatches(case, case.started, case.model.folder, case.whole_experts) == []
     assert mismatches(case, case.reloaded, case.newer, case.whole_experts) == []
-    unnoticed = case.started.keys() - mismatches(case, case.started, case.newer, case.whole_experts)
-    assert all(name.endswith(".mixer.A") for name in unnoticed)
+    stale = {name for name, checksum in case.started.items() if checksum != case.reloaded[name]}
+    unnoticed = stale.difference(mismatches(case, case.started, case.newer, case.whole_experts))
+    assert stale and all(name.endswith(".mixer.A") for name in unnoticed)
 
 
 def test_experts_that_are_divided_in_another_way_are_caught(loaded):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.utils._pytree import tree_map_only
 
-from .state import Gpu, caller, on_gpu, require_memory, tensors_in
+from .state import Gpu, bare_torch, caller, on_gpu, require_memory, tensors_in
 
 _NCCL_ARGUMENTS = ("device_id", "pg_options")
 
@@ -20,6 +20,7 @@ _NCCL_ARGUMENTS = ("device_id", "pg_options")
 def nccl_over_gloo(gpu: Gpu) -> Iterator[None]:
     join = dist.init_process_group
     make_group = dist.new_group
+    wait_for_work = dist.Work.wait
     object_device = distributed_c10d._get_object_coll_device
 
     def is_nccl(group: Any) -> bool:
@@ -36,10 +37,15 @@ def nccl_over_gloo(gpu: Gpu) -> Iterator[None]:
             gpu.nccl_groups.add(group.group_name)
         return group
 
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        with bare_torch():  # gloo finishes a reduce-scatter here, with a copy that NCCL does not make.
+            return wait_for_work(work, *args, **kwargs)
+
     def device_for_objects(group: Any = None) -> Any:
         return "cuda" if is_nccl(group) else object_device(group)
 
     with (
+        patch.object(dist.Work, "wait", wait),
         patch.object(dist, "init_process_group", init_process_group),
         patch.object(dist, "new_group", new_group),
         patch.object(distributed_c10d, "_get_object_coll_device", device_for_objects),

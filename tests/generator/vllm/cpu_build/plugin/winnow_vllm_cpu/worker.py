@@ -24,7 +24,12 @@ __all__ = ["Worker"]
 ACTIVATIONS = {
     "silu": lambda inner: F.silu(inner.chunk(2, dim=-1)[0]) * inner.chunk(2, dim=-1)[1],
     "relu2_no_mul": lambda inner: F.relu(inner).square(),
+    "swigluoai": lambda inner: clamped_swiglu(inner[..., 0::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)),
 }
+
+
+def clamped_swiglu(gate, value):
+    return gate * torch.sigmoid(1.702 * gate) * (value + 1)
 
 
 def apply_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, expert_map, **_):
@@ -33,8 +38,9 @@ def apply_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, a
     total = torch.zeros_like(hidden_states, dtype=torch.float32)
     for expert in range(len(w1)):
         tokens, choices = torch.where(local_ids == expert)
-        inner = ACTIVATIONS[activation.value](F.linear(hidden_states[tokens], w1[expert]))
-        total[tokens] += F.linear(inner, w2[expert]) * topk_weights[tokens, choices].unsqueeze(-1)
+        first_bias, second_bias = (None if bias is None else bias[expert] for bias in (self.w1_bias, self.w2_bias))
+        inner = ACTIVATIONS[activation.value](F.linear(hidden_states[tokens], w1[expert], first_bias))
+        total[tokens] += F.linear(inner, w2[expert], second_bias) * topk_weights[tokens, choices].unsqueeze(-1)
     output.copy_(total)
 
 
