@@ -31,6 +31,7 @@ from rl_core.run.estimate import GIB
 from rl_core.run.footprint import layout_on_gpus, with_settings
 from rl_core.run.trainer_memory import memory_by_stage
 from rl_core.trainer.megatron import MegatronTrainer
+from rl_core.trainer.model import build_network
 from rl_core.trainer.protocol import TrainerSpec
 from tests.pretend_gpu.device import pretend_gpu
 
@@ -173,6 +174,7 @@ def _first_of(ranks: int) -> Iterator[None]:
         "torch.nn.functional.rms_norm": _rms_norm,
         "rl_core.trainer.attention.scaled_dot_product_attention": _attention,
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
+        "rl_core.trainer.megatron.build_network": _build_on_meta,
         "rl_core.trainer.weights.TensorFolder": lambda folder: {},
         "rl_core.trainer.weights.WeightMap.load": lambda self: None,
         "rl_core.trainer.adapters.Adapters.metrics": lambda *_: {},
@@ -186,6 +188,12 @@ def _first_of(ranks: int) -> Iterator[None]:
         for target, replacement in replacements.items():
             stack.enter_context(patch(target, replacement))
         yield
+
+
+def _build_on_meta(*arguments: Any) -> Any:
+    """Moving a parameter from the host to a meta tensor would replace it, and lose what Megatron has noted on it."""
+    with torch.device("meta"):
+        return build_network(*arguments)
 
 
 def _rms_norm(values: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float) -> Tensor:

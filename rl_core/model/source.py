@@ -233,8 +233,10 @@ def _check_fp8(policy: Policy, whole_config: Any) -> None:
 def _choose_precision(policy: Policy) -> Precision:
     if policy.precision != "auto":
         return policy.precision
-    if policy.generates_in_fp8:
-        return "bfloat16"
+    return "bfloat16" if policy.generates_in_fp8 else _fastest_precision()
+
+
+def _fastest_precision() -> Precision:
     if torch.cuda.is_available():
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     features = torch.cpu.get_capabilities()

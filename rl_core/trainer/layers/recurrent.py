@@ -52,12 +52,13 @@ class Mamba(mamba_mixer.MambaMixer):  # type: ignore[misc]
         with patch.multiple(mamba_mixer, HAVE_MAMBA_SSM=True, ExtendedRMSNorm=_GroupNorm):
             super().__init__(config, *arguments, **options)
         self.norm.eps = config.layernorm_epsilon  # Megatron fixes it at 1e-5.
+        self.sections = self.in_proj.weight.partition_sizes
         self.scan = scan
 
     def forward(self, hidden: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any) -> Any:
         """Mamba-2's C is the query, B the key, and its input times its time step the value."""
         layout = packed_seq_params
-        sections = self.in_proj.weight.partition_sizes
+        sections = self.sections
         projected, _ = self.in_proj(hidden)
         gate, *unfiltered, step = projected.squeeze(1).split(sections, -1)
         filters = zip(

@@ -131,7 +131,7 @@ def test_windows_and_sinks_leave_the_fast_path_though_the_layers_are_declared_as
         family = llama.family
 
     repository = replace(llama.repository, folder=tmp_path)
-    generator = generator_for(DeclaredAsLlama(repository, model.config, None, "float32", llama.context))
+    generator = generator_for(DeclaredAsLlama(**vars(llama) | {"repository": repository, "whole_config": model.config}))
     assert generator.batch_type is CachedBatch
     assert_generates_as(generator, model)
 
