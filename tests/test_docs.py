@@ -67,7 +67,7 @@ def test_the_examples_of_settings_and_code_work(tmp_path):
     assert len(load_suite(str(tmp_path / "suite.yaml"))[0].checks) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_make_demo(own_home):
     """It runs without `tests/startup`, so that its processes start exactly as a user's do."""
     assert blocks("README.md", "sh")[0].startswith("make demo")

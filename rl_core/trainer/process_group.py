@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from rl_core.config.policy import LONGEST_HANG_TIMEOUT, Precision
 from rl_core.trainer.protocol import TrainerSpec
@@ -41,6 +42,7 @@ def common_precision(own: Precision, device: torch.device) -> Precision:
 
 
 def leave_ranks() -> None:
+    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # Megatron keeps it on the device of its first trainer.
     if dist.is_initialized():
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()

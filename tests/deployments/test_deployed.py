@@ -142,6 +142,7 @@ def children_of(up, flow_run):
     }
 
 
+@pytest.mark.verify
 @pytest.mark.vllm
 def test_engines_on_two_other_pools_train_and_are_cancelled_at_the_end(up):
     flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*SHORT, *ON_POOLS])
@@ -178,6 +179,7 @@ def test_a_schedule_really_starts_a_nightly(up):
     assert "failed 1 of 2 checks" in up.ending(started[0].id).message
 
 
+@pytest.mark.verify
 def test_the_server_notifies_of_a_nightly_that_crashes_or_never_starts(up, monkeypatch):
     def notified(state, subject):
         """Three runs, because on SQLite a busy server may drop an event. None is due, so no worker takes one."""
@@ -229,6 +231,7 @@ def test_training_goes_on_while_mlflow_is_down_and_every_step_arrives_once(train
         assert mlflow_of(waiting)[1].info.status == "FINISHED"
 
 
+@pytest.mark.verify
 def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(tmp_path):
     def registered(up):
         fields = {"entrypoint", "work_pool_name", "tags", "parameters"}

@@ -88,7 +88,7 @@ def test_a_resumed_run_keeps_the_precision_that_auto_chose(train, monkeypatch):
     assert (second.path, second.manifest.precision) == (first.path, "float32")
 
 
-@pytest.mark.parametrize("moment", ["step", "save"])
+@pytest.mark.parametrize("moment", [pytest.param("step", marks=pytest.mark.verify), "save"])
 @pytest.mark.slow
 def test_sigkill_leaves_no_child_and_resumes_to_the_same_weights(train, cli, settings, unbroken, moment):
     arguments = [*SHORT, *settings, f"logger.mlflow.run_name=killed-in-{moment}"]

@@ -21,5 +21,5 @@ def test_a_trainer_on_another_host_chooses_the_precision_of_both_engines(tmp_pat
     with open_engines(config, plan, loop, jobs, total_updates=1) as engines:
         assert plan.model.precision != real
         assert engines.for_training().info().precision == engines.plan.model.precision == real
-        assert str(engines.generator.model.dtype) == f"torch.{real}"
+        assert str(engines.generator.decoder.model.dtype) == f"torch.{real}"
         assert check_agreement(engines, config.policy.generation) < 1.1

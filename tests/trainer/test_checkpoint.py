@@ -326,21 +326,21 @@ def seen_in(folder):
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 @pytest.mark.parametrize(("kind", "layout"), STOPS)
 def test_four_ranks_write_the_keys_and_values_that_megatron_does(ranks, kind, layout):
     assert seen_in(ranks / kind / layout)[0]["buckets"] > 1
     assert_same_contents(ranks / kind / layout / "ours", ranks / kind / layout / "theirs")
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 @pytest.mark.parametrize(("kind", "layout"), STOPS)
 def test_four_ranks_resume_bit_for_bit(ranks, kind, layout):
     for seen in seen_in(ranks / kind / layout):
         assert_equal(seen["resumed"], seen["unbroken"])
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 @pytest.mark.parametrize(("kind", "layout"), [(kind, layout) for kind, layout in STOPS if layout != ROUTES[kind][0]])
 def test_each_rank_loads_from_another_layout_what_megatron_does(ranks, kind, layout):
     for seen in seen_in(ranks / kind / layout):
@@ -349,18 +349,18 @@ def test_each_rank_loads_from_another_layout_what_megatron_does(ranks, kind, lay
         assert_equal([*seen["ours"], seen["theirs"][0]], [expected] * 3)
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_a_two_rank_checkpoint_of_the_first_release_loads_on_four(ranks):
     for seen in seen_in(ranks):
         assert_equal(*seen["released"])
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_all_ranks_wait_for_a_disk_that_is_slower_than_their_time_out(ranks):
     assert all(seen["waited to save"] and seen["waited to load"] for seen in seen_in(ranks))
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_one_full_disk_is_an_io_error_on_all_ranks_and_leaves_no_checkpoint(ranks):
     assert [seen["errno"] for seen in seen_in(ranks)] == [errno.ENOSPC] * RANKS
     assert not (ranks / "full/.metadata").exists()

@@ -241,6 +241,7 @@ def test_retries_are_bounded(url, tmp_path):
             error_on(engines, LONG, 0)
 
 
+@pytest.mark.verify
 def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
     """On a Qwen3, whose norms and fused projections the checksums must get right too."""
     settings = (

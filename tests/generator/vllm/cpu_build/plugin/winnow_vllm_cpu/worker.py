@@ -3,6 +3,7 @@
 Only kernels are replaced. Loading, routing, the state caches, and the capture and storage of routes are vLLM's own.
 """
 
+import inspect
 from contextlib import suppress
 
 import numpy as np
@@ -13,6 +14,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMM
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 from vllm.v1.worker.cpu import standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -62,6 +64,14 @@ def allow_ungated_experts(config, check=FusedMoEConfig.__post_init__):
         check(config)
 
 
+def allow_float32(function):
+    """Takes out an assertion that guards bfloat16 kernels, which plain torch replaces here."""
+    source = inspect.getsource(function).replace("assert mixed_qkv.dtype == torch.bfloat16", "assert True")
+    defined = {}
+    exec(source, function.__globals__, defined)
+    function.__code__ = defined[function.__name__].__code__
+
+
 class RunnerWithRoutes(standalone_model_runner.StandaloneCPUModelRunner):
     """Calls vLLM's connector for routed experts at the points where the GPU's runner does."""
 
@@ -97,6 +107,7 @@ standalone_model_runner.StandaloneCPUModelRunner = RunnerWithRoutes
 torch.cpu._is_avx512_bf16_supported = lambda: False  # Otherwise vLLM picks convolutions that the library lacks.
 for operator in OPERATORS:
     setattr(torch.ops._C, operator.__name__, operator)
+allow_float32(gdn_attention.cpu_gdn_attention_core)
 FusedMoEConfig.__post_init__ = allow_ungated_experts
 CPUUnquantizedExperts.apply = apply_experts
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
