@@ -12,16 +12,17 @@ from benchmarks.workloads import WORKLOADS
 from rl_core.system.machine import turn_telemetry_off
 
 RESULTS = Path(__file__).with_name("results.json")
-TARGETS = {"short": 3.0, "long_prompt": 5.5, "long_reply": 1.5, "moe": 4.0, "hybrid": 4.0}
+TARGETS = {"short": 4.5, "long_prompt": 6.5, "long_reply": 1.5, "shared_system": 10.0, "moe": 4.0, "hybrid": 4.0}
 TARGETS |= {"memory": 1.0, "overhead": 0.05, "masking": 5.0}
+ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
-TARGETS |= GPU_PLAN_TARGETS
-LOWER_IS_BETTER = ("memory", "overhead", "masking", *GPU_PLAN_TARGETS)
+TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS
+LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS)
 
 
 def headline(details: dict[str, Any]) -> dict[str, float]:
     """Returns the figures that have a target, for the parts that have been measured."""
-    ratios = {name: details[name]["ratio"] for name in WORKLOADS if name in details}
+    ratios = {name: details[name]["ratio"] for name in (*WORKLOADS, *ROLLOUT_TARGETS) if name in details}
     if "long_prompt" in details:
         peak_gib = details["long_prompt"]["peak_gib"]
         ratios["memory"] = peak_gib["winnow"] / peak_gib["trl"]
@@ -62,7 +63,7 @@ def positive(text: str) -> int:
 
 
 def main(scratch: Path) -> None:
-    from benchmarks import scale
+    from benchmarks import rollouts, scale
     from benchmarks.grading import grading
     from benchmarks.speed import SpeedBenchmark
 
@@ -79,6 +80,8 @@ def main(scratch: Path) -> None:
         prompts = arguments.prompts or workload.prompts
         resized = replace(workload, steps=steps, prompts=prompts)
         parts[name] = partial(benchmark.compare, name, resized, arguments.rounds)
+    parts["controller_cpu"] = partial(rollouts.controller_cpu, scratch)
+    parts["straggler"] = partial(rollouts.straggler, scratch)
     parts["masking"] = scale.masking
     parts["grading"] = grading
     parts["gpu_plan"] = gpu_plan

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,6 +20,7 @@ from rl_core.algorithm.updates import Tokens
 from rl_core.config.loading import load_recipe
 from rl_core.model.source import describe_model
 from rl_core.run.plan import plan_run
+from rl_core.samples.prefix_tree import common_length, sort_key
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import samples_of
 from rl_core.trainer.packing import plan_packs
@@ -134,10 +136,11 @@ class SpeedBenchmark:
             table = ledger.table(step)
             samples = samples_of(table)
 
-            # Generation reads each group's prompt once, and computes logits only for generated tokens.
-            prompt_lengths = {sample.group_id: sample.turns[0].start for sample in samples}
+            # Generation reads each prefix of the prompts once, and computes logits only for generated tokens.
+            prompts = sorted((sample.token_ids[: sample.turns[0].start] for sample in samples), key=sort_key)
+            prompt_tokens = sum(map(len, prompts)) - sum(common_length(*pair) for pair in pairwise(prompts))
             generated_tokens = sum(sample.length for sample in samples)
-            total += 2 * body_parameters * sum(prompt_lengths.values())
+            total += 2 * body_parameters * prompt_tokens
             total += 2 * (body_parameters + head_parameters) * generated_tokens
 
             # A weight costs 6 operations a token with a backward pass, and 2 without.

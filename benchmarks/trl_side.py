@@ -27,7 +27,7 @@ tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 def fastest_micro_batch(workload: Workload, precision: str) -> dict[str, Any]:
     """Finds the micro-batch size with the fastest forward and backward pass per sample."""
     model: Any = AutoModelForCausalLM.from_pretrained(workload.model, dtype=precision)
-    length = (workload.prompt_tokens or 40) + workload.reply_tokens
+    length = (workload.prompt_tokens or 40) + workload.system_tokens + workload.reply_tokens
 
     def backward(size: int) -> None:
         logits = model(torch.randint(1000, (size, length)), logits_to_keep=workload.reply_tokens + 1).logits
@@ -79,7 +79,10 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
         pairs = zip(completions, answer, strict=True)
         return [score(reply[0]["content"], {"answer": reference}) for reply, reference in pairs]
 
-    rows = [row | {"prompt": chat(row["question"])} for row in workloads.training_rows(workload, tokenizer)]
+    rows = [
+        row | {"prompt": chat(row["question"], row.get("system"))}
+        for row in workloads.training_rows(workload, tokenizer)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,

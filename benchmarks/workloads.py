@@ -31,6 +31,8 @@ class Workload:
     forced: bool = False
     """If true, every reply runs to the limit and rewards are arbitrary, so that no group can be skipped."""
     prompt_tokens: int | None = None
+    system_tokens: int = 0
+    """The length of a system prompt that all rows share."""
     model: str = MODEL
     """A name on the hub, or a folder."""
     random_model: str | None = None
@@ -46,6 +48,7 @@ WORKLOADS = {
     "short": Workload(prompts=8, reply_tokens=24, steps=10, micro_batches=(8, 16, 32)),
     "long_prompt": _LONG_PROMPT,
     "long_reply": Workload(prompts=2, reply_tokens=192, steps=2, micro_batches=(2, 4, 8), forced=True),
+    "shared_system": replace(_LONG_PROMPT, prompts=8, steps=1, prompt_tokens=None, system_tokens=512),
     "moe": replace(_LONG_PROMPT, random_model="qwen3_moe"),
     "hybrid": replace(_LONG_PROMPT, random_model="qwen3_5_text"),
 }
@@ -75,6 +78,10 @@ def training_rows(workload: Workload, tokenizer: Any) -> list[dict[str, str]]:
     To reach `prompt_tokens`, each prompt gets its own list of tools, in which every word is one token.
     """
     rows = read_rows("train")[: workload.prompts * STEPS_TO_LEARN]
+    if workload.system_tokens:
+        system = " ".join(random.Random(0).choices(_WORDS, k=workload.system_tokens))
+        assert len(tokenizer.encode(system)) == workload.system_tokens
+        return [row | {"system": system} for row in rows]
     if not workload.prompt_tokens:
         return rows
     for number, row in enumerate(rows):
@@ -85,8 +92,9 @@ def training_rows(workload: Workload, tokenizer: Any) -> list[dict[str, str]]:
     return rows
 
 
-def chat(question: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": question}]
+def chat(question: str, system: str | None = None) -> list[dict[str, str]]:
+    opening = [{"role": "system", "content": system}] if system else []
+    return [*opening, {"role": "user", "content": question}]
 
 
 def prompt_length(question: str, tokenizer: Any) -> int:

@@ -1,10 +1,10 @@
 """The training loop. Asynchronous training runs the same loop, with the rollouts of later steps submitted ahead."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from prefect import flow
 
-from rl_core.errors import RunFailed
+from rl_core.errors import GeneratorLost, RunFailed
 from rl_core.run.clock import step_clock
 from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
@@ -39,7 +39,7 @@ def grpo(recipe: str | None = None, overrides: list[str] | None = None, resume: 
         checkpoint = record_run_start(run, request, prepared)
         engines = start_engines(run, prepared, checkpoint)
         progress = checkpoint.progress if checkpoint else Progress()
-        queue = RolloutQueue(run.recipe, prepared, engines.generator, progress)
+        queue = RolloutQueue(run.recipe, prepared, engines.generator, checkpoint)
         with step_clock():
             if progress.step == 0 and run.recipe.validates_at_start:
                 log_start(run, queue.total_steps, validate(engines, queue, 0, run.recipe))
@@ -55,25 +55,43 @@ def train_step(run: Run, engines: "Engines", queue: RolloutQueue, progress: Prog
     recipe = run.recipe
     step = progress.step + 1
 
-    rollouts = generate_rollouts(engines, queue, step)
-    samples = score_reference(engines, rollouts.samples, recipe)
-    # An early backward pass saves a scoring pass. `train_policy` repeats it if the masks turn out to differ.
-    gradient = precompute_gradient(engines, samples, recipe)
-    samples = score_logprobs(engines, samples, gradient)
+    try:
+        generated = generate_rollouts(engines, queue, step, recipe)
+    except GeneratorLost as error:
+        save_and_fail(run, engines, queue, progress, str(error))
+    rollouts = generated.rollouts
+    samples = rollouts.samples
+    gradient = generated.gradient
+    if not generated.is_scored:
+        samples = score_reference(engines, samples, recipe)
+        # An early backward pass saves a scoring pass. `train_policy` repeats it if the masks turn out to differ.
+        gradient = precompute_gradient(engines, samples, recipe)
+        samples = score_logprobs(engines, samples, gradient)
     batch = mask_batch(samples, recipe)
     write_ledger(run.folder, step, batch)  # It records each sample as trained, masked or dropped.
-    metrics = train_policy(engines, batch, gradient, recipe)
+    metrics = generated.metrics | train_policy(engines, batch, gradient, recipe)
     sync_weights(engines, step, recipe)
 
+    stop_cause = rollouts.dynamic_sampling_error
     if recipe.validates_at(step, last=rollouts.last):
-        metrics |= validate(engines, queue, step, recipe)
+        try:
+            metrics |= validate(engines, queue, step, recipe)
+        except GeneratorLost as error:
+            stop_cause = str(error)
     metrics = log_step(run, step, queue.total_steps, batch, metrics)
     guard_check = check_guards(progress, batch, metrics, recipe)
     progress = advance(progress, rollouts, guard_check, metrics, recipe)
 
-    stop_cause = rollouts.dynamic_sampling_error or guard_check.stop_cause
-    if stop_cause or recipe.saves_at(step, last=rollouts.last):
-        save_checkpoint(run, engines, progress)
-    if stop_cause:
-        raise RunFailed(f"{stop_cause} The checkpoint of step {step} is in {run.folder.checkpoints.folder}.")
+    if stop_cause := stop_cause or guard_check.stop_cause:
+        save_and_fail(run, engines, queue, progress, stop_cause)
+    if recipe.saves_at(step, last=rollouts.last):
+        save_checkpoint(run, engines, queue, progress)
     return progress
+
+
+def save_and_fail(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress, cause: str) -> NoReturn:
+    """Ends the run with a checkpoint of its last finished step, if it has finished one."""
+    if not progress.step:
+        raise RunFailed(cause)
+    save_checkpoint(run, engines, queue, progress)
+    raise RunFailed(f"{cause} The checkpoint of step {progress.step} is in {run.folder.checkpoints.folder}.")

@@ -20,6 +20,10 @@ class RunFailed(WinnowError):
     """A run cannot go on: an engine died, a guard tripped, the disk is full."""
 
 
+class GeneratorLost(RunFailed):
+    """No generation server is left. The trainer is still whole, so its last finished step can be saved."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence to append to an error about `word`.
 

@@ -6,6 +6,7 @@ from prefect import task
 
 from rl_core.run.clock import timed
 from rl_core.run.export import merge_warnings, write_adapter, write_model
+from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
 from tasks.runtime.messages import warn
 from tasks.runtime.options import SAFE_TO_REPEAT
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 
 @task(**SAFE_TO_REPEAT)
 @timed("timing/checkpoint")
-def save_checkpoint(run: Run, engines: "Engines", progress: Progress) -> None:
+def save_checkpoint(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress) -> None:
     """Saves the weights, the optimizer, the schedule and the position in the data."""
-    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing)
+    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing, queue.settled.streaks)
 
 
 @task(**SAFE_TO_REPEAT)

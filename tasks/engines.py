@@ -8,7 +8,7 @@ from prefect import task
 from rl_core.cluster.jobs import Jobs
 from rl_core.run.preflight import PreparedData
 from rl_core.store.checkpoints import Checkpoint
-from tasks.runtime.messages import say, warn
+from tasks.runtime.messages import say, warn, warn_from_any_thread
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.pools import pool_launcher
 from tasks.runtime.run import Run
@@ -30,7 +30,8 @@ def start_engines(run: Run, data: PreparedData, checkpoint: Checkpoint | None) -
     manifest = run.folder.manifest
     total_updates = manifest.schedule_updates
     assert total_updates
-    engines = run.cleanup.enter_context(open_engines(recipe, data.plan, data.loop, jobs, total_updates, checkpoint))
+    opening = open_engines(recipe, data.plan, data.loop, jobs, total_updates, checkpoint, warn_from_any_thread())
+    engines = run.cleanup.enter_context(opening)
     error = check_agreement(engines, recipe.policy.generation)
     logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
     info = engines.for_training().info()

@@ -1,5 +1,6 @@
 """Rollouts, for training and for validation."""
 
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from prefect import task
@@ -9,6 +10,8 @@ from rl_core.config.recipe import Recipe
 from rl_core.rollout.collector import Rollouts
 from rl_core.run.clock import timed
 from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.trainer.stages import HeldGradient
+from rl_core.trainer.streaming import StreamedStep
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
 
@@ -16,12 +19,36 @@ if TYPE_CHECKING:
     from rl_core.run.engines import Engines
 
 
+@dataclass(frozen=True)
+class Generated:
+    rollouts: Rollouts
+    metrics: Metrics
+    is_scored: bool = False
+    """The trainer has scored the samples while they were generated."""
+    gradient: HeldGradient | None = None
+    """It has also put them through the backward pass."""
+
+
 @task(**RUN_ONCE)
 @timed("timing/train/generation")
-def generate_rollouts(engines: "Engines", queue: RolloutQueue, step: int) -> Rollouts:
-    """Waits for this step's rollouts. Asynchronous training also submits those of the next steps here."""
+def generate_rollouts(engines: "Engines", queue: RolloutQueue, step: int, recipe: Recipe) -> Generated:
+    """Waits for this step's rollouts. Asynchronous training also submits those of the next steps here.
+
+    A trainer that would otherwise be idle works on each group as it finishes.
+    """
     engines.for_generation(version=step - 1)
-    return queue.take(step)
+    # Dynamic sampling decides only at the end which groups belong to the step.
+    streams = engines.work_side_by_side and recipe.grpo.stream_groups and not recipe.grpo.use_dynamic_sampling
+    streamed = StreamedStep(engines.for_training(), recipe) if streams else None
+    rollouts = queue.take(step, meanwhile=streamed.add if streamed else None)
+    metrics = prefixed("train/generator", engines.generator.take_metrics())
+    if recipe.grpo.skip_settled_prompts:
+        metrics["train/prompts/skipped"] = rollouts.skipped_prompts
+        metrics["train/prompts/settled"] = len(queue.settled.streaks)
+    samples, gradient = streamed.finish() if streamed else (None, None)
+    if not samples:
+        return Generated(rollouts, metrics)
+    return Generated(replace(rollouts, samples=samples), metrics, is_scored=True, gradient=gradient)
 
 
 @task(**RUN_ONCE)

@@ -32,8 +32,10 @@ UNREAD_SERVICES = ("TASK_RUN_RECORDER", "EVENT_PERSISTER", "TRIGGERS")
 LONGEST_FIRST = (
     "tests/deployments/test_deployed.py",
     "tests/generator/vllm/test_vllm.py",
+    "tests/trainer/test_families.py",
     "tests/trainer/test_remote.py",
     "tests/weight_sync/test_nccl.py",
+    "tests/generator/vllm/test_families.py",
     "tests/flows/test_grpo.py",
     "tests/flows/test_resume.py",
     "tests/flows/test_gates.py",

@@ -5,6 +5,10 @@ import os
 import time
 
 
+def varied_if_odd(completion, row):
+    return sum(completion.encode()) / 1000 * int(row["answer"])
+
+
 def digit(completion, row):
     return float(completion.endswith(row["answer"]))
 

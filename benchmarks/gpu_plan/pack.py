@@ -22,7 +22,8 @@ from benchmarks.gpu_bundle.workloads import QWEN3_06B
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.config.loading import load_recipe
 from rl_core.trainer.megatron import MegatronTrainer
-from rl_core.trainer.packing import Pack, plan_packs
+from rl_core.trainer.pack import Pack
+from rl_core.trainer.packing import plan_packs
 from rl_core.trainer.protocol import TrainerSpec
 from tests.pretend_gpu.device import pretend_gpu
 
@@ -94,7 +95,7 @@ class Roofline:
 
     def __init__(self, pack: Pack) -> None:
         self.own_pairs = sum(len(part.own) * (len(part.own) + 1) // 2 for part in pack.segments)
-        self.prefix_pairs = sum(len(part.own) * len(part.prefix) for part in pack.segments)
+        self.prefix_pairs = sum(len(part.own) * part.prefix_length for part in pack.segments)
         self.milliseconds: Counter[str] = Counter()
         self.launches = 0
         self.arithmetic_ms = 0.0

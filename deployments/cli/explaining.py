@@ -85,6 +85,11 @@ def _describe_counts(explanation: "Explanation", *, by_step: bool) -> Iterator[R
 
     total = explanation.total
     yield balance(total.trained, sum(total.masked.values()), sum(total.dropped.values()))
+    tokens = explanation.tokens
+    yield (
+        f"{tokens.share_without_gradient:.0%} of the {tokens.generated:,} generated tokens had no gradient from their "
+        f"reward: {tokens.masked_or_dropped:,} masked or dropped, and {tokens.without_advantage:,} with no advantage."
+    )
     rows = [(gate.name, gate.enabled, gate.threshold or None, gate.fired, gate.masked) for gate in explanation.gates]
     yield table(["gate", "on", "threshold", "fired", "masked"], rows)
     if by_step and explanation.steps:

@@ -23,6 +23,7 @@ def batch_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     metrics |= _logprob_error_metrics(batch)
     metrics |= _advantage_metrics(batch, config)
     metrics["num_mask_sample_filtered"] = int((batch.gates["env_flag"].masks & ~batch.dropped).sum())
+    metrics["samples/with_rewritten_history"] = sum(len(sample.context_starts) > 1 for sample in batch.samples)
     if config.grpo.use_dynamic_sampling:
         metrics |= _mean_metric("filtered_reward", batch.rewards[~batch.dropped])
     if config.grpo.changed("invalid_tool_call_advantage", "malformed_thinking_advantage"):

@@ -22,13 +22,16 @@ class Tokens:
     ids: Ints
     positions: Ints
     group: str
-    """Sequences of one group may share their common prefix."""
+    """The sequences of one group stay in one pack if they fit, because they have the most in common."""
     arrays: TokenArrays = field(default_factory=dict)
     """The per-token arrays that the forward pass uses."""
+    context_starts: tuple[int, ...] = (0,)
+    """A token sees no further back than the last of these before it."""
 
     @classmethod
     def of(cls, sample: Sample) -> "Tokens":
-        return cls(sample.token_ids, sample.positions, sample.group_id, arrays_used_by("forward", sample.arrays))
+        arrays = arrays_used_by("forward", sample.arrays)
+        return cls(sample.token_ids, sample.positions, sample.group_id, arrays, sample.context_starts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from rl_core.analysis.stored import gate_names
 from rl_core.samples.sample import Flags, Floats
-from rl_core.store.ledger import Ledger, gate_settings
+from rl_core.store.ledger import Ledger, arrays_of, gate_settings
 
-_COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct"]
+_COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", "advantages"]
 _STANDARD_ERRORS = 3
 """A bias is a difference of more standard errors than this. Samples of one group are alike, so 2 would be too few."""
 _CAUSES_KEPT = 1000
@@ -36,6 +36,26 @@ class SampleCounts:
         else:
             causes = self.masked if fate == "masked" else self.dropped
             causes[cause] = causes.get(cause, 0) + count
+
+
+@dataclass
+class TokenCounts:
+    """How many tokens were generated, and how many of those had no gradient from their reward."""
+
+    generated: int = 0
+    masked_or_dropped: int = 0
+    without_advantage: int = 0
+    """These are in trained samples. Only a KL penalty in the loss gives them a gradient."""
+    share_without_gradient: float = 0.0
+
+    def add(self, table: pa.Table) -> None:
+        lengths = table["length"].to_numpy()
+        is_trained = table["fate"].to_numpy() == "trained"
+        has_advantage = np.array([values.any() for values in arrays_of(table["advantages"])], dtype=bool)
+        self.generated += int(lengths.sum())
+        self.masked_or_dropped += int(lengths[~is_trained].sum())
+        self.without_advantage += int(lengths[is_trained & ~has_advantage].sum())
+        self.share_without_gradient = (self.masked_or_dropped + self.without_advantage) / (self.generated or 1)
 
 
 @dataclass(frozen=True)
@@ -68,6 +88,7 @@ class Explanation:
     gates: list[GateSummary]
     failures: dict[str, int]
     """The commonest causes of `rollout_failed`."""
+    tokens: TokenCounts
 
 
 @dataclass
@@ -118,6 +139,7 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
     A gate is judged on the steps that recorded it, and shown with its settings in the last of them.
     """
     total = SampleCounts()
+    tokens = TokenCounts()
     by_step: dict[int, SampleCounts] = defaultdict(SampleCounts)
     by_task: dict[str, SampleCounts] = defaultdict(SampleCounts)
     failures = Counter[str]()
@@ -128,6 +150,7 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
         fired_columns = [f"{name}_fired" for name in gate_names(ledger, step)]
         table = ledger.table(step, _COLUMNS + fired_columns)
         settings |= gate_settings(table)
+        tokens.add(table)
         for (task, fate, cause), count in _count_rows(table).items():
             for counts in (total, by_step[step], by_task[task]):
                 counts.add(fate, cause, count)
@@ -146,7 +169,7 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
         )
         for name in settings
     ]
-    return Explanation(total, dict(by_step), dict(by_task), gates, dict(failures.most_common(5)))
+    return Explanation(total, dict(by_step), dict(by_task), gates, dict(failures.most_common(5)), tokens)
 
 
 def _count_rows(table: pa.Table) -> Counter[tuple[str, str, str]]:

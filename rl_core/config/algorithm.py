@@ -127,6 +127,10 @@ class Grpo(Section):
     """The most turns that a tool environment lets the model take."""
     max_concurrent_rollouts: Annotated[PositiveInt, OnResume.SAME_RUN] = 1024
     """The most rollouts that run at once. Further rollouts wait until one ends."""
+    stream_groups: Annotated[bool, OnResume.SAME_RUN] = True
+    """Where vLLM has GPUs of its own, the trainer works on finished groups while the others still generate."""
+    skip_settled_prompts: bool = False
+    """Draw a prompt less often while its latest groups have had equal rewards, down to one of eight of its turns."""
 
     val_period: Annotated[NonNegativeInt, OnResume.SAME_RUN] = 0
     """The number of steps between validations. 0 turns periodic validation off."""
@@ -194,6 +198,8 @@ class Grpo(Section):
             low is None or high is None or low <= high,
             f"advantage_clip_low ({low}) is above advantage_clip_high ({high}).",
         )
+        if self.skip_settled_prompts:
+            require(self.num_generations_per_prompt > 1, "skip_settled_prompts needs num_generations_per_prompt > 1.")
         if self.use_dynamic_sampling:
             require(self.num_generations_per_prompt > 1, "use_dynamic_sampling needs num_generations_per_prompt > 1.")
             require(self.prompts_per_draw > 0, "batch_multiplier is so small that no prompt would be drawn.")

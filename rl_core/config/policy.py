@@ -56,7 +56,7 @@ class SequencePacking(Section):
     train_mb_tokens: PositiveInt = 4096
     """The most tokens in a pack. A longer sample gets a pack to itself."""
     share_prompts: bool = True
-    """Hold each group's common prefix once in a pack."""
+    """Hold each common prefix once in a pack: a system prompt, a group's prompt, or turns that samples share."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         return self.unused_unless(self.enabled, "unless `enabled` is true", "train_mb_tokens", "share_prompts")
@@ -218,7 +218,13 @@ class Vllm(Section):
     request_timeout_s: PositiveFloat = 1800.0
     """The time limit for one request to vLLM, in seconds."""
     max_retries: NonNegativeInt = 3
-    """How often a request is retried after a time-out, a lost connection or a server error."""
+    """How often a request is repeated, on another server if there is one, before the run saves and fails."""
+    silence_timeout_s: PositiveFloat = 20.0
+    """A server that has been silent for this long is asked for one token. It hangs if that takes as long again."""
+    max_restarts: NonNegativeInt = 3
+    """How often a server that Winnow started is restarted after it has died or hung."""
+    outage_timeout_s: NonNegativeFloat = 300.0
+    """With no server left and none restarting, the run waits this many seconds. It then saves and fails."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         launch_keys = (
@@ -226,6 +232,7 @@ class Vllm(Section):
             "tensor_parallel_size",
             "gpu_memory_utilization",
             "enforce_eager",
+            "max_restarts",
         )
         return self.unused_unless(not self.urls, "on servers that are already running", *launch_keys)
 

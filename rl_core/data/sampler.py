@@ -4,9 +4,8 @@ The order is a function of the position alone, which is the number of prompts dr
 only that number.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from itertools import islice
 from math import ceil
 
 import numpy as np
@@ -55,15 +54,26 @@ class PromptSampler:
         if self._end:
             step_limits.append(self._end // grpo.prompts_per_draw)
         self.total_steps = min(step_limits)
-        """The number of steps in the run. With dynamic sampling, the data may run out sooner."""
+        """The number of steps in the run. With dynamic sampling or skipped prompts, the data may run out sooner."""
 
     def can_draw(self, position: int) -> bool:
         return self._end is None or position + self.grpo.prompts_per_draw <= self._end
 
-    def draw(self, position: int) -> list[Prompt]:
-        """Returns the prompts of the draw that starts at `position`."""
-        picks = islice(self._interleave(position), self.grpo.prompts_per_draw)
-        return [self._streams[stream][stream_position] for stream, stream_position in picks]
+    def draw(self, position: int, skips: Callable[[str, int], bool] = lambda *_: False) -> dict[int, Prompt]:
+        """Returns the prompts of the draw that starts at `position`, by their positions.
+
+        `skips` takes a prompt's id and position. It is not asked once the data has only enough left to fill the draw.
+        """
+        drawn: dict[int, Prompt] = {}
+        for at, (stream, stream_position) in enumerate(self._interleave(position), position):
+            prompt = self._streams[stream][stream_position]
+            missing = self.grpo.prompts_per_draw - len(drawn)
+            has_spare = self._end is None or at + missing < self._end
+            if not (has_spare and skips(prompt.id, at)):
+                drawn[at] = prompt
+            if len(drawn) == self.grpo.prompts_per_draw:
+                break
+        return drawn
 
     def _interleave(self, position: int) -> Iterator[tuple[int, int]]:
         """Yields, for each prompt from `position` on, the index of its stream and its position in that stream.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +12,7 @@ from rl_core.data.prompts import Prompt
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion, Generator, Request
 from rl_core.model.messages import PREFILL, Message, Reply, Tool, ToolCall
-from rl_core.samples.arrays import TokenArrays, append_turn
+from rl_core.samples.arrays import TokenArrays, append_turn, join_contexts
 from rl_core.samples.sample import Sample, Turn
 
 if TYPE_CHECKING:
@@ -52,8 +52,20 @@ class ContextOverflow(Exception):
     """There is no room for another token. The conversation is truncated, and can still be scored."""
 
 
+@dataclass(frozen=True)
+class _Context:
+    """Tokens that the model saw as one sequence, and the turns that it generated among them."""
+
+    token_ids: list[int]
+    turns: list[Turn]
+    arrays: TokenArrays
+
+
 class Conversation:
-    """A prompt, followed by the model's replies and whatever the environment put between them."""
+    """A prompt, followed by the model's replies and whatever the environment put between them.
+
+    `token_ids`, `turns` and `arrays` are those of the current context. `restart` begins another.
+    """
 
     def __init__(self, sampler: SamplingContext, prompt: Prompt, seed: int, affinity: int = 0) -> None:
         self.sampler = sampler
@@ -72,10 +84,19 @@ class Conversation:
         self.arrays: TokenArrays = {}
         self.truncated = False
         self._last_calls: Sequence[ToolCall] = ()
+        self._earlier: list[_Context] = []
+
+    @property
+    def turn_count(self) -> int:
+        """The number of replies so far, in all contexts."""
+        return len(self.turns) + sum(len(context.turns) for context in self._earlier)
 
     def restart(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
-        """Replaces the dataset's prompt before the first reply, as a Gym agent may."""
-        assert not self.turns
+        """Replaces the prompt or the whole history, as a Gym agent may. Earlier turns keep their own context."""
+        if self.turns:
+            self._earlier.append(_Context(self.token_ids, self.turns, self.arrays))
+            self.turns = []
+            self.arrays = {}
         self.messages = list(messages)
         self.prefill = []
         self.tools = list(tools)
@@ -91,7 +112,7 @@ class Conversation:
         sampler = self.sampler
         room = sampler.context - len(self.token_ids)
         limit = min(sampler.max_new_tokens, room, max_tokens or room)
-        seed = derive_seed(self.seed, len(self.turns)) if self.turns else self.seed
+        seed = derive_seed(self.seed, self.turn_count) if self.turn_count else self.seed
         request = sampler.request(self.token_ids, limit, seed, self.affinity)
         completion = await sampler.generator.generate(request)
         prefill = [] if self.turns else self.prefill
@@ -109,11 +130,13 @@ class Conversation:
         self.messages += [chat.stand_in(calls), *messages]
 
     def to_sample(self, sample_id: str, group_id: str, outcome: Outcome) -> Sample:
+        current = _Context(self.token_ids, self.turns, self.arrays)
+        whole = _join([*self._earlier, current] if self.turns else self._earlier) if self._earlier else current
         return Sample(
             id=sample_id,
             group_id=group_id,
-            token_ids=np.array(self.token_ids, dtype=np.int32),
-            turns=tuple(self.turns),
+            token_ids=np.array(whole.token_ids, dtype=np.int32),
+            turns=tuple(whole.turns),
             generation_logprobs=np.array(self.logprobs, dtype=np.float32),
             reward=outcome.reward,
             truncated=self.truncated,
@@ -122,7 +145,7 @@ class Conversation:
             task=self.prompt.task,
             prompt_id=self.prompt.id,
             seed=self.seed,
-            arrays=self.arrays,
+            arrays=whole.arrays,
         )
 
     def _add_turn(self, completion: Completion, reply: Reply) -> None:
@@ -146,6 +169,18 @@ class Conversation:
             self.truncated = True
             raise ContextOverflow
         self.token_ids += ids
+
+
+def _join(contexts: Sequence[_Context]) -> _Context:
+    token_ids: list[int] = []
+    turns = []
+    for context in contexts:
+        start = len(token_ids)
+        for turn in context.turns:
+            turns.append(replace(turn, start=start + turn.start, end=start + turn.end, context_start=start))
+        token_ids += context.token_ids
+    lengths = [len(context.token_ids) for context in contexts]
+    return _Context(token_ids, turns, join_contexts([context.arrays for context in contexts], lengths))
 
 
 def derive_seed(*parts: int) -> int:

@@ -1,5 +1,6 @@
 """Runs rollouts of several turns, with tools and a reward from the user's own class."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, de
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.envs.workers import WorkerClient, WorkerPool
 from rl_core.model.messages import Message, Tool, ToolCall
+from rl_core.system.open_files import connected_rollouts
 
 
 class ToolEnvironment:
@@ -17,6 +19,7 @@ class ToolEnvironment:
         self.workers = workers
         self.max_turns = max_turns
         self.tool_names = [tool["function"]["name"] for tool in tools]
+        self._connections = asyncio.Semaphore(connected_rollouts())
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         """Alternates replies and tool results, then scores the last reply.
@@ -25,7 +28,7 @@ class ToolEnvironment:
         """
         reply = await conversation.reply()
         seed = derive_seed(conversation.seed, 0)  # no turn is sampled with this one
-        async with self.workers.worker() as worker:
+        async with self._connections, self.workers.worker() as worker:
             await worker.call(do="begin", row=conversation.prompt.row, seed=seed)
             with suppress(ContextOverflow):
                 while reply.tool_calls and not conversation.truncated:

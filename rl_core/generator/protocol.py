@@ -39,7 +39,7 @@ class Request:
     temperature: float
     seed: int
     affinity: int = 0
-    """Requests with the same number go to the same server, whose cache then holds their prompt."""
+    """Requests with the same number go to a server that has seen one of them, whose cache holds their prompt."""
     truncation: Truncation = field(default_factory=Truncation)
     reports_kept_tokens: bool = False
     """The completion must have the array `KEPT_TOKENS`."""
@@ -66,6 +66,9 @@ class Stops:
 
 class Generator(ABC):
     """Takes concurrent requests and batches them itself. It starts with the model's own weights, as version 0."""
+
+    joins_consecutive_seeds = False
+    """Requests that differ only in their seeds cost less if those follow one another."""
 
     def __init__(self) -> None:
         self.version = 0
@@ -107,6 +110,10 @@ class Generator(ABC):
     @abstractmethod
     async def load_folder(self, folder: Path) -> None:
         """Loads the weights of a Hugging Face model. A transport calls this during `update`."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """Returns what has happened to the generator's servers since the last call."""
+        return {}
 
     async def sleep(self) -> None:  # noqa: B027
         """Gives the GPU's memory back, until `wake` or `update`."""

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import batched
+from typing import Any
 
 from rl_core.algorithm.rewards import select_groups
 from rl_core.algorithm.truncation import Truncation
@@ -14,6 +16,7 @@ from rl_core.data.sampler import PromptSampler
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext, derive_seed
 from rl_core.envs.protocol import Environment, RolloutFailed
 from rl_core.errors import BadInput
+from rl_core.rollout.settled import SettledPrompts
 from rl_core.samples.sample import Sample, Samples
 
 # These go into each sample's seed, so that training and validation never share one.
@@ -33,6 +36,11 @@ class Rollouts:
     """The run has no step after this one."""
     dynamic_sampling_error: str | None = None
     """Says that dynamic sampling could not fill the step. The run fails once these samples are in the ledger."""
+    skipped_prompts: int = 0
+
+
+type OnGroup = Callable[[dict[int, Sample]], None]
+"""Hears of each group as it finishes. It gets the group's samples, by their row numbers in their draw."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +64,14 @@ class Collector:
         *,
         step: int,
         position: int,
+        settled: SettledPrompts | None = None,
     ) -> None:
         """`step` and `position` say where the run stands. Both are 0 unless it is resumed."""
         self.grpo = recipe.grpo
         self.sampler = sampler
         self.environments = environments
         self.prompts = prompts
+        self.settled = settled or SettledPrompts(self.grpo.seed, {})
         generation = recipe.policy.generation
         self.validation_sampler = replace(
             sampler,
@@ -70,30 +80,33 @@ class Collector:
             is_for_training=False,
         )
         self._slots = asyncio.Semaphore(self.grpo.max_concurrent_rollouts)
+        self._admission = asyncio.Lock()
         # Several steps may be collected at once, but each takes its prompts from where the step before it ends.
         self._end_positions: dict[int, asyncio.Future[int]] = defaultdict(asyncio.Future)
         self._end_positions[step].set_result(position)
 
-    async def collect(self, step: int) -> Rollouts:
+    async def collect(self, step: int, on_group: OnGroup | None = None) -> Rollouts:
         """Generates a step's samples. With dynamic sampling, it draws prompts until the step is full."""
         grpo = self.grpo
         position = await self._end_positions[step - 1]
         del self._end_positions[step - 1]
         samples: list[Sample] = []
+        skipped = 0
         try:
             for _ in range(grpo.dynamic_sampling_max_gen_batches + 1):
                 if not self.prompts.can_draw(position):
                     break
                 groups = self._draw(step, position, earlier_groups=len(samples) // grpo.num_generations_per_prompt)
-                position += grpo.prompts_per_draw
+                skipped += groups[-1].number + 1 - position - len(groups)
+                position = groups[-1].number + 1
                 if not grpo.use_dynamic_sampling:  # There will be no other draw, so the next step can begin.
                     self._end_positions[step].set_result(position)
-                samples += await self._roll_out(groups, grpo.num_generations_per_prompt, self.sampler)
+                samples += await self._roll_out(groups, grpo.num_generations_per_prompt, self.sampler, on_group)
                 selected = select_groups(samples, grpo)
                 if sum(not sample.dropped for sample in selected) == grpo.samples_per_step:
                     last = step == grpo.max_num_steps or not self.prompts.can_draw(position)
-                    return Rollouts(Samples(selected), position, last)
-            return self._incomplete_step(samples, position)
+                    return Rollouts(Samples(selected), position, last, skipped_prompts=skipped)
+            return replace(self._incomplete_step(samples, position), skipped_prompts=skipped)
         finally:
             if grpo.use_dynamic_sampling:
                 self._end_positions[step].set_result(position)
@@ -104,9 +117,10 @@ class Collector:
         return await self._roll_out(groups, self.grpo.val_num_generations_per_prompt, self.validation_sampler)
 
     def _draw(self, step: int, position: int, earlier_groups: int) -> list[_Group]:
+        drawn = self.prompts.draw(position, self.settled.skips)
         return [
-            _Group(f"{step}-{earlier_groups + offset}", prompt, _TRAINING, position + offset)
-            for offset, prompt in enumerate(self.prompts.draw(position))
+            _Group(f"{step}-{index}", prompt, _TRAINING, number)
+            for index, (number, prompt) in enumerate(drawn.items(), earlier_groups)
         ]
 
     def _incomplete_step(self, samples: Sequence[Sample], position: int) -> Rollouts:
@@ -126,25 +140,46 @@ class Collector:
             dynamic_sampling_error=dynamic_sampling_error if self.prompts.can_draw(position) else None,
         )
 
-    async def _roll_out(self, groups: Sequence[_Group], group_size: int, sampler: SamplingContext) -> list[Sample]:
-        tasks = [
-            asyncio.create_task(self._roll_out_one(group, member, sampler))
-            for group in groups
-            for member in range(group_size)
-        ]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def _roll_out(
+        self, groups: Sequence[_Group], size: int, sampler: SamplingContext, on_group: OnGroup | None = None
+    ) -> list[Sample]:
+        async def roll_out_group(index: int, group: _Group) -> list[Sample]:
+            samples = []
+            for members in batched(enumerate(self._seeds(group, size, sampler)), self.grpo.max_concurrent_rollouts):
+                async with self._admission:  # A group starts together, so that it can be one request.
+                    for _ in members:
+                        await self._slots.acquire()
+                samples += await _gather(self._roll_out_one(group, *member, sampler) for member in members)
+            if on_group:
+                on_group(dict(enumerate(samples, index * size)))
+            return samples
 
-    async def _roll_out_one(self, group: _Group, member: int, sampler: SamplingContext) -> Sample:
-        async with self._slots:
-            seed = derive_seed(self.grpo.seed, group.split, group.number, member)
-            conversation = Conversation(sampler, group.prompt, seed, affinity=group.number)
-            try:
-                outcome = await self.environments[group.prompt.environment].roll_out(conversation)
-            except (RolloutFailed, BadInput) as error:  # The chat template may refuse what a tool returned.
-                cause = scrub(str(error))[:_LONGEST_FAILURE]
-                outcome = Outcome(failure=cause.encode(errors="replace").decode())
-            return conversation.to_sample(f"{group.id}-{member}", group.id, outcome)
+        by_group = await _gather(roll_out_group(index, group) for index, group in enumerate(groups))
+        return [sample for samples in by_group for sample in samples]
+
+    def _seeds(self, group: _Group, size: int, sampler: SamplingContext) -> Sequence[int]:
+        if sampler.generator.joins_consecutive_seeds:
+            first = derive_seed(self.grpo.seed, group.split, group.number, 0)
+            return range(first, first + size)
+        return [derive_seed(self.grpo.seed, group.split, group.number, member) for member in range(size)]
+
+    async def _roll_out_one(self, group: _Group, member: int, seed: int, sampler: SamplingContext) -> Sample:
+        conversation = Conversation(sampler, group.prompt, seed, affinity=group.number)
+        try:
+            outcome = await self.environments[group.prompt.environment].roll_out(conversation)
+        except (RolloutFailed, BadInput) as error:  # The chat template may refuse what a tool returned.
+            cause = scrub(str(error))[:_LONGEST_FAILURE]
+            outcome = Outcome(failure=cause.encode(errors="replace").decode())
+        finally:
+            self._slots.release()
+        return conversation.to_sample(f"{group.id}-{member}", group.id, outcome)
+
+
+async def _gather[T](work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs the coroutines at once. The first error cancels the others, and is raised as it is."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -15,7 +15,7 @@ from rl_core.generator.protocol import Generator
 from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.run.event_loop import EventLoop
-from rl_core.run.generator import launch_servers, open_generator
+from rl_core.run.generator import Warn, launch_servers, open_generator
 from rl_core.run.plan import Plan
 from rl_core.run.trainer import start_trainer
 from rl_core.store.checkpoints import Checkpoint
@@ -42,6 +42,11 @@ class Engines:
         self._trainer = trainer
         self._transport = transport
         self._trainer_is_offloaded = False
+
+    @property
+    def work_side_by_side(self) -> bool:
+        """Whether the trainer has processors of its own, which are idle while it waits for rollouts."""
+        return self.plan.layout.backend == "vllm" and not self.plan.layout.takes_turns
 
     def for_training(self) -> Trainer:
         """Returns the trainer, after giving it the GPUs."""
@@ -81,7 +86,13 @@ class Engines:
 
 @contextmanager
 def open_engines(
-    recipe: Recipe, plan: Plan, loop: EventLoop, jobs: Jobs, total_updates: int, checkpoint: Checkpoint | None = None
+    recipe: Recipe,
+    plan: Plan,
+    loop: EventLoop,
+    jobs: Jobs,
+    total_updates: int,
+    checkpoint: Checkpoint | None = None,
+    warn: Warn | None = None,
 ) -> Iterator[Engines]:
     """Starts both engines, with the checkpoint's weights if there is one. When the block ends, it closes the loop."""
     commit = plan.model.repository.commit  # The trainer gets it, because the branch may move meanwhile.
@@ -96,18 +107,18 @@ def open_engines(
             return resources.enter_context(closing(trainer))
 
         if plan.layout.takes_turns:  # vLLM measures the free memory as it starts, so it must start alone.
-            generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), jobs, loop)
+            generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), loop, warn)
             loop.run(generator.sleep)
             trainer = open_trainer(plan.model.precision)
         elif recipe.cluster.trainer_pool and recipe.policy.precision == "auto":
             # This host is not the trainer's, so the generator must wait to hear which precision that one has.
             trainer = open_trainer("auto")
             plan = replace(plan, model=replace(plan.model, precision=trainer.info().precision))
-            generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), jobs, loop)
+            generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), loop, warn)
         else:  # The servers load while the trainer does.
-            urls = launch_servers(recipe.policy, plan, jobs)
+            servers = launch_servers(recipe.policy, plan, jobs)
             trainer = open_trainer(plan.model.precision)
-            generator = open_generator(recipe.policy, plan, urls, jobs, loop)
+            generator = open_generator(recipe.policy, plan, servers, loop, warn)
         if checkpoint:
             trainer.load(checkpoint.trainer_folder)
         transport = resources.enter_context(closing(_choose_transport(recipe, plan, trainer, generator, jobs)))

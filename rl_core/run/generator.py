@@ -3,6 +3,8 @@
 The plan's model must have come from `fetch_weights`.
 """
 
+import logging
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -10,36 +12,46 @@ from rl_core.cluster.jobs import Jobs
 from rl_core.config.policy import Policy
 from rl_core.generator.protocol import Generator, Stops
 from rl_core.generator.vllm.client import VllmGenerator
-from rl_core.generator.vllm.servers import await_servers, start_servers
+from rl_core.generator.vllm.completions import CompletionFormat
+from rl_core.generator.vllm.pool import ServerPool
+from rl_core.generator.vllm.servers import AttachedServer, ServerProcess, start_servers
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import Plan
 
+type Warn = Callable[[str], None]
 
-def launch_servers(policy: Policy, plan: Plan, jobs: Jobs) -> list[str]:
-    """Returns the addresses of the vLLM servers, and does not wait for them. The embedded generator has none."""
+_LOG = logging.getLogger(__name__)
+
+
+def launch_servers(policy: Policy, plan: Plan, jobs: Jobs) -> list[ServerProcess]:
+    """Returns the vLLM servers, and does not wait for them. The embedded generator has none."""
     if plan.layout.servers:
         return start_servers(policy, plan.model, plan.layout, jobs)
-    return policy.generation.vllm_cfg.urls if plan.layout.backend == "vllm" else []
+    return list(map(AttachedServer, policy.generation.vllm_cfg.urls)) if plan.layout.backend == "vllm" else []
 
 
-def open_generator(policy: Policy, plan: Plan, urls: list[str], jobs: Jobs, loop: EventLoop) -> Generator:
-    """Waits for the servers, or loads the embedded generator if there are none. It closes with the event loop."""
-    generation = policy.generation
-    stops = Stops(plan.chat.stop_ids, tuple(generation.stop_strings or ()))
-    generator: Generator
-    if urls:
-        await_servers(urls, generation, jobs)
-        generator = VllmGenerator(
-            urls,
-            plan.model,
-            stops,
-            generation.vllm_cfg,
-            jobs.monitor.check,
-            returns_routes=policy.router_replay.enabled,
-        )
-    else:
-        from rl_core.generator.embedded.engine import EmbeddedGenerator  # It loads transformers' modelling code.
+def open_generator(
+    policy: Policy, plan: Plan, servers: list[ServerProcess], loop: EventLoop, warn: Warn | None = None
+) -> Generator:
+    """Waits for the servers, or loads the embedded generator if there are none. It closes with the event loop.
 
-        detokenise = partial(plan.chat.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        generator = EmbeddedGenerator(plan.model, stops, detokenise, returns_routes=plan.replays_routes)
+    `warn` hears, on the loop's thread, of each server that is left out or rejoins.
+    """
+    stops = Stops(plan.chat.stop_ids, tuple(policy.generation.stop_strings or ()))
+
+    async def open_vllm() -> Generator:
+        pool = ServerPool(servers, policy.generation.vllm_cfg, warn or _LOG.warning)
+        completions = CompletionFormat(plan.model, stops, returns_routes=plan.replays_routes)
+        return VllmGenerator(pool, completions, takes_turns=plan.layout.takes_turns)
+
+    for server in servers:
+        server.await_ready(loop.monitor)
+    generator = loop.run(open_vllm) if servers else _open_embedded(plan, stops)
     return loop.enter(aclosing(generator))
+
+
+def _open_embedded(plan: Plan, stops: Stops) -> Generator:
+    from rl_core.generator.embedded.engine import EmbeddedGenerator  # It loads transformers' modelling code.
+
+    detokenise = partial(plan.chat.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return EmbeddedGenerator(plan.model, stops, detokenise, returns_routes=plan.replays_routes)

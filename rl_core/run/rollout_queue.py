@@ -1,21 +1,27 @@
 """Queues rollouts by step. Asynchronous training submits later steps while the current one trains."""
 
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from rl_core.algorithm.truncation import Truncation
 from rl_core.config.recipe import Recipe
 from rl_core.envs.conversation import SamplingContext
 from rl_core.generator.protocol import Generator
-from rl_core.rollout.collector import Collector, Rollouts
+from rl_core.rollout.collector import Collector, OnGroup, Rollouts
+from rl_core.rollout.settled import SettledPrompts
 from rl_core.run.preflight import PreparedData
 from rl_core.samples.sample import Sample
-from rl_core.store.checkpoints import Progress
+from rl_core.store.checkpoints import Checkpoint, Progress
 
 
 class RolloutQueue:
-    def __init__(self, recipe: Recipe, data: PreparedData, generator: Generator, progress: Progress) -> None:
-        """The first step that it can give is the one after `progress`."""
+    def __init__(self, recipe: Recipe, data: PreparedData, generator: Generator, checkpoint: Checkpoint | None) -> None:
+        """The first step that it can give is the one after the checkpoint's."""
+        progress = checkpoint.progress if checkpoint else Progress()
+        streaks = checkpoint.settled_prompts() if checkpoint and recipe.grpo.skip_settled_prompts else {}
+        self.settled = SettledPrompts(recipe.grpo.seed, streaks)
         generation = recipe.policy.generation
         context = data.plan.model.context
         max_new_tokens = generation.max_new_tokens or context
@@ -27,26 +33,64 @@ class RolloutQueue:
         async def make_collector() -> Collector:  # It holds futures, so it must be made on the event loop.
             environments = data.environments.by_name
             return Collector(
-                recipe, sampler, environments, data.prompts, step=progress.step, position=progress.position
+                recipe,
+                sampler,
+                environments,
+                data.prompts,
+                step=progress.step,
+                position=progress.position,
+                settled=self.settled,
             )
 
         self.total_steps = data.prompts.total_steps
         self._grpo = recipe.grpo
         self._data = data
         self._collector = data.loop.run(make_collector)
-        self._submitted: dict[int, Future[Rollouts]] = {}
+        self._submitted: dict[int, tuple[Future[Rollouts], SimpleQueue[dict[int, Sample]]]] = {}
 
-    def take(self, step: int) -> Rollouts:
-        """Submits this step and those that may run ahead of it, and waits for this step's rollouts."""
+    def take(self, step: int, meanwhile: OnGroup | None = None) -> Rollouts:
+        """Submits this step and those that may run ahead of it, and waits for this step's rollouts.
+
+        While it waits, it gives `meanwhile` the groups that have finished since its last call, and in the end the
+        rest. If all groups are there before the first call, there is none.
+        """
         furthest = step + self._grpo.steps_ahead
         if self._grpo.max_num_steps:
             furthest = min(furthest, self._grpo.max_num_steps)
         for due in range(step, furthest + 1):
             if due not in self._submitted:
-                self._submitted[due] = self._data.loop.submit(partial(self._collector.collect, due))
-        return self._data.loop.wait(self._submitted.pop(step))
+                finished: SimpleQueue[dict[int, Sample]] = SimpleQueue()
+                collecting = self._data.loop.submit(partial(self._collector.collect, due, finished.put))
+                collecting.add_done_callback(partial(_wake, finished))
+                self._submitted[due] = collecting, finished
+        collecting, finished = self._submitted.pop(step)
+        if meanwhile:
+            self._stream(collecting, finished, meanwhile)
+        rollouts = self._data.loop.wait(collecting)
+        if self._grpo.skip_settled_prompts:
+            self.settled.record(rollouts.samples)
+        return rollouts
+
+    def _stream(self, collecting: Future[Rollouts], finished: SimpleQueue[dict[int, Sample]], work: OnGroup) -> None:
+        remaining = self._grpo.samples_per_step
+        while remaining and not (collecting.done() and collecting.exception()):
+            self._data.loop.monitor.check()
+            samples: dict[int, Sample] = {}
+            with suppress(Empty):
+                samples |= finished.get(timeout=0.5)
+                while True:
+                    samples |= finished.get_nowait()
+            if len(samples) == self._grpo.samples_per_step:
+                return
+            if samples:
+                work(samples)
+                remaining -= len(samples)
 
     def validate(self) -> list[Sample]:
         """Generates the validation samples, and waits for them."""
         prompts = self._data.datasets.validation_prompts(self._grpo.max_val_samples)
         return self._data.loop.run(partial(self._collector.validate, prompts))
+
+
+def _wake(finished: SimpleQueue[dict[int, Sample]], _: object) -> None:
+    finished.put({})

@@ -4,7 +4,7 @@ A new array needs a declaration in `TOKEN_ARRAYS`, a generator that fills it, an
 the trainer's messages, packing and the ledger carry every declared array, and name none.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -90,4 +90,17 @@ def append_turn(earlier: TokenArrays, turn: TokenArrays) -> TokenArrays:
     for array, values in earlier.items():
         new = turn[array][len(values) :] if array.covers == "input_tokens" else turn[array]
         joined[array] = np.concatenate([values, new])
+    return joined
+
+
+def join_contexts(contexts: Sequence[TokenArrays], lengths: Sequence[int]) -> TokenArrays:
+    """Joins the arrays of contexts that have these numbers of tokens. A token that nothing read gets zeros."""
+    joined = {}
+    for array in contexts[0]:
+        pieces = [context[array] for context in contexts]
+        if array.covers == "input_tokens":
+            for number, piece in enumerate(pieces[:-1]):
+                unread = np.zeros((lengths[number] - len(piece), *piece.shape[1:]), piece.dtype)
+                pieces[number] = np.concatenate([piece, unread])
+        joined[array] = np.concatenate(pieces)
     return joined

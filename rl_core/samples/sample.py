@@ -35,6 +35,8 @@ class Turn:
     """How many steps the generator's weights had been trained when the request began."""
     invalid_tool_call: bool = False
     malformed_thinking: bool = False
+    context_start: int = 0
+    """The first token that the model saw. It is above 0 after the agent has rewritten the history."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Sample:
     def positions(self) -> Ints:
         """Where the generated tokens are in `token_ids`."""
         return np.concatenate([np.arange(0), *(np.arange(turn.start, turn.end) for turn in self.turns)])
+
+    @property
+    def context_starts(self) -> tuple[int, ...]:
+        """`token_ids` holds each context in which turns were sampled, one after another. They begin here."""
+        return tuple(sorted({0, *(turn.context_start for turn in self.turns)}))
 
     @property
     def has_reward(self) -> bool:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from rl_core.config.recipe import Checkpointing
 from rl_core.errors import BadInput
 from rl_core.system.files import atomic, remove
 
 _TRAINER_FOLDER = "trainer"
+_SETTLED_FILE = "settled-prompts.json"
+_STREAKS = TypeAdapter(dict[str, int])
 
 
 class Progress(BaseModel, frozen=True):
@@ -35,6 +37,14 @@ class Checkpoint:
     def trainer_folder(self) -> Path:
         return self.path / _TRAINER_FOLDER
 
+    def settled_prompts(self) -> dict[str, int]:
+        """Returns the streaks that `grpo.skip_settled_prompts` had counted."""
+        file = self.path / _SETTLED_FILE
+        try:
+            return _STREAKS.validate_json(file.read_bytes()) if file.exists() else {}
+        except (OSError, ValueError):
+            raise BadInput(f"{file} is damaged. Delete it to resume with no prompt counted as settled.") from None
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
@@ -45,12 +55,20 @@ class Checkpoints:
         found = [_read_checkpoint(path) for path in self.folder.glob("step-*")]
         return sorted(found, key=lambda checkpoint: checkpoint.progress.step)
 
-    def save(self, progress: Progress, write_trainer: Callable[[Path], None], settings: Checkpointing) -> None:
+    def save(
+        self,
+        progress: Progress,
+        write_trainer: Callable[[Path], None],
+        settings: Checkpointing,
+        settled_prompts: dict[str, int] | None = None,
+    ) -> None:
         """Writes a checkpoint, and then removes the older ones that are not among the best."""
         with atomic(self.folder / f"step-{progress.step:06}") as partial:
             partial.mkdir()
             write_trainer(partial / _TRAINER_FOLDER)
             (partial / "progress.json").write_text(progress.model_dump_json())
+            if settled_prompts:
+                (partial / _SETTLED_FILE).write_bytes(_STREAKS.dump_json(settled_prompts))
         checkpoints = self.all()
         best = _best_paths(checkpoints, settings)
         for checkpoint in checkpoints[:-1]:

@@ -25,6 +25,7 @@ _TURN = pa.struct(
         "weight_version": pa.int32(),
         "invalid_tool_call": pa.bool_(),
         "malformed_thinking": pa.bool_(),
+        "context_start": pa.int32(),
     }
 )
 # These columns hold the sample's attributes of the same names.

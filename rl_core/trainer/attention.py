@@ -110,7 +110,7 @@ def _blocks(layout: PackLayout, window: int | None, has_sink: bool) -> Iterator[
         size = max(window, _WINDOW_BLOCK) if window else len(segment.own)
         for start in range(0, len(segment.own), size):
             queries = segment.own[start : start + size]
-            position = len(segment.prefix) + start
+            position = segment.prefix_length + start
             first_key = max(0, position - window + 1) if window else 0
             yield _Block(queries, np.concatenate([sink, visible[first_key : position + len(queries)]]))
 

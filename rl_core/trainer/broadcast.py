@@ -27,6 +27,7 @@ class Broadcaster:
         self.weights = weights
         self.model = weights.model
         self._engine: Any = None
+        self._joined: Broadcast | None = None
         self._checksums: BackgroundChecksums | None = None
 
     def describe(self) -> Sender | None:
@@ -46,15 +47,17 @@ class Broadcaster:
         return Sender(stage=stage, tensors=tensors, rendezvous=rendezvous)
 
     def send(self, request: Broadcast) -> dict[str, str]:
-        """Sends the weights, and returns their checksums. The first call also joins the servers' NCCL group."""
+        """Sends the weights, and returns their checksums. A new request also joins a new NCCL group."""
         if not is_first_in_stage():
             for _ in self.weights.export_for_vllm():  # The sender's peers must take part in each gather.
                 pass
             return {}
         # Unless a stream has been chosen, vLLM moves this thread to a new one for good.
         with torch.cuda.stream(torch.cuda.current_stream()):
-            if self._engine is None:
+            if self._engine is None or request != self._joined:
+                self.close()
                 self._engine = self._join(request)
+                self._joined = request
             with BackgroundChecksums(self.model, request.shardings) as self._checksums:
                 self._engine.send_weights()
                 return self._checksums.result()

@@ -18,7 +18,7 @@ from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.layout import PackLayout, Routing
 from rl_core.trainer.logprobs import token_logprobs
-from rl_core.trainer.packing import Pack, pad_pack
+from rl_core.trainer.pack import Pack, pad_pack
 from rl_core.trainer.protocol import TrainerSpec
 
 

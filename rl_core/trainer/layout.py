@@ -10,7 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from rl_core.trainer.kernels.upload import upload
-from rl_core.trainer.packing import Segment
+from rl_core.trainer.pack import Segment
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from rl_core.algorithm.loss import PolicyLoss
-from rl_core.algorithm.updates import Tokens, Update
+from rl_core.algorithm.updates import Denominators, Tokens, Update
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
@@ -34,7 +35,8 @@ from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.model import build_network, kernel_shape
 from rl_core.trainer.offload import Offloader
 from rl_core.trainer.optimizer import Optimizer
-from rl_core.trainer.packing import Pack, idle_pack, plan_packs
+from rl_core.trainer.pack import Pack, idle_pack
+from rl_core.trainer.packing import plan_packs
 from rl_core.trainer.process_group import common_precision, join_ranks, leave_ranks
 from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 from rl_core.trainer.weights import WeightMap, is_first_in_stage
@@ -104,23 +106,22 @@ class MegatronTrainer:
 
     @megatron_device()
     def forward_backward(self, update: Update) -> Logprobs:
-        def loss(pack: Pack, logprobs: Tensor) -> Tensor:
-            if not pack.rows:
-                return logprobs.sum() * 0
-            rows = [update.rows[number] for number in pack.rows]
-            to_device = partial(upload, device=self.device)
-            return PolicyLoss(logprobs, rows, update.denominators, self.spec.loss, to_device).value.float()
+        self._clear_gradient()
+        return self._backward(update) if update.rows else {}
 
-        self.ddp.zero_grad_buffer()
-        self.optimizer.megatron.zero_grad()
-        self.expert_load.clear()
-        if not update.rows:
-            return {}
-        sequences = {number: row.tokens for number, row in update.rows.items()}
-        shares = self._plan(sequences)
-        tokens = sum(len(pack.ids) for share in shares for pack in share)
-        forward = partial(self.forward, aux_loss_weight=self.spec.policy.megatron_cfg.aux_loss_coefficient / tokens)
-        return self._run_packs(forward, self.ddp, self._own_packs(shares) or [idle_pack()], sequences, loss)
+    @megatron_device()
+    def add_gradient(self, update: Update, *, is_first: bool) -> Logprobs:
+        if is_first:
+            self._clear_gradient()
+        config = self.network.config
+        with patch.multiple(config, no_sync_func=None, finalize_model_grads_func=None), self.ddp.no_sync():
+            return self._backward(update)
+
+    @megatron_device()
+    def finish_gradient(self, factor: float) -> None:
+        self._backward(Update({}, Denominators(tokens=0, samples=0)))  # The ranks sum during a backward pass.
+        for buffer in self._buffers():
+            buffer.grad_data.mul_(factor)
 
     @megatron_device()
     def step(self) -> OptimizerStep:
@@ -184,6 +185,25 @@ class MegatronTrainer:
         leave_ranks()
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _clear_gradient(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self.optimizer.megatron.zero_grad()
+        self.expert_load.clear()
+
+    def _backward(self, update: Update) -> Logprobs:
+        def loss(pack: Pack, logprobs: Tensor) -> Tensor:
+            if not pack.rows:
+                return logprobs.sum() * 0
+            rows = [update.rows[number] for number in pack.rows]
+            to_device = partial(upload, device=self.device)
+            return PolicyLoss(logprobs, rows, update.denominators, self.spec.loss, to_device).value.float()
+
+        sequences = {number: row.tokens for number, row in update.rows.items()}
+        shares = self._plan(sequences)
+        tokens = sum(len(pack.ids) for share in shares for pack in share) or 1
+        forward = partial(self.forward, aux_loss_weight=self.spec.policy.megatron_cfg.aux_loss_coefficient / tokens)
+        return self._run_packs(forward, self.ddp, self._own_packs(shares) or [idle_pack()], sequences, loss)
 
     def _gather_gradient(self) -> None:
         """Gives every rank the whole gradient. With the distributed optimizer, each has summed only its own slice."""

@@ -87,6 +87,12 @@ class Trainer(Protocol):
     def forward_backward(self, update: Update) -> Logprobs:
         """Replaces the held gradient by that of the update's loss, and returns the logprobs that it saw."""
 
+    def add_gradient(self, update: Update, *, is_first: bool) -> Logprobs:
+        """Adds the gradient of a part of an update to those of the parts before it. No rank hears another's yet."""
+
+    def finish_gradient(self, factor: float) -> None:
+        """Sums the parts' gradient over the ranks, multiplies it by `factor`, and holds it."""
+
     def step(self) -> OptimizerStep:
         """Applies the held gradient."""
 

@@ -66,6 +66,12 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             update = wire.read_update(Path(path), Denominators(**denominators))
             wire.write_logprobs(output, trainer.forward_backward(update))
             return str(output)
+        case {"do": "add_gradient", "path": path, "denominators": denominators, "is_first": is_first}:
+            update = wire.read_update(Path(path), Denominators(**denominators))
+            wire.write_logprobs(output, trainer.add_gradient(update, is_first=is_first))
+            return str(output)
+        case {"do": "finish_gradient", "factor": factor}:
+            trainer.finish_gradient(factor)
         case {"do": "step"}:
             return asdict(trainer.step())
         case {"do": "publish", "path": path, "gradient": gradient}:

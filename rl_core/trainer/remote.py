@@ -67,6 +67,16 @@ class RemoteTrainer:
             self._command(do="forward_backward", path=str(self.batch), denominators=asdict(update.denominators))
         )
 
+    def add_gradient(self, update: Update, *, is_first: bool) -> Logprobs:
+        wire.write_update(self.batch, update)
+        denominators = asdict(update.denominators)
+        return self._read_logprobs(
+            self._command(do="add_gradient", path=str(self.batch), denominators=denominators, is_first=is_first)
+        )
+
+    def finish_gradient(self, factor: float) -> None:
+        self._command(do="finish_gradient", factor=factor)
+
     def step(self) -> OptimizerStep:
         return OptimizerStep(**self._command(do="step")[0])
 

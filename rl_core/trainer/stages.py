@@ -42,7 +42,7 @@ def precompute_gradient(trainer: Trainer, samples: Sequence[Sample], recipe: Rec
 
     Returns None if logprobs could change the update, or if the step has several updates.
     """
-    if not (_can_train_before_scoring(recipe) and any(map(_needs_logprobs, samples))):
+    if not (can_train_before_scoring(recipe) and any(map(_needs_logprobs, samples))):
         return None
     (update,) = plan_updates(mask_batch(samples, recipe), recipe.samples_per_update)
     logprobs = trainer.forward_backward(_rows_with_gradient(update, recipe))
@@ -99,7 +99,7 @@ def _scored(sample: Sample, logprobs: Floats | None) -> Sample:
     return replace(sample, policy_logprobs=logprobs, arrays=arrays)
 
 
-def _can_train_before_scoring(recipe: Recipe) -> bool:
+def can_train_before_scoring(recipe: Recipe) -> bool:
     logprobs_matter = recipe.grpo.seq_logprob_error_threshold is not None or recipe.loss_fn.kl_reward_coefficient
     return recipe.updates_per_step == 1 and not logprobs_matter
 

@@ -70,12 +70,14 @@ def read_logprobs(path: Path) -> Logprobs:
 
 def _arrays_of_tokens(tokens: Tokens) -> dict[str, Any]:
     group = np.frombuffer(tokens.group.encode(), np.uint8)
-    return {"ids": tokens.ids, "positions": tokens.positions, "group": group} | _name_declared(tokens.arrays)
+    arrays = {"ids": tokens.ids, "positions": tokens.positions, "context_starts": np.array(tokens.context_starts)}
+    return arrays | {"group": group} | _name_declared(tokens.arrays)
 
 
 def _tokens(arrays: Mapping[str, Any]) -> Tokens:
     group = arrays["group"].tobytes().decode()
-    return Tokens(arrays["ids"], arrays["positions"], group, arrays_used_by("forward", _find_declared(arrays)))
+    declared = arrays_used_by("forward", _find_declared(arrays))
+    return Tokens(arrays["ids"], arrays["positions"], group, declared, tuple(arrays["context_starts"].tolist()))
 
 
 def _name_declared(arrays: TokenArrays) -> dict[str, Any]:

@@ -20,13 +20,14 @@ _OTHER_SIDE_SECONDS = 3
 
 
 class NcclTransport:
-    """Runs the trainer's broadcast and the servers' receiving at once, in one NCCL group that lasts for the run."""
+    """Runs the trainer's broadcast and the servers' receiving at once, in an NCCL group that serves many syncs."""
 
     def __init__(self, trainer: RemoteTrainer, generator: VllmGenerator) -> None:
         self.trainer = trainer
         self.generator = generator
         self._senders: list[Sender] = []
         self._request: Broadcast | None = None
+        self._receivers: list[tuple[str, int]] = []
 
     def prepare(self, version: int) -> None:
         if not self._senders:
@@ -34,8 +35,11 @@ class NcclTransport:
 
     async def transfer(self, version: int) -> Checksums:
         joining = {}
-        if self._request is None:
+        if self._request is None or self.generator.receivers != self._receivers:
+            if self._request:  # A server has left or restarted, so there must be a new group, at a new port.
+                self._senders = await asyncio.to_thread(self.trainer.describe_senders)
             servers = await self.generator.server_shapes()
+            self._receivers = self.generator.receivers
             self._request = plan_broadcast(self._senders, list(servers.values()))
             joining = join_requests(self._request, servers)
         abandoned = threading.Event()

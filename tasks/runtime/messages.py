@@ -1,7 +1,7 @@
 """Sends a run's messages to Prefect's log, marked so that the command line can tell them from libraries' output."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,12 @@ def say(text: str, *, done: StepDone | None = None) -> None:
 
 def warn(text: str) -> None:
     get_run_logger().warning(scrub(text), extra={MARK: None})
+
+
+def warn_from_any_thread() -> Callable[[str], None]:
+    """Returns a `warn` that also works where Prefect has no context, and after the calling task has ended."""
+    logger = get_run_logger()
+    return lambda text: logger.warning(scrub(text), extra={MARK: None})
 
 
 class _ScrubbingFormatter(logging.Formatter):

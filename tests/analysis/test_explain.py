@@ -25,6 +25,14 @@ def test_the_sample_counts_balance_by_gate_step_and_task(cli, gated_run):
     assert "ConnectionError: the grader is down" in cli("explain", gated_run.path).out
 
 
+def test_the_share_of_tokens_without_a_gradient(cli, gated_run, tmp_path):
+    teaching = [sample(0, "a", reply=[1] * 4), sample(1, "a", reply=[1] * 6), sample(1, "a", flagged=True)]
+    run = with_samples(gated_run, tmp_path, [*teaching, *[sample(1, "b", reply=[1] * 4)] * 2])
+    expected = {"generated": 20, "masked_or_dropped": 2, "without_advantage": 8, "share_without_gradient": 0.5}
+    assert cli("explain", run.path, "--json").json["tokens"] == expected
+    assert "50% of the 20 generated tokens" in cli("explain", run.path).out
+
+
 def test_a_gate_that_is_off_shows_the_samples_that_it_would_mask(cli, gated_run):
     samples = cli("explain", gated_run.path, "--reason", "overlong", "--limit", 99, "--json").json["samples"]
     assert [item["id"] for item in samples] == [row["id"] for row in rows(gated_run) if row["truncated"]] != []

@@ -81,7 +81,7 @@ def test_weights_set_each_datasets_share_of_every_step(tmp_path_factory, first, 
     config, data = prepare(
         f"data.train=[{', '.join(sets)}]", f"grpo={{num_prompts_per_step: {size}, max_num_steps: 99}}"
     )
-    drawn = PromptSampler(data.train, config).draw(step * size)
+    drawn = PromptSampler(data.train, config).draw(step * size).values()
     assert Counter(prompt.task for prompt in drawn) == {"a": first, "b": second}
 
 
@@ -89,11 +89,11 @@ def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path):
     rows = f"data.train={numbered(tmp_path / 'rows.jsonl', 12)}"
     config, data = prepare(rows, "grpo={num_prompts_per_step: 12, max_num_epochs: 2}")
     sampler = PromptSampler(data.train, config)
-    first, second = ([prompt.answer for prompt in sampler.draw(position)] for position in (0, 12))
+    first, second = ([prompt.answer for prompt in sampler.draw(position).values()] for position in (0, 12))
     assert first != second and sorted(first) == sorted(second) == sorted(answers(*data.train))
     assert sampler.total_steps == 2 and not sampler.can_draw(24)
     in_order = PromptSampler(data.train, recipe(rows, "data.shuffle=false", "grpo.num_prompts_per_step=12"))
-    assert [prompt.answer for prompt in in_order.draw(0)] == answers(*data.train)
+    assert [prompt.answer for prompt in in_order.draw(0).values()] == answers(*data.train)
     with pytest.raises(BadInput, match="A step takes 32 prompts, and the run has only 12"):
         PromptSampler(data.train, recipe(rows))
 

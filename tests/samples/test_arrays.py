@@ -63,7 +63,7 @@ def test_arrays_that_a_generator_fills_reach_the_pack_the_loss_and_the_ledger(tm
     wire.write_update(tmp_path / "update", update)
     received = wire.read_update(tmp_path / "update", update.denominators)
     pack = pack_of({number: row.tokens for number, row in received.rows.items()})
-    assert len(pack.segments) == 4 and len(pack.segments[0].own) >= samples[0].turns[0].start  # One shared prompt.
+    assert len(pack.segments[0].own) >= samples[0].turns[0].start  # One shared prompt.
     assert pack.arrays.keys() == {ROUTES, KEPT}
     np.testing.assert_array_equal(pack.arrays[ROUTES], np.column_stack([pack.ids, pack.positions]))
     np.testing.assert_array_equal(pack.arrays[KEPT], pack.targets)
@@ -84,9 +84,9 @@ def test_a_shared_prefix_ends_where_a_forward_array_differs():
 
     alike = pack_of({0: Tokens.of(with_routes((8, 9))), 1: Tokens.of(with_routes((7, 9)))})
     unlike = pack_of({0: Tokens.of(with_routes((8, 9))), 1: Tokens.of(with_routes((7, 9), reroute))})
-    assert alike.ids.tolist() == [1, 2, 3, 4, 8, 7]
-    assert unlike.ids.tolist() == [1, 2, 3, 4, 8, 3, 4, 7]
-    assert unlike.arrays[ROUTES][:, 1].tolist() == [0, 1, 2, 3, 4, 99, 3, 4]
+    assert alike.ids.tolist() == [1, 2, 3, 4, 7, 8]
+    assert unlike.ids.tolist() == [1, 2, 3, 4, 7, 3, 4, 8]
+    assert unlike.arrays[ROUTES][:, 1].tolist() == [0, 1, 99, 3, 4, 2, 3, 4]
 
 
 def test_earlier_turns_keep_the_entries_that_they_were_sampled_with():
@@ -108,5 +108,5 @@ def test_an_array_that_is_not_as_declared_is_refused(array, values, message):
 
 
 def test_a_pack_in_which_only_some_sequences_have_an_array_is_refused():
-    with pytest.raises(ValueError, match="routes has 5 entries for 9 tokens"):
+    with pytest.raises(ValueError, match="Only some sequences have"):
         pack_of({0: Tokens.of(with_routes((8, 9))), 1: Tokens.of(sample(group="b"))})

@@ -28,6 +28,7 @@ def cases(layouts, sharings=SHARING):
         for architecture in ARCHITECTURES
         for sharing in sharings
         if "EP" not in layout or architecture in MIXTURES
+        if sharing == "shared" or ":" not in architecture  # One model of a family is enough without sharing.
         if layout != "TP+SP" or architecture not in MIXTURES  # For a mixture, TP is always that.
     ]
 

@@ -1,7 +1,6 @@
 """The NCCL transport between real ranks and real vLLM servers, with gloo in NCCL's place."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 import httpx
@@ -33,17 +32,18 @@ def model():
     return f"policy.model_name={random_model('qwen3')}"
 
 
+@contextmanager
+def server_with_workers(size, folder):
+    sizes = f"policy.generation.vllm_cfg.tensor_parallel_size={size}", f"cluster.gpus_per_node={size}"
+    settings = (*ON_CPU, model(), EXTENSION, *sizes)
+    with vllm_server(smoke(*settings, NCCL), folder, plan_run(smoke(*settings))) as url:
+        yield url
+
+
 @pytest.fixture(scope="module")
-def urls(tmp_path_factory):
-    """Two servers, with one worker and with two."""
-    common = (*ON_CPU, model(), EXTENSION)
-
-    def start(size, folder):
-        settings = (*common, f"policy.generation.vllm_cfg.tensor_parallel_size={size}", f"cluster.gpus_per_node={size}")
-        return servers.enter_context(vllm_server(smoke(*settings, NCCL), folder, plan_run(smoke(*settings))))
-
-    with ExitStack() as servers, ThreadPoolExecutor() as threads:
-        yield list(threads.map(start, [1, 2], [tmp_path_factory.mktemp("vllm") for _ in range(2)]))
+def url(tmp_path_factory):
+    with server_with_workers(1, tmp_path_factory.mktemp("vllm")) as url:
+        yield url
 
 
 @pytest.fixture(autouse=True)
@@ -65,13 +65,23 @@ def engines_on(urls, folder, *overrides):
 
 
 def errors_on_each(engines, version):
+    """Each server in turn is made to look least busy."""
     request = Request(tuple(range(40, 90)), 12, 1.0, seed=1)
-    return [error_on(engines, replace(request, affinity=n), version) for n in range(len(engines.generator.urls))]
+    errors = []
+    for number, server in enumerate(engines.generator.pool.serving):
+        server.load -= 1
+        errors.append(error_on(engines, replace(request, affinity=number), version))
+        server.load += 1
+    return errors
 
 
-def test_tensor_and_pipeline_ranks_reach_unequal_servers_and_one_wrong_bit_is_caught(urls, tmp_path):
+@pytest.mark.verify
+def test_tensor_and_pipeline_ranks_reach_unequal_servers(url, tmp_path):
     layout = f"{MEGATRON}={{tensor_model_parallel_size: 2, pipeline_model_parallel_size: 2}}"
-    with engines_on(urls, tmp_path, "cluster.gpus_per_node=4", layout) as engines:
+    with (
+        server_with_workers(2, tmp_path) as larger,
+        engines_on([url, larger], tmp_path, "cluster.gpus_per_node=4", layout) as engines,
+    ):
         shapes = engines.loop.run(engines.generator.server_shapes)
         assert list(shapes.values()) == [ServerShape(size, Sharding(size)) for size in (1, 2)]
         for version in (1, 2):
@@ -79,20 +89,30 @@ def test_tensor_and_pipeline_ranks_reach_unequal_servers_and_one_wrong_bit_is_ca
             assert min(errors_on_each(engines, version - 1)) > 1.05
             engines.sync(version)
             assert max(errors_on_each(engines, version)) < 1.001
+
+
+def test_a_restarted_server_joins_a_new_group_and_one_wrong_bit_is_caught(url, tmp_path):
+    with engines_on([url], tmp_path) as engines:
+        httpx.post(f"{url}/update_weight_version", json={"new_version": "default"})  # So says a restarted server.
+        update(engines)
+        engines.sync(1)
+        assert error_on(engines, Request((5, 6), 12, 1.0, seed=1), 1) < 1.001
+        metrics = engines.generator.take_metrics()
+        assert (metrics["stale_servers"], metrics["rejoins"]) == (1, 1)
         assert not list(tmp_path.rglob("model*.safetensors"))
         (tmp_path / "exchange/fault").write_text("flip")
-        with pytest.raises(RunFailed, match=r"Weight sync 3 failed.*other checksums .* 1 tensors, .*embed_tokens"):
-            engines.sync(3)
+        with pytest.raises(RunFailed, match=r"Weight sync 2 failed.*other checksums .* 1 tensors, .*embed_tokens"):
+            engines.sync(2)
 
 
-def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without_a_retry(urls, tmp_path):
+def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without_a_retry(url, tmp_path):
     failing = []
 
     def fail(path, body, forward):
         return (500, {"error": "out of memory"}) if failing and path == "/start_weight_update" else forward()
 
     ranks = "cluster.gpus_per_node=2", f"{MEGATRON}.optimizer.use_distributed_optimizer=true"
-    with proxy(urls[1], fail) as (address, calls), engines_on([address], tmp_path, *ranks) as engines:
+    with proxy(url, fail) as (address, calls), engines_on([address], tmp_path, *ranks) as engines:
         update(engines)
         assert errors_on_each(engines, 0)[0] > 1.05
         engines.sync(1)
@@ -102,7 +122,7 @@ def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without
             engines.sync(2)
     paths = [path for path, _ in calls]
     assert (paths.count("/init_weight_transfer_engine"), paths.count("/start_weight_update")) == (1, 3)
-    httpx.post(f"{urls[1]}/resume")
+    httpx.post(f"{url}/resume")
 
 
 @pytest.mark.verify
@@ -129,9 +149,9 @@ def test_experts_go_from_expert_parallel_ranks_to_an_expert_parallel_server(arch
         assert stale > 1.01 and max(before, errors_on_each(engines, 1)[0]) < 1.001
 
 
-def test_a_senders_error_ends_the_wait_for_the_servers(urls, tmp_path):
+def test_a_senders_error_ends_the_wait_for_the_servers(url, tmp_path):
     """It comes last, because it leaves the server in the middle of an update."""
-    with engines_on(urls[:1], tmp_path) as engines:
+    with engines_on([url], tmp_path) as engines:
         (tmp_path / "exchange/fault").write_text("raise")
         with pytest.raises(RunFailed, match=r"(?s)Weight sync 1 failed.*rank 0 failed: OSError: the link is down"):
             engines.sync(1)

@@ -117,12 +117,11 @@ async def _next_turn(rollout: Rollout, body: dict[str, Any]) -> dict[str, Any]:
     if rollout.last_response and messages == rollout.last_messages:  # Gym repeats a request whose answer was lost
         return rollout.last_response
     tools = chat_tools(body.get("tools"))
-    if not conversation.turns:
-        conversation.restart(chat_messages(messages), tools)
-    elif tools != conversation.tools:
-        raise BadInput("the agent rewrote history: it changed the tools in mid-conversation")
+    added = _added_messages(rollout, messages) if conversation.turns and tools == conversation.tools else None
+    if added:
+        conversation.observe(chat_messages(added))
     else:
-        conversation.observe(chat_messages(_new_messages(rollout, messages)))
+        conversation.restart(chat_messages(messages), tools)
     reply = await conversation.reply(_max_tokens(body))
     response = _chat_completion(conversation, reply)
     rollout.last_messages = messages
@@ -137,29 +136,21 @@ def _max_tokens(body: dict[str, Any]) -> int | None:
     return min(valid_limits, default=None)
 
 
-def _new_messages(rollout: Rollout, messages: list[Message]) -> list[Message]:
-    """Returns the messages after the last reply. It first checks that the rest is what the policy saw and said."""
+def _added_messages(rollout: Rollout, messages: list[Message]) -> list[Message] | None:
+    """Returns the messages after the last reply, or None if the rest is not what the policy saw and said."""
     seen_count = len(rollout.last_messages)
     if messages[:seen_count] != rollout.last_messages:
-        raise BadInput("the agent rewrote history: it changed or removed earlier messages")
+        return None
 
     # One reply may come back as several assistant messages. They must come first among the added messages.
     added = messages[seen_count:]
     replies = [message for message in added if message.get("role") == "assistant"]
     if not replies or added[: len(replies)] != replies:
-        raise BadInput("the agent rewrote history: the policy's last reply is not where it was")
+        return None
 
     last_reply = replies[-1]
-    if "generation_token_ids" not in last_reply:
-        raise BadInput("the agent sent a reply back without its token ids; set return_token_id_information in Gym")
-    token_ids = [*last_reply.get("prompt_token_ids", []), *last_reply["generation_token_ids"]]
-    if token_ids != rollout.conversation.token_ids:
-        raise BadInput("the agent rewrote history: its token ids are not those that were sampled")
-
-    after_reply = added[len(replies) :]
-    if not after_reply:
-        raise BadInput("the agent asked for another reply without adding a message")
-    return after_reply
+    token_ids = [*(last_reply.get("prompt_token_ids") or []), *(last_reply.get("generation_token_ids") or [])]
+    return added[len(replies) :] if token_ids == rollout.conversation.token_ids else None
 
 
 def _chat_completion(conversation: Conversation, reply: Reply) -> dict[str, Any]:
@@ -177,7 +168,7 @@ def _chat_completion(conversation: Conversation, reply: Reply) -> dict[str, Any]
     }
     finish_reason: str = turn.finish_reason
     if reply.tool_calls:
-        message["tool_calls"] = _tool_calls(reply, len(conversation.turns))
+        message["tool_calls"] = _tool_calls(reply, conversation.turn_count)
         if finish_reason == "stop":
             finish_reason = "tool_calls"
     return {

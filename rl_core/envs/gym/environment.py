@@ -17,6 +17,7 @@ from rl_core.envs.gym.endpoint import TICKET, Endpoint
 from rl_core.envs.gym.servers import start_servers
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, describe, nearest
+from rl_core.system.open_files import connected_rollouts
 
 
 class GymEnvironment:
@@ -30,6 +31,7 @@ class GymEnvironment:
         self.endpoint = endpoint
         self.client = client
         self.monitor = monitor
+        self._connections = asyncio.Semaphore(connected_rollouts())
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         prompt = conversation.prompt
@@ -44,7 +46,7 @@ class GymEnvironment:
                 if rollout.failure:
                     raise RolloutFailed(rollout.failure)
         outcome = _outcome(result)
-        if not conversation.turns:
+        if not conversation.turn_count:
             if conversation.truncated:
                 raise RolloutFailed("the agent's first request was already too long for the context")
             raise RolloutFailed(f"the agent made no request to {self.endpoint.url} with the row's metadata")
@@ -69,7 +71,8 @@ class GymEnvironment:
     async def _run_agent(self, prompt: Prompt, row: dict[str, Any]) -> dict[str, Any]:
         """Posts a row to the prompt's agent, and returns the result of the whole rollout."""
         try:
-            response = await self.client.post(f"{self.agent_url(prompt.agent)}/run", json=row)
+            async with self._connections:
+                response = await self.client.post(f"{self.agent_url(prompt.agent)}/run", json=row)
             if not response.is_success:
                 raise RolloutFailed(f"the agent answered HTTP {response.status_code}: {response.text[:1000]}")
             return dict(response.json())

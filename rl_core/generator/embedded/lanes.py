@@ -8,8 +8,9 @@ A recurrent layer's state differs for each reply, and starts as a copy of the pr
 """
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,15 @@ from rl_core.generator.embedded.decoding import PREFILL_TOKENS, DecodeBatch, Dec
 from rl_core.generator.embedded.recurrent import empty_states, join_states
 from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MIXTURE, MLP
 from rl_core.model.source import ModelSpec
+from rl_core.samples.prefix_tree import Branch, common_length, prefix_tree
 
 _LANE_ATTENTION = "winnow_lanes"
 _LANE_LAYERS = {ATTENTION, DELTA, MAMBA, MLP, MIXTURE}
 _OTHER_ATTENTION = ("sliding_window", "s_aux", "softcap")
 """The options by which a transformers model asks for a window, for sinks, or for a cap on the scores."""
+_TOKENS_PER_BRANCH = 2
+_TOKENS_PER_PASS = 32
+"""One more branch in a pass, and one more pass through the model, cost about as much as this many tokens."""
 
 type Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """Takes a layer's number, its queries, keys and values, and the scale. All tensors are [tokens, heads, head size]."""
@@ -72,6 +77,16 @@ def switch_to_lanes(spec: ModelSpec, model: Any) -> bool:
     return True
 
 
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Takes [heads, tokens, head size], and returns [tokens, heads, head size]. The last keys are the queries' own."""
+    earlier = key.shape[1] - query.shape[1]
+    mask = query.new_ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(earlier) if earlier else None
+    output = scaled_dot_product_attention(
+        query[None], key[None], value[None], mask, is_causal=not earlier, scale=scale, enable_gqa=True
+    )
+    return output[0].transpose(0, 1)
+
+
 class LaneBatch(DecodeBatch):
     def __init__(self, decoder: Decoder, lanes: Lanes) -> None:
         super().__init__(decoder, lanes)
@@ -101,14 +116,8 @@ class LaneBatch(DecodeBatch):
         self.cache = torch.empty(shape, dtype=self.decoder.spec.dtype, device=self.device)
         self.cache[..., : self.cache_used, :] = 0  # Masked entries must still be finite.
         self.bias = self._attention_bias(cache_length=shape[-2], replies_start=self.cache_used)
-        if self.decoder.state_bytes:
-            # Prompts cannot run end to end here, because a recurrent layer would carry one into the next.
-            states = [empty_states(self.model.config) for _ in self.lanes]
-            hidden = [self._prefill_lanes(range(row, row + 1), own) for row, own in enumerate(states)]
-            self.states = join_states(states)
-        else:
-            hidden = [self._prefill_lanes(rows, None) for rows in self._prefill_batches()]
-        return self._logits(torch.cat(hidden)[[self.lane_of[reply] for reply in self.live]])
+        hidden = self._prefill_tree()
+        return self._logits(torch.stack([hidden[self.lane_of[reply]] for reply in self.live]))
 
     def _attention_bias(self, cache_length: int, replies_start: int) -> Tensor:
         """Returns 0 where a reply may see a cache entry, and minus infinity elsewhere.
@@ -126,50 +135,72 @@ class LaneBatch(DecodeBatch):
         visible = (in_prompt | in_own_reply).repeat(1, queries_per_key, 1)[:, None]
         return torch.zeros_like(visible, dtype=self.cache.dtype).masked_fill_(~visible, -torch.inf)
 
-    def _prefill_batches(self) -> Iterator[range]:
-        """Splits the lanes into ranges of at most `PREFILL_TOKENS` prompt tokens. A longer prompt goes alone."""
-        start = 0
-        tokens = 0
-        for row, prompt in enumerate(self.prompts):
-            if tokens and tokens + len(prompt) > PREFILL_TOKENS:
-                yield range(start, row)
-                start = row
-                tokens = 0
-            tokens += len(prompt)
-        yield range(start, len(self.prompts))
+    def _prefill_tree(self) -> dict[int, Tensor]:
+        """Computes each common prefix of the prompts once. Returns each lane's last hidden state."""
+        order = sorted(range(len(self.prompts)), key=lambda row: self.prompts[row])
+        prompts = [np.array(self.prompts[row]) for row in order]
+        common = [common_length(*neighbours) for neighbours in pairwise(prompts)]
+        hidden: dict[int, Tensor] = {}
+        states: dict[Branch | None, DynamicCache] = {None: empty_states(self.model.config)}
+        last_states: dict[int, DynamicCache] = {}
+        for branches in self._passes(prefix_tree(list(map(len, prompts)), common, self._is_worth_sharing)):
+            rows = [[order[member] for member in branch.members] for branch in branches]
+            own_states = None
+            if self.decoder.state_bytes:
+                (branch,) = branches
+                own_states = deepcopy(states[branch.parent])
+                states[branch] = own_states
+                last_states |= dict.fromkeys(rows[0], own_states)
+            for lanes, last_hidden in zip(rows, self._prefill_branches(branches, rows, own_states), strict=True):
+                hidden |= dict.fromkeys(lanes, last_hidden)
+        if last_states:
+            self.states = join_states([last_states[row] for row in range(len(self.lanes))])
+        return hidden
 
-    def _prefill_lanes(self, rows: range, states: DynamicCache | None) -> Tensor:
-        """Runs some lanes' prompts end to end and fills their cache rows. Returns each one's last hidden state."""
-        lengths = [len(self.prompts[row]) for row in rows]
+    def _is_worth_sharing(self, branch: Branch) -> bool:
+        saving = (branch.stop - branch.start) * (len(branch.members) - 1)
+        return saving >= (_TOKENS_PER_PASS if self.decoder.state_bytes else _TOKENS_PER_BRANCH)
+
+    def _passes(self, branches: Iterable[Branch]) -> Iterator[list[Branch]]:
+        """Groups branches to run end to end. With recurrent layers each goes alone, or it would carry into the next."""
+        limit = 0 if self.decoder.state_bytes else PREFILL_TOKENS
+        together: list[Branch] = []
+        tokens = 0
+        for branch in branches:
+            if together and tokens + branch.stop - branch.start > limit:
+                yield together
+                together = []
+                tokens = 0
+            together.append(branch)
+            tokens += branch.stop - branch.start
+        yield together
+
+    def _prefill_branches(self, branches: list[Branch], rows: list[list[int]], states: DynamicCache | None) -> Tensor:
+        """Fills the cache rows of the lanes that have each branch. Returns each branch's last hidden state."""
+        lengths = [branch.stop - branch.start for branch in branches]
+        row_tensors = list(map(self._tensor, rows))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            # Each of these has a [heads, prompt tokens, head size] tensor for each lane.
-            queries = query.transpose(0, 1).split(lengths, 1)
-            keys = key.transpose(0, 1).split(lengths, 1)
-            values = value.transpose(0, 1).split(lengths, 1)
-            cache = self.cache[self.cache_layer[layer]]
+            # Each of these has a [heads, tokens, head size] tensor for each branch.
+            queries, keys, values = (heads.transpose(0, 1).split(lengths, 1) for heads in (query, key, value))
+            cached_keys, cached_values = self.cache[self.cache_layer[layer]]
             outputs = []
-            for index, row in enumerate(rows):
-                cache[0, row, :, : lengths[index]] = keys[index]
-                cache[1, row, :, : lengths[index]] = values[index]
-                output = scaled_dot_product_attention(
-                    queries[index][None],
-                    keys[index][None],
-                    values[index][None],
-                    is_causal=True,
-                    scale=scale,
-                    enable_gqa=True,
-                )
-                outputs.append(output[0].transpose(0, 1))
+            for index, branch in enumerate(branches):  # A parent comes first, so its entries are there by now.
+                cached_keys[row_tensors[index], :, branch.start : branch.stop] = keys[index]
+                cached_values[row_tensors[index], :, branch.start : branch.stop] = values[index]
+                seen = (rows[index][0], slice(None), slice(branch.stop))
+                outputs.append(_attend_causally(queries[index], cached_keys[seen], cached_values[seen], scale))
             return torch.cat(outputs)
 
-        ids = [token for row in rows for token in self.prompts[row]]
-        positions = [position for length in lengths for position in range(length)]
-        hidden = self._forward(self._tensor([ids]), self._tensor([positions]), attend, states)
+        ids = [self.prompts[own[0]][branch.start : branch.stop] for branch, own in zip(branches, rows, strict=True)]
+        positions = [np.arange(branch.start, branch.stop) for branch in branches]
+        joined_ids, joined_positions = (self._tensor(np.concatenate(pieces))[None] for pieces in (ids, positions))
+        hidden = self._forward(joined_ids, joined_positions, attend, states)
         ends = list(accumulate(lengths))
         if self.decoder.recorder:
-            for row, routes in zip(rows, np.split(self.decoder.recorder.take(), ends[:-1]), strict=True):
-                self._add_prompt_routes(row, routes)
+            for lanes, routes in zip(rows, np.split(self.decoder.recorder.take(), ends[:-1]), strict=True):
+                for lane in lanes:
+                    self._add_prompt_routes(lane, routes)
         return hidden[[end - 1 for end in ends]]
 
     def _select_rows(self, rows: Tensor) -> None:

@@ -1,27 +1,22 @@
-"""vLLM as the generator, through one or several of its HTTP servers."""
+"""vLLM as the generator: a pool of its HTTP servers, and the steps by which they take new weights, sleep and wake."""
 
 import asyncio
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
-from numpy.typing import NDArray
-
-from rl_core.config.policy import Vllm
-from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
-from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Sharding, Stops
+from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Sharding, Transfer
 from rl_core.generator.vllm.checksums import find_mismatches, read_sharding
-from rl_core.generator.vllm.kept_tokens import read_kept_tokens, top_logprobs_needed
-from rl_core.generator.vllm.routes import read_routes
-from rl_core.model.source import ModelSpec
-from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS, TokenArray
+from rl_core.generator.vllm.completions import CompletionFormat
+from rl_core.generator.vllm.connection import NoAnswer, ServerFault
+from rl_core.generator.vllm.dispatch import Dispatcher
+from rl_core.generator.vllm.pool import Server, ServerPool
+from rl_core.generator.vllm.supervision import Supervisor
 
-_RETRY_PAUSE_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 8
+RETRY_PAUSE_SECONDS = 0.5
 _EXPERTS_ADVICE = (
     " Only experts differ. An attached server needs --moe-backend triton, because other backends rearrange them, and"
     " vllm_cfg.expert_parallel_size must be above 1 exactly if it has --enable-expert-parallel."
@@ -36,41 +31,54 @@ class ServerShape:
 
 
 class VllmGenerator(Generator):
-    def __init__(
-        self,
-        urls: Sequence[str],
-        model: ModelSpec,
-        stops: Stops,
-        settings: Vllm,
-        check_servers: Callable[[], None],
-        *,
-        returns_routes: bool = False,
-    ) -> None:
-        """`check_servers` raises if a server's process has died, which says more than a lost connection does."""
+    """It must be made on the event loop, where it watches its servers until it is closed."""
+
+    joins_consecutive_seeds = True
+
+    def __init__(self, pool: ServerPool, completions: CompletionFormat, *, takes_turns: bool = False) -> None:
         super().__init__()
-        self.urls = list(map(server_root, urls))
-        self.model = model
-        self.stops = stops
-        self.returns_routes = returns_routes
-        self._whole_experts = settings.expert_parallel_size > 1
-        self.settings = settings
-        self.check_servers = check_servers
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx.AsyncClient(timeout=httpx.Timeout(settings.request_timeout_s, connect=10), limits=limits)
-        self._owner = uuid.uuid4().hex[:8]  # It is in each version's label, so that another run's cannot pass for ours.
+        self.pool = pool
+        self.model = completions.model
+        self._dispatcher = Dispatcher(pool, completions)
+        self._whole_experts = pool.settings.expert_parallel_size > 1
         self._asleep = False
+        self._holds_pool = False
+        self._syncing: list[Server] = []
+        """The servers that take part in the sync, sleep or wake that is under way."""
+        self._folder: Path | None = None
         self._checksums: Checksums | None = None
+        supervisors = [Supervisor(pool, server, self._catch_up, takes_turns=takes_turns) for server in pool.servers]
+        self._supervising = [asyncio.create_task(supervisor.run()) for supervisor in supervisors]
+
+    @property
+    def receivers(self) -> list[tuple[str, int]]:
+        """Identifies the servers of the sync that is under way. It changes if one has left, joined or restarted."""
+        return [(server.connection.url, server.losses) for server in self._syncing]
+
+    def take_metrics(self) -> dict[str, float]:
+        return self.pool.take_metrics()
+
+    async def update(self, version: int, transfer: Transfer, *, in_flight: bool = False) -> None:
+        try:
+            await super().update(version, transfer, in_flight=in_flight)
+        finally:
+            self._release_pool()
 
     async def load_folder(self, folder: Path) -> None:
-        await self._call_all("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        self._folder = folder
+        await self._on_each(self._load_folder)
 
     async def server_shapes(self) -> dict[str, ServerShape]:
         """Asks each server how it is laid out, which the recipe does not say of an attached one."""
         shapes = {}
-        for url, report in (await self._call_all("/weight_checker", {"action": "checksum"})).items():
-            workers = (await self._call(url, "/get_world_size", method="GET"))["world_size"]
-            shapes[url] = ServerShape(workers, read_sharding(report["checksums"], whole_experts=self._whole_experts))
-        return shapes
+
+        async def ask(server: Server) -> None:
+            report = await self._call(server, "/weight_checker", {"action": "checksum"})
+            workers = (await self._call(server, "/get_world_size", method="GET"))["world_size"]
+            shapes[server] = ServerShape(workers, read_sharding(report["checksums"], whole_experts=self._whole_experts))
+
+        await self._on_each(ask)
+        return {server.connection.url: shapes[server] for server in self._syncing}
 
     async def receive_weights(self, joining: Mapping[str, Any], updates: Sequence[Any]) -> None:
         """Makes every server receive what the trainer is sending. Those in `joining` first join its group.
@@ -78,155 +86,156 @@ class VllmGenerator(Generator):
         No call is repeated, because the trainer would not send the same buckets again.
         """
 
-        async def receive(url: str) -> None:
-            if url in joining:
-                await self._call(url, "/init_weight_transfer_engine", {"init_info": joining[url]}, retry=False)
-            await self._call(url, "/start_weight_update", retry=False)
-            for update in updates:
-                await self._call(url, "/update_weights", {"update_info": update}, retry=False)
-            await self._call(url, "/finish_weight_update", retry=False)
+        async def receive(server: Server) -> None:
+            call = server.connection.call
+            try:
+                if server.connection.url in joining:
+                    await call("/init_weight_transfer_engine", {"init_info": joining[server.connection.url]})
+                await call("/start_weight_update")
+                for update in updates:
+                    await call("/update_weights", {"update_info": update})
+                await call("/finish_weight_update")
+            except ServerFault as fault:
+                raise RunFailed(f"{server.connection.name}: {fault}") from None
 
         try:
-            async with asyncio.TaskGroup() as servers:  # One failure cancels the other calls, which would never end.
-                for url in self.urls:
-                    servers.create_task(receive(url))
+            async with asyncio.TaskGroup() as calls:  # One failure cancels the other calls, which would never end.
+                for server in self._syncing:
+                    calls.create_task(receive(server))
         except* RunFailed as failures:
             raise RunFailed("\n".join(map(describe, failures.exceptions))) from None
 
     async def sleep(self) -> None:
-        await self._call_all("/sleep?level=1")
+        await self._hold_pool()
+        await self._on_each(partial(self._call, route="/sleep?level=1"))
         self._asleep = True
+        for server in self.pool.servers:
+            if not server.is_serving:  # It would keep the memory that the trainer is about to take.
+                await asyncio.to_thread(server.process.stop)
 
     async def wake(self) -> None:
-        await self._call_all("/wake_up")
+        await self._on_each(partial(self._call, route="/wake_up"))
         self._asleep = False
-        if self._checksums:
-            await self._verify(self.version, self._checksums)
+        await self._on_each(partial(self._check_weights, version=self.version))
+        self._release_pool()
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        self._dispatcher.close()
+        for task in self._supervising:
+            task.cancel()
+        for server in self.pool.servers:
+            await server.connection.hang_up()
 
     async def _generate(self, request: Request) -> Completion:
-        url = self.urls[request.affinity % len(self.urls)]
-        body = {
-            "prompt": request.prompt,
-            "max_tokens": request.max_tokens,
-            "seed": request.seed,
-            "temperature": request.temperature,
-            "logprobs": top_logprobs_needed(request.truncation) if request.reports_kept_tokens else 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            # These are spelled out, because an attached server may have taken other defaults from the model.
-            "top_p": request.truncation.top_p,
-            "top_k": request.truncation.top_k or 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "ignore_eos": True,
-            "stop_token_ids": sorted(self.stops.token_ids),
-            "stop": self.stops.strings,
-            # A stop string may hold a special token, so it is looked for in the text with all tokens.
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
-        }
-        reply = await self._call(url, "/v1/completions", body)
-        try:
-            return self._read_choice(reply["choices"][0], request)
-        except (LookupError, TypeError, ValueError, EOFError) as error:
-            raise RunFailed(f"vLLM at {scrub(url)} sent a reply that cannot be trained on: {describe(error)}") from None
-
-    def _read_choice(self, choice: dict[str, Any], request: Request) -> Completion:
-        completion = _read_completion(choice)
-        arrays: dict[TokenArray, NDArray[Any]] = {}
-        if self.returns_routes:
-            input_tokens = len(request.prompt) + len(completion.token_ids) - 1
-            arrays[ROUTED_EXPERTS] = read_routes(choice.get("routed_experts"), input_tokens, self.model)
-        if request.reports_kept_tokens:
-            arrays[KEPT_TOKENS] = read_kept_tokens(choice["logprobs"]["top_logprobs"], request.truncation)
-        return replace(completion, arrays=arrays)
+        return await self._dispatcher.generate(request)
 
     async def _pause(self) -> None:
-        if self._asleep:
-            await self._call_all("/wake_up?tags=weights")
-        else:  # `keep` holds the running requests, and clearing the cache makes them compute their prefix again.
-            await self._call_all("/pause?mode=keep&clear_cache=true")
+        await self._hold_pool()
+        await self._on_each(self.pool.vouch)  # The new label would hide a restart from replies that are on their way.
+        if self._folder is None:  # A transport without files can reach a server that is left out only now.
+            await self._admit_waiting_servers()
+        await self._on_each(self._pause_one)
 
     async def _resume(self, version: int) -> None:
-        await self._call_all("/update_weight_version", {"new_version": self._label(version)})
-        if self._asleep:
-            await self._call_all("/wake_up?tags=kv_cache")
-        resets = await self._call_all("/reset_prefix_cache?reset_running_requests=true")
-        for url, reset in resets.items():
-            if not reset.get("success"):
-                raise RunFailed(
-                    f"vLLM at {scrub(url)} refused to reset its prefix cache, which holds old weights' work."
-                )
-        await self._call_all("/resume")
+        await self._on_each(partial(self._resume_one, version=version))
         self._asleep = False
+        self.pool.forget_caches()
 
     async def _verify(self, version: int, checksums: Checksums) -> None:
-        """Compares checksums, because in bfloat16 a small update is lost in the noise of the logprobs."""
         self._checksums = checksums
-        reports = await self._call_all("/weight_checker", {"action": "checksum"})
-        for url, report in reports.items():
-            failure = f"Weight sync {version} failed: vLLM at {scrub(url)}"
-            label = (await self._call(url, "/weight_info", method="GET")).get("weight_version")
-            if label != self._label(version):
-                raise RunFailed(f"{failure} reports the version {label}, not {self._label(version)}.")
-            wrong = await asyncio.to_thread(
-                find_mismatches, report["checksums"], checksums, self.model, whole_experts=self._whole_experts
+        await self._on_each(partial(self._check_weights, version=version))
+        self.pool.label = self.pool.label_for(version)
+
+    async def _catch_up(self, server: Server) -> None:
+        if self._folder is not None:
+            await self._pause_one(server)
+            await self._load_folder(server)
+            await self._resume_one(server, self.version)
+            await self._check_weights(server, self.version)
+
+    async def _admit_waiting_servers(self) -> None:
+        for server in self.pool.servers:
+            if not (server.is_serving or server.is_restarting or server.is_given_up):
+                try:
+                    await self.pool.read_label(server, timeout=self.pool.settings.silence_timeout_s)
+                except ServerFault:
+                    continue
+                self._syncing.append(server)
+
+    async def _pause_one(self, server: Server) -> None:
+        if self._asleep:
+            await self._call(server, "/wake_up?tags=weights")
+        else:  # `keep` holds the running requests, and clearing the cache makes them compute their prefix again.
+            await self._call(server, "/pause?mode=keep&clear_cache=true")
+
+    async def _load_folder(self, server: Server) -> None:
+        request = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+        await self._call(server, "/collective_rpc", request)
+
+    async def _resume_one(self, server: Server, version: int) -> None:
+        await self._call(server, "/update_weight_version", {"new_version": self.pool.label_for(version)})
+        if self._asleep:
+            await self._call(server, "/wake_up?tags=kv_cache")
+        reset = await self._call(server, "/reset_prefix_cache?reset_running_requests=true")
+        if not reset.get("success"):
+            raise RunFailed(f"{server.connection.name} refused to reset its prefix cache, which is stale.")
+        await self._call(server, "/resume")
+
+    async def _check_weights(self, server: Server, version: int) -> None:
+        """Compares checksums, because in bfloat16 a small update is lost in the noise of the logprobs."""
+        if self._checksums is None:
+            return
+        failure = f"Weight sync {version} failed: {server.connection.name}"
+        report = await self._call(server, "/weight_checker", {"action": "checksum"})
+        label = (await self._call(server, "/weight_info", method="GET")).get("weight_version")
+        if label != self.pool.label_for(version):
+            raise ServerFault(f"it reports the version {label}, not {self.pool.label_for(version)}")
+        wrong = await asyncio.to_thread(
+            find_mismatches, report["checksums"], self._checksums, self.model, whole_experts=self._whole_experts
+        )
+        if wrong:
+            only_experts = all(".routed_experts." in name for name in wrong)
+            raise RunFailed(
+                f"{failure} has other checksums than the trainer for {len(wrong)} tensors, such as {wrong[0]}."
+                + (_EXPERTS_ADVICE if only_experts and self.pool.settings.urls else "")
             )
-            if wrong:
-                only_experts = all(".routed_experts." in name for name in wrong)
-                raise RunFailed(
-                    f"{failure} has other checksums than the trainer for {len(wrong)} tensors, such as {wrong[0]}."
-                    + (_EXPERTS_ADVICE if only_experts and self.settings.urls else "")
-                )
+        server.label = label
 
-    def _label(self, version: int) -> str:
-        return f"{self._owner}-{version}"
+    async def _hold_pool(self) -> None:
+        """Keeps any server from rejoining, and fixes which of them take part."""
+        if not self._holds_pool:
+            await self.pool.exclusive.acquire()
+            self._holds_pool = True
+            self._syncing = self.pool.serving
 
-    async def _call_all(self, route: str, body: Any = None) -> dict[str, Any]:
-        """Calls the route on every server at once, and returns the replies by address."""
-        replies = await asyncio.gather(*(self._call(url, route, body) for url in self.urls))
-        return dict(zip(self.urls, replies, strict=True))
+    def _release_pool(self) -> None:
+        if self._holds_pool:
+            self._holds_pool = False
+            self.pool.exclusive.release()
 
-    async def _call(self, url: str, route: str, body: Any = None, method: str = "POST", *, retry: bool = True) -> Any:
-        """Returns a server's JSON reply. It tries again after a lost connection or an error that may pass."""
-        for attempt in range(self.settings.max_retries + 1 if retry else 1):
-            pause = min(_LONGEST_PAUSE_SECONDS, _RETRY_PAUSE_SECONDS * 2**attempt) if attempt else 0
-            await asyncio.sleep(pause)
+    async def _on_each(self, step: Callable[[Server], Awaitable[Any]]) -> None:
+        """Takes a step on all servers at once. One that fails drops out, except at the start of the run."""
+
+        async def take(server: Server) -> None:
             try:
-                response = await self._client.request(method, url + route, json=body)
-                if response.is_success:
-                    return response.json() if response.content else {}
-            except (httpx.TransportError, ValueError) as error:
-                problem = describe(error)
-            else:
-                problem = f"HTTP {response.status_code}: {response.text[:400]}"
-                if response.status_code == httpx.codes.NOT_FOUND:
-                    problem += " Start the server with VLLM_SERVER_DEV_MODE=1."
-                if "weight_transfer_config" in response.text:
-                    problem += " Start the server with --weight-transfer-config.backend nccl."
-                if response.is_client_error and response.status_code != httpx.codes.TOO_MANY_REQUESTS:
-                    break
-            self.check_servers()
-        times = f", {attempt + 1} times" if attempt else ""
-        raise RunFailed(scrub(f"vLLM at {url} failed on {route}{times}. {problem}"))
+                await step(server)
+            except ServerFault as fault:
+                if self.pool.label is None:
+                    raise RunFailed(f"{server.connection.name}: {fault}. {server.process.last_error()}") from None
+                self._syncing.remove(server)
+                if server.is_serving or server.label:  # Otherwise its loss has been counted.
+                    await self.pool.lose(server, str(fault), "failed_syncs")
 
+        await asyncio.gather(*map(take, self._syncing))
 
-def server_root(url: str) -> str:
-    """Cuts `/v1` off an address, because users often give the address of a server's OpenAI routes."""
-    return url.rstrip("/").removesuffix("/v1")
-
-
-def _read_completion(choice: dict[str, Any]) -> Completion:
-    ids = choice["token_ids"]
-    scored_tokens = choice["logprobs"]["tokens"]
-    logprobs = choice["logprobs"]["token_logprobs"]
-    if not ids or scored_tokens != [f"token_id:{token}" for token in ids] or len(logprobs) != len(ids):
-        raise ValueError("its logprobs are not those of the sampled tokens")
-    if None in logprobs:
-        raise ValueError("a sampled token has no logprob")
-    if choice["finish_reason"] not in ("stop", "length"):
-        raise ValueError(f"it ended with the reason {choice['finish_reason']}")
-    return Completion(ids, logprobs, choice["finish_reason"])
+    async def _call(self, server: Server, route: str, body: Any = None, method: str = "POST") -> Any:
+        """Returns a server's reply to a control call. It tries again after a fault that may pass."""
+        losses = server.losses
+        for attempt in range(self.pool.settings.max_retries):
+            try:
+                return await server.connection.call(route, body, method=method)
+            except ServerFault as fault:
+                if isinstance(fault, NoAnswer) or server.losses != losses:
+                    raise
+            await asyncio.sleep(RETRY_PAUSE_SECONDS * 2 ** min(attempt, 4))
+        return await server.connection.call(route, body, method=method)

@@ -1,151 +1,165 @@
-"""Starts `vllm serve` where the layout says, and watches the health of each server."""
+"""The processes of vLLM's servers: those that Winnow starts where the layout says, and those that it attaches to."""
 
-import json
-import time
-from contextlib import suppress
-from dataclasses import asdict, replace
+import threading
+from contextvars import copy_context
+from dataclasses import asdict
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-import httpx
 import torch
 
-from rl_core.cluster.children import answers, last_error
+from rl_core.cluster.children import ProcessMonitor, answers, last_error
 from rl_core.cluster.jobs import Job, Jobs
-from rl_core.cluster.layout import Layout, Slot
-from rl_core.config.policy import Generation, Policy
+from rl_core.cluster.layout import Layout
+from rl_core.config.policy import Policy
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
-from rl_core.generator.vllm.client import server_root
+from rl_core.generator.vllm.command import serve_command
 from rl_core.model.copies import fp8_copy
 from rl_core.model.source import ModelSpec
 
-_HEALTH_PERIOD_SECONDS = 5
-_FAILED_CHECKS_ALLOWED = 3
 _ATTACH_TIMEOUT_SECONDS = 10
 
 
-def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[str]:
-    """Starts the servers and returns their addresses at once. `await_servers` waits until they are ready."""
+class ServerProcess(Protocol):
+    url: str
+    can_restart: bool
+
+    def await_ready(self, monitor: ProcessMonitor) -> None:
+        """Waits until the server first answers. From then on, its death no longer fails the run."""
+
+    def why_ended(self) -> str | None:
+        """Says why the server's process has ended, if that is known."""
+
+    def last_error(self) -> str:
+        """Quotes the server's log, if there is one."""
+
+    def restart(self) -> None:
+        """Ends the server, starts it again, and waits until it answers. `url` may change."""
+
+    def stop(self) -> None: ...
+
+
+class AttachedServer:
+    """A server that someone else started. Only its answers say anything about it."""
+
+    can_restart = False
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")  # Users often give the address of a server's OpenAI routes.
+
+    def await_ready(self, monitor: ProcessMonitor) -> None:
+        _await_answer(self.url, monitor, _ATTACH_TIMEOUT_SECONDS)
+
+    def why_ended(self) -> None:
+        return None
+
+    def last_error(self) -> str:
+        return ""
+
+    def restart(self) -> None:
+        raise RunFailed(f"vLLM at {scrub(self.url)} was not started by Winnow.")
+
+    def stop(self) -> None:
+        pass
+
+
+class LaunchedServer:
+    """A server that Winnow runs, as one job on each of its nodes."""
+
+    can_restart = True
+
+    def __init__(self, first_job: Job, nodes: int, jobs: Jobs, startup_timeout: float) -> None:
+        self.first_job = first_job
+        self.nodes = nodes
+        self.startup_timeout = startup_timeout
+        self.url = ""
+        self._jobs = Jobs(jobs.folder, jobs.logs, jobs.cluster, ProcessMonitor(), jobs.launcher)
+        self._context = copy_context()  # A launcher may need its caller's context, and a restart has another thread.
+        self._is_ready = False
+        self._is_stopped = False
+        self._changing = threading.Lock()
+
+    def start_first_node(self) -> None:
+        self._start_node(self.first_job, 0, "{host}:{second_port}")
+
+    def start_other_nodes(self) -> None:
+        first = self.first_job
+        for rank in range(1, self.nodes):
+            job = first.model_copy(update={"name": f"{first.name}-node-{rank}", "node": first.node + rank})
+            self._start_node(job, rank, self._jobs.second_address(first.name))
+        self.url = f"http://{self._jobs.address(first.name)}"
+
+    def check(self) -> None:
+        if not self._is_ready:
+            self._jobs.monitor.check()
+
+    def await_ready(self, monitor: ProcessMonitor) -> None:
+        _await_answer(self.url, monitor, self.startup_timeout)
+        self._is_ready = True
+
+    def why_ended(self) -> str | None:
+        if self._is_stopped:
+            return f"it was stopped. {self.last_error()}"
+        try:
+            self._jobs.monitor.check()
+        except RunFailed as error:
+            return str(error)
+        return None
+
+    def last_error(self) -> str:
+        return last_error(self._jobs.logs / f"{self.first_job.name}.log")
+
+    def restart(self) -> None:
+        self.stop()
+        with self._changing:
+            self._is_stopped = False
+            self._context.run(self.start_first_node)
+        self._context.run(self.start_other_nodes)
+        self._jobs.monitor.wait_for(self._answers_again, self.startup_timeout, f"{self.first_job.name} to answer")
+
+    def stop(self) -> None:
+        with self._changing:
+            self._is_stopped = True
+            self._context.copy().run(self._jobs.monitor.close)
+
+    def _answers_again(self) -> bool:
+        if self._is_stopped:
+            raise RunFailed("The run has ended.")
+        return answers(f"{self.url}/health")
+
+    def _start_node(self, job: Job, node_rank: int, rendezvous: str) -> None:
+        flags = _node_flags(self.nodes, node_rank, rendezvous)
+        self._jobs.start(job.model_copy(update={"command": job.command + flags}))
+
+
+def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[ServerProcess]:
+    """Starts the servers, and does not wait until they are ready."""
     served = fp8_copy(model) if model.generates_in_fp8 else model
     command = serve_command(policy, served, sleeps=layout.takes_turns and torch.cuda.is_available())
     environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
     if model.generates_in_fp8:
         environment["VLLM_USE_DEEP_GEMM"] = "0"  # It would quantise the weights again, which checksums see.
-
-    def start_node(name: str, slot: Slot, flags: list[str]) -> None:
-        jobs.start(Job(name=name, role="generator", **asdict(slot), command=command + flags, environment=environment))
-
-    names = [f"vllm-{number}" for number in range(len(layout.servers))]
-    servers = dict(zip(names, layout.servers, strict=True))
-    for name, slot in servers.items():
-        flags = _node_flags(layout, 0, "{host}:{second_port}")
-        start_node(name, slot, flags)
-    for name, slot in servers.items():
-        for node_rank in range(1, layout.nodes_per_server):
-            flags = _node_flags(layout, node_rank, jobs.second_address(name))
-            start_node(f"{name}-node-{node_rank}", replace(slot, node=slot.node + node_rank), flags)
-    return [f"http://{jobs.address(name)}" for name in names]
+    servers = []
+    for number, slot in enumerate(layout.servers):
+        job = Job(name=f"vllm-{number}", role="generator", **asdict(slot), command=command, environment=environment)
+        timeout = policy.generation.vllm_cfg.startup_timeout_s
+        servers.append(jobs.monitor.add(LaunchedServer(job, layout.nodes_per_server, jobs, timeout)))
+        servers[-1].start_first_node()
+    for server in servers:
+        server.start_other_nodes()
+    return list(servers)
 
 
-def _node_flags(layout: Layout, node_rank: int, rendezvous: str) -> list[str]:
+def _await_answer(url: str, monitor: ProcessMonitor, timeout: float) -> None:
+    monitor.wait_for(partial(answers, f"{url}/health"), timeout, f"vLLM at {scrub(url)} to answer")
+
+
+def _node_flags(nodes: int, node_rank: int, rendezvous: str) -> list[str]:
     """Returns the flags by which the nodes of one server meet at the first. Only that one answers requests."""
-    if layout.nodes_per_server == 1:
+    if nodes == 1:
         return []
     host, port = rendezvous.rsplit(":", 1)
-    flags = ["--distributed-executor-backend=mp", f"--nnodes={layout.nodes_per_server}", f"--node-rank={node_rank}"]
+    flags = ["--distributed-executor-backend=mp", f"--nnodes={nodes}", f"--node-rank={node_rank}"]
     flags += [f"--master-addr={host}", f"--master-port={port}"]
     return [*flags, "--headless"] if node_rank else flags
-
-
-def await_servers(urls: list[str], generation: Generation, jobs: Jobs) -> None:
-    """Waits until every server answers. From then on, the run's monitor also checks their health."""
-    attached = bool(generation.vllm_cfg.urls)
-    timeout = _ATTACH_TIMEOUT_SECONDS if attached else generation.vllm_cfg.startup_timeout_s
-    for number, url in enumerate(urls):
-        health = HealthCheck(url, log=None if attached else jobs.logs / f"vllm-{number}.log")
-        jobs.monitor.wait_for(partial(answers, health.url), timeout, f"vLLM at {scrub(url)} to answer")
-        jobs.monitor.add(health)
-
-
-class HealthCheck:
-    """Finds a server whose engine has died. Its process stays up while a request waits, and the request never ends."""
-
-    def __init__(self, url: str, log: Path | None) -> None:
-        self.url = f"{server_root(url)}/health"
-        self.log = log
-        self._checked_at = time.monotonic()
-        self._failed_checks = 0
-
-    def check(self) -> None:
-        if time.monotonic() - self._checked_at < _HEALTH_PERIOD_SECONDS:
-            return
-        self._checked_at = time.monotonic()
-        with suppress(httpx.TimeoutException):  # A busy server is slow, and not dead.
-            self._failed_checks = 0 if self._is_healthy() else self._failed_checks + 1
-        if self._failed_checks > _FAILED_CHECKS_ALLOWED:
-            cause = last_error(self.log) if self.log else ""
-            raise RunFailed(scrub(f"vLLM no longer answers {self.url}. {cause}"))
-
-    def stop(self) -> None:
-        """Does nothing, because the server's process has an entry of its own in the monitor."""
-
-    def _is_healthy(self) -> bool:
-        try:
-            return httpx.get(self.url, timeout=2, verify=self.url.startswith("https")).is_success
-        except (httpx.NetworkError, httpx.ProtocolError):
-            return False
-
-
-def serve_command(policy: Policy, model: ModelSpec, *, sleeps: bool) -> list[str]:
-    program = policy.generation.vllm_cfg.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
-    # A hub model goes by its name and not by its folder here, because the server may be on another host.
-    command = [*program, "serve", model.repository.name]
-    arguments = {"host": "{host}", "port": "{port}", "disable_uvicorn_access_log": True}
-    for name, value in (arguments | engine_arguments(policy, model, sleeps=sleeps)).items():
-        command += _as_flag(name.replace("_", "-"), value)
-    return command
-
-
-def engine_arguments(policy: Policy, model: ModelSpec, *, sleeps: bool) -> dict[str, Any]:
-    """Returns the arguments of vLLM's engine. None leaves one at vLLM's default."""
-    generation = policy.generation
-    settings = generation.vllm_cfg
-    replays = policy.router_replay.enabled
-    arguments: dict[str, Any] = {
-        **model.family.serving.arguments,
-        "revision": model.repository.commit,
-        "tokenizer_revision": model.repository.commit,
-        "dtype": model.precision,
-        "max_model_len": model.context,
-        "logprobs_mode": "processed_logprobs",  # These are the logprobs after temperature.
-        "generation_config": "vllm",  # This ignores the model's own sampling defaults.
-        "tensor_parallel_size": settings.tensor_parallel_size,
-        "enable_expert_parallel": settings.expert_parallel_size > 1 or None,
-        "moe_backend": "triton" if model.experts else None,  # The others rearrange the experts, which checksums see.
-        "enable_return_routed_experts": replays or None,
-        "enable_prefix_caching": replays or None,  # vLLM keeps the routes by the blocks of that cache.
-        "gpu_memory_utilization": settings.gpu_memory_utilization,
-        "enforce_eager": settings.enforce_eager or None,
-        "enable_sleep_mode": sleeps or None,
-        "weight_transfer_config": {"backend": "nccl"} if generation.weight_transport == "nccl" else None,
-    }
-    for flag, value in generation.vllm_kwargs.items():
-        name = flag.replace("-", "_")
-        both_are_mappings = isinstance(value, dict) and isinstance(arguments.get(name), dict)
-        arguments[name] = arguments[name] | value if both_are_mappings else value
-    return arguments
-
-
-def _as_flag(name: str, value: Any) -> list[str]:
-    match value:
-        case None:
-            return []
-        case bool():
-            return [f"--{name}" if value else f"--no-{name}"]
-        case list():
-            return [f"--{name}", *map(str, value)]
-        case dict():
-            return [f"--{name}", json.dumps(value)]
-    return [f"--{name}", str(value)]

@@ -19,7 +19,7 @@ from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.layers.mixture import expert_products
 from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.logprobs import token_logprobs
-from rl_core.trainer.packing import Segment
+from rl_core.trainer.pack import Segment
 from rl_core.trainer.scan import Sequences, scan
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -118,16 +118,18 @@ def prove_rope(fused: Kernel, shape: Shape) -> None:
 
 
 def prove_attention(fused: Kernel, shape: Shape) -> None:
-    """Uses two shared prompts, a sequence that shares nothing, and lengths on both sides of a kernel's block."""
+    """Uses a tree of three levels, one of two, a lone sequence, and lengths on both sides of a kernel's block."""
     segments: list[Segment] = []
     tokens = 0
     for prompt, replies in ((131, (1, 140, 9, 3, 20)), (6, ()), (2, (17, 5))):
-        prefix = range(tokens, tokens + prompt)
-        segments.append(Segment(prefix))
+        parent = Segment(range(tokens, tokens + prompt))
+        segments.append(parent)
         tokens += prompt
         for reply in replies:
-            segments.append(Segment(range(tokens, tokens + reply), prefix))
+            segments.append(Segment(range(tokens, tokens + reply), parent))
             tokens += reply
+    segments.append(Segment(range(tokens, tokens + 4), segments[2]))
+    tokens += 4
     random = np.random.default_rng(0)
     head_counts = (shape.groups * shape.queries_per_group, shape.groups, shape.groups)
     inputs = [random.normal(size=(tokens, heads, shape.head_size)) for heads in head_counts]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from rl_core.trainer.kernels.upload import upload
-from rl_core.trainer.packing import Segment
+from rl_core.trainer.pack import Segment
 
 PREFIX_COPIES = 4
-"""The most copies of a prefix's keys and values, however many replies share it.
+"""The most copies of a prefix's keys and values, however many segments continue it.
 
 Flash attention's backward pass divides its work by keys. One copy of a short prompt would leave most of a GPU idle.
 """
@@ -55,18 +55,18 @@ def segment_spans(segments: Sequence[Segment], device: torch.device) -> Spans:
 
 def prefix_spans(segments: Sequence[Segment], device: torch.device) -> Prefixes | None:
     """Returns None if no segment has a prefix."""
-    if not any(segment.prefix for segment in segments):
+    if not any(segment.parent for segment in segments):
         return None
     query_counts = []
     prefixes = []
-    for prefix, sharing in groupby(segments, key=lambda segment: segment.prefix):
+    for parent, sharing in groupby(segments, key=lambda segment: segment.parent):
         lengths = [len(segment.own) for segment in sharing]
         tokens = sum(lengths)
         copies = min(PREFIX_COPIES, len(lengths))
         query_counts += [(tokens + copy) // copies for copy in range(copies)]
-        prefixes += [prefix] * copies
+        prefixes += [parent.visible if parent else np.arange(0)] * copies
     key_counts = list(map(len, prefixes))
-    places = np.concatenate([np.arange(prefix.start, prefix.stop) for prefix in prefixes])
+    places = np.concatenate(prefixes)
     has_prefix = np.repeat(np.sign(key_counts).astype(np.int8), query_counts)
     spans = Spans.of(query_counts, key_counts, device, causal=False)
     return Prefixes(spans, upload(places, device), upload(has_prefix, device))

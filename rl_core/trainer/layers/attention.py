@@ -67,7 +67,7 @@ class PackedAttention(torch.nn.Module):
 
 
 def _longest_sequence(layout: PackLayout) -> int:
-    return max(len(segment.prefix) + len(segment.own) for segment in layout.segments)
+    return max(segment.prefix_length + len(segment.own) for segment in layout.segments)
 
 
 class EagerSelfAttention(SelfAttention):  # type: ignore[misc]

@@ -1,9 +1,10 @@
 """Gated delta and Mamba-2 layers: Megatron's parameters and sharding, with a forward pass that follows the pack.
 
-A shared prompt is scanned once, and each of its replies starts from its last state. Megatron's own forward passes take
-no initial state.
+A shared prefix is scanned once, and whatever continues it starts from its last state. Megatron's own forward passes
+take no initial state.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from rl_core.trainer.layers.context import by_heads, by_tokens, own_heads
 from rl_core.trainer.layout import PackLayout
+from rl_core.trainer.pack import Segment
 from rl_core.trainer.scan import Sequences
 
 type Scan = Callable[..., tuple[Tensor, Tensor]]
@@ -128,7 +130,7 @@ def _filter_places(layout: PackLayout, width: int) -> tuple[Tensor, Tensor]:
     places = []
     output_places = []
     for number, segment in enumerate(layout.segments):
-        places.append(np.concatenate([zeros, segment.visible])[len(segment.prefix) :])
+        places.append(np.concatenate([zeros, segment.visible])[segment.prefix_length :])
         output_places.append(np.arange(segment.own.start, segment.own.stop) + number * (width - 1))
     return layout.tensor(np.concatenate(places)), layout.tensor(np.concatenate(output_places))
 
@@ -140,22 +142,23 @@ class _Wave:
     places: Tensor
     sequences: Sequences
     parents: Tensor | None
-    """For each segment, the number of the segment in the first wave that it continues."""
+    """For each segment, the number of the segment in the wave before that it continues."""
 
 
 def _waves(layout: PackLayout) -> tuple[list[_Wave], Tensor]:
-    """Returns the segments without a prefix and then those with one, and each token's index in the joined outputs."""
-    first = [segment.own for segment in layout.segments if not segment.prefix]
-    second = [segment.own for segment in layout.segments if segment.prefix]
-    numbers = {own: number for number, own in enumerate(first)}
-    parents = [numbers[segment.prefix] for segment in layout.segments if segment.prefix]
+    """Returns the segments by their depth in the tree, and each token's index in the joined outputs."""
+    by_depth: dict[int, list[Segment]] = defaultdict(list)
+    for segment in layout.segments:
+        by_depth[len(segment.lineage)].append(segment)
     waves = []
     order = []
-    for stretches, continued in ((first, None), (second, parents)):
-        if stretches:
-            order.append(np.concatenate([np.arange(own.start, own.stop) for own in stretches]))
-            sequences = Sequences(list(map(len, stretches)), layout.cos.device)
-            waves.append(_Wave(layout.tensor(order[-1]), sequences, layout.tensor(continued) if continued else None))
+    numbers: dict[Segment, int] = {}
+    for _, segments in sorted(by_depth.items()):
+        order.append(np.concatenate([np.arange(segment.own.start, segment.own.stop) for segment in segments]))
+        sequences = Sequences([len(segment.own) for segment in segments], layout.cos.device)
+        parents = [numbers[segment.parent] for segment in segments if segment.parent]
+        waves.append(_Wave(layout.tensor(order[-1]), sequences, layout.tensor(parents) if parents else None))
+        numbers = {segment: number for number, segment in enumerate(segments)}
     return waves, layout.tensor(np.concatenate(order).argsort())
 
 

@@ -67,12 +67,34 @@ def test_a_repeated_request_is_one_turn_and_turns_join(play):
     [
         lambda opening, reply: [MORE, reply, MORE],
         lambda opening, reply: [*opening, MORE],
+        lambda opening, reply: [*opening, {"role": "assistant", "content": "A summary"}, MORE],
         lambda opening, reply: [*opening, reply | {"generation_token_ids": [1, 2]}, MORE],
     ],
 )
-def test_rewritten_history_fails_the_rollout_even_if_the_agent_hides_it(play, rewrite):
-    sample = play(lambda ask, opening: ask(rewrite(opening, ask(opening))))
-    assert "rewrote history" in sample.failure and not sample.has_reward
+def test_a_rewritten_history_is_one_sample_in_which_each_turn_keeps_its_context(play, rewrite):
+    replies = []
+
+    def agent(ask, opening):
+        replies.append(ask(opening))
+        rewritten = rewrite(opening, replies[0])
+        replies.append(ask(rewritten))
+        replies.append(ask([*rewritten, replies[1], MORE]))
+
+    sample = play(agent)
+    assert (sample.reward, sample.length, len(sample.context_starts)) == (1, 12, 2)
+    for turn, reply in zip(sample.turns, replies, strict=True):
+        assert sample.token_ids[turn.context_start : turn.start].tolist() == reply["prompt_token_ids"]
+        assert sample.token_ids[turn.start : turn.end].tolist() == reply["generation_token_ids"]
+
+
+def test_a_rewritten_history_that_is_too_long_keeps_the_turns_before_it(play):
+    sample = play(lambda ask, opening: (ask(opening), ask([{"role": "user", "content": "x" * 5000}])))
+    assert (sample.reward, sample.truncated, len(sample.turns), len(sample.token_ids)) == (
+        1,
+        True,
+        1,
+        sample.turns[0].end,
+    )
 
 
 @pytest.mark.parametrize(("asked", "length"), [(2, 2), (99, 6)])

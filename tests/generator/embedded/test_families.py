@@ -28,6 +28,7 @@ from tests.random_models import ARCHITECTURES, hf_model, random_model
 # Prompts of unequal lengths, one of them shorter than a convolution, whose replies finish at different times.
 LONG = tuple(range(70))
 REPLIES = [(LONG, 6), ((9,), 5), (LONG, 1), ((5, 6, 7), 2), (LONG, 4), ((5, 6, 7), 7)]
+REPLIES += [(LONG[:40], 2), ((*LONG[:40], 99), 3), ((*LONG, 3, 4), 3)]  # These branch off the long one.
 REQUESTS = [Request(prompt, length, 0.7, seed) for seed, (prompt, length) in enumerate(REPLIES)]
 
 
@@ -53,6 +54,18 @@ def generate(generator):
 
 def sync(generator, tensors):
     asyncio.run(generator.update(1, lambda version: generator.load_tensors(tensors.items())))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+def test_a_prefix_that_prompts_share_is_read_once(architecture):
+    generator = generator_for(spec_of(random_model(architecture)))
+    read = []
+    embedding = generator.decoder.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
+    generate(generator)
+    decoded = sum(length - 1 for _, length in REPLIES)
+    # A hybrid does not spend a pass on the 30 tokens that only two of its prompts share.
+    assert sum(read) - decoded == 70 + 1 + 3 + 1 + 2 + (30 if architecture == "qwen3_5_text" else 0)
 
 
 def plain_routes(model, token_ids):

@@ -7,7 +7,7 @@ import torch
 
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
-from rl_core.generator.vllm.servers import await_servers, start_servers
+from rl_core.generator.vllm.servers import start_servers
 from rl_core.model.files import TensorFolder, write_index, write_tensors
 from rl_core.model.naming import locate
 from rl_core.model.portable import write_configs
@@ -37,9 +37,9 @@ def vllm_server(config, folder, plan=None):
     plan = plan or plan_run(config)
     with closing(ProcessMonitor()) as monitor:
         jobs = Jobs(folder, folder, config.cluster, monitor)
-        (url,) = start_servers(config.policy, plan.model, plan.layout, jobs)
-        await_servers([url], config.policy.generation, jobs)
-        yield url
+        (server,) = start_servers(config.policy, plan.model, plan.layout, jobs)
+        server.await_ready(monitor)
+        yield server.url
 
 
 def write_newer_weights(model, folder, *, for_vllm=True):

@@ -18,7 +18,7 @@ from rl_core.generator.protocol import Request
 from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.files import TensorFolder
 from rl_core.run.event_loop import EventLoop
-from rl_core.run.generator import open_generator
+from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import ROUTED_EXPERTS
 from tests.builders import hf_logprobs, smoke
@@ -61,7 +61,7 @@ class Attached:
         self.plan = plan_run(config)
         self.loop = loop
         jobs = Jobs(folder, folder, config.cluster, loop.monitor)
-        self.generator = open_generator(config.policy, self.plan, config.policy.generation.vllm_cfg.urls, jobs, loop)
+        self.generator = open_generator(config.policy, self.plan, launch_servers(config.policy, self.plan, jobs), loop)
 
     def sync(self, folder, claimed=None):
         async def transfer(version):
@@ -80,7 +80,7 @@ class Attached:
             ids = [*request.prompt, *completion.token_ids]
             expected = hf_logprobs(model, ids, range(len(request.prompt), len(ids)), request.temperature)
             np.testing.assert_allclose(completion.logprobs, expected, rtol=0, atol=1e-4)
-            if self.generator.returns_routes:
+            if self.plan.replays_routes:
                 routes = plain_routes(model, ids[:-1])
                 np.testing.assert_array_equal(completion.arrays[ROUTED_EXPERTS], routes, strict=True)
 

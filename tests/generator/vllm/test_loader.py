@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from rl_core.generator.vllm.checksums import find_mismatches, predict_checksums
-from rl_core.generator.vllm.servers import engine_arguments
+from rl_core.generator.vllm.command import engine_arguments
 from rl_core.model.copies import fp8_copy
 from rl_core.model.families import families
 from rl_core.model.files import TensorFolder

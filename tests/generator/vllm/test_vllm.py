@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,16 +17,17 @@ from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import Tokens
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request
+from rl_core.generator.vllm.pool import ServerPool
 from rl_core.run.agreement import check_agreement
 from rl_core.run.engines import open_engines
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
-from tasks import training
+from rl_core.trainer.streaming import StreamedStep
 from tests.builders import hf_logprobs, random_samples, smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
 from tests.random_models import random_model
-from tests.running import ASYNC, alive, logged, rows
+from tests.running import ASYNC, alive, logged, named_run, rows
 from tests.serving import serving
 from tests.trainer import test_truncation as truncation
 from tests.trainer.gradients import through
@@ -111,7 +113,7 @@ def test_smoke_learns_on_a_server_that_winnow_starts_and_stops(train):
     assert set(alive(psutil.Process().children(recursive=True))) <= before
 
 
-@pytest.mark.parametrize("in_flight", [False, True])
+@pytest.mark.parametrize("in_flight", [pytest.param(False, marks=pytest.mark.verify), True])
 def test_async_learns_and_fresh_samples_agree(train, url, in_flight):
     run = train(*attached(url), *ASYNC, f"grpo.async_grpo.in_flight_weight_updates={in_flight}", recipe="smoke")
     series = run.journal.series()
@@ -140,7 +142,8 @@ def test_the_server_reports_small_kept_sets_and_not_large_ones(url, exported, tm
 
 def test_groups_spread_over_servers_with_the_same_seeds_as_on_one(train, url):
     def seeds(calls):
-        return [body["seed"] for path, body in calls if path == "/v1/completions" and body["max_tokens"] == 5]
+        bodies = [body for path, body in calls if path == "/v1/completions" and body["max_tokens"] == 5]
+        return [body["seed"] + index for body in bodies for index in range(body["n"])]
 
     with proxy(url) as (only, alone), proxy(url) as (first, left), proxy(url) as (second, right):
         train(*attached(only))
@@ -148,6 +151,65 @@ def test_groups_spread_over_servers_with_the_same_seeds_as_on_one(train, url):
     assert len(seeds(left)) == len(seeds(right)) == 64 and len(set(seeds(alone))) == 128
     assert {*seeds(left), *seeds(right)} == set(seeds(alone)) == {row["seed"] for row in rows(run)}
     assert all(error < 1.001 for _, error in logged(run, "train/token_mult_prob_error"))
+
+
+def test_one_request_for_a_group_gives_the_samples_of_one_for_each(url, tmp_path):
+    requests = [replace(LONG, seed=seed) for seed in range(4)]
+
+    async def together():
+        return await asyncio.gather(*map(engines.generator.generate, requests))
+
+    with proxy(url) as (address, calls), engines_on(address, tmp_path) as engines:
+        joined = engines.loop.run(together)
+        assert [body["n"] for path, body in calls if path == "/v1/completions"][-1] == 4
+        alone = [engines.loop.run(partial(engines.generator.generate, request)) for request in requests]
+    assert [one.token_ids for one in joined] == [one.token_ids for one in alone]
+    assert len({tuple(one.token_ids) for one in joined}) == 4
+
+
+def test_a_streamed_run_trains_as_one_that_waits(train, url, monkeypatch):
+    """Each group is answered only when the trainer has taken the one before it."""
+    turn = threading.Semaphore()
+    parts = []
+
+    def in_turn(path, body, forward):
+        if path == "/v1/completions" and body["n"] > 1:
+            turn.acquire()
+        return forward()
+
+    def add(self, finished, real=StreamedStep.add):
+        parts.append(len(finished))
+        real(self, finished)
+        turn.release()
+
+    monkeypatch.setattr(StreamedStep, "add", add)
+    with proxy(url, in_turn) as (address, _):
+        streamed = train(*attached(address)).journal.series()
+    waiting = train(*attached(url), "grpo.stream_groups=false").journal.series()
+    assert parts == [8] * 16
+    for name in ("train/grad_norm", "train/reward", "train/loss"):
+        assert streamed[name] == pytest.approx(waiting[name], rel=1e-4, abs=1e-6)
+
+
+def test_bad_logprobs_are_masked_and_a_run_without_servers_saves_its_last_step(train, url):
+    spoilers = [None, -9999.0]
+    syncs = []
+
+    def interfere(path, body, forward):
+        syncs.extend([path] * (path == "/resume"))
+        if path == "/v1/completions" and len(syncs) > 1:
+            return 503, {"error": "gone"}
+        status, reply = forward()
+        if path == "/v1/completions" and body["n"] > 1 and spoilers:
+            reply["choices"][0]["logprobs"]["token_logprobs"][0] = spoilers.pop()
+        return status, reply
+
+    settings = "policy.generation.vllm_cfg.outage_timeout_s=1", "logger.mlflow.run_name=outage"
+    with proxy(url, interfere) as (address, _), pytest.raises(RunFailed, match=r"No vLLM server.*checkpoint of step 1"):
+        train(*attached(address), *settings)
+    run = named_run("outage")
+    assert [row["reasons"] for row in rows(run) if row["reasons"]] == [["non_finite"]] * 2
+    assert train(*attached(url), resume=run).ledger.steps() == [1, 2]
 
 
 def test_a_cached_prefix_does_not_outlive_its_weights_and_only_two_versions_are_kept(url, tmp_path):
@@ -209,36 +271,15 @@ def test_a_refused_cache_reset_stops_the_run(url, tmp_path):
     httpx.post(f"{url}/resume")
 
 
-@pytest.mark.parametrize(
-    ("field", "value", "message"),
-    [("tokens", "token_id:999", "not those of the sampled tokens"), ("token_logprobs", None, "has no logprob")],
-)
-def test_a_wrong_or_missing_logprob_is_an_error(url, tmp_path, field, value, message):
+def test_another_tokens_logprob_is_an_error(url, tmp_path):
     def spoil(path, body, forward):
         status, reply = forward()
         if path == "/v1/completions":
-            reply["choices"][0]["logprobs"][field][0] = value
+            reply["choices"][0]["logprobs"]["tokens"][0] = "token_id:999"
         return status, reply
 
-    with proxy(url, spoil) as (address, _), pytest.raises(RunFailed, match=message):
+    with proxy(url, spoil) as (address, _), pytest.raises(RunFailed, match="not those of the sampled tokens"):
         engines_on(address, tmp_path).__enter__()
-
-
-def test_retries_are_bounded(url, tmp_path):
-    failures = []
-
-    def flaky(path, body, forward):
-        return (failures.pop(), {"error": "busy"}) if failures else forward()
-
-    with (
-        proxy(url, flaky) as (address, _),
-        engines_on(address, tmp_path, "policy.generation.vllm_cfg.max_retries=1") as engines,
-    ):
-        failures += [503]
-        assert error_on(engines, replace(LONG, temperature=1.0), 0) < 1.001
-        failures += [503, 500]
-        with pytest.raises(RunFailed, match=r"2 times\. HTTP 503"):
-            error_on(engines, LONG, 0)
 
 
 @pytest.mark.verify
@@ -267,16 +308,34 @@ def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
             engines.sync(2)
 
 
-def test_a_dead_server_fails_the_run_within_a_minute_with_its_last_error(train, monkeypatch):
-    before, seen = set(psutil.Process().children(recursive=True)), {}
+def kill_engine_in_second_step(monkeypatch):
+    """Kills the engine of the server that Winnow starts, while requests are on their way to it."""
+    before = set(psutil.Process().children(recursive=True))
+    killed = []
 
-    def kill_the_engine(*arguments, real=training.train_batch):
-        seen["children"] = set(psutil.Process().children(recursive=True)) - before
-        next(child for child in seen["children"] if "EngineCor" in child.name()).kill()
-        seen["time"] = time.monotonic()
-        return real(*arguments)
+    async def complete(self, server, body, real=ServerPool.complete):
+        reply = asyncio.ensure_future(real(self, server, body))
+        if self.label.endswith("-1") and not killed:
+            killed.extend(set(psutil.Process().children(recursive=True)) - before)
+            next(child for child in killed if "EngineCor" in child.name()).kill()
+        return await reply
 
-    monkeypatch.setattr(training, "train_batch", kill_the_engine)
-    with pytest.raises(RunFailed, match=r"(?s)vllm-0.log.*(EngineDeadError|died unexpectedly)"):
-        train(*ON_CPU)
-    assert time.monotonic() - seen["time"] < 60 and not alive(seen["children"])
+    monkeypatch.setattr(ServerPool, "complete", complete)
+    return killed
+
+
+def test_a_server_that_is_killed_in_a_step_is_restarted_with_the_current_weights(train, monkeypatch):
+    children = kill_engine_in_second_step(monkeypatch)
+    run = train(*ON_CPU, LARGE_UPDATES)
+    series = run.journal.series()
+    assert [series[f"train/generator/{event}"] for event in ("deaths", "restarts", "rejoins")] == [{1: 0, 2: 1}] * 3
+    assert series["train/samples/trained"] == {1: 64, 2: 64} and not alive(children)
+    assert series["train/token_mult_prob_error"][2] < 1.001
+
+
+@pytest.mark.verify
+def test_without_restarts_a_dead_server_fails_the_run_with_its_last_error(train, monkeypatch):
+    children = kill_engine_in_second_step(monkeypatch)
+    with pytest.raises(RunFailed, match=r"(?s)vllm-0.log.*(EngineDeadError|died unexpectedly).*checkpoint of step 1"):
+        train(*ON_CPU, "policy.generation.vllm_cfg.max_restarts=0")
+    assert not alive(children)

@@ -10,7 +10,7 @@ from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.kernels import attention, flash, launcher, logprobs, proofs
 from rl_core.trainer.kernels.choice import failure, paths_for
 from rl_core.trainer.layout import PackLayout
-from rl_core.trainer.packing import Segment
+from rl_core.trainer.pack import Segment
 
 SMALL = proofs.Shape(1, 3, 24, 100, has_head_norms=True, dtype=torch.float32, device=torch.device("cpu"))
 SHAPES = {
@@ -61,13 +61,17 @@ def test_the_proof_notices_a_backward_pass_that_ignores_the_merge(monkeypatch):
     assert "gradient of input 1 differs" in failure("attention", replace(SMALL, dtype=torch.bfloat16))
 
 
+ONE_TOKEN = Segment(range(1))
+PROMPT = Segment(range(2, 5))
+
+
 @pytest.mark.parametrize(
     "segments",
     [
         [Segment(range(1))],
         [Segment(range(3)), Segment(range(3, 4))],
-        [Segment(range(1)), Segment(range(1, 2), range(1))],
-        [Segment(range(2)), Segment(range(2, 5)), *(Segment(range(n, n + 1), range(2, 5)) for n in range(5, 14))],
+        [ONE_TOKEN, Segment(range(1, 2), ONE_TOKEN)],
+        [Segment(range(2)), PROMPT, *(Segment(range(n, n + 1), PROMPT) for n in range(5, 14))],
     ],
     ids=["idle", "nothing shared", "single tokens", "more replies than copies"],
 )

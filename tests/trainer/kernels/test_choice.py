@@ -9,7 +9,7 @@ import torch
 from rl_core.errors import BadInput, RunFailed
 from rl_core.trainer.kernels import choice, experts, proofs
 from rl_core.trainer.kernels.spans import PREFIX_COPIES, prefix_spans
-from rl_core.trainer.packing import Segment
+from rl_core.trainer.pack import Segment
 from rl_core.trainer.scan import scan
 from tests.builders import local_trainer, random_samples
 from tests.random_models import hf_model
@@ -141,7 +141,8 @@ def test_a_run_warns_of_a_fallback_and_records_it(train, plant, caplog):
 
 @pytest.mark.parametrize("replies", [1, 3, 16, 257])
 def test_a_prompt_is_copied_a_bounded_number_of_times(replies):
-    segments = [Segment(range(10)), *(Segment(range(10 + 3 * n, 13 + 3 * n), range(10)) for n in range(replies))]
+    prompt = Segment(range(10))
+    segments = [prompt, *(Segment(range(10 + 3 * n, 13 + 3 * n), prompt) for n in range(replies))]
     prefixes = prefix_spans(segments, torch.device("cpu"))
     assert prefixes.places.tolist() == list(range(10)) * min(replies, PREFIX_COPIES)
     assert prefixes.has_prefix.tolist() == [0] * 10 + [1] * 3 * replies

@@ -1,0 +1,119 @@
+"""Measures the controller and streaming, on servers that have no model and script their replies."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.measure import seconds_of
+from rl_core.algorithm.masking import mask_batch
+from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
+from rl_core.config.loading import load_recipe
+from rl_core.config.recipe import Recipe
+from rl_core.generator.protocol import Generator
+from rl_core.generator.vllm.servers import AttachedServer
+from rl_core.run.event_loop import EventLoop
+from rl_core.run.generator import open_generator
+from rl_core.run.preflight import PreparedData, preflight
+from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.trainer import stages
+from rl_core.trainer.protocol import Trainer, TrainerSpec
+from rl_core.trainer.streaming import StreamedStep
+from tests.generator.vllm.scripted_server import VariedServer, running, varied_reply
+
+_ARBITRARY_REWARD = f"env.bench.function={workloads.__file__}:arbitrary"
+_REPLY_TOKENS = 256
+_GROUP_SIZE = 16
+_ROUNDS = 3
+
+
+def controller_cpu(scratch: Path) -> dict[str, Any]:
+    """Times this process's CPU while it collects a step, beside that of parsing the servers' JSON alone."""
+    with server_processes(scratch, delay=0) as urls:
+        small, large = (_collection_seconds(urls, prompts, scratch) for prompts in (51, 512))
+    reply = varied_reply(_GROUP_SIZE, _REPLY_TOKENS)
+    parsing = min(seconds_of(lambda: [bool(json.loads(reply)) for _ in range(512)]) for _ in range(_ROUNDS))
+    return {"ratio": large / parsing, "seconds": large, "parsing_seconds": parsing, "over_a_tenth": large / small}
+
+
+def straggler(scratch: Path) -> dict[str, Any]:
+    """Times the demo's step with and without streaming, while one of its eight groups takes as long as training."""
+    from rl_core.trainer.megatron import MegatronTrainer
+
+    recipe = load_recipe("demo", [_ARBITRARY_REWARD])
+    delays: list[float] = []
+    with closing(EventLoop()) as loop:
+        server = loop.enter(running(VariedServer(delay=lambda body: delays.pop() if delays else 0)))
+        queue = open_queue(recipe, [server.url], loop, scratch)
+        spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=100)
+        with closing(MegatronTrainer(spec)) as trainer:
+            steps = iter(range(1, 100))
+
+            def time_step(delay: float, *, streams: bool) -> float:
+                delays[:] = [delay]
+                return seconds_of(partial(_step, trainer, queue, next(steps), recipe, streams))
+
+            training = min(time_step(0, streams=False) for _ in range(2))
+            pairs = [[time_step(training, streams=streams) for streams in (True, False)] for _ in range(_ROUNDS)]
+    streamed, waiting = map(median, zip(*pairs, strict=True))
+    return {"ratio": streamed / waiting, "seconds": {"training": training, "streamed": streamed, "waiting": waiting}}
+
+
+@contextmanager
+def server_processes(logs: Path, delay: float) -> Iterator[list[str]]:
+    """Runs two scripted servers in processes of their own, and yields their addresses."""
+    ports = [free_port(), free_port()]
+    urls = [f"http://127.0.0.1:{port}" for port in ports]
+    with closing(ProcessMonitor()) as monitor:
+        for port in ports:
+            command = [sys.executable, "-m", VariedServer.__module__, str(port), str(delay)]
+            monitor.add(Child("A scripted server", command, logs / f"{port}.log", cwd=Path(__file__).parents[1]))
+        monitor.wait_for(lambda: all(answers(f"{url}/health") for url in urls), 120, "the scripted servers")
+        yield urls
+
+
+def open_queue(recipe: Recipe, urls: Sequence[str], loop: EventLoop, logs: Path) -> RolloutQueue:
+    """Returns the queue of a run whose servers have had a weight sync, so that each reply is vouched for."""
+    data = PreparedData(preflight(recipe, loop, logs), loop)
+    generator = open_generator(recipe.policy, data.plan, list(map(AttachedServer, urls)), loop)
+    loop.run(partial(_sync, generator))
+    return RolloutQueue(recipe, data, generator, checkpoint=None)
+
+
+async def _sync(generator: Generator) -> None:
+    async def transfer(version: int) -> Any:
+        return lambda sharding: {}
+
+    await generator.update(0, transfer)
+
+
+def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:
+    shape = f"grpo={{num_prompts_per_step: {prompts}, num_generations_per_prompt: {_GROUP_SIZE}}}"
+    recipe = load_recipe("demo", [shape, f"policy.generation.max_new_tokens={_REPLY_TOKENS}", _ARBITRARY_REWARD])
+    seconds = []
+    with closing(EventLoop()) as loop:
+        queue = open_queue(recipe, urls, loop, logs)
+        for step in range(1, _ROUNDS + 1):
+            start = time.process_time()
+            samples = queue.take(step).samples
+            seconds.append(time.process_time() - start)
+            if not all(sample.has_reward and sample.length == _REPLY_TOKENS for sample in samples):
+                sys.exit("Rollouts failed, so the controller's figures would mean nothing.")
+    return median(seconds)
+
+
+def _step(trainer: Trainer, queue: RolloutQueue, step: int, recipe: Recipe, streams: bool) -> None:
+    """Runs the stages of the loop from the rollouts to the update."""
+    streamed = StreamedStep(trainer, recipe)
+    rollouts = queue.take(step, streamed.add if streams else None)
+    samples, gradient = streamed.finish()
+    if not samples:
+        gradient = stages.precompute_gradient(trainer, rollouts.samples, recipe)
+        samples = stages.score_logprobs(trainer, rollouts.samples, gradient)
+    stages.train_batch(trainer, mask_batch(samples, recipe), gradient, recipe)

@@ -1,0 +1,60 @@
+"""Writes the command line of `vllm serve`."""
+
+import json
+from typing import Any
+
+from rl_core.config.policy import Policy
+from rl_core.model.source import ModelSpec
+
+
+def serve_command(policy: Policy, model: ModelSpec, *, sleeps: bool) -> list[str]:
+    program = policy.generation.vllm_cfg.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
+    # A hub model goes by its name and not by its folder here, because the server may be on another host.
+    command = [*program, "serve", model.repository.name]
+    arguments = {"host": "{host}", "port": "{port}", "disable_uvicorn_access_log": True}
+    for name, value in (arguments | engine_arguments(policy, model, sleeps=sleeps)).items():
+        command += _as_flag(name.replace("_", "-"), value)
+    return command
+
+
+def engine_arguments(policy: Policy, model: ModelSpec, *, sleeps: bool) -> dict[str, Any]:
+    """Returns the arguments of vLLM's engine. None leaves one at vLLM's default."""
+    generation = policy.generation
+    settings = generation.vllm_cfg
+    replays = policy.router_replay.enabled
+    arguments: dict[str, Any] = {
+        **model.family.serving.arguments,
+        "revision": model.repository.commit,
+        "tokenizer_revision": model.repository.commit,
+        "dtype": model.precision,
+        "max_model_len": model.context,
+        "logprobs_mode": "processed_logprobs",  # These are the logprobs after temperature.
+        "generation_config": "vllm",  # This ignores the model's own sampling defaults.
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "enable_expert_parallel": settings.expert_parallel_size > 1 or None,
+        "moe_backend": "triton" if model.experts else None,  # The others rearrange the experts, which checksums see.
+        "enable_return_routed_experts": replays or None,
+        "enable_prefix_caching": replays or None,  # vLLM keeps the routes by the blocks of that cache.
+        "gpu_memory_utilization": settings.gpu_memory_utilization,
+        "enforce_eager": settings.enforce_eager or None,
+        "enable_sleep_mode": sleeps or None,
+        "weight_transfer_config": {"backend": "nccl"} if generation.weight_transport == "nccl" else None,
+    }
+    for flag, value in generation.vllm_kwargs.items():
+        name = flag.replace("-", "_")
+        both_are_mappings = isinstance(value, dict) and isinstance(arguments.get(name), dict)
+        arguments[name] = arguments[name] | value if both_are_mappings else value
+    return arguments
+
+
+def _as_flag(name: str, value: Any) -> list[str]:
+    match value:
+        case None:
+            return []
+        case bool():
+            return [f"--{name}" if value else f"--no-{name}"]
+        case list():
+            return [f"--{name}", *map(str, value)]
+        case dict():
+            return [f"--{name}", json.dumps(value)]
+    return [f"--{name}", str(value)]
