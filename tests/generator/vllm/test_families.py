@@ -26,7 +26,7 @@ from tests.generator.embedded.test_families import plain_routes
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server, write_newer_weights
 from tests.generator.vllm.test_vllm import LARGE_UPDATES, proxy
 from tests.random_models import hf_model, random_model
-from tests.running import logged
+from tests.running import logged, reward
 
 pytestmark = pytest.mark.vllm
 
@@ -109,7 +109,7 @@ def test_logprobs_and_routes_equal_transformers_before_and_after_a_sync(url, set
 
 
 def test_the_flow_trains_on_the_servers_routes(train, url, settings):
-    run = train(*attached(url), *settings, LARGE_UPDATES, "grpo.num_prompts_per_step=2")
+    run = train(*attached(url), *settings, LARGE_UPDATES, reward("by_length"), "grpo.num_prompts_per_step=2")
     errors = [error for _, error in logged(run, "train/token_mult_prob_error")]
     assert len(errors) == 2 and max(errors) < 1.001
     assert [share for _, share in logged(run, "train/moe/rerouted_share")] == [0, 0]
