@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def warn(text: str) -> None:
 
 def warn_from_any_thread() -> Callable[[str], None]:
     """Returns a `warn` that also works where Prefect has no context, and after the calling task has ended."""
-    logger = get_run_logger()
-    return lambda text: logger.warning(scrub(text), extra={MARK: None})
+    context = copy_context()  # Without it, Prefect's log handler would start a server of its own.
+    return lambda text: context.copy().run(warn, text)
 
 
 class _ScrubbingFormatter(logging.Formatter):
