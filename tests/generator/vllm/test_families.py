@@ -32,6 +32,7 @@ pytestmark = pytest.mark.vllm
 
 REPLAY = "policy.router_replay.enabled=true"
 NO_STOPS = "policy.generation.stop_token_ids=[]"
+NO_WAITING = "policy.generation.vllm_cfg.outage_timeout_s=0"
 # The long prompt comes twice, so that the prefix cache supplies its routes and its recurrent state.
 PROMPTS = [tuple(range(3, 253)) + tuple(range(50)), (7, 8, 9), (5,)]
 REQUESTS = [Request(prompt, 6, 0.8, seed) for seed, prompt in enumerate(PROMPTS)]
@@ -88,7 +89,7 @@ class Attached:
 @contextmanager
 def attach(url, folder, *overrides):
     with closing(EventLoop()) as loop:
-        yield Attached(smoke(*attached(url), NO_STOPS, *overrides), loop, folder)
+        yield Attached(smoke(*attached(url), NO_STOPS, NO_WAITING, *overrides), loop, folder)
 
 
 def assert_serves_and_takes_new_weights(url, folder, *overrides):
@@ -160,18 +161,19 @@ def test_a_server_that_returns_no_routes_is_told_which_flag_it_lacks(url, settin
         ("qwen3_moe", True),
         ("qwen3_5", False),
         ("qwen3_5_moe_text", True),
-        ("nemotron_h", True),
+        ("nemotron_h", False),  # vLLM's Mamba scan for the CPU cannot fill the prefix cache, which routes need.
         ("granitemoe", True),
         ("mistral", False),
         ("gemma3", False),
         ("glm4_moe", True),
         ("gpt_oss", True),
-        ("deepseek_v3", False),  # On a CPU, latent attention turns off the prefix cache, which routes need.
+        ("deepseek_v3", False),  # On a CPU, latent attention turns that cache off too.
     ],
 )
 def test_the_other_families(architecture, replays, tmp_path):
     settings = *settings_of(architecture), f"policy.router_replay.enabled={replays}"
-    with vllm_server(smoke(*ON_CPU, *settings), tmp_path) as url:
+    caching = f"policy.generation.vllm_kwargs.enable_prefix_caching={replays}"
+    with vllm_server(smoke(*ON_CPU, *settings, caching), tmp_path) as url:
         assert_serves_and_takes_new_weights(url, tmp_path, *settings)
 
 
