@@ -119,7 +119,7 @@ def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing(monkeyp
 
 
 def test_held_gradient_is_recomputed_when_logprobs_mask_a_row(monkeypatch):
-    monkeypatch.setattr(stages, "_can_train_before_scoring", lambda recipe: True)
+    monkeypatch.setattr(stages, "can_train_before_scoring", lambda recipe: True)
     samples = random_samples()
     samples[2] = replace(samples[2], generation_logprobs=samples[2].generation_logprobs - 20)
     config = config_for("grpo.seq_logprob_error_threshold=100")
