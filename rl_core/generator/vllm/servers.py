@@ -1,6 +1,7 @@
 """The processes of vLLM's servers: those that Winnow starts where the layout says, and those that it attaches to."""
 
 import threading
+from collections.abc import Callable
 from contextvars import copy_context
 from dataclasses import asdict
 from functools import partial
@@ -75,7 +76,7 @@ class LaunchedServer:
         self.startup_timeout = startup_timeout
         self.url = ""
         self._jobs = Jobs(jobs.folder, jobs.logs, jobs.cluster, ProcessMonitor(), jobs.launcher)
-        self._context = copy_context()  # A launcher may need its caller's context, and a restart has another thread.
+        self._context = copy_context()
         self._is_ready = False
         self._is_stopped = False
         self._changing = threading.Lock()
@@ -102,7 +103,7 @@ class LaunchedServer:
         if self._is_stopped:
             return f"it was stopped. {self.last_error()}"
         try:
-            self._jobs.monitor.check()
+            self._in_context(self._jobs.monitor.check)
         except RunFailed as error:
             return str(error)
         return None
@@ -114,14 +115,19 @@ class LaunchedServer:
         self.stop()
         with self._changing:
             self._is_stopped = False
-            self._context.run(self.start_first_node)
-        self._context.run(self.start_other_nodes)
-        self._jobs.monitor.wait_for(self._answers_again, self.startup_timeout, f"{self.first_job.name} to answer")
+            self._in_context(self.start_first_node)
+        self._in_context(self.start_other_nodes)
+        what = f"{self.first_job.name} to answer"
+        self._in_context(partial(self._jobs.monitor.wait_for, self._answers_again, self.startup_timeout, what))
 
     def stop(self) -> None:
         with self._changing:
             self._is_stopped = True
-            self._context.copy().run(self._jobs.monitor.close)
+            self._in_context(self._jobs.monitor.close)
+
+    def _in_context(self, work: Callable[[], None]) -> None:
+        """A job on a work pool needs the context of the task that started it, and other threads lack that."""
+        self._context.copy().run(work)
 
     def _answers_again(self) -> bool:
         if self._is_stopped:
