@@ -19,7 +19,11 @@ from tests.random_models import hf_model
 
 def load_model(workload: Workload, dtype: torch.dtype) -> Any:
     """Loads the model with transformers' default attention, which is SDPA for every family that allows it."""
-    return hf_model(workload.model_folder(), dtype=dtype, experts_implementation="eager").to(GPU).train()
+    model = hf_model(workload.model_folder(), dtype=dtype, experts_implementation="eager")
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # transformers 5.17 clamps Mamba's step, unlike later ones and vLLM.
+            module.time_step_limit = (0.0, float("inf"))
+    return model.to(GPU).train()
 
 
 def forward_backward(model: Any, workload: Workload, micro_batch_size: int) -> Tensor:

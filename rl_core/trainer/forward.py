@@ -77,7 +77,10 @@ class PackForward:
         if self.rotary is None:
             none = self._dtype_example.new_empty(len(pack.ids), 0)
             return none, none
-        cos, sin = self.rotary(self._dtype_example, upload(pack.positions, self.device)[None], *layer_type)
+        positions = upload(pack.positions, self.device)[None]
+        if hasattr(self.rotary, "mrope_section"):  # It takes a position in time, height and width. For text they agree.
+            positions = positions.expand(3, -1, -1)
+        cos, sin = self.rotary(self._dtype_example, positions, *layer_type)
         if 2 * cos.shape[-1] == self.rotary_width:  # Most families repeat the angles for a head's two halves.
             return cos[0].repeat(1, 2), sin[0].repeat(1, 2)
         return cos[0], sin[0]

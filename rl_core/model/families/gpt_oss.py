@@ -8,13 +8,16 @@ from rl_core.model.families.family import ATTENTION, MIXTURE, Experts, Family, W
 from rl_core.model.families.mixture import MIXTURE_NORM, routed_weights
 from rl_core.model.families.serving import Serving
 
+_ALPHA = 1.702
+"""Older releases of transformers fix the activation's sharpness at this, and their config does not have it."""
+
 
 def _experts(config: Any) -> Experts:
     return Experts(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         width=config.intermediate_size,
-        clamped_swiglu=(config.swiglu_alpha, config.swiglu_limit),
+        clamped_swiglu=(getattr(config, "swiglu_alpha", _ALPHA), config.swiglu_limit),
     )
 
 
