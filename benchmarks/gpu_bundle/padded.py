@@ -23,6 +23,8 @@ def load_model(workload: Workload, dtype: torch.dtype) -> Any:
     for module in model.modules():
         if hasattr(module, "time_step_limit"):  # transformers 5.17 clamps Mamba's step, unlike later ones and vLLM.
             module.time_step_limit = (0.0, float("inf"))
+        if hasattr(module, "limit"):  # It also ignores the limit in gpt-oss's config.
+            module.limit = model.config.swiglu_limit
     return model.to(GPU).train()
 
 

@@ -1,7 +1,7 @@
 """Writes changed copies of a model under `WINNOW_HOME`, so that every engine can load it as an ordinary folder."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rl_core.model.files import INDEX_FILE, TensorFolder, weight_files, write_index, write_tensors
 from rl_core.model.fp8 import SCALE_SUFFIX, quantization_config
+from rl_core.model.naming import full_name, locate
 from rl_core.model.source import ModelSpec
 from rl_core.model.vllm_form import in_vllm_form
 from rl_core.system.files import atomic, hash_json
@@ -40,10 +41,19 @@ def fp8_copy(model: ModelSpec) -> ModelSpec:
         write_tensors(in_vllm_form(TensorFolder(model.folder).items(), model), folder, "model")
         written = TensorFolder(folder)
         matrices = [name for name in written if name.endswith(".weight") and len(written.shape_of(name)) > 1]
-        unquantised = [name.removesuffix(".weight") for name in matrices if name + SCALE_SUFFIX not in written]
-        return {**model.settings, "quantization_config": quantization_config(unquantised)}
+        unquantised = [name for name in matrices if name + SCALE_SUFFIX not in written]
+        modules = sorted({module for name in unquantised for module in _module_names(name, model)})
+        return {**model.settings, "quantization_config": quantization_config(modules)}
 
     return _copy_once(model, "fp8", write)
+
+
+def _module_names(weight_name: str, model: ModelSpec) -> Iterator[str]:
+    """Yields the name of a matrix's module, and that of vLLM's fused one, which some families look up instead."""
+    yield weight_name.removesuffix(".weight")
+    place = locate(model.family, model.config, weight_name)
+    if place and len(place.rule.hf) > 1 and not place.rule.is_routed:
+        yield full_name(place.rule.vllm, weight_name.partition(".layers.")[0], place.layer)
 
 
 def _copy_once(model: ModelSpec, kind: str, write: Callable[[Path], Mapping[str, Any]]) -> ModelSpec:

@@ -7,7 +7,7 @@ from rl_core.model.files import TensorFolder
 from rl_core.model.fp8 import SCALE_SUFFIX
 from tests.builders import FP8, local_trainer, recipe
 from tests.generator.vllm.real_vllm import ON_CPU
-from tests.random_models import blocky_model
+from tests.random_models import blocky_model, random_model
 from tests.trainer.gradients import published
 
 pytestmark = pytest.mark.vllm
@@ -34,7 +34,10 @@ def test_the_weights_as_sent_equal_those_of_vllms_quantiser(architecture, tmp_pa
 
 @pytest.mark.verify
 def test_a_mixture_trains_on_a_server_that_holds_fp8(train):
-    run = train(*ON_CPU, *FP8, f"policy.model_name={blocky_model('qwen3_moe')}", "policy.router_replay.enabled=true")
+    # The CPU build has no attention for heads of 128, so four of 32 fill a block. Its dense layer stays in bfloat16.
+    model = random_model("qwen3_moe", hidden_size=128, num_key_value_heads=4, moe_intermediate_size=128)
+    no_restarts = "policy.generation.vllm_cfg.max_restarts=0"
+    run = train(*ON_CPU, *FP8, no_restarts, f"policy.model_name={model}", "policy.router_replay.enabled=true")
     errors = run.journal.series()["train/token_mult_prob_error"]
     assert len(errors) == 2 and all(1.01 < error < 1.3 for error in errors.values())
     assert {tensor.dtype for tensor in TensorFolder(run.final).values()} == {torch.bfloat16}
