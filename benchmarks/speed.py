@@ -18,6 +18,7 @@ from benchmarks.workloads import Workload
 from deployments.process import ALLOCATOR
 from rl_core.algorithm.updates import Tokens
 from rl_core.config.loading import load_recipe
+from rl_core.config.policy import SequencePacking
 from rl_core.model.source import describe_model
 from rl_core.run.plan import plan_run
 from rl_core.samples.prefix_tree import common_length, sort_key
@@ -98,6 +99,7 @@ class SpeedBenchmark:
             "grpo.val_period": workloads.VALIDATION_PERIOD if validates else 0,
             "policy.model_name": workload.model,
             "policy.tokenizer.name": workloads.MODEL,
+            "policy.sequence_packing.train_mb_tokens": self._packing(workload).train_mb_tokens,
             "policy.generation.max_new_tokens": workload.reply_tokens,
             "policy.generation.stop_token_ids": [] if workload.forced else None,
         }
@@ -118,6 +120,11 @@ class SpeedBenchmark:
         square = torch.randn(2048, 2048).to(self.plan.model.dtype)
         fastest_seconds = min(seconds_of(lambda: square @ square) for _ in range(10))
         return 2 * 2048**3 / fastest_seconds / 1e9
+
+    def _packing(self, workload: Workload) -> SequencePacking:
+        if workload.pack_tokens:
+            return SequencePacking(train_mb_tokens=workload.pack_tokens)
+        return self.recipe.policy.sequence_packing
 
     def _write_rows(self, name: str, rows: Sequence[Mapping[str, str]]) -> str:
         path = self.scratch / f"{name}.jsonl"
@@ -147,7 +154,7 @@ class SpeedBenchmark:
             has_advantage = [any(values) for values in table["advantages"].to_pylist()]
             for backward, operations in ((True, 6), (False, 2)):
                 rows = {row: Tokens.of(sample) for row, sample in enumerate(samples) if has_advantage[row] == backward}
-                (packs,) = plan_packs(rows, self.recipe.policy.sequence_packing, 1, config.hidden_size)
+                (packs,) = plan_packs(rows, self._packing(workload), 1, config.hidden_size)
                 for pack in packs:
                     total += operations * (body_parameters * len(pack.ids) + head_parameters * len(pack.targets))
         return total

@@ -33,6 +33,8 @@ class Workload:
     prompt_tokens: int | None = None
     system_tokens: int = 0
     """The length of a system prompt that all rows share."""
+    pack_tokens: int | None = None
+    """Winnow's `train_mb_tokens`. None means the demo's."""
     model: str = MODEL
     """A name on the hub, or a folder."""
     random_model: str | None = None
@@ -48,7 +50,7 @@ WORKLOADS = {
     "short": Workload(prompts=8, reply_tokens=24, steps=10, micro_batches=(8, 16, 32)),
     "long_prompt": _LONG_PROMPT,
     "long_reply": Workload(prompts=2, reply_tokens=192, steps=2, micro_batches=(2, 4, 8), forced=True),
-    "shared_system": replace(_LONG_PROMPT, prompts=8, steps=1, prompt_tokens=None, system_tokens=512),
+    "shared_system": replace(_LONG_PROMPT, prompts=8, steps=1, prompt_tokens=None, system_tokens=512, pack_tokens=4096),
     "moe": replace(_LONG_PROMPT, random_model="qwen3_moe"),
     "hybrid": replace(_LONG_PROMPT, random_model="qwen3_5_text"),
 }

@@ -1,7 +1,7 @@
 # Teaches a 135M model to answer sums. It takes a few minutes on two CPU cores.
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
-  sequence_packing: {train_mb_tokens: 1024}  # a CPU gains no speed from larger packs, and they cost memory
+  sequence_packing: {train_mb_tokens: 1024}  # larger packs cost memory, and these prompts are too short to gain from them
   megatron_cfg:
     optimizer: {lr: 2.0e-5}
   generation:

@@ -11,10 +11,10 @@ import torch
 def describe_hardware() -> str:
     if gpus := torch.cuda.device_count():
         return f"{gpus} × {torch.cuda.get_device_properties(0).name}"
-    return f"{os.cpu_count()} cores of {_cpu_name()}"
+    return f"{os.cpu_count()} cores of {cpu_name()}"
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -3,23 +3,31 @@
 import torch
 from torch import Tensor, nn
 
-_FEW_ROWS = 256
+from rl_core.system.hardware import cpu_name
+
 _BLOCK_SIZE = 64
+# MKL has other code for Intel's processors. The limits are fixed, because timing them would make runs differ.
+_IS_INTEL = "Intel" in cpu_name()
+_MOST_ROWS_FOR_BLOCKS = 15 if _IS_INTEL else 256
+_MOST_ROWS_FOR_WEIGHT_FIRST = 63
 
 
 class FewRowsLinear(nn.Linear):
-    """A linear layer that multiplies a few rows by the weight in blocks, as one batched product.
+    """A linear layer that writes its product in the form that MKL computes fastest for that many rows.
 
-    For few rows, MKL is faster that way than on the whole weight. The blocks are views, so nothing is copied.
+    Each form works on views of the weight, so nothing has to be rebuilt after a weight sync.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)
-        if len(rows) > _FEW_ROWS:
+        if len(rows) <= _MOST_ROWS_FOR_BLOCKS:
+            blocks = self.weight.unflatten(0, (-1, _BLOCK_SIZE))  # [blocks, _BLOCK_SIZE, in_features]
+            output = torch.bmm(rows.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1)
+        elif len(rows) <= _MOST_ROWS_FOR_WEIGHT_FIRST:
+            output = (self.weight @ rows.T).T.contiguous()
+        else:
             return super().forward(input)
-        blocks = self.weight.unflatten(0, (-1, _BLOCK_SIZE))  # [blocks, _BLOCK_SIZE, in_features]
-        output = torch.bmm(rows.expand(len(blocks), -1, -1), blocks.mT)  # [blocks, rows, _BLOCK_SIZE]
-        output = output.transpose(0, 1).reshape(*input.shape[:-1], -1)
+        output = output.reshape(*input.shape[:-1], -1)
         return output if self.bias is None else output + self.bias
 
 
