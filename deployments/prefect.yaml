@@ -23,6 +23,12 @@ deployments:
   - {<<: *gpu, entrypoint: flows.grpo.grpo}
   - {<<: *cpu, entrypoint: flows.ab.ab}
   - {<<: *gpu, entrypoint: flows.ab.ab}
+  - {<<: *cpu, entrypoint: flows.evaluation.evaluate}
+  - {<<: *gpu, entrypoint: flows.evaluation.evaluate}
+  - {<<: *cpu, entrypoint: flows.rehearsal.rehearse}
+  # A sweep only waits for its runs, so it needs no GPU itself.
+  - {<<: *cpu, entrypoint: flows.sweep.sweep, parameters: {deployment: grpo/cpu}}
+  - {<<: *cpu, name: gpu, entrypoint: flows.sweep.sweep, parameters: {deployment: grpo/gpu}}
   - <<: *cpu
     entrypoint: flows.nightly.nightly
     parameters: {suite: smoke}

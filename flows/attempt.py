@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from json import dumps
 
 from flows.grpo import grpo
-from rl_core.config.loading import literal
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
 from rl_core.store.folder import RunFolder
 from tasks.runtime.run import run_of
+from tasks.tracking.parent_run import naming_override
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,7 @@ def attempt(
     timeout_s: float | None = None,
 ) -> Attempt:
     """Trains a recipe in a subflow. `name` names the Prefect run and the MLflow run, which also gets `tags`."""
-    mlflow_settings = {"run_name": name, "tags": dict(tags)}
-    overrides = [*overrides, f"logger.mlflow={dumps(literal(mlflow_settings), ensure_ascii=False)}"]
+    overrides = [*overrides, naming_override(name, tags)]
     flow_run_name = name.replace("{", "{{").replace("}", "}}")  # Prefect reads the name as a format string
     subflow = grpo.with_options(flow_run_name=flow_run_name, timeout_seconds=timeout_s)
     resume_path = str(resume.path) if resume else None

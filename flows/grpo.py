@@ -1,18 +1,18 @@
 """The training loop. Asynchronous training runs the same loop, with the rollouts of later steps submitted ahead."""
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from prefect import flow
 
-from rl_core.errors import GeneratorLost, RunFailed
+from rl_core.errors import GeneratorLost
 from rl_core.run.clock import step_clock
 from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
-from tasks.checkpoints import save_checkpoint, save_final_weights
+from tasks.checkpoints import is_checkpoint_due, save_and_fail, save_checkpoint, save_final_weights
 from tasks.dataset import prepare_dataset, record_run_start
 from tasks.engines import start_engines
 from tasks.logprobs import precompute_gradient, score_logprobs, score_reference
-from tasks.masking import mask_batch, write_ledger
+from tasks.masking import mask_batch, measure_own_gates, write_ledger
 from tasks.metrics import log_start, log_step
 from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
@@ -25,15 +25,18 @@ if TYPE_CHECKING:
 
 
 @flow(name="grpo", persist_result=False)
-def grpo(recipe: str | None = None, overrides: list[str] | None = None, resume: str | None = None) -> str:
+def grpo(
+    recipe: str | None = None, overrides: list[str] | None = None, resume: str | None = None, rehearse: bool = False
+) -> str:
     """Trains a model, and returns the run's folder.
 
     Args:
         recipe: A YAML file or a bundled name. A resumed run that is given none uses its stored recipe.
         overrides: Settings such as `grpo.overlong_filtering=true`.
         resume: A run to continue from its latest checkpoint.
+        rehearse: Wait for a rehearsal on `rehearse/cpu`, and claim the GPUs only if it passes.
     """
-    request = prepare_request(recipe, overrides or [], resume)
+    request = prepare_request(recipe, overrides or [], resume, rehearse)
     with open_run(request) as run:
         prepared = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
         checkpoint = record_run_start(run, request, prepared)
@@ -42,7 +45,7 @@ def grpo(recipe: str | None = None, overrides: list[str] | None = None, resume: 
         queue = RolloutQueue(run.recipe, prepared, engines.generator, checkpoint)
         with step_clock():
             if progress.step == 0 and run.recipe.validates_at_start:
-                log_start(run, queue.total_steps, validate(engines, queue, 0, run.recipe))
+                log_start(run, queue.total_steps, validate(run, engines, queue, 0))
             while prepared.has_step_after(progress):
                 progress = train_step(run, engines, queue, progress)
         check_outcome(run.folder)
@@ -67,6 +70,8 @@ def train_step(run: Run, engines: "Engines", queue: RolloutQueue, progress: Prog
         # An early backward pass saves a scoring pass. `train_policy` repeats it if the masks turn out to differ.
         gradient = precompute_gradient(engines, samples, recipe)
         samples = score_logprobs(engines, samples, gradient)
+    if recipe.grpo.gates:
+        samples = measure_own_gates(queue, samples)
     batch = mask_batch(samples, recipe)
     write_ledger(run.folder, step, batch)  # It records each sample as trained, masked or dropped.
     metrics = generated.metrics | train_policy(engines, batch, gradient, recipe)
@@ -75,7 +80,7 @@ def train_step(run: Run, engines: "Engines", queue: RolloutQueue, progress: Prog
     stop_cause = rollouts.dynamic_sampling_error
     if recipe.validates_at(step, last=rollouts.last):
         try:
-            metrics |= validate(engines, queue, step, recipe)
+            metrics |= validate(run, engines, queue, step)
         except GeneratorLost as error:
             stop_cause = str(error)
     metrics = log_step(run, step, queue.total_steps, batch, metrics)
@@ -84,14 +89,6 @@ def train_step(run: Run, engines: "Engines", queue: RolloutQueue, progress: Prog
 
     if stop_cause := stop_cause or guard_check.stop_cause:
         save_and_fail(run, engines, queue, progress, stop_cause)
-    if recipe.saves_at(step, last=rollouts.last):
+    if is_checkpoint_due(run, progress, last=rollouts.last):
         save_checkpoint(run, engines, queue, progress)
     return progress
-
-
-def save_and_fail(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress, cause: str) -> NoReturn:
-    """Ends the run with a checkpoint of its last finished step, if it has finished one."""
-    if not progress.step:
-        raise RunFailed(cause)
-    save_checkpoint(run, engines, queue, progress)
-    raise RunFailed(f"{cause} The checkpoint of step {progress.step} is in {run.folder.checkpoints.folder}.")

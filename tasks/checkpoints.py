@@ -1,9 +1,10 @@
 """The checkpoints and the final weights that a run leaves."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from prefect import task
 
+from rl_core.errors import RunFailed
 from rl_core.run.clock import timed
 from rl_core.run.export import merge_warnings, write_adapter, write_model
 from rl_core.run.rollout_queue import RolloutQueue
@@ -14,6 +15,15 @@ from tasks.runtime.run import Run
 
 if TYPE_CHECKING:
     from rl_core.run.engines import Engines
+
+
+def is_checkpoint_due(run: Run, progress: Progress, *, last: bool) -> bool:
+    """A step is saved when its period says so, and when its validation would be among the best checkpoints."""
+    recipe = run.recipe
+    if recipe.saves_at(progress.step, last=last):
+        return True
+    is_ranked = recipe.checkpointing.enabled and recipe.validates_at(progress.step, last=last)
+    return is_ranked and run.folder.checkpoints.would_be_among_best(progress.score, recipe.checkpointing)
 
 
 @task(**SAFE_TO_REPEAT)
@@ -31,3 +41,11 @@ def save_final_weights(run: Run, engines: "Engines") -> None:
         write_adapter(engines.for_training(), run.folder.final_adapter)
         for warning in merge_warnings(run.folder):
             warn(warning)
+
+
+def save_and_fail(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress, cause: str) -> NoReturn:
+    """Ends the run with a checkpoint of its last finished step, if it has finished one."""
+    if not progress.step:
+        raise RunFailed(cause)
+    save_checkpoint(run, engines, queue, progress)
+    raise RunFailed(f"{cause} The checkpoint of step {progress.step} is in {run.folder.checkpoints.folder}.")

@@ -16,7 +16,7 @@ from rl_core.run.pins import schedule_length, schedule_warnings
 from rl_core.run.preflight import PreparedData, preflight
 from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed, rewind
 from rl_core.store.checkpoints import Checkpoint, Progress
-from rl_core.store.manifest import Manifest
+from rl_core.store.manifest import REHEARSAL_TAG, Manifest
 from rl_core.system.files import atomic
 from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
@@ -43,6 +43,8 @@ def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Check
         check_same_data(resume.source, data.datasets.reports)
         if resume.source.manifest.reward_hashes != data.environments.code_versions:
             warn("The reward code has changed since this run began.")
+        if not resume.is_new and resume.source.manifest.gate_hashes != data.environments.gates.hashes:
+            warn("The code of a gate has changed since this run began.")
         if not resume.is_new and prompts_have_changed(resume.source, data.datasets.reports):
             warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")
     checkpoint = rewind(resume)
@@ -76,10 +78,12 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
         versions={name: package.version for name in _PACKAGES for package in distributions(name=name)},
         datasets=data.datasets.reports,
         reward_hashes=data.environments.code_versions,
+        gate_hashes=data.environments.gates.hashes,
         model_commit=data.plan.model.repository.commit,
         tokenizer_commit=data.plan.tokenizer_source.commit,
         schedule_updates=schedule_length(request.recipe, data.datasets, resume),
         parent=resume.source.manifest.run_id if resume.source else None,
+        rehearsal=REHEARSAL_TAG in request.recipe.logger.mlflow.tags,
         first_step=progress.step + 1,
         prefect_run_id=str(flow_run.id),
         prefect_url=scrub(prefect_url) if prefect_url else None,

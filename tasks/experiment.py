@@ -13,7 +13,7 @@ from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.tracking.parent_run import finish_parent, nesting_tag, start_parent
 
-_TRIAL_TAG = "winnow.trial"
+TRIAL_TAG = "winnow.trial"
 
 
 def open_parent(experiment: Experiment, settings: Mlflow) -> None:
@@ -24,20 +24,24 @@ def open_parent(experiment: Experiment, settings: Mlflow) -> None:
 
 def trial_tags(experiment: Experiment, trial: Trial) -> dict[str, str]:
     """Returns the MLflow tags that identify a trial's run and nest it under the experiment's parent run."""
-    tags = {_TRIAL_TAG: f"{experiment.id}/{trial.arm}/{trial.seed}", "winnow.arm": trial.arm}
+    tags = {TRIAL_TAG: f"{experiment.id}/{trial.arm}/{trial.seed}", "winnow.arm": trial.arm}
     return tags | nesting_tag(experiment.mlflow)
 
 
 def earlier_run(experiment: Experiment, trial: Trial) -> RunFolder | None:
     """Returns the latest run that an interrupted experiment made for this trial, if any."""
-    trial_tag = trial_tags(experiment, trial)[_TRIAL_TAG]
-    # Run ids and experiment ids both begin with their time, so older runs are skipped without being read.
-    start_time = experiment.id.removeprefix("ab-").rpartition("-")[0]
+    return tagged_run(trial_tags(experiment, trial)[TRIAL_TAG])
+
+
+def tagged_run(trial_tag: str) -> RunFolder | None:
+    """Returns the latest run with this value of `TRIAL_TAG`, which begins with an experiment's or a sweep's id."""
+    # All ids have their time at the start, so older runs are skipped without being read.
+    start_time = "-".join(trial_tag.split("-")[1:3])
     for run in reversed(all_runs()):
         if run.path.name < start_time:
             continue
         tags = run.settings["logger"]["mlflow"]["tags"]
-        if tags.get(_TRIAL_TAG) == trial_tag:
+        if tags.get(TRIAL_TAG) == trial_tag:
             return run
     return None
 

@@ -7,6 +7,8 @@ from prefect import task
 
 from rl_core.analysis.explain import explain
 from rl_core.errors import RunFailed
+from rl_core.reports.summary import Series
+from rl_core.run.reward_probe import HOW_TO_BE_CORRECT
 from rl_core.store.folder import RunFolder
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
@@ -24,6 +26,14 @@ def check_outcome(folder: RunFolder) -> None:
         )
     elif series.get("train/grad_norm") and not any(map(math.isfinite, series["train/grad_norm"].values())):
         warn("No step of this run had a finite gradient, so its updates were skipped.")
+    if _has_rewards_but_no_correct_sample(series) and not folder.settings["grpo"].get("random_rewards"):
+        warn(f"Samples of this run had rewards, but none counted as correct. {HOW_TO_BE_CORRECT}.")
+
+
+def _has_rewards_but_no_correct_sample(series: Series) -> bool:
+    accuracies = [*series.get("train/accuracy", {}).values(), *series.get("validation/accuracy", {}).values()]
+    has_rewards = any(reward > 0 for reward in series.get("train/reward", {}).values())
+    return has_rewards and bool(accuracies) and not any(accuracies)
 
 
 def _commonest_cause(folder: RunFolder) -> str:

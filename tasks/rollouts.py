@@ -14,6 +14,7 @@ from rl_core.trainer.stages import HeldGradient
 from rl_core.trainer.streaming import StreamedStep
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
+from tasks.runtime.run import Run
 
 if TYPE_CHECKING:
     from rl_core.run.engines import Engines
@@ -53,11 +54,12 @@ def generate_rollouts(engines: "Engines", queue: RolloutQueue, step: int, recipe
 
 @task(**RUN_ONCE)
 @timed("timing/validation")
-def validate(engines: "Engines", queue: RolloutQueue, step: int, recipe: Recipe) -> Metrics:
-    """Measures accuracy and pass@k on the validation prompts."""
+def validate(run: Run, engines: "Engines", queue: RolloutQueue, step: int) -> Metrics:
+    """Measures accuracy and pass@k on the validation prompts, and stores the replies."""
     engines.for_generation(version=step)
     samples = queue.validate()
+    run.folder.validation.write_samples(step, samples)
     if failed := [sample for sample in samples if not sample.has_reward]:
         cause = failed[0].failure or "its reward is not finite"
         warn(f"{len(failed)} of {len(samples)} validation samples have no reward, and count as wrong: {cause}")
-    return prefixed("validation", validation_metrics(samples, recipe.grpo.val_num_generations_per_prompt))
+    return prefixed("validation", validation_metrics(samples, run.recipe.grpo.val_num_generations_per_prompt))

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 WINNOW = str(Path(sys.executable).with_name("winnow"))
 STARTUP = ROOT / "tests" / "startup"
 USER_CODE = ROOT / "tests" / "user_code.py"
+BROUGHT = ROOT / "tests" / "envs" / "brought.py"
 
 
 def reward(name):
@@ -24,7 +25,8 @@ def reward(name):
 
 
 UNRELIABLE = f"env.own.function={BUNDLED}/suites/unreliable.py:reward"
-SHORT = (reward("digit"), "grpo.max_num_steps=2", "data.validation=null", "checkpointing.enabled=false")
+NO_REWARD = ("grpo.max_num_steps=2", "data.validation=null", "checkpointing.enabled=false")
+SHORT = (reward("digit"), *NO_REWARD)
 ASYNC = ("grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=true")
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from docs.generate import pages
+from rl_core.config.base import schema_keys
+from rl_core.config.recipe import Recipe
 from rl_core.experiments.nightly.suite import load_suite
 from rl_core.model.tiny import tiny_model
 from tests.builders import smoke
@@ -86,3 +88,17 @@ def test_the_readmes_commands(own_home, tmp_path):
     assert re.search(r"(?s)Verdict: .*The suite smoke passed all", shell(experiments, tmp_path, own_home))
     with winnow_up(own_home, tmp_path) as up:
         assert "Completed" in shell(deployment.replace("http://127.0.0.1:4200/api", up.api), tmp_path, own_home)
+
+
+@pytest.mark.verify
+def test_the_way_from_a_verl_file_to_an_evaluated_model_and_the_python_examples(own_home, tmp_path):
+    output = shell("".join(blocks("docs/moving.md", "sh")), tmp_path, own_home)
+    assert "The models differ" in output and (tmp_path / "my-model/config.json").exists()
+    (tmp_path / "examples.py").write_text("".join(blocks("docs/python.md", "python")))
+    shell("python examples.py", tmp_path, own_home)
+
+
+def test_the_table_of_other_trainers_settings_names_keys_that_exist():
+    first_column = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/moving.md").read_text(), re.MULTILINE)
+    named = {name for cell in first_column for name in re.findall(r"`(\w+\.[\w.]+)", cell) if "NAME" not in name}
+    assert len(named) > 20 and named <= set(schema_keys(Recipe))

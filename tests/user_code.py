@@ -13,6 +13,12 @@ def digit(completion, row):
     return float(completion.endswith(row["answer"]))
 
 
+def picky(completion, row):
+    if row["answer"] == "17" and completion.endswith("17"):
+        raise ValueError("not this one")
+    return digit(completion, row)
+
+
 def constant(completion, row):
     return 1.0
 

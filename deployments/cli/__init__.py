@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from deployments.cli import comparing, experimenting, explaining, importing, operating, replaying, training
+from deployments.cli import (
+    comparing,
+    evaluating,
+    experimenting,
+    explaining,
+    importing,
+    operating,
+    rehearsing,
+    replaying,
+    training,
+)
 from deployments.cli.output import fail
 from rl_core.errors import WinnowError
 from rl_core.system.machine import turn_telemetry_off
@@ -16,13 +26,16 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS = (
     training.train,
     training.check,
+    rehearsing.rehearse,
     training.export,
+    evaluating.evaluate,
     explaining.runs,
     explaining.explain,
     replaying.replay,
     comparing.compare,
     comparing.report,
     experimenting.ab,
+    experimenting.sweep,
     experimenting.nightly,
     operating.up,
     operating.deploy,
@@ -30,7 +43,7 @@ _COMMANDS = (
     importing.import_recipe,
 )
 for command in _COMMANDS:
-    app.command()(command)
+    app.command("eval" if command is evaluating.evaluate else None)(command)
 
 
 def _show_version(requested: bool) -> None:

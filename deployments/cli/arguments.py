@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,3 +15,7 @@ Run = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, a prefix of it, its folder, its MLflow id or `latest`.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object on standard output.")]
+
+
+def step_option(meaning: str) -> Any:
+    return typer.Option(metavar="N|best", help=meaning)

@@ -1,4 +1,4 @@
-"""The commands `winnow ab` and `winnow nightly`."""
+"""The commands `winnow ab`, `winnow sweep` and `winnow nightly`."""
 
 import shutil
 from pathlib import Path
@@ -12,21 +12,21 @@ from deployments.cli.training import warm_up
 from deployments.process import tune_allocator
 from rl_core.errors import BadInput
 
+Seeds = Annotated[int, typer.Option(help="The number of seeds, counted up from grpo.seed.")]
+Metric = Annotated[
+    str | None,
+    typer.Option(help="The metric to compare. The default is validation/accuracy, or train/reward without validation."),
+]
+LowerIsBetter = Annotated[bool, typer.Option("--lower-is-better", help="Treat a lower value of --metric as better.")]
+
 
 def ab(
     recipe: Recipe,
     vary: Annotated[str, typer.Option(metavar="KEY=A,B", help="The setting to vary, and its value in each arm.")],
     overrides: Overrides = None,
-    seeds: Annotated[int, typer.Option(help="The number of seeds, counted up from grpo.seed.")] = 3,
-    metric: Annotated[
-        str | None,
-        typer.Option(
-            help="The metric to compare. The default is validation/accuracy, or train/reward without validation."
-        ),
-    ] = None,
-    lower_is_better: Annotated[
-        bool, typer.Option("--lower-is-better", help="Treat a lower value of --metric as better.")
-    ] = False,
+    seeds: Seeds = 3,
+    metric: Metric = None,
+    lower_is_better: LowerIsBetter = False,
     collapse: Annotated[
         float,
         typer.Option(
@@ -64,6 +64,38 @@ def ab(
     lines = [*in_words(experiment), f"Report: {report}"]
     show(as_json, result | {"report": report}, [table(TRIAL_HEADER, trial_rows(experiment)), *lines])
     raise typer.Exit(any(trial.error for trial in experiment.trials))
+
+
+def sweep(
+    recipe: Recipe,
+    vary: Annotated[list[str], typer.Option(metavar="KEY=A,B", help="A setting and its values. Give one or several.")],
+    overrides: Overrides = None,
+    seeds: Seeds = 3,
+    metric: Metric = None,
+    lower_is_better: LowerIsBetter = False,
+    as_json: Json = False,
+) -> None:
+    """Train every combination of some settings with the same seeds, and tabulate the results.
+
+    Run the same command again to continue a sweep that was stopped, or to repeat its failed runs.
+
+    Example: winnow sweep smoke --vary policy.megatron_cfg.optimizer.lr=1e-4,5e-4 --seeds 2
+    """
+    tune_allocator()
+    from deployments.cli.display import running_flows
+    from rl_core.experiments.sweep import plan_sweep, sweep_rows, sweep_table
+
+    plan = plan_sweep(recipe, overrides or [], vary, seeds, metric, not lower_is_better)
+    with running_flows(meanwhile=lambda: warm_up(plan.recipes[0])):
+        from flows import sweep as flow
+
+        try:
+            done = flow.sweep(recipe, vary, seeds, overrides, metric, not lower_is_better)
+        except flow.SweepFailed as failure:
+            done = failure.sweep
+    result = {"rows": sweep_rows(done), **done.model_dump(include={"id", "metric", "runs", "mlflow"})}
+    show(as_json, result, [table(*sweep_table(done)), f"Sweep: {done.folder}"])
+    raise typer.Exit(not done.is_finished)
 
 
 def nightly(

@@ -8,7 +8,7 @@ import typer
 from rich.console import RenderableType
 from rich.table import Table
 
-from deployments.cli.arguments import Json, Run
+from deployments.cli.arguments import Json, Run, step_option
 from deployments.cli.output import show, table
 from rl_core.errors import BadInput
 from rl_core.reports.formatting import cell, shortened
@@ -31,7 +31,7 @@ def runs(as_json: Json = False) -> None:
     from rl_core.system.machine import home
 
     rows = [overview(run) for run in all_runs()]
-    columns = ["run_id", "name", "status", "steps", "reward", "accuracy", "masked_fraction"]
+    columns = ["run_id", "run_name", "status", "steps", "reward", "accuracy", "best_accuracy", "masked_fraction"]
     header = [name.replace("_", " ") for name in columns]
     cells = [[row[name] for name in columns] for row in rows]
     listing = table(header, cells) if rows else f"There are no runs in {home()} yet."
@@ -40,7 +40,7 @@ def runs(as_json: Json = False) -> None:
 
 def explain(
     run: Run,
-    step: Annotated[int | None, typer.Option(help="Show only this step and its samples, masked samples first.")] = None,
+    step: Annotated[str | None, step_option("Show only this step and its samples, masked samples first.")] = None,
     reason: Annotated[
         str | None,
         typer.Option(help="Show the samples on which this gate fired. Also takes trained, masked or dropped."),
@@ -53,12 +53,13 @@ def explain(
 
     Example: winnow explain latest --reason overlong
     """
+    from rl_core.analysis.best import resolve_step
     from rl_core.analysis.details import find_samples
     from rl_core.analysis.explain import explain
     from tasks.tracking.lookup import locate_run
 
     folder = locate_run(run)
-    steps = folder.ledger.steps() if step is None else [step]
+    steps = folder.ledger.steps() if step is None else [resolve_step(folder, step)]
     lists_samples = step is not None or reason or sample
     samples = []
     if lists_samples:

@@ -1,5 +1,6 @@
 """The command `winnow import-recipe`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -25,10 +26,15 @@ def import_recipe(
     """
     import yaml
 
+    from deployments.cli.display import quiet
     from rl_core.config.base import flatten
-    from rl_core.config.nemo.convert import MANDATORY, convert
+    from rl_core.config.nemo.conversion import MANDATORY
+    from rl_core.config.nemo.convert import convert
+    from rl_core.run.importing import check_against_model
 
     conversion = convert(file)
+    with quiet(Path(os.devnull)):
+        check_against_model(conversion)
     text = yaml.safe_dump(conversion.recipe, sort_keys=False, allow_unicode=True)
     try:
         if output:
@@ -41,6 +47,7 @@ def import_recipe(
     for key, reason in conversion.dropped.items():
         dropped_by_reason.setdefault(reason, []).append(key)
     notes = [f"Dropped ({reason}): {', '.join(keys)}\n" for reason, keys in dropped_by_reason.items()]
+    notes += [f"Note: {note}" for note in conversion.notes]
     notes += [f"To fill in: {key}" for key, value in flatten(conversion.recipe).items() if value == MANDATORY]
     notes += [f"UNSUPPORTED {key} = {reason}" for key, reason in conversion.unsupported.items()]
     result = {
@@ -48,6 +55,7 @@ def import_recipe(
         "dropped": list(conversion.dropped),
         "unsupported": list(conversion.unsupported),
         "reasons": conversion.dropped | conversion.unsupported,
+        "notes": conversion.notes,
     }
     show(as_json, result, [] if output else [text])
     if not as_json:

@@ -3,13 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import RenderableType
 
-from deployments.cli.arguments import Json, Overrides
+from deployments.cli.arguments import Json, Overrides, step_option
 from deployments.cli.output import show, table, warn
 from rl_core.errors import BadInput
 
@@ -25,7 +26,7 @@ def replay(
         str, typer.Argument(metavar="SOURCE", help="A run, or NeMo-RL's train_data_step*.jsonl: a file or a folder.")
     ],
     overrides: Overrides = None,
-    step: Annotated[int | None, typer.Option(help="Replay only this step.")] = None,
+    step: Annotated[str | None, step_option("Replay only this step.")] = None,
     sweep: Annotated[
         str | None,
         typer.Option(
@@ -45,7 +46,7 @@ def replay(
     Example: winnow replay latest grpo.overlong_filtering=true
     """
     from rl_core.analysis.replay import DumpSource, RunSource, replay
-    from rl_core.config.loading import split_values
+    from rl_core.config.yaml_text import split_values
     from tasks.tracking.lookup import locate_run
 
     path = Path(source).expanduser()
@@ -70,10 +71,11 @@ def replay(
 
     steps = []
     totals = [Counter[str]() for _ in configs]
-    for results in replay(stored, configs, stored.steps if step is None else [step]):
-        steps.append(results[0])
-        for total, result in zip(totals, results, strict=True):
-            total.update(result.counts())
+    with closing(stored):
+        for results in replay(stored, configs, stored.steps if step is None else [stored.step_named(step)]):
+            steps.append(results[0])
+            for total, result in zip(totals, results, strict=True):
+                total.update(result.counts())
 
     warnings: list[str] = []
     for config, variant in zip(configs, variants, strict=True):
@@ -96,9 +98,10 @@ def _is_nemo_dump(source: str, path: Path) -> bool:
     return path.exists() or ".jsonl" in path.name
 
 
-def _retrain(source: str, step: int, overrides: Sequence[str], as_json: bool) -> None:
+def _retrain(source: str, step: str, overrides: Sequence[str], as_json: bool) -> None:
     """Puts one stored step through the trainer with and without the overrides, and prints the difference."""
     from deployments.cli.display import quiet
+    from rl_core.analysis.best import resolve_step
     from rl_core.config.loading import load_recipe
     from tasks.tracking.lookup import locate_run
 
@@ -107,7 +110,7 @@ def _retrain(source: str, step: int, overrides: Sequence[str], as_json: bool) ->
     with quiet():
         from rl_core.run.retrain import retrain
 
-        result = retrain(run, step, overrides)
+        result = retrain(run, resolve_step(run, step), overrides)
     warn(result.warnings)
     passes = {"the run's": result.original, "changed": result.changed}
     rows = [

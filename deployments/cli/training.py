@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import RenderableType
 
-from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run
+from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run, step_option
 from deployments.cli.output import show, table
 from deployments.process import import_for_good, tune_allocator
 from rl_core.errors import BadInput
@@ -131,7 +131,7 @@ def check(
 def export(
     run: Run,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    step: Annotated[int | None, typer.Option(help="Take this step's checkpoint instead of the last weights.")] = None,
+    step: Annotated[str | None, step_option("Take this step's checkpoint instead of the last weights.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapter alone, for peft or vLLM.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -140,16 +140,17 @@ def export(
     Example: winnow export latest my-model
     """
     from deployments.cli.display import quiet
+    from rl_core.analysis.best import resolve_step
     from rl_core.run.export import export_run, merge_warnings
     from tasks.tracking.lookup import locate_run
 
     source = locate_run(run)
     target = folder.expanduser().resolve()
     with quiet():
-        step = export_run(source, target, step, adapter=adapter)
-    warnings = [] if adapter else merge_warnings(source, step)
-    lines = [f"The weights of step {step} are in {target}.", *(f"Warning: {warning}" for warning in warnings)]
-    show(as_json, {"path": target, "step": step, "warnings": warnings}, lines)
+        exported = export_run(source, target, None if step is None else resolve_step(source, step), adapter=adapter)
+    warnings = [] if adapter else merge_warnings(source, exported)
+    lines = [f"The weights of step {exported} are in {target}.", *(f"Warning: {warning}" for warning in warnings)]
+    show(as_json, {"path": target, "step": exported, "warnings": warnings}, lines)
 
 
 def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool, resuming: bool = False) -> "Preflight":

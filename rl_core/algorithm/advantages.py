@@ -9,8 +9,13 @@ import numpy as np
 from rl_core.algorithm.rewards import group_rows
 from rl_core.config.algorithm import Estimator, Grpo
 from rl_core.config.recipe import Algorithm
+from rl_core.errors import BadInput
 from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS
 from rl_core.samples.sample import Flags, Floats, Ints, Sample, Turn
+
+_WHOLE_REWARD = ""
+"""For GDPO, a reward without parts is one part of this name."""
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,10 @@ def estimate_advantages(
         lengths = np.ones(lengths.sum(), dtype=np.int64)
         span_counts = np.array([sample.length for sample in samples], dtype=np.int64)
 
-    per_row = np.zeros(len(samples))
-    for group in group_rows(samples):
-        if rows := [row for row in group if in_baseline[row]]:
-            per_row[rows] = _against_group(rewards[rows], estimator)
+    if estimator.name == "gdpo":
+        per_row = _gdpo(samples, in_baseline, config)
+    else:
+        per_row = _against_groups(samples, rewards, in_baseline, estimator)
     values: Floats = np.repeat(per_row, span_counts)
     if config.loss_fn.kl_reward_coefficient:
         kl = [_reward_kl(sample, config.loss_fn.reference_policy_kl_type) for sample in samples]
@@ -84,6 +89,45 @@ def estimate_advantages(
     clipped = np.where(span_in_baseline, clipped, 0)
     offsets = np.concatenate([[0], np.cumsum(span_counts)])
     return Advantages(clipped, unclipped, lengths, offsets)
+
+
+def _against_groups(samples: Sequence[Sample], rewards: Floats, in_baseline: Flags, estimator: Estimator) -> Floats:
+    advantages = np.zeros(len(samples))
+    for group in group_rows(samples):
+        if rows := [row for row in group if in_baseline[row]]:
+            advantages[rows] = _against_group(rewards[rows], estimator)
+    return advantages
+
+
+def _gdpo(samples: Sequence[Sample], in_baseline: Flags, config: Algorithm) -> Floats:
+    """Compares each part of the reward within its group, sums the parts, and standardises the sums over the batch."""
+    parts = [sample.reward_parts or {_WHOLE_REWARD: sample.reward} for sample in samples]
+    names = sorted({name for own in parts for name in own})
+    total = np.zeros(len(samples))
+    for name in names:
+        values = np.array([own.get(name) for own in parts], dtype=np.float64)  # None becomes NaN.
+        applies = in_baseline & ~np.isnan(values)
+        advantages = _against_groups(samples, values, applies, config.grpo.adv_estimator)
+        total += _part_weights(name, samples, config) * advantages
+    if in_baseline.sum() < 2:
+        return total
+    mean = total[in_baseline].mean()
+    if abs(mean) > _ROUNDING:  # Groups of equal rewards must keep exactly 0, or each would need a backward pass.
+        total -= mean
+    spread = float(total[in_baseline].std(ddof=1))
+    return total / spread if spread > _ROUNDING else np.zeros(len(samples))
+
+
+def _part_weights(part: str, samples: Sequence[Sample], config: Algorithm) -> Floats:
+    """Returns a part's weight in each sample. Two environments may weigh parts of the same name differently."""
+    listed = config.grpo.adv_estimator.reward_weights
+    if listed is None or part == _WHOLE_REWARD:
+        return np.array([config.env.weights(sample.environment).get(part, 1.0) for sample in samples])
+    declared = {name for environment in config.environments for name in config.env.weights(environment)}
+    names = sorted(declared.union(*(sample.reward_parts for sample in samples)))
+    if len(names) != len(listed):
+        raise BadInput(f"grpo.adv_estimator.reward_weights needs a weight for each of {', '.join(names)}.")
+    return np.full(len(samples), listed[names.index(part)])
 
 
 def _against_group(rewards: Floats, estimator: Estimator) -> Floats:

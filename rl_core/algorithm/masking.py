@@ -10,7 +10,7 @@ import numpy as np
 from rl_core.algorithm.advantages import Advantages, estimate_advantages
 from rl_core.algorithm.rewards import shaped_rewards
 from rl_core.config.recipe import Algorithm
-from rl_core.samples.gates import GATES, Reading
+from rl_core.samples.gates import Reading, gates_for
 from rl_core.samples.sample import Flags, Floats, Sample, Samples
 
 type Fate = Literal["trained", "masked", "dropped"]
@@ -58,12 +58,14 @@ def mask_batch(samples: Sequence[Sample], config: Algorithm, masked_upstream: Fl
     """
     if not config.loss_fn.reference_policy_kl_penalty:  # A reference that nothing uses must not mask anything.
         samples = list(map(_without_reference, samples))
+    if config.grpo.masks_by_own_gates:
+        samples = [_failed_by_own_gate(sample, config) for sample in samples]
     rewards = shaped_rewards(samples, config.grpo)
 
     gates = {}
     if masked_upstream is not None:
         gates["unknown"] = Reading(enabled=True, threshold=0, values=masked_upstream.astype(np.float64))
-    for gate in GATES:
+    for gate in gates_for(config):
         gates[gate.name] = gate.read(samples, config)
 
     dropped = np.array([sample.dropped is not None for sample in samples], dtype=bool)
@@ -78,3 +80,12 @@ def mask_batch(samples: Sequence[Sample], config: Algorithm, masked_upstream: Fl
 
 def _without_reference(sample: Sample) -> Sample:
     return sample if sample.reference_logprobs is None else replace(sample, reference_logprobs=None)
+
+
+def _failed_by_own_gate(sample: Sample, config: Algorithm) -> Sample:
+    """Fails a sample that an enabled gate of the user's could not measure. A gate that is off changes nothing."""
+    for name, gate in config.grpo.gates.items():
+        result = sample.gate_results.get(name)
+        if gate.enabled and isinstance(result, str):
+            return replace(sample, failure=sample.failure or result)
+    return sample

@@ -15,6 +15,9 @@ from rl_core.samples.sample import Flags, Floats, Sample
 
 type Metrics = dict[str, float]
 
+_LARGEST_NUMBER = 1e300
+"""A mean leaves out what is not below this, which includes NaN and infinity."""
+
 
 def batch_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     all_rows = np.ones(len(batch.samples), dtype=bool)
@@ -32,12 +35,23 @@ def batch_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
 
 
 def task_metrics(batch: MaskedBatch) -> Metrics:
-    """Returns the reward, the lengths and the sample counts of each task, under `tasks/NAME/`."""
-    tasks = np.array([sample.task for sample in batch.samples])
+    """Returns the reward, the lengths and the sample counts of each task and of each data source."""
     metrics: Metrics = {}
-    for task in dict.fromkeys(tasks.tolist()):
-        metrics |= prefixed(f"tasks/{task}", _sample_metrics(batch, tasks == task))
+    for prefix, numbers in subsets(batch.samples).items():
+        rows = np.zeros(len(batch.samples), dtype=bool)
+        rows[numbers] = True
+        metrics |= prefixed(prefix, _sample_metrics(batch, rows))
     return metrics
+
+
+def subsets(samples: Sequence[Sample]) -> dict[str, list[int]]:
+    """Returns the row numbers of each task and of each data source, under `tasks/NAME` and `data_source/NAME`."""
+    rows = defaultdict(list)
+    for number, sample in enumerate(samples):
+        rows[f"tasks/{sample.task}"].append(number)
+        if sample.data_source:
+            rows[f"data_source/{sample.data_source}"].append(number)
+    return rows
 
 
 def age_metrics(batch: MaskedBatch, weight_version: int) -> Metrics:
@@ -60,14 +74,13 @@ def age_metrics(batch: MaskedBatch, weight_version: int) -> Metrics:
 
 
 def validation_metrics(samples: Sequence[Sample], generations: int) -> Metrics:
-    """Returns the validation metrics, over all samples and for each task.
+    """Returns the validation metrics: over all samples, for each task and for each data source.
 
-    Accuracy is the share of samples with reward 1, so a failed rollout counts as wrong.
+    Accuracy is the share of correct samples, so a failed rollout counts as wrong.
     """
     metrics = _validation_summary(samples, generations)
-    for task in dict.fromkeys(sample.task for sample in samples):
-        task_samples = [sample for sample in samples if sample.task == task]
-        metrics |= prefixed(f"tasks/{task}", _validation_summary(task_samples, generations))
+    for prefix, rows in subsets(samples).items():
+        metrics |= prefixed(prefix, _validation_summary([samples[row] for row in rows], generations))
     return metrics
 
 
@@ -79,6 +92,7 @@ def _validation_summary(samples: Sequence[Sample], generations: int) -> Metrics:
         "accuracy": fmean(sample.correct for sample in samples),
         f"pass_at_{generations}": fmean(solved.values()),
         **_mean_metric("reward", [sample.reward for sample in samples if sample.has_reward]),
+        **_reward_details(samples),
         "truncation_rate": fmean(sample.truncated for sample in samples),
         "mean_gen_tokens_per_sample": fmean(sample.length for sample in samples),
         "num_samples": len(samples),
@@ -115,12 +129,27 @@ def _sample_metrics(batch: MaskedBatch, rows: Flags) -> Metrics:
     fates = {"generated": rows, "trained": batch.trained, "masked": batch.masked, "dropped": batch.dropped}
     return {
         **_mean_metric("reward", batch.rewards[rows]),
+        **_mean_metric("accuracy", [sample.correct for sample in samples]),
+        **_reward_details(samples),
         **_mean_metric("truncation_rate", [sample.truncated for sample in samples]),
         **_mean_metric("mean_gen_tokens_per_sample", [sample.length for sample in samples]),
         **_mean_metric("masked_fraction", batch.masked[rows & ~batch.dropped]),
         **{f"samples/{fate}": int((flags & rows).sum()) for fate, flags in fates.items()},
         **{f"gates/{name}/masked": int((batch.masked_first_by(name) & rows).sum()) for name in batch.gates},
     }
+
+
+def _reward_details(samples: Sequence[Sample]) -> Metrics:
+    """Returns the mean of each part of the reward, and of each other number that the reward code returned."""
+    numbers = defaultdict(list)
+    for sample in samples:
+        if not sample.has_reward:
+            continue
+        for prefix, values in (("reward", sample.reward_parts), ("reward_info", sample.reward_info)):
+            for name, value in values.items():
+                if isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER:
+                    numbers[f"{prefix}/{name}"].append(value)
+    return {name: fmean(values) for name, values in numbers.items()}
 
 
 def _gate_metrics(batch: MaskedBatch) -> Metrics:

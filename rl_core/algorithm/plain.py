@@ -20,6 +20,7 @@ class PlainSample(BaseModel):
 
     group: Hashable
     reward: float | None
+    reward_parts: dict[str, float | None] = {}
     token_mask: list[Literal[0, 1]]
     generation_logprobs: list[float]
     prev_logprobs: list[float]
@@ -56,6 +57,7 @@ class PlainSample(BaseModel):
             policy_logprobs=self._generated(self.prev_logprobs),
             reference_logprobs=None if self.reference_logprobs is None else self._generated(self.reference_logprobs),
             reward=math.nan if self.reward is None else self.reward,
+            reward_parts=self.reward_parts,
             truncated=bool(self.truncated),
             flagged=bool(self.mask_sample),
             failure=str(self.rollout_failed) if self.rollout_failed else None,

@@ -52,6 +52,8 @@ class Replay:
 def replay(given: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> Replay:
     """Masks the samples and computes their advantages, loss and gradient, as a single update."""
     config = validate(Algorithm, dict(settings))
+    if config.grpo.gates:
+        raise BadInput("replay_samples has no text for grpo.gates to read. Give their verdict as mask_sample.")
     if not given:
         raise BadInput("replay_samples needs at least one sample.")
     plain = [_parse(number, sample, config) for number, sample in enumerate(given)]

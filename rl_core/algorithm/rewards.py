@@ -1,7 +1,7 @@
 """Prepares rewards for the advantage estimator: scaling, shaping, and the choice of groups by dynamic sampling."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,11 @@ def group_rows(samples: Sequence[Sample]) -> list[list[int]]:
     for row, sample in enumerate(samples):
         groups[sample.group_id].append(row)
     return list(groups.values())
+
+
+def weighted_sum(parts: Mapping[str, float | None], weights: Mapping[str, float]) -> float:
+    """Sums the parts of a reward that apply. A part without a weight has the weight 1."""
+    return float(sum(weights.get(name, 1.0) * value for name, value in parts.items() if value is not None))
 
 
 def scaled_rewards(samples: Sequence[Sample], scaling: RewardScaling) -> Floats:
@@ -62,8 +67,10 @@ def select_groups(samples: Sequence[Sample], grpo: Grpo) -> list[Sample]:
     groups_needed = grpo.num_prompts_per_step
     selected = list(samples)
     for rows in group_rows(samples):
-        distinct_rewards = {reward for reward in rewards[rows] if not np.isnan(reward)}
-        varied = len(distinct_rewards) > 1
+        rewarded = [row for row in rows if not np.isnan(rewards[row])]
+        varied = len(set(rewards[rewarded])) > 1
+        if grpo.adv_estimator.name == "gdpo":  # It learns from parts that differ, even if their sums are equal.
+            varied |= len({tuple(samples[row].reward_parts.values()) for row in rewarded}) > 1
         if varied and groups_needed:
             groups_needed -= 1
             continue

@@ -60,6 +60,7 @@ def inputs_of(run: RunFolder) -> dict[str, str]:
     """Returns the hashes of a run's data and reward code, each under a label for people."""
     manifest = run.manifest
     data = {f"{dataset.split} set {dataset.name}": dataset.content_hash[:12] for dataset in manifest.datasets}
+    data |= {f"code of grpo.gates.{name}": digest[:12] for name, digest in manifest.gate_hashes.items()}
     return data | {f"code of env.{name}": digest[:12] for name, digest in manifest.reward_hashes.items()}
 
 

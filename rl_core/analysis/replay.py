@@ -3,20 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, batch_metrics, prefixed
-from rl_core.algorithm.rewards import select_groups
+from rl_core.algorithm.rewards import select_groups, weighted_sum
+from rl_core.analysis.best import resolve_step
 from rl_core.analysis.stored import StoredStep, dump_step, find_dumps, ledger_step
 from rl_core.config.base import changed_keys
-from rl_core.config.loading import Draft, load_recipe
+from rl_core.config.draft import Draft
+from rl_core.config.loading import load_recipe
 from rl_core.config.meaning import OnReplay
-from rl_core.config.recipe import Algorithm, on_replay
+from rl_core.config.recipe import Algorithm, Recipe, on_replay
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Floats, Sample
 from rl_core.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from rl_core.analysis.remeasure import GateReplay
 
 # What a NeMo-RL dump does not record, and the keys that need it.
 _NOT_IN_DUMPS = {
@@ -61,18 +67,38 @@ class RunSource:
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self.steps = run.ledger.steps()
-        self.original: Algorithm = self.configure([])
+        self.original = self.configure([])
+        self._gates: GateReplay | None = None
 
-    def configure(self, overrides: Sequence[str]) -> Algorithm:
+    def configure(self, overrides: Sequence[str]) -> Recipe:
         """Returns the run's settings with the overrides applied."""
         return load_recipe(self.run.settings, overrides)
+
+    def step_named(self, name: str) -> int:
+        return resolve_step(self.run, name)
 
     def read(self, step: int, config: Algorithm) -> StoredStep:
         return ledger_step(self.run.ledger, step)
 
+    def samples_under(self, config: Algorithm, stored: StoredStep) -> Sequence[Sample]:
+        """Returns a step's samples as they would have reached the gates, with these settings."""
+        assert isinstance(config, Recipe)
+        samples = stored.samples
+        if config.grpo.gates:
+            from rl_core.analysis.remeasure import GateReplay  # It loads the code of workers and datasets.
+
+            self._gates = self._gates or GateReplay(self.run, self.original)
+            samples = self._gates.measure(samples, config)
+        return _reselect(_reweigh(samples, self.original, config), self.original, config)
+
+    def close(self) -> None:
+        if self._gates:
+            self._gates.close()
+
     def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
         """Yields a warning for each changed setting whose effect the ledger cannot show."""
         original = self.original
+        yield from self._gates.warnings if self._gates else ()
         yield from _unreplayed(original, config, "Add --train to see what it does to the gradient.")
         if config.loss_fn.kl_reward_coefficient and not original.loss_fn.reference_policy_kl_penalty:
             yield "The ledger lacks reference logprobs, because the run's KL penalty was 0, so the KL counts as 0."
@@ -96,7 +122,15 @@ class DumpSource:
         draft = Draft()
         for override in overrides:
             draft.add_override(override, Path.cwd())
-        return draft.build(Algorithm)
+        config = draft.build(Algorithm)
+        if config.grpo.gates or config.grpo.adv_estimator.name == "gdpo":
+            raise BadInput("A dump holds neither text for grpo.gates nor the parts of a reward for gdpo.")
+        return config
+
+    def step_named(self, name: str) -> int:
+        if not name.isdecimal():
+            raise BadInput(f"A dump's step is a number, not {name!r:.60}.")
+        return int(name)
 
     def read(self, step: int, config: Algorithm) -> StoredStep:
         if step not in self.files:
@@ -107,6 +141,12 @@ class DumpSource:
         if len(stored.samples) % group_size:
             self._uneven_files[file] = len(stored.samples)
         return stored
+
+    def samples_under(self, config: Algorithm, stored: StoredStep) -> Sequence[Sample]:
+        return _reselect(stored.samples, self.original, config)
+
+    def close(self) -> None:
+        pass
 
     def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
         """Yields a warning for each setting whose effect a dump cannot show. Call it after the steps are read."""
@@ -142,20 +182,39 @@ def replay(source: Source, configs: Sequence[Algorithm], steps: Sequence[int]) -
             if group_size not in by_group_size:
                 by_group_size[group_size] = source.read(step, config)
             stored = by_group_size[group_size]
-            samples = reselect(stored.samples, source.original, config)
+            samples = source.samples_under(config, stored)
             batch = mask_batch(samples, config, stored.masked_upstream)
             results.append(_compare(stored, batch, config))
         yield results
 
 
-def reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:
-    """Applies dynamic sampling again if `config` turns it on or scales rewards differently.
+def _reweigh(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:
+    """Sums the parts of each reward again if their weights have changed. A part that was removed counts as 0."""
+    new_weights = {}
+    for name in _reweighed_environments(original, config):
+        removed = original.env.weights(name) if name != "nemo_gym" else {}
+        new_weights[name] = dict.fromkeys(removed, 0.0) | config.env.weights(name)
+    return [
+        replace(sample, reward=weighted_sum(sample.reward_parts, new_weights[sample.environment]))
+        if sample.reward_parts and sample.environment in new_weights
+        else sample
+        for sample in samples
+    ]
+
+
+def _reweighed_environments(original: Algorithm, config: Algorithm) -> list[str]:
+    return [name for name in config.env.names if original.env.weights(name) != config.env.weights(name)]
+
+
+def _reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:
+    """Applies dynamic sampling again if `config` turns it on or ranks rewards differently.
 
     Otherwise the samples that the run dropped stay dropped.
     """
     if not config.grpo.use_dynamic_sampling:
         return samples
-    if original.grpo.use_dynamic_sampling and original.grpo.reward_scaling == config.grpo.reward_scaling:
+    before, after = ((each.grpo.reward_scaling, each.grpo.adv_estimator.name == "gdpo") for each in (original, config))
+    if original.grpo.use_dynamic_sampling and before == after and not _reweighed_environments(original, config):
         return samples
     restored = [replace(sample, dropped=None) for sample in samples]
     return select_groups(restored, config.grpo)

@@ -9,14 +9,18 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from rl_core.config.base import Section, require
 from rl_core.config.meaning import OnReplay, OnResume
+from rl_core.config.user_code import CustomGate, require_plain_names
 from rl_core.errors import nearest
 from rl_core.samples.gates import GATE_NAMES
+
+_TAKEN_NAMES = (*GATE_NAMES, "trained", "masked", "dropped", "unknown", "advantage_clip")
 
 
 class RewardScaling(Section):
@@ -78,22 +82,23 @@ class RewardShaping(Section):
 class Estimator(Section):
     """The advantage estimator and its options."""
 
-    name: Literal["grpo", "reinforce_plus_plus"] = "grpo"
+    name: Literal["grpo", "reinforce_plus_plus", "gdpo"] = "grpo"
     """The estimator that turns rewards into advantages."""
     normalize_rewards: bool = True
-    """For `grpo`: divide the advantage by the standard deviation of the rewards in the sample's baseline."""
+    """For `grpo` and `gdpo`: divide the advantage by the standard deviation of the rewards in the sample's baseline."""
     use_leave_one_out_baseline: bool = True
-    """For `grpo`: leave each sample's own reward out of its baseline."""
+    """For `grpo` and `gdpo`: leave each sample's own reward out of its baseline."""
     minus_baseline: bool = True
     """For `reinforce_plus_plus`: subtract the group's mean reward before whitening."""
+    reward_weights: list[float] | None = None
+    """For `gdpo`: the weights of the reward's parts, in the alphabetical order of their names. Null means their own."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        if self.name == "grpo":
-            other_estimators_keys = ["minus_baseline"]
-        else:
-            other_estimators_keys = ["normalize_rewards", "use_leave_one_out_baseline"]
-        for key in self.changed(*other_estimators_keys):
-            yield key, f"with the {self.name} estimator"
+        reason = f"with the {self.name} estimator"
+        whitens = self.name == "reinforce_plus_plus"
+        yield from self.unused_unless(whitens, reason, "minus_baseline")
+        yield from self.unused_unless(not whitens, reason, "normalize_rewards", "use_leave_one_out_baseline")
+        yield from self.unused_unless(self.name == "gdpo", reason, "reward_weights")
 
 
 class AsyncGrpo(Section):
@@ -131,6 +136,8 @@ class Grpo(Section):
     """Where vLLM has GPUs of its own, the trainer works on finished groups while the others still generate."""
     skip_settled_prompts: bool = False
     """Draw a prompt less often while its latest groups have had equal rewards, down to one of eight of its turns."""
+    random_rewards: bool = False
+    """Train on random numbers in the place of the rewards, which are still computed. A rehearsal sets this."""
 
     val_period: Annotated[NonNegativeInt, OnResume.SAME_RUN] = 0
     """The number of steps between validations. 0 turns periodic validation off."""
@@ -147,6 +154,8 @@ class Grpo(Section):
     """Turn on the `overlong` gate, which masks truncated samples."""
     seq_logprob_error_threshold: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = Field(None, ge=1)
     """The `seq_logprob_error` gate masks samples whose error, never below 1, exceeds this. Null turns it off."""
+    gates: Annotated[dict[str, CustomGate], OnReplay.MASKS_OR_ADVANTAGES] = Field(default_factory=dict)
+    """Gates of your own, by name."""
     exclude_from_baseline: Annotated[list[str], OnReplay.MASKS_OR_ADVANTAGES] = Field(default_factory=list)
     """Gates whose masked samples also leave their group's baseline, and get advantage 0."""
     advantage_clip_low: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
@@ -183,11 +192,24 @@ class Grpo(Section):
         """The number of steps by which rollouts run ahead of training."""
         return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
 
+    @property
+    def masks_by_own_gates(self) -> bool:
+        return any(gate.enabled for gate in self.gates.values())
+
+    @field_validator("gates")
+    @classmethod
+    def _free_names(cls, gates: dict[str, CustomGate]) -> dict[str, CustomGate]:
+        require_plain_names(gates)
+        for name in gates:
+            require(name not in _TAKEN_NAMES, f"Winnow uses the name {name} itself. Give your gate another.")
+        return gates
+
     @field_validator("exclude_from_baseline")
     @classmethod
-    def _known_gates(cls, names: list[str]) -> list[str]:
+    def _known_gates(cls, names: list[str], others: ValidationInfo) -> list[str]:
+        known = [*GATE_NAMES, *others.data.get("gates", names)]  # `gates` is absent if it has an error of its own.
         for name in names:
-            require(name in GATE_NAMES, f"there is no gate {name}.{nearest(name, GATE_NAMES)}")
+            require(name in known, f"there is no gate {name}.{nearest(name, known)}")
         return names
 
     @model_validator(mode="after")
@@ -198,6 +220,11 @@ class Grpo(Section):
             low is None or high is None or low <= high,
             f"advantage_clip_low ({low}) is above advantage_clip_high ({high}).",
         )
+        if self.adv_estimator.name == "gdpo":
+            require(
+                not (self.reward_scaling.enabled or self.reward_shaping.enabled),
+                "gdpo reads the parts of a reward, and reward_scaling and reward_shaping change only their sum.",
+            )
         if self.skip_settled_prompts:
             require(self.num_generations_per_prompt > 1, "skip_settled_prompts needs num_generations_per_prompt > 1.")
         if self.use_dynamic_sampling:

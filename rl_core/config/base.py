@@ -1,7 +1,8 @@
 """What all recipe sections share: strictness, and errors that name the key."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, get_args
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
@@ -82,15 +83,17 @@ def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[st
     return changed
 
 
-def validate[T: BaseModel](model: type[T], tree: Any, origin: Callable[[Key], str | None] | str | None = None) -> T:
-    """Builds `model`, or raises `BadInput` with a line for each error. `origin` says where a key was set."""
+def validate[T: BaseModel](
+    model: type[T], tree: Any, origin: Callable[[ErrorDetails], str | None] | str | None = None
+) -> T:
+    """Builds `model`, or raises `BadInput` with a line for each error. `origin` says where an error was made."""
     try:
         return model.model_validate(tree)
     except ValidationError as failure:
         errors = failure.errors()
     lines = []
     for error in errors:
-        place = origin(error["loc"]) if callable(origin) else origin
+        place = origin(error) if callable(origin) else origin
         explanation = _explain(model, error)
         lines.append(f"{place}: {explanation}" if place else explanation)
     distinct_lines = list(dict.fromkeys(lines))
@@ -107,12 +110,36 @@ def section_of(annotation: Any) -> type[BaseModel] | None:
     return None
 
 
+def has_named_entries(annotation: Any) -> bool:
+    """Tells whether a field holds sections under names that the user chooses, as `grpo.gates` does."""
+    return get_origin(annotation) is dict and section_of(annotation) is not None
+
+
+def section_at(model: type[BaseModel], names: Iterable[str]) -> Iterator[tuple[type[BaseModel] | None, str]]:
+    """Yields each name of a key, after the section in which it is looked up. A name that the user chose has None."""
+    section: type[BaseModel] | None = model
+    is_users_name = False
+    for name in names:
+        if is_users_name or name.isdecimal():
+            yield None, name
+            is_users_name = False
+            continue
+        yield section, name
+        if section and name in section.model_fields:
+            annotation = section.model_fields[name].annotation
+            is_users_name = has_named_entries(annotation)
+            section = section_of(annotation)
+        elif section:  # Only `env` has extra keys, each of which is a section.
+            section = section_of(inspect.get_annotations(section).get("__pydantic_extra__"))
+
+
 def schema_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Yields the dotted key of every field and section in `model`, without list indices."""
     for name, field in model.model_fields.items():
         yield prefix + name
         if section := section_of(field.annotation):
-            yield from schema_keys(section, f"{prefix}{name}.")
+            entry = "NAME." if has_named_entries(field.annotation) else ""
+            yield from schema_keys(section, f"{prefix}{name}.{entry}")
 
 
 def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
@@ -140,5 +167,5 @@ def _suggest(model: type[BaseModel], location: Key) -> str:
         return f" Did you mean {same_name[0]}?"
     if same_name:
         return nearest(".".join([*parents, name]), same_name)
-    siblings = [key.rpartition(".")[2] for key in keys if key.split(".")[:-1] == parents]
-    return nearest(name, siblings)
+    *_, (section, _) = section_at(model, [*parents, name])
+    return nearest(name, section.model_fields if section else [])

@@ -1,7 +1,7 @@
 """The `data` and `env` sections."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     ConfigDict,
@@ -15,7 +15,9 @@ from pydantic import (
 )
 
 from rl_core.config.base import Section, require
+from rl_core.config.known_datasets import KNOWN_DATASETS
 from rl_core.config.meaning import OnlyUnder, OnReplay, OnResume, PathKind
+from rl_core.config.user_code import BUILT_IN_GRADERS, CustomEnv, PartWeight, Scoring
 from rl_core.errors import nearest
 
 # These keys decide the order of the training rows, and a checkpoint holds a position in that order.
@@ -63,7 +65,7 @@ class Dataset(DatasetOptions):
     data_path: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
     """A JSON Lines, JSON, Parquet or CSV file, or a Hugging Face dataset's folder."""
     dataset_name: str | None = None
-    """A dataset on the Hugging Face hub."""
+    """A dataset on the Hugging Face hub, or one that is built in, such as `DeepScaler`."""
     # A resumed run compares the rows' content, so it may name the commit that it started with.
     revision: Annotated[str | None, OnResume.SAME_RUN] = None
     """The branch, tag or commit of a dataset on the hub. Null means `main`."""
@@ -76,7 +78,10 @@ class Dataset(DatasetOptions):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        require(bool(self.data_path) != bool(self.dataset_name), "give either data_path or dataset_name.")
+        is_local_copy = self.data_path and self.dataset_name in KNOWN_DATASETS
+        require(
+            is_local_copy or bool(self.data_path) != bool(self.dataset_name), "give either data_path or dataset_name."
+        )
         require(self.dataset_name or not self.revision, "only a dataset_name has a revision.")
         return self
 
@@ -111,7 +116,7 @@ class Data(Section):
         filled = dict(tree)
         for split in ("train", "validation"):
             if split in tree:
-                filled[split] = [_with_defaults(entry, defaults) for entry in _as_list(tree[split])]
+                filled[split] = [_with_defaults(entry, defaults, split) for entry in _as_list(tree[split])]
         return filled
 
     @model_validator(mode="after")
@@ -135,53 +140,23 @@ def _as_list(datasets: Any) -> list[Any]:
     return [datasets] if datasets else []
 
 
-def _with_defaults(entry: Any, defaults: dict[str, Any]) -> Any:
+def _with_defaults(entry: Any, defaults: dict[str, Any], split: str) -> Any:
     if isinstance(entry, str):
         return defaults | {"data_path": entry}
     if isinstance(entry, dict):
-        return defaults | entry
+        filled = defaults | entry
+        known = KNOWN_DATASETS.get(str(entry.get("dataset_name")))
+        if known and split == "train" and "split_validation_size" not in entry:
+            filled["split_validation_size"] = defaults.get("split_validation_size") or known.held_out
+        return filled
     return entry  # Validation will refuse it.
 
 
-class Scoring(Section):
-    """The processes that compute an environment's rewards."""
+class MathScoring(Scoring):
+    """The built-in `math` environment."""
 
-    num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
-    """The number of processes that score replies."""
-    timeout_s: PositiveFloat = 30.0
-    """The time limit for one call, in seconds. A slower call is killed, and its sample is `rollout_failed`."""
-
-
-class CustomEnv(Scoring):
-    """An environment that the user defines with a reward function or a tool class."""
-
-    function: Annotated[str | None, PathKind.CODE] = None
-    """The reward function, as `file.py:name` or `module:name`."""
-    tools: Annotated[str | None, PathKind.CODE] = None
-    """The tool class, as `file.py:name` or `module:name`."""
-
-    @property
-    def target(self) -> str:
-        """The location of the reward function or the tool class, whichever is set."""
-        return self.function or self.tools or ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, tree: Any) -> Any:
-        if not isinstance(tree, dict):
-            return tree
-        for key in tree:
-            require(key in cls.model_fields, f"unknown key {key}.{nearest(str(key), cls.model_fields)}")
-        return tree
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        require(bool(self.function) != bool(self.tools), "give either `function` or `tools`.")
-        require(":" in self.target, f"write {self.target} as file.py:name or module:name.")
-        return self
-
-    def unused_keys(self) -> Iterator[tuple[str, str]]:
-        return self.unused_unless(self.function, "with tools, where each rollout has its own process", "num_workers")
+    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
+    """Under NeMo-RL's names: Winnow's own grader, which compares values, or DAPO's, which compares text."""
 
 
 class NemoGym(Section):
@@ -201,6 +176,8 @@ class NemoGym(Section):
     """The port at which Winnow serves the policy. 0 takes a free port. Agents that already run need a fixed one."""
     timeout_s: PositiveFloat = 1800.0
     """The time limit for one Gym rollout, in seconds."""
+    rewards: dict[str, PartWeight] = Field(default_factory=dict)
+    """Weights for Gym's `reward_components`. With any, their weighted sum takes the place of Gym's own `reward`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -221,7 +198,7 @@ class Env(Section):
 
     should_mask_flagged_samples: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = True
     """Turn on the `env_flag` gate, which masks samples for which the environment set `mask_sample`."""
-    math: Scoring = Scoring()
+    math: MathScoring = MathScoring()
     multiple_choice: Scoring = Scoring()
     """The settings of the built-in `multiple_choice` reward."""
     nemo_gym: NemoGym = NemoGym()
@@ -243,6 +220,26 @@ class Env(Section):
         if len(self.custom) == 1:
             return next(iter(self.custom))
         return "math"
+
+    def functions(self, name: str) -> dict[str, str]:
+        """Returns an environment's reward functions, by the names of their parts. A lone one has the name ""."""
+        if name == "math" and self.math.math_verify_impl == "dapo_math_verify":
+            return {"": "dapo_math"}
+        if name in ("math", "multiple_choice"):
+            return {"": name}
+        custom = self.custom.get(name)
+        if custom and custom.function:
+            return {"": custom.function}
+        return {part: settings.function for part, settings in custom.rewards.items()} if custom else {}
+
+    def graders(self, name: str) -> tuple[str, ...]:
+        """Returns the built-in graders that an environment uses."""
+        return tuple(function for function in self.functions(name).values() if function in BUILT_IN_GRADERS)
+
+    def weights(self, name: str | None) -> dict[str, float]:
+        """Returns the weights that the recipe gives the parts of an environment's reward."""
+        settings = self.nemo_gym if name == "nemo_gym" else self.custom.get(name or "")
+        return {part: own.weight for part, own in settings.rewards.items()} if settings else {}
 
     @field_validator("should_mask_flagged_samples", mode="before")
     @classmethod

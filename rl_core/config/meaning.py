@@ -8,14 +8,13 @@ An `OnResume` or `OnReplay` marker on a section applies to every key in it that 
 a key, call `on_resume` or `on_replay` in `recipe.py`.
 """
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from pydantic import BaseModel
 
-from rl_core.config.base import section_of
+from rl_core.config.base import section_at
 
 
 class OnResume(Enum):
@@ -90,16 +89,9 @@ def path_kind(model: type[BaseModel], key: str) -> PathKind | None:
 
 def _markers_along(model: type[BaseModel], key: str) -> Iterator[list[object]]:
     """Yields the markers on each name in a dotted key, outermost first. List indices are skipped."""
-    section: type[BaseModel] | None = model
     yield []  # The top level has no markers.
-    for name in key.split("."):
+    for section, name in section_at(model, key.split(".")):
         if section and name in section.model_fields:
-            field = section.model_fields[name]
-            section = section_of(field.annotation)
-            yield field.metadata
-        elif section and section.model_config.get("extra") == "allow":  # The user chose this name, as in `env.NAME`.
-            section = section_of(inspect.get_annotations(section).get("__pydantic_extra__"))
-            yield []
-        elif not name.isdecimal():  # The name is unknown, or inside a free-form mapping.
-            section = None
+            yield section.model_fields[name].metadata
+        elif not name.isdecimal():
             yield []

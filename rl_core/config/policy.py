@@ -115,9 +115,13 @@ class Peft(Section):
     """An adapter's output is multiplied by `alpha / dim`."""
     target_modules: list[str] | None = None
     """The matrices to adapt, such as `q_proj` or `linear_qkv`. Null means all attention, MLP and expert projections."""
+    exclude_modules: list[str] = Field(default_factory=list)
+    """Patterns of matrices that get no adapter, such as `*out_proj*`."""
+    lora_A_init_method: Literal["kaiming", "xavier"] = "kaiming"
+    """How an adapter's first matrix is drawn: uniformly as in peft, or from Xavier's normal as in NeMo-RL."""
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        return self.unused_unless(self.enabled, "unless `enabled` is true", "dim", "alpha", "target_modules")
+        return self.unused_unless(self.enabled, "unless `enabled` is true")
 
 
 class Megatron(Section):

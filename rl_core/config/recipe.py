@@ -1,6 +1,6 @@
 """The whole recipe, and the rules that span its sections."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -12,7 +12,7 @@ from rl_core.config.data import Data, Env
 from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
 from rl_core.config.policy import Cluster, Policy
 from rl_core.errors import nearest
-from rl_core.samples.gates import GATES
+from rl_core.samples.gates import gates_for
 
 
 class Checkpointing(Section):
@@ -23,7 +23,7 @@ class Checkpointing(Section):
     save_period: PositiveInt = 10
     """The number of steps between checkpoints. The last step is saved too."""
     keep_top_k: NonNegativeInt = 1
-    """How many of the best checkpoints to keep beside the latest."""
+    """How many of the best checkpoints to keep beside the latest. A validation that is among them is always saved."""
     metric_name: str | None = None
     """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation."""
     higher_is_better: bool = True
@@ -71,6 +71,11 @@ class Algorithm(Section):
     loss_fn: Annotated[Loss, OnReplay.GRADIENT] = Loss()
     env: Env = Env()
 
+    @property
+    def environments(self) -> list[str]:
+        """The names of the environments in use. Without data, those are all."""
+        return self.env.names
+
     @model_validator(mode="after")
     def _check_kl_in_reward(self) -> Self:
         if self.loss_fn.use_kl_in_reward:
@@ -86,7 +91,7 @@ class Algorithm(Section):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        for gate in GATES:
+        for gate in gates_for(self):
             if gate.name in self.grpo.exclude_from_baseline and not gate.enabled(self):
                 yield "grpo.exclude_from_baseline", f"on {gate.name}, because {gate.key} leaves that gate off"
 
@@ -102,6 +107,7 @@ class Recipe(Algorithm, BaseSettings):
     checkpointing: Annotated[Checkpointing, OnResume.SAME_RUN] = Checkpointing()
     guards: Annotated[Guards, OnResume.SAME_RUN] = Guards()
     logger: Annotated[Logger, OnResume.SAME_RUN] = Logger()
+    _import_notes: Sequence[str] = ()
 
     @classmethod
     def settings_customise_sources(
@@ -117,6 +123,16 @@ class Recipe(Algorithm, BaseSettings):
         The loader applies `WINNOW_` variables instead, so that `${…}` sees them and a stored recipe does not.
         """
         return (init_settings,)
+
+    def with_import_notes(self, notes: Sequence[str]) -> Self:
+        """Returns a copy that also warns of what the conversion from NeMo-RL had to choose."""
+        copy = self.model_copy()
+        copy._import_notes = notes
+        return copy
+
+    def warnings(self, prefix: str = "") -> Iterator[str]:
+        yield from self._import_notes
+        yield from super().warnings(prefix)
 
     @property
     def samples_per_update(self) -> int:
@@ -190,6 +206,19 @@ class Recipe(Algorithm, BaseSettings):
                 self.data.has_validation or not getattr(self.grpo, key),
                 f"grpo.{key} asks for validation, but there is no data.validation or split_validation_size.",
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_gdpo(self) -> Self:
+        estimator = self.grpo.adv_estimator
+        if estimator.name != "gdpo" or "nemo_gym" in self.environments:  # Only Gym's results name its parts.
+            return self
+        parts = sorted({part for name in self.environments for part in self.env.weights(name)})
+        require(len(parts) > 1, "The gdpo estimator needs a reward with two parts or more, under env.NAME.rewards.")
+        require(
+            estimator.reward_weights is None or len(estimator.reward_weights) == len(parts),
+            f"grpo.adv_estimator.reward_weights needs a weight for each of {', '.join(parts)}.",
+        )
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:

@@ -50,7 +50,7 @@ def is_finished_reply(text: str, answers: list[str]) -> bool:
     return False
 
 
-def for_grader(value: Any, column: str) -> Any:
+def grader_reference(value: Any, column: str) -> Any:
     """Returns a reference for a built-in grader. It unpacks a list that was saved as text, and refuses a struct."""
     if isinstance(value, str):
         value = _unpack_reference(value)

@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,7 @@ from pydantic import BaseModel
 from rl_core.config.data import Dataset
 from rl_core.data.answers import ANSWER_COLUMNS
 from rl_core.data.columns import Columns
-from rl_core.data.sources import Source
+from rl_core.data.sources import Rows, Source
 from rl_core.errors import BadInput
 from rl_core.model.messages import Message, Tool
 from rl_core.system.files import atomic, hash_json
@@ -25,12 +27,13 @@ from rl_core.system.machine import home
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat
 
-_VERSION = 2  # raise it when the same input would give other rows
+_VERSION = 3  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**22
 _SCHEMA = pa.schema(
     {
         "line": pa.int64(),
+        "place": pa.int32(),  # among the rows of its line, from 1
         "key": pa.int64(),  # equal for rows with the same prompt
         "length": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
@@ -75,6 +78,8 @@ class Preparation:
     dataset: Dataset
     source: Source
     environment: str
+    graders: Sequence[str]
+    """The built-in graders that the environment uses, which need a reference in every row."""
     tools: Sequence[Tool]
     """The environment's tools. If it has any, they replace a row's tools."""
     chat: "Chat | None"
@@ -85,7 +90,8 @@ class Preparation:
 
     def load(self) -> tuple[pa.Table, ReadStats]:
         """Returns the prepared rows, mapped into memory, and their statistics. Fills the cache first if need be."""
-        columns = Columns(self.dataset, self.environment, from_arrow=self.source.from_arrow)
+        for_grader = bool(self.graders)
+        columns = Columns(self.dataset, self.environment, for_grader=for_grader, from_arrow=self.source.from_arrow)
         folder = home() / "datasets" / self._cache_key(columns)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -101,7 +107,7 @@ class Preparation:
         fingerprint = self.chat.fingerprint if self.chat else None
         settings = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
         settings += [columns.template, columns.system_prompt]
-        rendering = [self.environment, self.tools, fingerprint, self.token_limit]
+        rendering = [self.environment, self.graders, self.tools, fingerprint, self.token_limit]
         return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 
     def _write(self, folder: Path, columns: Columns) -> None:
@@ -127,14 +133,14 @@ class Preparation:
         """Yields the prepared rows in batches, which are limited both in rows and in characters."""
         batch = []
         characters = 0
-        for line, row in self.source.rows(columns.wanted):
+        for line, place, row in _with_places(self.source.rows(columns.wanted)):
             self.stats.rows_read += 1
             try:
                 prepared = self._prepare_row(line, row, columns)
             except BadInput as error:
                 raise BadInput(f"{self.source.label}, {self.source.unit} {line}: {error}") from None
             if prepared:
-                batch.append(prepared)
+                batch.append(prepared | {"place": place})
                 characters += len(prepared["facts"])
             if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                 yield batch
@@ -164,7 +170,7 @@ class Preparation:
             self.stats.remark("the reference is blank, and the row is still used. Remove it if it is no prompt.", line)
         for remark in reading.remarks:
             self.stats.remark(remark, line)
-        if self.environment == "math" and any(map(_AMBIGUOUS_NUMBER.fullmatch, reading.answers)):
+        if "math" in self.graders and any(map(_AMBIGUOUS_NUMBER.fullmatch, reading.answers)):
             self.stats.first_ambiguous_answer = self.stats.first_ambiguous_answer or line
 
         agent = _agent_name(row) or self.dataset.agent
@@ -172,6 +178,7 @@ class Preparation:
         messages = reading.messages
         tools = list(self.tools) or reading.tools
         prompt_fields = {"messages": messages, "tools": tools, "row": reading.row, "agent": agent}
+        prompt_fields["output_key"] = self.dataset.output_key
         _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
         return {
             "line": line,
@@ -180,6 +187,13 @@ class Preparation:
             "answers": reading.answers,
             "facts": json.dumps(prompt_fields, default=str),
         }
+
+
+def _with_places(rows: Rows) -> Iterator[tuple[int, int, Any]]:
+    """Numbers the rows of each line, because a JSON array may have all of them on one."""
+    for line, on_line in groupby(rows, key=itemgetter(0)):
+        for place, (_, row) in enumerate(on_line, start=1):
+            yield line, place, row
 
 
 def _agent_name(row: dict[str, Any]) -> Any:

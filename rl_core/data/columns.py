@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.config.data import Dataset
-from rl_core.data.answers import ANSWER_COLUMNS, accepted_answers, final_answer, for_grader, is_finished_reply
+from rl_core.data.answers import ANSWER_COLUMNS, accepted_answers, final_answer, grader_reference, is_finished_reply
 from rl_core.data.cells import as_text, unpack
 from rl_core.data.names import first_column, lookup, normalise_name
 from rl_core.data.row_tools import restore_schema, tool_list, without_nulls
@@ -17,7 +17,7 @@ from rl_core.model.messages import PREFILL, Message, Tool, chat_messages, chat_t
 from rl_core.system.text import read_text
 
 GYM_COLUMN = "responses_create_params"
-BUILT_IN_GRADERS = ("math", "multiple_choice")
+VERL_REFERENCE = "reward_model.ground_truth"
 # Where a row has several, the first wins.
 PROMPT_COLUMNS = (GYM_COLUMN, "messages", "prompt", "question", "problem", "input", "query", "instruction")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
@@ -47,10 +47,10 @@ class Reading:
 class Columns:
     """Reads a dataset's rows for one environment. Rows for Gym get no template, system prompt or prefill."""
 
-    def __init__(self, dataset: Dataset, environment: str, *, from_arrow: bool) -> None:
+    def __init__(self, dataset: Dataset, environment: str, *, for_grader: bool, from_arrow: bool) -> None:
         self.dataset = dataset
         self.for_gym = environment == "nemo_gym"
-        self.for_grader = environment in BUILT_IN_GRADERS
+        self.for_grader = for_grader
         self.from_arrow = from_arrow
         self.template: str | None = None
         if dataset.prompt_file and not self.for_gym:
@@ -77,7 +77,7 @@ class Columns:
         """The columns that a prompt may come from. Readers recognise a header or a row by them."""
 
     def read(self, row: dict[str, Any]) -> Reading:
-        column = self.dataset.input_key or first_column(row, PROMPT_COLUMNS)
+        column = self.dataset.input_key or _prompt_column(row)
         if column is None and self.needs_prompt:
             raise BadInput(
                 f"no prompt among the columns {', '.join(row) or '(none)'}. Name yours with input_key: rows without "
@@ -158,12 +158,12 @@ class Columns:
         reading.listed_tools = chat_tools(tools if isinstance(cell, list) else None)
 
     def _read_reference(self, reading: Reading) -> None:
-        column = self.dataset.output_key or first_column(reading.row, ANSWER_COLUMNS)
+        column = self.dataset.output_key or _reference_column(reading.row)
         if column is None:
             return
         value = lookup(reading.row, column)
         if self.for_grader:
-            value = for_grader(value, column)
+            value = grader_reference(value, column)
         reading.answers = accepted_answers(value)
         if self.for_grader and value == []:
             reading.remarks.append("the list of accepted answers is empty. Fill it in, or remove the row.")
@@ -226,6 +226,26 @@ class Columns:
         if tools := tool_list(request.get("tools")):
             request = request | {"tools": [restore_schema(tool, from_arrow=self.from_arrow) for tool in tools]}
         return row | {GYM_COLUMN: request}
+
+
+def _prompt_column(row: Mapping[str, Any]) -> str | None:
+    """Beside a `prompt` that is a chat, as verl and TRL have it, `messages` is left over from supervised data."""
+    column = first_column(row, PROMPT_COLUMNS)
+    return "prompt" if column == "messages" and row.get("prompt") and isinstance(row["prompt"], list) else column
+
+
+def _reference_column(row: Mapping[str, Any]) -> str | None:
+    """verl's own field comes first, unless it is blank and another column has an answer."""
+    other = first_column(row, ANSWER_COLUMNS)
+    if has_verl_reference(row) and (other is None or as_text(lookup(row, VERL_REFERENCE)).strip()):
+        return VERL_REFERENCE
+    return other
+
+
+def has_verl_reference(row: Mapping[str, Any]) -> bool:
+    """Tells whether a row has its reference where verl keeps it, in a struct or in a flattened column."""
+    reward_model = unpack(row.get("reward_model"))
+    return VERL_REFERENCE in row or (isinstance(reward_model, Mapping) and "ground_truth" in reward_model)
 
 
 def _unpack_prompt(cell: Any, column: str) -> Any:

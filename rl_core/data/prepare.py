@@ -21,6 +21,9 @@ from rl_core.samples.sample import Flags, Ints
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat
 
+ANY_LENGTH = 2**31 - 1
+"""The context length for prompts that are not tokenised."""
+
 
 @dataclass
 class Datasets:
@@ -81,7 +84,9 @@ def prepare_datasets(
         for dataset, task in zip(datasets, task_names(datasets), strict=True):
             source = open_source(dataset)
             environment = recipe.env.name_for(dataset)
-            preparation = Preparation(dataset, source, environment, tools.get(environment, ()), chat, token_limit)
+            graders = recipe.env.graders(environment)
+            own_tools = tools.get(environment, ())
+            preparation = Preparation(dataset, source, environment, graders, own_tools, chat, token_limit)
             table, stats = preparation.load()
             if len(table) == 0:
                 raise BadInput(_no_rows_message(source, stats, token_limit))

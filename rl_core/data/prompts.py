@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rl_core.data.cells import as_text
 from rl_core.model.messages import Message, Tool
 from rl_core.samples.sample import Ints
 
@@ -17,7 +18,7 @@ class Prompt:
     """Holds one row of a dataset, ready for a rollout."""
 
     id: str
-    """The task, and the row's line or number in its file."""
+    """The task, and the row's line or number in its file. The second row on line 7 is `7.2`."""
     task: str
     environment: str
     token_ids: list[int]
@@ -31,6 +32,13 @@ class Prompt:
     """The name of the Gym agent that runs the rollout."""
     accepted_answers: list[str] = field(default_factory=list)
     """Every answer that the reference accepts. It is empty if the row has no reference."""
+    output_key: str | None = None
+    """The column that the recipe names for the reference, if it names one."""
+
+    @property
+    def data_source(self) -> str | None:
+        """The row's `data_source` column, by which verl's files tell their tasks apart."""
+        return as_text(self.row.get("data_source")).encode(errors="replace").decode() or None
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +59,18 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         (stored,) = self.table.slice(int(self.rows[index]), 1).to_pylist()
-        prompt_id = f"{self.task}:{stored['line']}"
+        prompt_id = self._id(stored["line"], stored["place"])
         other_fields = json.loads(stored["facts"])
         answers = stored["answers"]
         other_fields |= {"answer": answers[0] if answers else None, "accepted_answers": answers}
         return Prompt(prompt_id, self.task, self.environment, stored["token_ids"], **other_fields)
+
+    def ids(self) -> list[str]:
+        """Returns the id of each of the set's prompts."""
+        return list(map(self._id, self.column("line").tolist(), self.column("place").tolist()))
+
+    def _id(self, line: int, place: int) -> str:
+        return f"{self.task}:{line}" if place == 1 else f"{self.task}:{line}.{place}"
 
     def references(self) -> Iterator[tuple[int, str]]:
         """Yields each distinct accepted answer with the first line that has it, in the order of the file."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_core.config.data import Dataset
+from rl_core.config.known_datasets import KNOWN_DATASETS, KnownDataset
 from rl_core.data.csv_rows import read_csv
 from rl_core.data.hugging_face import load_split
 from rl_core.data.json_rows import read_json
@@ -50,7 +52,7 @@ class Source:
 def open_source(dataset: Dataset) -> Source:
     """Finds a dataset's file or Hugging Face dataset, hashes it, and chooses its reader."""
     path = Path(dataset.data_path or "")
-    if dataset.dataset_name or path.is_dir():
+    if not dataset.data_path or path.is_dir():
         return _open_hugging_face(dataset)
     try:
         with path.open("rb") as file:
@@ -124,8 +126,22 @@ def _read_parquet(path: Path) -> Rows:
 
 
 def _open_hugging_face(dataset: Dataset) -> Source:
-    name = dataset.dataset_name or str(dataset.data_path)
-    split = dataset.split or "train"
-    table, commit = load_split(name, dataset.subset, split, dataset.revision)
-    file_hashes = [hash_content(Path(file["filename"])) for file in table.cache_files]
-    return Source(name, hash_json([file_hashes, split]), "row", lambda wanted: enumerate(table, start=1), commit)
+    name = dataset.data_path or str(dataset.dataset_name)
+    known = KNOWN_DATASETS.get(name, KnownDataset(name))
+    split = dataset.split or known.split
+    subsets = [dataset.subset] if dataset.subset else known.subsets
+    try:
+        loaded = [load_split(known.hub_name, subset, split, dataset.revision) for subset in subsets]
+    except BadInput as error:
+        if dataset.data_path:
+            raise
+        raise BadInput(
+            f"{error}\nTo use a local copy, save its split {split} as Parquet or JSON Lines with the same columns, and "
+            "name the file, as in data.train.data_path=FILE or data.validation.data_path=FILE."
+        ) from None
+    tables = [table for table, _ in loaded]
+    file_hashes = [hash_content(Path(file["filename"])) for table in tables for file in table.cache_files]
+    _, commit = loaded[0]
+    return Source(
+        name, hash_json([file_hashes, split]), "row", lambda wanted: enumerate(chain(*tables), start=1), commit
+    )

@@ -1,9 +1,9 @@
 """One rollout, held as the very tokens that were sampled. The tool loop and the Gym endpoint both go through it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class SamplingContext:
     temperature: float
     truncation: Truncation = field(default_factory=Truncation)
     is_for_training: bool = True
+    total_steps: int = 1
 
     def request(self, prompt: Sequence[int], max_tokens: int, seed: int, affinity: int) -> Request:
         reports_kept_tokens = self.is_for_training and bool(self.truncation)
@@ -46,6 +47,16 @@ class Outcome:
     reward: float = math.nan
     flagged: bool = False
     failure: str | None = None
+    correct: bool | None = None
+    """With None, a reward of exactly 1 is correct."""
+    parts: Mapping[str, float | None] = field(default_factory=dict)
+    info: Mapping[str, Any] = field(default_factory=dict)
+    is_correctness_guessed: bool = False
+    """Nothing says which of the parts is about correctness, so the first was taken."""
+
+    @property
+    def is_correct(self) -> bool:
+        return self.reward == 1 if self.correct is None else self.correct
 
 
 class ContextOverflow(Exception):
@@ -146,6 +157,12 @@ class Conversation:
             prompt_id=self.prompt.id,
             seed=self.seed,
             arrays=whole.arrays,
+            environment=self.prompt.environment,
+            data_source=self.prompt.data_source,
+            stated_correct=outcome.correct,
+            reward_parts=outcome.parts,
+            reward_info=outcome.info,
+            row=self.prompt.row,
         )
 
     def _add_turn(self, completion: Completion, reply: Reply) -> None:

@@ -1,13 +1,17 @@
 """Starts the environments that a recipe uses."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_core.config.recipe import Recipe
-from rl_core.envs.function import FunctionEnvironment
+from rl_core.config.user_code import BUILT_IN_GRADERS, CustomGate, Scoring, UserCalls
+from rl_core.envs.calls import FunctionCalls
+from rl_core.envs.forms import Signature
+from rl_core.envs.function import FunctionEnvironment, RewardFunction
+from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
 from rl_core.envs.workers import WorkerPool
@@ -18,7 +22,7 @@ from rl_core.system.files import hash_content
 if TYPE_CHECKING:
     from rl_core.envs.gym.environment import GymEnvironment
 
-GRADER_VERSIONS = {"math": 2, "multiple_choice": 2}
+GRADER_VERSIONS = {"math": 2, "multiple_choice": 2, "dapo_math": 1}
 """Raise a built-in grader's version whenever some reply would get another reward. A resumed run then warns."""
 
 
@@ -27,21 +31,26 @@ class Environments:
     by_name: dict[str, Environment] = field(default_factory=dict)
     tools: dict[str, list[Tool]] = field(default_factory=dict)
     code_versions: dict[str, str] = field(default_factory=dict)
-    """For each environment, the version of its built-in grader or the hash of the user's file."""
+    """For each environment or part of a reward, the version of its built-in grader or the hash of the user's file."""
     gym: "GymEnvironment | None" = None
+    gates: OwnGates = field(default_factory=OwnGates)
 
 
 @asynccontextmanager
 async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) -> AsyncIterator[Environments]:
-    """Starts every environment that a dataset names, and stops them all when the block ends."""
+    """Starts every environment that a dataset names and the user's gates, and stops them all when the block ends."""
     environments = Environments()
     async with AsyncExitStack() as stack:
         pools = {}
         for name in recipe.environments:  # All pools start first, so that they import their code at the same time.
             if name != "nemo_gym":
-                pools[name] = stack.enter_context(closing(_start_pool(name, recipe, logs)))
-        for name, pool in pools.items():
-            await _add_environment(environments, name, pool, recipe)
+                pools[name] = _start_pools(name, recipe, logs, stack)
+        environments.gates = await stack.enter_async_context(start_gates(recipe.grpo.gates, logs))
+        for name, own_pools in pools.items():
+            if recipe.env.functions(name):
+                await _add_functions(environments, name, own_pools, recipe, stack)
+            else:
+                await _add_tools(environments, name, own_pools[""], recipe)
         if gym and "nemo_gym" in recipe.environments:
             from rl_core.envs.gym.environment import connect_gym  # It loads a web server.
 
@@ -50,28 +59,84 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
         yield environments
 
 
-def _start_pool(name: str, recipe: Recipe, logs: Path) -> WorkerPool:
+@asynccontextmanager
+async def start_gates(settings: Mapping[str, CustomGate], logs: Path) -> AsyncIterator[OwnGates]:
+    gates = OwnGates()
+    async with AsyncExitStack() as stack:
+        pools = {}
+        for name, gate in settings.items():
+            pool = WorkerPool(f"grpo.gates.{name}", gate.function, gate.timeout_s, logs / f"gate-{name}.log")
+            pools[name] = stack.enter_context(closing(pool))
+        for name, pool in pools.items():
+            gates.calls[name], description = await _open_function(pool, settings[name], stack)
+            if description["file"]:
+                gates.hashes[name] = hash_content(Path(description["file"]))
+        yield gates
+
+
+def _grader_version(grader: str) -> str:
+    """DAPO's grader serves the environment `math` too, so its version must not be taken for the other's."""
+    return f"{'DAPO' if grader == 'dapo_math' else 'version'} {GRADER_VERSIONS[grader]}"
+
+
+def _settings(name: str, recipe: Recipe) -> Scoring:
+    return recipe.env.custom.get(name) or getattr(recipe.env, name)
+
+
+def _start_pools(name: str, recipe: Recipe, logs: Path, stack: AsyncExitStack) -> dict[str, WorkerPool]:
+    """Starts a pool for each of an environment's functions, or one for its tool class."""
+    pools = {}
+    for part, target in (recipe.env.functions(name) or {"": str(recipe.env.custom[name].tools)}).items():
+        key = f"env.{name}.rewards.{part}" if part else f"env.{name}"
+        location = f"rl_core.envs.{target}:reward" if target in BUILT_IN_GRADERS else target
+        log = logs / f"{'-'.join(filter(None, ['env', name.replace('/', '_'), part]))}.log"
+        pools[part] = stack.enter_context(closing(WorkerPool(key, location, _settings(name, recipe).timeout_s, log)))
+    return pools
+
+
+async def _open_function(
+    pool: WorkerPool, settings: Scoring, stack: AsyncExitStack
+) -> tuple[FunctionCalls, dict[str, Any]]:
+    """Waits for a function's import. Returns the means to call it, and its description."""
+    description = await pool.describe()
+    if description["tools"]:
+        raise BadInput(f"{pool.key}: `function` takes a function, and `tools` a class.")
+    at_once = None
+    if isinstance(settings, UserCalls) and description["signature"]["is_async"]:
+        at_once = settings.max_concurrent_calls
+    return stack.enter_context(closing(FunctionCalls(pool, settings.num_workers, at_once))), description
+
+
+async def _add_functions(
+    environments: Environments, name: str, pools: Mapping[str, WorkerPool], recipe: Recipe, stack: AsyncExitStack
+) -> None:
+    functions = {}
+    for part, target in recipe.env.functions(name).items():
+        calls, description = await _open_function(pools[part], _settings(name, recipe), stack)
+        is_built_in = target in BUILT_IN_GRADERS
+        signature = Signature(**description["signature"])
+        functions[part] = RewardFunction(calls, signature, is_built_in, is_part=bool(part))
+        label = f"{name}.rewards.{part}" if part else name
+        if is_built_in:
+            environments.code_versions[label] = _grader_version(target)
+        elif description["file"]:
+            environments.code_versions[label] = hash_content(Path(description["file"]))
     custom = recipe.env.custom.get(name)
-    target = custom.target if custom else f"rl_core.envs.{name}:reward"
-    settings = custom or getattr(recipe.env, name)
-    return WorkerPool(f"env.{name}", target, settings.timeout_s, logs / f"env-{name.replace('/', '_')}.log")
+    environments.by_name[name] = FunctionEnvironment(
+        functions,
+        recipe.env.weights(name),
+        correctness=custom.correctness if custom else None,
+        correct_at=custom.correct_at if custom else None,
+        group_size=recipe.grpo.num_generations_per_prompt,
+    )
 
 
-async def _add_environment(environments: Environments, name: str, pool: WorkerPool, recipe: Recipe) -> None:
+async def _add_tools(environments: Environments, name: str, pool: WorkerPool, recipe: Recipe) -> None:
     description = await pool.describe()
     tools = description["tools"]
-    custom = recipe.env.custom.get(name)
-    if bool(tools) != bool(custom and custom.tools):
+    if not tools:
         raise BadInput(f"{pool.key}: `function` takes a function, and `tools` a class.")
-
-    if custom is None:
-        environments.code_versions[name] = f"version {GRADER_VERSIONS[name]}"
-    elif description["file"]:
+    if description["file"]:
         environments.code_versions[name] = hash_content(Path(description["file"]))
-
-    if tools:
-        environments.tools[name] = tools
-        environments.by_name[name] = ToolEnvironment(pool, tools, recipe.grpo.max_rollout_turns)
-    else:
-        settings = custom or getattr(recipe.env, name)
-        environments.by_name[name] = FunctionEnvironment(pool, settings.num_workers, built_in=custom is None)
+    environments.tools[name] = tools
+    environments.by_name[name] = ToolEnvironment(pool, tools, recipe.grpo.max_rollout_turns)

@@ -40,7 +40,7 @@ class ToolEnvironment:
             result = await worker.call(do="finish", completion=reply.content)
             return Outcome(**result)
 
-    async def score_answer(self, prompt: Prompt, answer: str) -> float:
+    async def score_answer(self, prompt: Prompt, answer: str) -> Outcome:
         """Scores an answer as the final reply of a rollout that called no tool."""
         async with self.workers.worker() as worker:
             await worker.call(do="begin", row=prompt.row, seed=0)
@@ -50,7 +50,7 @@ class ToolEnvironment:
                 if error.blame == "unknown":  # `reward` may need what a tool would have left behind
                     error.blame = "reply"
                 raise
-        return Outcome(**result).reward
+        return Outcome(**result)
 
     async def _call_tool(self, worker: WorkerClient, call: ToolCall) -> Message:
         if call.name in self.tool_names:

@@ -9,38 +9,28 @@ import importlib
 import importlib.util
 import inspect
 import json
-import numbers
 import os
 import socketserver
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rl_core.envs.failures import MissingColumn, blame
+from rl_core.envs.failures import blame
+from rl_core.envs.invocations import Row, describe_function, invocation
+from rl_core.envs.pickled import PICKLED, unpickle_function
 from rl_core.envs.process_tree import become_root
+from rl_core.envs.results import read_reward
 from rl_core.envs.schemas import argument_problems, tool_schemas
 from rl_core.envs.seeding import seed_generators
 from rl_core.errors import BadInput, describe, nearest
 
-
-class Row(dict[str, Any]):
-    """Holds a row's columns. A name that is not there exactly is looked up again without regard to case."""
-
-    def __missing__(self, key: str) -> Any:
-        for name, value in self.items():
-            if name.casefold() == str(key).casefold():
-                return value
-        raise KeyError(key) from MissingColumn(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        try:
-            return self[key]
-        except KeyError:
-            return default
+BEAT_SECONDS = 0.1
+"""A worker that runs calls side by side sends an empty line this often, unless one of them blocks its event loop."""
+_MAX_REQUEST_BYTES = 2**30
 
 
 class Worker(socketserver.StreamRequestHandler):
@@ -57,12 +47,41 @@ class Worker(socketserver.StreamRequestHandler):
         become_root()
         self._send({"result": os.getpid()})
         while request := self._receive():
+            if request["do"] == "share":
+                self._send({"result": None})
+                asyncio.run(self._serve_side_by_side())
+                return
             try:
                 reply = {"result": self._dispatch(request)}
             except (Exception, SystemExit) as error:
-                traceback.print_exc()
-                reply = {"error": describe(error), "blame": blame(error, request.get("completion", ""))}
+                reply = _failure(error, request)
             self._send(reply)
+
+    async def _serve_side_by_side(self) -> None:
+        """Runs many calls of an asynchronous function at once. Each reply has the `number` of its request."""
+        reader, writer = await asyncio.open_unix_connection(sock=self.connection, limit=_MAX_REQUEST_BYTES)
+        calls: set[asyncio.Task[None]] = set()
+
+        async def answer(request: dict[str, Any]) -> None:
+            try:
+                invoked = invocation(type(self).target, request)
+                reply = {"result": invoked.read(await invoked.call())}
+            except (Exception, SystemExit) as error:
+                reply = _failure(error, request)
+            writer.write(_line(reply | {"number": request["number"]}))
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(BEAT_SECONDS)
+                if calls:
+                    writer.write(b"\n")
+
+        beating = asyncio.create_task(beat())
+        while line := await reader.readline():
+            call = asyncio.create_task(answer(json.loads(line)))
+            calls.add(call)
+            call.add_done_callback(calls.discard)
+        beating.cancel()
 
     def _dispatch(self, request: dict[str, Any]) -> Any:
         target = type(self).target  # `self.target` would bind a function as a method
@@ -71,9 +90,8 @@ class Worker(socketserver.StreamRequestHandler):
                 return {
                     "file": _source_file(target),
                     "tools": tool_schemas(target) if inspect.isclass(target) else None,
+                    "signature": describe_function(target),
                 }
-            case {"do": "score", "completion": completion, "row": row}:
-                return _outcome(self._call(target, completion, Row(row)))
             case {"do": "begin", "row": row, "seed": seed}:
                 seed_generators(seed, target)
                 self.instance = target(Row(row))
@@ -81,8 +99,9 @@ class Worker(socketserver.StreamRequestHandler):
             case {"do": "tool", "name": name, "arguments": arguments}:
                 return self._use_tool(name, arguments)
             case {"do": "finish", "completion": completion}:
-                return _outcome(self._call(self.instance.reward, completion))
-        raise ValueError(f"unknown request {request}")
+                return read_reward(self._call(self.instance.reward, completion))
+        invoked = invocation(target, request)
+        return invoked.read(self._call(invoked.call))
 
     def _use_tool(self, name: str, arguments: dict[str, Any]) -> str:
         """Calls a tool, and returns its result as text that can be encoded.
@@ -119,7 +138,7 @@ class Worker(socketserver.StreamRequestHandler):
         return json.loads(line) if line else None
 
     def _send(self, reply: dict[str, Any]) -> None:
-        self.wfile.write(json.dumps(reply).encode() + b"\n")
+        self.wfile.write(_line(reply))
 
 
 class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
@@ -132,6 +151,8 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 def load(target: str) -> Any:
     """Imports the function or class that `target` names, as `file.py:name` or `module:name`."""
     location, _, name = target.rpartition(":")
+    if location.endswith(PICKLED):
+        return unpickle_function(Path(location))
     module = _import(location)
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
@@ -153,20 +174,13 @@ def _import(location: str) -> ModuleType:
     return module
 
 
-def _outcome(result: Any) -> dict[str, Any]:
-    """Checks what the user's reward code returned, and converts it into the fields of an `Outcome`."""
-    fields = result if isinstance(result, Mapping) else {"reward": result}
-    reward = _python_scalar(fields.get("reward"))
-    mask_sample = _python_scalar(fields.get("mask_sample"))
-    unknown_keys = fields.keys() - {"reward", "mask_sample"}
-    if not isinstance(reward, numbers.Number) or not isinstance(mask_sample, bool | None) or unknown_keys:
-        raise BadInput(f'expected a number or {{"reward": number, "mask_sample": bool}}, but got {result!r:.200}')
-    return {"reward": float(reward), "flagged": bool(mask_sample)}  # type: ignore[arg-type]
+def _failure(error: BaseException, request: dict[str, Any]) -> dict[str, Any]:
+    traceback.print_exception(error)
+    return {"error": describe(error), "blame": blame(error, request.get("completion", ""))}
 
 
-def _python_scalar(value: Any) -> Any:
-    """Converts a scalar of NumPy or torch into Python's own. Any other value stays as it is."""
-    return value.item() if hasattr(value, "item") else value
+def _line(reply: dict[str, Any]) -> bytes:
+    return json.dumps(reply).encode() + b"\n"
 
 
 def _source_file(target: Any) -> str | None:

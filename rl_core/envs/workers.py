@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from rl_core.cluster.children import Child, ProcessMonitor
+from rl_core.envs.pickled import PICKLED
 from rl_core.envs.process_tree import kill_tree
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, RunFailed
@@ -19,6 +20,10 @@ from rl_core.system.machine import Places, python_module
 
 _IMPORT_TIMEOUT_SECONDS = 600
 _MAX_REPLY_BYTES = 2**26
+
+
+def timed_out(seconds: float) -> RolloutFailed:
+    return RolloutFailed(f"timed out after {seconds:g} s", "outage")
 
 
 class WorkerClient:
@@ -34,21 +39,22 @@ class WorkerClient:
     def usable(self) -> bool:
         return not self.writer.is_closing()
 
-    async def call(self, **request: Any) -> Any:
+    async def call(self, *, time_limit: float | None = None, **request: Any) -> Any:
         """Sends a request and returns its result. Raises `RolloutFailed` if the user's code or the worker fails.
 
         A worker that gives no reply is killed with the programs that it started, also when the call is cancelled.
         """
+        time_limit = time_limit or self.timeout
         reply = None
         try:
-            async with asyncio.timeout(self.timeout):
+            async with asyncio.timeout(time_limit):
                 self.writer.write(json.dumps(request).encode() + b"\n")
                 if self.process is None:  # a new worker sends its process id first
                     greeting = json.loads(await self.reader.readline())
                     self.process = psutil.Process(greeting["result"])
                 reply = json.loads(await self.reader.readline())
         except TimeoutError:
-            raise RolloutFailed(f"timed out after {self.timeout:g} s", "outage") from None
+            raise timed_out(time_limit) from None
         except (OSError, ValueError, psutil.Error):
             raise RolloutFailed(
                 f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2**20} MiB"
@@ -77,7 +83,8 @@ class WorkerPool:
         self.key = key
         self.timeout = timeout
         location, _, _ = target.rpartition(":")
-        if location.endswith(".py") and not Path(location).is_file():
+        self._named_file = Path(location) if location.endswith((".py", PICKLED)) else None
+        if self._named_file and not self._named_file.is_file():
             raise BadInput(f"{key}: there is no file {location}.")
         self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
         command = [*python_module("rl_core.envs.worker"), target, str(self._socket)]
@@ -86,19 +93,22 @@ class WorkerPool:
         self._idle: list[WorkerClient] = []
 
     async def describe(self) -> dict[str, Any]:
-        """Waits for the import, and returns the code's source `file` and the schemas of its `tools`."""
+        """Waits for the import, and returns the code's `file`, its `signature` and the schemas of its `tools`."""
         try:
             await asyncio.to_thread(self._monitor.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
             await asyncio.sleep(0.01)  # the socket exists an instant before it listens
             async with self.worker() as worker:
-                return dict(await worker.call(do="describe"))
+                description = dict(await worker.call(do="describe"))
         except (RunFailed, RolloutFailed) as error:
             raise BadInput(f"{self.key} cannot be loaded. {error}") from None
+        if self._named_file and self._named_file.suffix == PICKLED:
+            description["file"] = self._named_file
+        return description
 
     @asynccontextmanager
     async def worker(self, *, reuse: bool = False) -> AsyncIterator[WorkerClient]:
         """Yields a worker. With `reuse`, it may have served before and is kept afterwards; otherwise it is new."""
-        worker = self._idle.pop() if reuse and self._idle else await self._connect()
+        worker = self._idle.pop() if reuse and self._idle else await self.connect()
         try:
             yield worker
         finally:
@@ -113,7 +123,7 @@ class WorkerPool:
         self._monitor.close()
         shutil.rmtree(self._socket.parent, ignore_errors=True)
 
-    async def _connect(self) -> WorkerClient:
+    async def connect(self) -> WorkerClient:
         try:
             reader, writer = await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES)
         except OSError as error:

@@ -1,5 +1,6 @@
 """Chooses the matrices that get a LoRA adapter, and names adapters as peft does."""
 
+import fnmatch
 from typing import Any
 
 from rl_core.config.policy import Peft
@@ -33,7 +34,13 @@ def adapted_parts(family: Family, config: Any, peft: Peft) -> dict[WeightRule, l
             f"policy.megatron_cfg.peft.target_modules: the model has no {', '.join(sorted(unknown))} to adapt. "
             f"It has {', '.join(sorted(known))}."
         )
-    chosen = {rule: [index for index, part in enumerate(parts) if part & targets] for rule, parts in names.items()}
+    excluded = {name for pattern in peft.exclude_modules for name in fnmatch.filter(known, pattern)}
+    chosen = {
+        rule: [index for index, part in enumerate(parts) if part & targets and not part & excluded]
+        for rule, parts in names.items()
+    }
+    if not any(chosen.values()):
+        raise BadInput("policy.megatron_cfg.peft.exclude_modules leaves no matrix to adapt.")
     return {rule: indices for rule, indices in chosen.items() if indices}
 
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from rl_core.analysis.explain import Contrast, Explanation
+from rl_core.errors import BadInput
 from rl_core.store.folder import RunFolder
 
 type Series = Mapping[str, Mapping[int, float]]
@@ -37,15 +39,24 @@ def overview(run: RunFolder) -> dict[str, Any]:
     last = {name: values[max(values)] for name, values in series.items()}
     generated = _total(series, "train/samples/generated")
     return {
-        **manifest.model_dump(include={"run_id", "name", "created", "host"}),
+        **manifest.model_dump(include={"run_id", "name", "created", "host", "rehearsal"}),
+        "run_name": _run_name(run) or manifest.name,
         "status": run.status,
         "run_dir": run.path,
         "mlflow_run_id": mlflow.run_id if mlflow else None,
         "steps": max(series.get("train/samples/generated", {}), default=0),
         "reward": last.get("train/reward"),
         "accuracy": last.get("validation/accuracy"),
+        "best_accuracy": max(series.get("validation/accuracy", {}).values(), default=None),
         "masked_fraction": _total(series, "train/samples/masked") / generated if generated else None,
     }
+
+
+def _run_name(run: RunFolder) -> str | None:
+    with suppress(BadInput, KeyError):  # One damaged recipe must not hide the other runs.
+        name: str | None = run.settings["logger"]["mlflow"]["run_name"]
+        return name
+    return None
 
 
 def balance(trained: int, masked: int, dropped: int) -> str:

@@ -2,27 +2,27 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import batched
-from typing import Any
+from random import Random
 
 from rl_core.algorithm.rewards import select_groups
 from rl_core.algorithm.truncation import Truncation
 from rl_core.config.recipe import Recipe
-from rl_core.config.secrets import scrub
 from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext, derive_seed
-from rl_core.envs.protocol import Environment, RolloutFailed
+from rl_core.envs.protocol import Environment, GroupEnvironment, RolloutFailed, SingleEnvironment, clean_cause
 from rl_core.errors import BadInput
 from rl_core.rollout.settled import SettledPrompts
-from rl_core.samples.sample import Sample, Samples
+from rl_core.samples.sample import MAX_REWARD, Sample, Samples
+from rl_core.system.concurrency import gather
 
 # These go into each sample's seed, so that training and validation never share one.
 _TRAINING = 0
 _VALIDATION = 1
-_LONGEST_FAILURE = 2000
 
 
 @dataclass(frozen=True)
@@ -149,12 +149,12 @@ class Collector:
                 async with self._admission:  # A group starts together, so that it can be one request.
                     for _ in members:
                         await self._slots.acquire()
-                samples += await _gather(self._roll_out_one(group, *member, sampler) for member in members)
+                samples += await self._roll_out_members(group, dict(members), sampler)
             if on_group:
                 on_group(dict(enumerate(samples, index * size)))
             return samples
 
-        by_group = await _gather(roll_out_group(index, group) for index, group in enumerate(groups))
+        by_group = await gather(roll_out_group(index, group) for index, group in enumerate(groups))
         return [sample for samples in by_group for sample in samples]
 
     def _seeds(self, group: _Group, size: int, sampler: SamplingContext) -> Sequence[int]:
@@ -163,23 +163,47 @@ class Collector:
             return range(first, first + size)
         return [derive_seed(self.grpo.seed, group.split, group.number, member) for member in range(size)]
 
-    async def _roll_out_one(self, group: _Group, member: int, seed: int, sampler: SamplingContext) -> Sample:
-        conversation = Conversation(sampler, group.prompt, seed, affinity=group.number)
+    async def _roll_out_members(self, group: _Group, seeds: dict[int, int], sampler: SamplingContext) -> list[Sample]:
+        """Takes each member's seed by its number in the group, and frees a slot for each."""
+        environment = self.environments[group.prompt.environment]
+        conversations = [Conversation(sampler, group.prompt, seed, affinity=group.number) for seed in seeds.values()]
+        if isinstance(environment, GroupEnvironment):
+            try:
+                outcomes = await environment.roll_out_group(conversations)
+            finally:
+                for _ in conversations:
+                    self._slots.release()
+        else:
+            outcomes = await gather(self._roll_out_one(environment, conversation) for conversation in conversations)
+        if self.grpo.random_rewards and sampler.is_for_training:
+            outcomes = list(map(self._with_random_reward, outcomes, seeds.values()))
+        return [
+            conversation.to_sample(f"{group.id}-{member}", group.id, _with_clean_failure(outcome))
+            for member, conversation, outcome in zip(seeds, conversations, outcomes, strict=True)
+        ]
+
+    def _with_random_reward(self, outcome: Outcome, seed: int) -> Outcome:
+        """Draws the reward where scaling does not clamp it. A sample without a real reward stays as it is."""
+        if outcome.failure or not abs(outcome.reward) <= MAX_REWARD:
+            return outcome
+        scaling = self.grpo.reward_scaling
+        draw = partial(Random(seed).uniform, scaling.source_min, scaling.source_max)
+        return replace(
+            outcome,
+            reward=draw(),
+            parts={name: None if value is None else draw() for name, value in outcome.parts.items()},
+            correct=outcome.is_correct,
+            info={**outcome.info, "real_reward": outcome.reward},
+        )
+
+    async def _roll_out_one(self, environment: SingleEnvironment, conversation: Conversation) -> Outcome:
         try:
-            outcome = await self.environments[group.prompt.environment].roll_out(conversation)
+            return await environment.roll_out(conversation)
         except (RolloutFailed, BadInput) as error:  # The chat template may refuse what a tool returned.
-            cause = scrub(str(error))[:_LONGEST_FAILURE]
-            outcome = Outcome(failure=cause.encode(errors="replace").decode())
+            return Outcome(failure=str(error))
         finally:
             self._slots.release()
-        return conversation.to_sample(f"{group.id}-{member}", group.id, outcome)
 
 
-async def _gather[T](work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs the coroutines at once. The first error cancels the others, and is raised as it is."""
-    tasks = list(map(asyncio.create_task, work))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+def _with_clean_failure(outcome: Outcome) -> Outcome:
+    return replace(outcome, failure=clean_cause(outcome.failure)) if outcome.failure else outcome

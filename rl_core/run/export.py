@@ -70,7 +70,7 @@ def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter
         raise BadInput(f"The run {run.path.name} has no adapter, because policy.megatron_cfg.peft.enabled was off.")
     final = run.final_adapter if adapter else run.final
     try:
-        if step is None and run.status == "finished" and final.exists():
+        if has_final_weights(run, step) and final.exists():
             with atomic(target) as partial:
                 shutil.copytree(final, partial)
                 if not adapter:
@@ -81,6 +81,14 @@ def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter
     except OSError as error:
         raise BadInput(f"Cannot write {target}: {error}") from None
     return checkpoint.progress.step
+
+
+def has_final_weights(run: RunFolder, step: int | None) -> bool:
+    """Tells whether the run's final weights serve for a step. Its checkpoint is preferred if the step is named."""
+    if run.status != "finished":
+        return False
+    saved = [checkpoint.progress.step for checkpoint in run.checkpoints.all()] if step else []
+    return step is None or (step not in saved and [step] == run.ledger.steps()[-1:])
 
 
 def _find_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:

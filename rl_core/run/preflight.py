@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,22 +11,23 @@ import numpy as np
 
 from rl_core.algorithm.masking import mask_batch
 from rl_core.config.recipe import Algorithm, Recipe
-from rl_core.data.prepare import Datasets, prepare_datasets
+from rl_core.data.prepare import ANY_LENGTH, Datasets, prepare_datasets
+from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
+from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.registry import Environments, start_environments
 from rl_core.envs.tool_format import check_tool_format
 from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
 from rl_core.run.reward_probe import RewardProbe, probe_rewards, unmatchable_references
-from rl_core.samples.gates import GATES
+from rl_core.samples.gates import gates_for
 from rl_core.samples.sample import Sample, Turn
 from rl_core.store.checkpoints import Progress
 from rl_core.system.machine import home
 
 if TYPE_CHECKING:
+    from rl_core.model.chat import Chat
     from rl_core.run.plan import Plan
-
-_ANY_LENGTH = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,11 @@ def preflight(
 
         plan = plan_run(recipe)
     chat = plan.chat if plan else None
-    context = plan.model.context if plan else _ANY_LENGTH
+    context = plan.model.context if plan else ANY_LENGTH
     datasets = prepare_datasets(recipe, environments.tools, chat, context)
     if chat:
         check_tool_format(recipe, environments, datasets, chat)
-    unmatchable = list(unmatchable_references(datasets))
+    unmatchable = list(unmatchable_references(datasets, recipe.env))
     if unmatchable and not resuming:  # A resumed run cannot change its data, so it is only warned.
         raise BadInput(unmatchable[0])
     prompts = PromptSampler(datasets.train, recipe)
@@ -101,6 +103,7 @@ def preflight(
     warnings += _recipe_warnings(recipe, prompts, servers)
     if plan:
         warnings += _machine_warnings(recipe, plan)
+        warnings += _own_gate_warnings(recipe, environments.gates, datasets.train[0][0], plan.chat, loop)
     warnings += [warning for report in datasets.reports for warning in report.warnings()]
     warnings += [f"In {probe.name} ({probe.split}), {probe.problem}." for probe in reward_probes if probe.problem]
     distinct_warnings = list(dict.fromkeys(warnings))
@@ -111,11 +114,26 @@ def probe_gates(config: Algorithm) -> list[GateProbe]:
     """Spoils one sample for each gate, and masks them as a training step would."""
     logprobs = np.full(2, -1.0, dtype=np.float32)
     healthy = Sample("probe", "probe", np.arange(3), (Turn(1, 3),), logprobs, reward=1.0, policy_logprobs=logprobs)
-    batch = mask_batch([gate.plant(healthy) for gate in GATES], config)
+    gates = gates_for(config)
+    batch = mask_batch([gate.plant(healthy) for gate in gates], config)
     return [
         GateProbe(gate.name, gate.key, gate.enabled(config), gate.threshold(config), catches=gate.name in reasons)
-        for gate, reasons in zip(GATES, batch.reasons, strict=True)
+        for gate, reasons in zip(gates, batch.reasons, strict=True)
     ]
+
+
+def _own_gate_warnings(recipe: Recipe, gates: OwnGates, prompt: Prompt, chat: "Chat", loop: EventLoop) -> Iterator[str]:
+    """Tries the user's gates on a sample that gives the reference answer."""
+    (reply,) = chat.encode([f"The answer is {prompt.answer or 1}."])
+    ids = np.array([*prompt.token_ids, *reply])
+    logprobs = np.full(len(reply), -1.0, dtype=np.float32)
+    sample = Sample("probe", "probe", ids, (Turn(len(prompt.token_ids), len(ids)),), logprobs, reward=1.0)
+    reference = logprobs if recipe.loss_fn.reference_policy_kl_penalty else None
+    sample = replace(sample, policy_logprobs=logprobs, reference_logprobs=reference, row=prompt.row)
+    (measured,) = loop.run(partial(gates.measure, [sample], chat.replies))
+    for result in measured.gate_results.values():
+        if isinstance(result, str):
+            yield f"On a made-up reply to {prompt.id}, {result}"
 
 
 def _recipe_warnings(recipe: Recipe, prompts: PromptSampler, servers: bool) -> Iterator[str]:
@@ -124,7 +142,7 @@ def _recipe_warnings(recipe: Recipe, prompts: PromptSampler, servers: bool) -> I
         yield f"A step takes {grpo.prompts_per_draw} prompts and there are {prompts.epoch}, so some appear in it twice."
     if prompts.total_steps < (grpo.max_num_steps or 0):
         yield f"grpo.max_num_epochs ends the run after {prompts.total_steps} steps, before grpo.max_num_steps."
-    uses_group_baseline = grpo.adv_estimator.name == "grpo" or grpo.adv_estimator.minus_baseline
+    uses_group_baseline = grpo.adv_estimator.name != "reinforce_plus_plus" or grpo.adv_estimator.minus_baseline
     if grpo.num_generations_per_prompt == 1 and uses_group_baseline:
         yield "With grpo.num_generations_per_prompt at 1, a sample has no peers and its advantage is 0."
     gym = recipe.env.nemo_gym

@@ -105,7 +105,9 @@ def rewind(start: ResumePlan) -> Checkpoint | None:
     elif not start.is_new:
         step = latest.progress.step if latest else -1
         remove_partials(folder.path)
-        folder.ledger.set_aside_after(step, folder.path / "undone" / new_id())
+        undone = folder.path / "undone" / new_id()
+        folder.ledger.set_aside_after(step, undone)
+        folder.validation.set_aside_after(step, undone / "validation")
         folder.journal.forget_after(step)
     return folder.checkpoints.all()[-1] if latest else None
 

@@ -12,8 +12,7 @@ import torch
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import plan_updates
-from rl_core.analysis.replay import reselect
-from rl_core.analysis.stored import ledger_step
+from rl_core.analysis.replay import RunSource
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.cluster.layout import plan_layout
@@ -66,16 +65,17 @@ def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> GradientComp
     changed = pinned_recipe(load_recipe(run.settings, [no_nccl, *overrides]), run)
     if original.policy.model_name != changed.policy.model_name:
         raise BadInput("policy.model_name cannot change: the stored tokens and checkpoints are the run's model's.")
-    stored = ledger_step(run.ledger, step).samples
-    samples = [replace(sample, policy_logprobs=None, reference_logprobs=None) for sample in stored]
+    with closing(RunSource(run)) as source:
+        stored = source.read(step, original)
+        changed_samples = source.samples_under(changed, stored)
     weights_step, checkpoint = _nearest_weights(run, step - 1)
 
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="replay-", dir=home()) as scratch:  # Other nodes must see this folder.
         first_folder = Path(scratch, "original")
         second_folder = Path(scratch, "changed")
-        first = _backward(samples, original, checkpoint, first_folder)
-        second = _backward(reselect(samples, original, changed), changed, checkpoint, second_folder)
+        first = _backward(stored.samples, original, checkpoint, first_folder)
+        second = _backward(changed_samples, changed, checkpoint, second_folder)
         distance = _norm(first_folder, minus=second_folder) / (max(first.grad_norm, second.grad_norm) or 1)
 
     tolerance = max(_ROUNDING[describe_model(recipe.policy).precision] for recipe in (original, changed))
@@ -101,6 +101,7 @@ def _nearest_weights(run: RunFolder, step: int) -> tuple[int, Checkpoint | None]
 
 def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint | None, folder: Path) -> BackwardPass:
     """Writes the gradient to `folder`. The whole step is one update, so that every row meets the same weights."""
+    samples = [replace(sample, policy_logprobs=None, reference_logprobs=None) for sample in samples]
     model = describe_model(recipe.policy)
     layout = plan_layout(recipe, model.split_limits, torch.cuda.device_count())
     with closing(ProcessMonitor()) as monitor:

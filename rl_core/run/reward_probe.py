@@ -3,16 +3,19 @@
 import json
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rl_core.config.data import Env
 from rl_core.config.secrets import scrub
 from rl_core.data.prepare import Datasets
 from rl_core.data.prompts import Prompt, PromptSet
+from rl_core.envs.conversation import Outcome
 from rl_core.envs.grading.references import reference_problem
 from rl_core.envs.protocol import RolloutFailed, Scorer
-from rl_core.envs.registry import GRADER_VERSIONS, Environments
+from rl_core.envs.registry import Environments
 from rl_core.errors import BadInput
 from rl_core.run.event_loop import EventLoop
 from rl_core.samples.sample import MAX_REWARD
@@ -20,6 +23,7 @@ from rl_core.samples.sample import MAX_REWARD
 if TYPE_CHECKING:
     from rl_core.model.chat import Chat
 
+HOW_TO_BE_CORRECT = "A correct reply has a reward of exactly 1, unless you set env.NAME.correct_at or return `correct`"
 _ROWS_TRIED = 20
 _LONGEST_ERROR = 500
 _STAND_IN_ANSWER = "1"
@@ -49,16 +53,15 @@ class _Trial:
     """The reward raised on every row, and neither an outage nor the form of the replies explains it."""
 
 
-def unmatchable_references(datasets: Datasets) -> Iterator[str]:
+def unmatchable_references(datasets: Datasets, env: Env) -> Iterator[str]:
     """Says of each dataset in which a built-in grader can never match some reference where the first one is."""
     sources = {(report.split, report.name): report.source for report in datasets.reports}
-    for split, prompts in _by_split(datasets):
-        if prompts.environment not in GRADER_VERSIONS:
-            continue
-        for line, reference in prompts.references():
-            if problem := reference_problem(prompts.environment, reference):
-                yield f"{sources[split, prompts.task]}, line {line}: {problem}"
-                break
+    for split, prompts in by_split(datasets):
+        for grader in env.graders(prompts.environment):
+            for line, reference in prompts.references():
+                if problem := reference_problem(grader, reference):
+                    yield f"{sources[split, prompts.task]}, line {line}: {problem}"
+                    break
 
 
 def probe_rewards(
@@ -71,7 +74,7 @@ def probe_rewards(
     probes = []
     deciding_trials: dict[str, list[_Trial]] = {}
     trained_environments = {prompts.environment for prompts in datasets.train}
-    for split, prompts in _by_split(datasets):
+    for split, prompts in by_split(datasets):
         scorer = environments.by_name.get(prompts.environment)
         trial = loop.run(partial(_try_reward, scorer, prompts)) if isinstance(scorer, Scorer) else _Trial()
         first = prompts[0]
@@ -85,7 +88,7 @@ def probe_rewards(
     return probes
 
 
-def _by_split(datasets: Datasets) -> Iterator[tuple[str, PromptSet]]:
+def by_split(datasets: Datasets) -> Iterator[tuple[str, PromptSet]]:
     for split, prompt_sets in (("train", datasets.train), ("validation", datasets.validation)):
         for prompts in prompt_sets:
             yield split, prompts
@@ -96,7 +99,7 @@ async def _try_reward(scorer: Scorer, prompts: PromptSet) -> _Trial:
     first = prompts[0]
     key = f"env.{prompts.environment}"
     try:
-        reward = await scorer.score_answer(first, first.answer or _STAND_IN_ANSWER)
+        outcome = await scorer.score_answer(first, first.answer or _STAND_IN_ANSWER)
     except RolloutFailed as error:
         rows = _rows_to_try(prompts)
         lasting = None if error.blame == "outage" else await _lasting_failure(scorer, rows)
@@ -106,9 +109,47 @@ async def _try_reward(scorer: Scorer, prompts: PromptSet) -> _Trial:
         return _Trial(problem=f"{key} failed on the reference answer of {first.id}: {_quote(error)}")
     if first.answer is None:
         return _Trial()
-    if 0 < reward <= MAX_REWARD:
+    if not outcome.is_correct:
+        outcome = await _best_outcome(scorer, first, outcome)
+    reward = outcome.reward
+    gives = f"{key} gives the reference answer of {first.id} a reward of {reward:g}"
+    if outcome.is_correctness_guessed:
+        guess = f"{key} counts a reply as correct if its first part is 1. Set {key}.correctness to choose the part"
+        return _Trial(reward, guess)
+    if outcome.is_correct:
         return _Trial(reward)
-    return _Trial(reward, f"{key} gives the reference answer of {first.id} a reward of {reward:g}")
+    if 0 < reward <= MAX_REWARD:
+        return _Trial(reward, f"{gives}, which is not correct, so accuracy may stay 0. {HOW_TO_BE_CORRECT}")
+    return _Trial(reward, gives)
+
+
+async def grade_reference(scorer: Scorer, prompt: Prompt) -> Outcome | RolloutFailed:
+    """Scores a row's reference in the usual forms, until one is correct. Failing that, a failure counts."""
+    results: list[Outcome | RolloutFailed] = []
+    for reply in _answer_forms(prompt.answer or _STAND_IN_ANSWER):
+        try:
+            outcome = await scorer.score_answer(prompt, reply)
+        except RolloutFailed as error:
+            if error.blame == "outage":
+                return error
+            results.insert(0, error)
+        else:
+            if outcome.is_correct or prompt.answer is None:
+                return outcome
+            results.append(outcome)
+    return results[0]
+
+
+async def _best_outcome(scorer: Scorer, prompt: Prompt, bare: Outcome) -> Outcome:
+    """Tries the reference answer in other forms, since a reward may want `#### 18` or a box. It stops at a failure."""
+    best = bare
+    with suppress(RolloutFailed):
+        for reply in _answer_forms(prompt.answer or _STAND_IN_ANSWER)[1:]:
+            outcome = await scorer.score_answer(prompt, reply)
+            if outcome.is_correct:
+                return outcome
+            best = max(best, outcome, key=lambda each: each.reward)
+    return best
 
 
 def _rows_to_try(prompts: PromptSet) -> list[Prompt]:
@@ -148,8 +189,16 @@ async def _failure_of_row(scorer: Scorer, prompt: Prompt) -> RolloutFailed | Non
 
 def _plausible_replies(prompt: Prompt) -> list[str]:
     """Returns the answer in common forms, and the row's own texts, which often show the form that is wanted."""
-    answer = prompt.answer or _STAND_IN_ANSWER
     replies = [
+        *_answer_forms(prompt.answer or _STAND_IN_ANSWER),
+        "\n".join(message["content"] for message in prompt.messages),
+        *(value for value in prompt.row.values() if isinstance(value, str)),
+    ]
+    return [reply for reply in dict.fromkeys(replies) if reply]
+
+
+def _answer_forms(answer: str) -> list[str]:
+    return [
         answer,
         f"Let me work it out.\n\nThe answer is \\boxed{{{answer}}}.",
         f"<think>\nLet me work it out.\n</think>\n<answer>{answer}</answer>",
@@ -157,10 +206,7 @@ def _plausible_replies(prompt: Prompt) -> list[str]:
         f"Final Answer: {answer}",
         f"```python\n{answer}\n```",
         json.dumps({"answer": answer}),
-        "\n".join(message["content"] for message in prompt.messages),
-        *(value for value in prompt.row.values() if isinstance(value, str)),
     ]
-    return [reply for reply in dict.fromkeys(replies) if reply]
 
 
 def _quote(error: RolloutFailed) -> str:

@@ -1,5 +1,6 @@
 """Queues rollouts by step. Asynchronous training submits later steps while the current one trains."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -27,7 +28,13 @@ class RolloutQueue:
         max_new_tokens = generation.max_new_tokens or context
         truncation = Truncation.for_training(generation)
         sampler = SamplingContext(
-            generator, data.plan.chat, context, max_new_tokens, generation.temperature, truncation
+            generator,
+            data.plan.chat,
+            context,
+            max_new_tokens,
+            generation.temperature,
+            truncation,
+            total_steps=data.prompts.total_steps,
         )
 
         async def make_collector() -> Collector:  # It holds futures, so it must be made on the event loop.
@@ -85,6 +92,10 @@ class RolloutQueue:
             if samples:
                 work(samples)
                 remaining -= len(samples)
+
+    def measure_own_gates(self, samples: Sequence[Sample]) -> list[Sample]:
+        gates = self._data.environments.gates
+        return self._data.loop.run(partial(gates.measure, samples, self._data.plan.chat.replies))
 
     def validate(self) -> list[Sample]:
         """Generates the validation samples, and waits for them."""

@@ -50,14 +50,48 @@ class Reading:
     enabled: bool
     threshold: float
     values: Floats
+    is_verdict: Flags | bool = False
+    """Marks the values that stand for true or false, to which the threshold does not apply."""
 
     @property
     def fired(self) -> Flags:
-        return self.values > self.threshold
+        return self.values > np.where(self.is_verdict, 0, self.threshold)
 
     @property
     def masks(self) -> Flags:
         return self.fired & self.enabled
+
+
+@dataclass(frozen=True)
+class OwnGate(Gate):
+    """A gate under `grpo.gates`. Its function has run in a worker before, and has left its result in the sample."""
+
+    def enabled(self, config: BaseModel) -> bool:
+        return bool(_own_settings(config)[self.name].enabled)
+
+    def threshold(self, config: BaseModel) -> float:
+        return float(_own_settings(config)[self.name].threshold)
+
+    def read(self, samples: Sequence[Sample], config: BaseModel) -> Reading:
+        is_verdict = np.array([isinstance(sample.gate_results.get(self.name), bool) for sample in samples], dtype=bool)
+        return replace(super().read(samples, config), is_verdict=is_verdict)
+
+
+_own_settings = attrgetter("grpo.gates")
+
+
+def _own_gate(name: str) -> OwnGate:
+    def measure(sample: Sample) -> float:
+        result = sample.gate_results.get(name, math.nan)
+        return math.nan if isinstance(result, str) else result
+
+    return OwnGate(
+        name=name,
+        key=f"grpo.gates.{name}.enabled",
+        summary="The recipe's own function returned true, or a number above the threshold.",
+        measure=measure,
+        plant=lambda sample: replace(sample, gate_results={name: True}),
+    )
 
 
 def _count_non_finite(sample: Sample) -> int:
@@ -112,3 +146,8 @@ GATES = (
     ),
 )
 GATE_NAMES = tuple(gate.name for gate in GATES)
+
+
+def gates_for(config: BaseModel) -> tuple[Gate, ...]:
+    """Returns the built-in gates, and then the recipe's own."""
+    return (*GATES, *map(_own_gate, _own_settings(config)))

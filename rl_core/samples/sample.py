@@ -1,10 +1,10 @@
 """A sample and its facts. Nothing about it is inferred from position, role, padding or text."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ type Floats = NDArray[np.floating]
 type Ints = NDArray[np.integer]
 type Flags = NDArray[np.bool_]
 type FinishReason = Literal["stop", "length"]
+type GateResult = float | bool | str
+"""What a user's gate function made of a sample: a number, a verdict, or as text the reason why it failed."""
 
 MAX_REWARD = 1e9
 """The largest magnitude of a real reward.
@@ -75,6 +77,18 @@ class Sample:
     prompt_id: str = ""
     seed: int = 0
     arrays: TokenArrays = field(default_factory=dict)
+    environment: str | None = None
+    data_source: str | None = None
+    stated_correct: bool | None = None
+    """Whether the reward code called the reply correct, if it said so."""
+    reward_parts: Mapping[str, float | None] = field(default_factory=dict)
+    """The unweighted parts of the reward. A part that does not apply to this sample is None."""
+    reward_info: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the reward code returned."""
+    gate_results: Mapping[str, GateResult] = field(default_factory=dict)
+    """The results of the user's own gates, once they have measured the sample."""
+    row: Mapping[str, Any] | None = None
+    """The dataset's row. The ledger does not keep it."""
 
     def __post_init__(self) -> None:
         if self.arrays:
@@ -101,7 +115,9 @@ class Sample:
 
     @property
     def correct(self) -> bool:
-        return self.failure is None and self.reward == 1
+        if self.stated_correct is None:
+            return self.failure is None and self.reward == 1
+        return self.failure is None and self.stated_correct
 
     @property
     def weight_version(self) -> int | None:

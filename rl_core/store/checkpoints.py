@@ -55,6 +55,14 @@ class Checkpoints:
         found = [_read_checkpoint(path) for path in self.folder.glob("step-*")]
         return sorted(found, key=lambda checkpoint: checkpoint.progress.step)
 
+    def would_be_among_best(self, score: float | None, settings: Checkpointing) -> bool:
+        """Tells whether fewer than `keep_top_k` checkpoints have a score that is as good as this one."""
+        if score is None or not math.isfinite(score):
+            return False
+        sign = 1 if settings.higher_is_better else -1
+        scores = [checkpoint.progress.score for checkpoint in self.all()]
+        return sum(other is not None and sign * other >= sign * score for other in scores) < settings.keep_top_k
+
     def save(
         self,
         progress: Progress,

@@ -1,9 +1,9 @@
 """An A/B experiment's folder: its plan, its runs so far, and its verdict."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -89,18 +89,29 @@ class Experiment(BaseModel):
         write_text(self.folder / _FILE, self.model_dump_json(indent=1))
 
 
-@contextmanager
-def open_experiment(planned: Experiment) -> Iterator[Experiment]:
+def open_experiment(planned: Experiment) -> AbstractContextManager[Experiment]:
     """Locks and yields an interrupted experiment with the same plan, or else the planned one."""
     same_plan = [stored for stored in all_experiments() if stored.plan_hash == planned.plan_hash]
-    unfinished = [stored for stored in same_plan if stored.result is None]
+    return lock_latest([stored for stored in same_plan if stored.result is None], planned)
+
+
+class _InFolder(Protocol):
+    @property
+    def folder(self) -> Path: ...
+
+    def save(self) -> None: ...
+
+
+@contextmanager
+def lock_latest[T: _InFolder](unfinished: Sequence[T], planned: T) -> Iterator[T]:
+    """Locks, saves and yields the latest of `unfinished` that no process is running, or else `planned`."""
     with ExitStack() as stack:
-        for experiment in [*reversed(unfinished), planned]:
-            with suppress(Timeout):  # Another process is running this one, so try the next.
-                stack.enter_context(FileLock(experiment.folder / "lock", timeout=0))
+        for chosen in [*reversed(unfinished), planned]:
+            with suppress(Timeout):
+                stack.enter_context(FileLock(chosen.folder / "lock", timeout=0))
                 break
-        experiment.save()
-        yield experiment
+        chosen.save()
+        yield chosen
 
 
 def all_experiments() -> list[Experiment]:

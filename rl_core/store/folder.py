@@ -32,6 +32,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ledger = Ledger(path / "ledger")
+        self.validation = Ledger(path / "validation")
         self.journal = Journal(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.recipe_file = path / "recipe.yaml"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -31,12 +31,15 @@ _TURN = pa.struct(
 # These columns hold the sample's attributes of the same names.
 _SAMPLE_COLUMNS = {
     **dict.fromkeys(["id", "group_id", "task", "prompt_id", "failure", "dropped"], pa.string()),
+    **dict.fromkeys(["environment", "data_source"], pa.string()),
     **dict.fromkeys(["seed", "length", "weight_version"], pa.int64()),
-    **dict.fromkeys(["truncated", "flagged", "correct"], pa.bool_()),
+    **dict.fromkeys(["truncated", "flagged", "correct", "stated_correct"], pa.bool_()),
     "reward": pa.float64(),
     "token_ids": pa.list_(pa.int32()),
     **dict.fromkeys(["generation_logprobs", "policy_logprobs", "reference_logprobs"], pa.list_(pa.float32())),
 }
+# So do these, as JSON. They are written only if some sample has a value.
+_JSON_COLUMNS = ("reward_info", "gate_results")
 
 
 class Ledger:
@@ -48,13 +51,15 @@ class Ledger:
 
     def write(self, step: int, batch: MaskedBatch) -> None:
         """Writes the step's file atomically, in the place of any earlier one."""
-        samples = batch.samples
-        columns = {"step": np.full(len(samples), step), "row": np.arange(len(samples))}
-        columns |= _sample_columns(samples)
-        columns |= _masking_columns(batch)
-        columns |= _token_array_columns(samples)
+        columns = _sample_columns(step, batch.samples) | _masking_columns(batch)
         gates = {name: {"enabled": gate.enabled, "threshold": gate.threshold} for name, gate in batch.gates.items()}
-        table = pa.table(columns, metadata={"gates": json.dumps(gates)})
+        self._write(step, pa.table(columns, metadata={"gates": json.dumps(gates)}))
+
+    def write_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        """Writes samples that meet no gate and get no advantage, such as those of a validation."""
+        self._write(step, samples_table(step, samples))
+
+    def _write(self, step: int, table: pa.Table) -> None:
         with atomic(self._path(step)) as partial:
             pq.write_table(table, partial, compression="zstd", use_dictionary=["task", "fate"])
 
@@ -81,15 +86,32 @@ class Ledger:
         return self.folder / f"step-{step:06}.parquet"
 
 
+def samples_table(step: int, samples: Sequence[Sample]) -> pa.Table:
+    return pa.table(_sample_columns(step, samples))
+
+
 def samples_of(table: pa.Table) -> list[Sample]:
-    """Rebuilds the samples from the rows of a ledger file."""
+    """Rebuilds the samples from the rows of a ledger file. Those of an earlier release lack some columns."""
     columns = {}
-    for name in (field.name for field in fields(Sample) if field.name in _SAMPLE_COLUMNS):
+    stored = set(table.column_names)
+    for name in (field.name for field in fields(Sample) if field.name in stored & _SAMPLE_COLUMNS.keys()):
         is_list = pa.types.is_list(_SAMPLE_COLUMNS[name])
         columns[name] = arrays_of(table[name]) if is_list else table[name].to_pylist()
     columns["turns"] = [tuple(Turn(**turn) for turn in turns) for turns in table["turns"].to_pylist()]
     columns["arrays"] = _token_arrays_of(table)
-    return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+    for name in stored.intersection(_JSON_COLUMNS):
+        columns[name] = [json.loads(text or "{}") for text in table[name].to_pylist()]
+    if "reward_parts" in stored:
+        columns["reward_parts"] = [parts or {} for parts in table["reward_parts"].to_pylist()]
+    samples = [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+    return list(map(_before_own_gates, samples))
+
+
+def _before_own_gates(sample: Sample) -> Sample:
+    """Takes back a failure that a gate caused. Masking fails the sample again, unless the gate is now off."""
+    if sample.failure and sample.failure in sample.gate_results.values():
+        return replace(sample, failure=None)
+    return sample
 
 
 def arrays_of(column: pa.ChunkedArray) -> list[Any]:
@@ -108,14 +130,25 @@ def gate_settings(table: pa.Table) -> dict[str, dict[str, Any]]:
     return dict(json.loads(table.schema.metadata[b"gates"]))
 
 
-def _sample_columns(samples: Sequence[Sample]) -> dict[str, Any]:
-    columns = {}
+def _sample_columns(step: int, samples: Sequence[Sample]) -> dict[str, Any]:
+    columns: dict[str, Any] = {"step": np.full(len(samples), step), "row": np.arange(len(samples))}
     for name, kind in _SAMPLE_COLUMNS.items():
         columns[name] = pa.array([getattr(sample, name) for sample in samples], kind)
     turns = [[vars(turn) for turn in sample.turns] for sample in samples]
     finish_reasons = [sample.turns[-1].finish_reason if sample.turns else None for sample in samples]
     columns["turns"] = pa.array(turns, pa.list_(_TURN))
     columns["finish_reason"] = pa.array(finish_reasons, pa.string())
+    return columns | _optional_columns(samples) | _token_array_columns(samples)
+
+
+def _optional_columns(samples: Sequence[Sample]) -> dict[str, Any]:
+    columns = {}
+    if parts := {name: pa.float64() for sample in samples for name in sample.reward_parts}:
+        columns["reward_parts"] = pa.array([sample.reward_parts or None for sample in samples], pa.struct(parts))
+    for name in _JSON_COLUMNS:
+        values = [getattr(sample, name) for sample in samples]
+        if any(values):
+            columns[name] = pa.array([json.dumps(value) if value else None for value in values], pa.string())
     return columns
 
 

@@ -11,6 +11,7 @@ from rl_core.data.report import DatasetReport
 from rl_core.errors import BadInput
 
 FORMAT_VERSION = 1
+REHEARSAL_TAG = "winnow.rehearsal"
 
 type Status = Literal["running", "finished", "failed", "cancelled"]
 
@@ -41,6 +42,8 @@ class Manifest(BaseModel, frozen=True):
     datasets: list[DatasetReport]
     reward_hashes: dict[str, str]
     """For each environment, the hash of the user's file, or `version N` for a built-in grader."""
+    gate_hashes: dict[str, str] = {}
+    """For each of the user's own gates, the hash of its file."""
     model_commit: str | None = None
     """The commit on the hub that the model came from. A folder has none."""
     tokenizer_commit: str | None = None
@@ -48,6 +51,8 @@ class Manifest(BaseModel, frozen=True):
     """The length of the learning-rate schedule. It stays the same when the run is made longer."""
     parent: str | None = None
     """The run whose checkpoint this one began from, with other settings."""
+    rehearsal: bool = False
+    """The run trained a twin, and says nothing about the real model."""
     first_step: int = 1
     prefect_run_id: str | None = None
     prefect_url: str | None = None

@@ -101,7 +101,7 @@ def _scored(sample: Sample, logprobs: Floats | None) -> Sample:
 
 def can_train_before_scoring(recipe: Recipe) -> bool:
     logprobs_matter = recipe.grpo.seq_logprob_error_threshold is not None or recipe.loss_fn.kl_reward_coefficient
-    return recipe.updates_per_step == 1 and not logprobs_matter
+    return recipe.updates_per_step == 1 and not (logprobs_matter or recipe.grpo.masks_by_own_gates)
 
 
 def _needs_logprobs(sample: Sample) -> bool:

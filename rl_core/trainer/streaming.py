@@ -22,7 +22,8 @@ def groups_train_alone(recipe: Recipe) -> bool:
     """Tells whether a group's part of the gradient is known, up to a factor, before the rest of its step is."""
     return (
         recipe.updates_per_step == 1
-        and recipe.grpo.adv_estimator.name == "grpo"  # The other estimator whitens over the step.
+        and recipe.grpo.adv_estimator.name == "grpo"  # The other estimators standardise over the step.
+        and not recipe.grpo.masks_by_own_gates  # They measure the step's samples once all are scored.
         and not recipe.policy.megatron_cfg.aux_loss_coefficient  # That loss has a denominator of its own.
     )
 

@@ -3,21 +3,24 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import psutil
+from torch import Tensor
 
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Checksums, Generator
 from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.generator.vllm.client import VllmGenerator
-from rl_core.model.files import TensorFolder, write_index
+from rl_core.model.files import TensorFolder, write_index, write_tensors
+from rl_core.model.naming import locate
 from rl_core.model.portable import write_configs
 from rl_core.model.source import ModelSpec
+from rl_core.model.vllm_form import in_vllm_form
 from rl_core.system.files import atomic
-from rl_core.trainer.protocol import Trainer
 
 if TYPE_CHECKING:
     from rl_core.generator.embedded.engine import EmbeddedGenerator
@@ -37,6 +40,34 @@ class WeightTransport(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class Publisher(Protocol):
+    """Whatever can write its weights into a folder, as a trainer does."""
+
+    def publish(self, folder: Path) -> None: ...
+
+    def publish_for_vllm(self, folder: Path) -> None: ...
+
+
+class UntrainedWeights:
+    """Publishes a model's own weights, for servers that were started with others."""
+
+    def __init__(self, model: ModelSpec) -> None:
+        self.model = model
+
+    def publish(self, folder: Path) -> None:
+        folder.mkdir()
+        write_tensors(self._tensors(), folder, "model")
+
+    def publish_for_vllm(self, folder: Path) -> None:
+        folder.mkdir()
+        write_tensors(in_vllm_form(self._tensors(), self.model), folder, "model")
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in TensorFolder(self.model.folder).items():
+            if place := locate(self.model.family, self.model.config, name):
+                yield name, tensor if place.rule.float32 else tensor.to(self.model.dtype)
 
 
 class DirectTransport:
@@ -59,7 +90,7 @@ class DirectTransport:
 class FolderTransport:
     """Passes the weights through a folder of this run's own, which never holds more than two versions."""
 
-    def __init__(self, trainer: Trainer, generator: Generator, model: ModelSpec, parent: Path) -> None:
+    def __init__(self, trainer: Publisher, generator: Generator, model: ModelSpec, parent: Path) -> None:
         self.trainer = trainer
         self.generator = generator
         self.model = model

@@ -1,9 +1,13 @@
-"""Runs an engine's job as a child run on a work pool. The parent flow monitors that run, and always cancels it."""
+"""Runs engines, rehearsals and training as child runs on work pools. The parent monitors and cancels them."""
 
 import logging
+import os
+import re
 import time
 import uuid
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import httpx
 from prefect import get_client
@@ -14,6 +18,7 @@ from prefect.states import Cancelled, Cancelling
 from rl_core.cluster.jobs import Job, Launcher
 from rl_core.cluster.lease import Lease
 from rl_core.config.policy import Cluster
+from rl_core.config.secrets import redact
 from rl_core.errors import BadInput, RunFailed, nearest
 from rl_core.system.machine import home
 
@@ -71,15 +76,65 @@ class PoolJob:
     def stop(self) -> None:
         """Cancels the child run and releases its lease. The release ends the job even if Prefect is unreachable."""
         try:
-            with get_client(sync_client=True) as client:
-                run = client.read_flow_run(self.id)
-                if run.state and not run.state.is_final():
-                    new_state = Cancelled if run.state.is_scheduled() else Cancelling
-                    client.set_flow_run_state(self.id, new_state(message="Its parent has ended."))
-        except (httpx.HTTPError, ObjectNotFound):
-            logging.getLogger(__name__).warning("Could not cancel %s.", self.name, exc_info=True)
+            cancel_flow_run(self.id)
         finally:
             self.lease.release()
+
+
+def submit_run(
+    deployment: str, parameters: dict[str, Any], job_variables: Mapping[str, Any] | None, **options: Any
+) -> uuid.UUID:
+    """Submits a run to a deployment, and returns its id without waiting. `options` are those of `run_deployment`."""
+    variables = dict(job_variables or {})
+    variables["env"] = _winnow_variables() | variables.get("env", {})
+    try:
+        flow_run: Any = run_deployment(
+            deployment,
+            parameters=parameters,
+            job_variables=variables,
+            timeout=0,
+            _sync=True,  # type: ignore[call-arg]
+            **options,
+        )
+    except ObjectNotFound:
+        raise BadInput(f"The Prefect server has no deployment {deployment}.") from None
+    return uuid.UUID(str(flow_run.id))
+
+
+def _winnow_variables() -> dict[str, str]:
+    """A child run gets this run's folders and settings, but no credential, because job variables are public."""
+    own = {name: value for name, value in os.environ.items() if re.fullmatch(r"WINNOW_(HOME|PROJECT|\w+__\w+)", name)}
+    return {name: value for name, value in own.items() if redact(value, name) == value}
+
+
+def await_rehearsal(recipe: str | None, overrides: Sequence[str]) -> None:
+    """Rehearses a recipe on the CPU pool, and raises with the cause unless that passes."""
+    if recipe is None:
+        raise BadInput("`rehearse` needs the recipe to be named.")
+    parameters = {"recipe": recipe, "overrides": list(overrides)}
+    flow_run_id = submit_run("rehearse/cpu", parameters, job_variables=None)
+    try:
+        with get_client(sync_client=True) as client:
+            state = None
+            while not (state and state.is_final()):
+                time.sleep(_POLL_SECONDS)
+                state = client.read_flow_run(flow_run_id).state
+    finally:
+        cancel_flow_run(flow_run_id)
+    if not state.is_completed():
+        raise RunFailed(f"The rehearsal is {state.name}, so no GPU was claimed. {state.message}")
+
+
+def cancel_flow_run(flow_run_id: uuid.UUID) -> None:
+    """Cancels a child run that has not ended. A failure to do so is only logged."""
+    try:
+        with get_client(sync_client=True) as client:
+            run = client.read_flow_run(flow_run_id)
+            if run.state and not run.state.is_final():
+                new_state = Cancelled if run.state.is_scheduled() else Cancelling
+                client.set_flow_run_state(flow_run_id, new_state(message="Its parent has ended."))
+    except (httpx.HTTPError, ObjectNotFound):
+        logging.getLogger(__name__).warning("Could not cancel the flow run %s.", flow_run_id, exc_info=True)
 
 
 def _register_engine_deployment(pool: str, key: str) -> uuid.UUID:

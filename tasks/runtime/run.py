@@ -17,6 +17,7 @@ from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
 from tasks.runtime.host import prepare_host
 from tasks.runtime.messages import copy_log_to
+from tasks.runtime.pools import await_rehearsal
 from tasks.runtime.summary import publish_summary
 from tasks.tracking.tracker import Tracker
 
@@ -41,8 +42,12 @@ class RunRequest:
     resume: ResumePlan
 
 
-def prepare_request(recipe_name: str | None, overrides: Sequence[str], resume: str | None) -> RunRequest:
+def prepare_request(
+    recipe_name: str | None, overrides: Sequence[str], resume: str | None, rehearse: bool = False
+) -> RunRequest:
     """Prepares the host, loads the recipe and chooses the run's folder. A retried flow run resumes itself."""
+    if rehearse and not run_of(str(flow_run.id)):  # A run that has begun has passed it.
+        await_rehearsal(recipe_name, overrides)
     prepare_host()
     resumed = run_of(str(flow_run.id)) if flow_run.run_count > 1 else None
     if resume and not resumed:

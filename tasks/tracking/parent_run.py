@@ -1,4 +1,4 @@
-"""Starts and finishes the MLflow run under which the runs of an A/B experiment or a nightly suite are nested."""
+"""Starts and finishes an MLflow run that holds one result. The runs of an experiment or a suite are nested under it."""
 
 import logging
 import time
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rl_core.config.recipe import Mlflow
 from rl_core.config.secrets import scrub
+from rl_core.config.yaml_text import as_override
 from rl_core.errors import describe
 from rl_core.store.journal import metric_name
 from rl_core.store.manifest import MlflowLink
@@ -40,6 +41,11 @@ def start_parent(name: str, settings: Mlflow) -> MlflowLink | None:
 def nesting_tag(parent: MlflowLink | None) -> dict[str, str]:
     """Returns the tag that nests a run under `parent`, or no tag if there is no parent run."""
     return {PARENT_TAG: parent.run_id} if parent and parent.run_id else {}
+
+
+def naming_override(name: str, tags: Mapping[str, str]) -> str:
+    """Returns the override that gives a training run its name and its tags in MLflow."""
+    return as_override("logger.mlflow", {"run_name": name, "tags": dict(tags)})
 
 
 def finish_parent(

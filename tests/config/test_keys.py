@@ -13,6 +13,7 @@ from tests.running import ROOT
 
 READ_ANOTHER_WAY = {
     *("Env.math", "Env.multiple_choice"),  # looked up by `env_name`
+    "CustomGate.threshold",  # read through `attrgetter`
     "Data.default",  # copied into each dataset before validation
     *("Mlflow.run_name", "Mlflow.tags"),  # read from the stored recipe
 }

@@ -1,8 +1,9 @@
 import pytest
 
 from rl_core import BadInput
-from rl_core.config.loading import BUNDLED, load_recipe, split_values
+from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.config.secrets import redact
+from rl_core.config.yaml_text import split_values
 from tests.builders import smoke
 
 MINIMAL = "policy: {model_name: m}\ndata: {train: rows.csv}\n"
@@ -57,6 +58,8 @@ def test_a_file_replaces_a_hub_dataset():
 
 def test_override_replaces_a_section_and_a_tilde_deletes_a_key(load):
     assert load("defaults: smoke\ngrpo: {_override_: true, seed: 1}\n").grpo.num_prompts_per_step == 32
+    nested = load("defaults: smoke\npolicy: {generation: {_override_: true, top_p: 0.5}}\n").policy
+    assert (nested.generation.max_new_tokens, nested.model_name) == (None, "builtin:tiny")
     assert smoke("~grpo.num_prompts_per_step").grpo.num_prompts_per_step == 32
 
 
@@ -74,7 +77,6 @@ def test_recipes_as_people_save_them(load, encoding):
         ("grpo:\n  overlong_filterin: true\n", "line 4: unknown key .* Did you mean overlong_filtering"),
         ("grpo: {normalize_rewards: true}\n", "Did you mean grpo.adv_estimator.normalize_rewards"),
         ("grpo: {overlong_filtering: 'false'}\n", "grpo.overlong_filtering should be a valid boolean"),
-        ("grpo:\n  reward_scaling: {_override_: true}\n", "line 4: _override_ works only"),
         ("grpo:\n  seed: ???\n", "grpo.seed is mandatory"),
         ("grpo:\n  seed: ${grpo.sed}\n", "grpo.sed"),
         ("defaults: recipe.yaml\n", "leads back"),
@@ -153,3 +155,26 @@ def test_what_pasting_left_in_a_file_is_named(tmp_path, text, hint):
     (tmp_path / "pasted.yaml").write_text(text)
     with pytest.raises(BadInput, match=hint):
         load_recipe(str(tmp_path / "pasted.yaml"))
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "policy.generaton.top_p=0.9",
+        "policy.megatron_cfg.optimizer.min_lr=1",
+        "grpo.batch_multiplier=2",
+        "data.train.dataset_name=some/other",
+        "data.train.0.repeat=0",
+        "policy.train_global_batch_size=7",
+        "env.own.timeout_s=3",
+    ],
+)
+def test_an_error_in_an_override_is_blamed_on_it(override):
+    with pytest.raises(BadInput, match=rf"^override {override.partition('=')[0]}: "):
+        load_recipe("smoke", ["grpo.seed=1", override, "policy.megatron_cfg.optimizer.adam_eps=1e-6"])
+
+
+def test_an_override_is_not_blamed_for_an_error_of_the_file(tmp_path):
+    (tmp_path / "r.yaml").write_text("defaults: smoke\npolicy:\n  megatron_cfg: {optimizer: {min_lr: 1}}\n")
+    with pytest.raises(BadInput, match=r"r.yaml, line 3: policy.megatron_cfg"):
+        load_recipe(str(tmp_path / "r.yaml"), ["policy.megatron_cfg.optimizer.adam_eps=1e-6"])

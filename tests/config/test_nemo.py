@@ -1,9 +1,13 @@
 import pytest
 import yaml
 
+from rl_core import BadInput
 from rl_core.config.base import flatten
-from rl_core.config.loading import load_recipe
+from rl_core.config.loading import BUNDLED, load_recipe
+from tests.random_models import random_model
 
+OPTIMIZER = "policy.megatron_cfg.optimizer"
+VLLM = "policy.generation.vllm_cfg"
 PARENT = """
 grpo:
   num_prompts_per_step: 4
@@ -14,7 +18,7 @@ grpo:
   val_batch_size: 16
 loss_fn: {reference_policy_kl_penalty: 0.05, positive_example_nll_weight: 0.0}
 policy:
-  model_name: Qwen/Qwen3-0.6B
+  model_name: absent/Qwen3-0.6B
   train_global_batch_size: ${mul:${grpo.num_prompts_per_step}, ${grpo.num_generations_per_prompt}}
   generation: {top_p: 1.0, top_k: null}
   dtensor_cfg: {enabled: false, tensor_parallel_size: 4, lora_cfg: {enabled: false, dim: 8}}
@@ -37,7 +41,9 @@ logger: {wandb_enabled: true}
 
 
 @pytest.fixture
-def convert(cli, tmp_path):
+def convert(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
     def convert(child, *flags):
         (tmp_path / "parent.yaml").write_text(PARENT)
         (tmp_path / "child.yaml").write_text(f"defaults: parent.yaml\n{child}\n")
@@ -73,14 +79,19 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
 @pytest.mark.parametrize(
     ("child", "key"),
     [
-        ("policy: {dtensor_cfg: {enabled: true, lora_cfg: {enabled: true}}}", "policy.dtensor_cfg.lora_cfg"),
+        ("policy: {megatron_cfg: {peft: {enabled: true, dropout: 0.1}}}", "policy.megatron_cfg.peft.dropout"),
+        ("policy: {megatron_cfg: {optimizer: {optimizer_cpu_offload: true}}}", f"{OPTIMIZER}.optimizer_cpu_offload"),
+        ("policy: {generation: {vllm_cfg: {pipeline_parallel_size: 2}}}", f"{VLLM}.pipeline_parallel_size"),
+        ("policy: {train_global_batch_size: 3}", "recipe"),
+        ("env: {math: {math_verify_impl: other}}", "env.math.math_verify_impl"),
+        ("cluster: {brand_new: false}", "cluster.brand_new"),
         ("policy: {megatron_cfg: {fp8_cfg: {enabled: true}}}", "policy.megatron_cfg.fp8_cfg"),
         ("policy: {megatron_cfg: {expert_tensor_parallel_size: 8}}", "policy.megatron_cfg.expert_tensor_parallel_size"),
         ("policy: {generation: {top_k: 1}}", "policy.generation.top_k"),
         ("policy: {model_name: mistralai/Mixtral-8x7B-v0.1}", "policy.model_name"),
-        ("grpo: {adv_estimator: {name: gdpo}}", "grpo.adv_estimator.name"),
+        ("grpo: {adv_estimator: {name: other}}", "grpo.adv_estimator.name"),
         ("grpo: {brand_new: 3}", "grpo.brand_new"),
-        ("data: {train: {_delete: null, dataset_name: DeepScaler}}", "data.train.dataset_name"),
+        ("data: {train: {dataset_name: HelpSteer3}}", "data.train.dataset_name"),
     ],
 )
 def test_what_would_change_training_is_unsupported(convert, child, key):
@@ -94,3 +105,107 @@ def test_no_key_vanishes(convert):
     renamed = ("clip_grad", "start_weight_decay", "end_weight_decay", "data_path")
     lost = [key for key in flatten(yaml.safe_load(PARENT)) if key not in carried and key not in result["dropped"]]
     assert [key.rpartition(".")[2] for key in lost] == list(renamed)
+
+
+DTENSOR = """
+policy:
+  megatron_cfg: {_override_: true, enabled: false}
+  max_total_sequence_length: 256
+  train_micro_batch_size: 4
+  dtensor_cfg:
+    enabled: true
+    context_parallel_size: 2
+    expert_parallel_size: 8
+    lora_cfg: {enabled: true, dim: 4, alpha: 8, target_modules: [], match_all_linear: true, lora_A_init: xavier}
+  router_replay: {enabled: true}
+  generation: {backend: sglang, top_p: 0.9, top_k: 50, sglang_cfg: {tp_size: 2, dp_size: 1}}
+env: {math: {math_verify_impl: dapo_math_verify}}
+async_rl: {sampler: {name: windowed, max_staleness_versions: 3}, max_buffered_rollouts: 64}
+data_plane: {enabled: true, backend: simple}
+loss_fn: {use_importance_sampling_correction: true}
+"""
+
+
+def test_the_other_trainer_and_engine_lose_no_setting_that_matters(convert):
+    result = convert(DTENSOR, "--json").json
+    config = load_recipe(result["recipe"])
+    policy = config.policy
+    peft = policy.megatron_cfg.peft
+    assert result["unsupported"] == [] and "data_plane.backend" in result["dropped"]
+    assert list(policy.megatron_cfg.parallelism.settings.values()) == [4, 1, 8, 2]
+    assert (peft.enabled, peft.dim, peft.alpha, peft.lora_A_init_method) == (True, 4, 8, "xavier")
+    assert (policy.generation.top_p, policy.generation.top_k, policy.router_replay.enabled) == (0.9, 50, True)
+    assert (policy.generation.backend, policy.generation.vllm_cfg.tensor_parallel_size) == ("vllm", 2)
+    assert (policy.sequence_packing.train_mb_tokens, config.grpo.steps_ahead) == (1024, 3)
+    assert config.env.functions("math") == {"": "dapo_math"}
+
+
+def test_a_variable_stays_a_reference_and_its_value_is_not_written(convert, monkeypatch):
+    monkeypatch.setenv("ROOT", "/mounted")
+    done = convert("data: {train: {data_path: '${oc.env:ROOT}/${oc.env:UNSET,a}.jsonl'}}", "--json")
+    assert done.json["recipe"]["data"]["train"]["data_path"] == "${oc.env:ROOT}/${oc.env:UNSET,a}.jsonl"
+    assert done.status == 0 and "/mounted" not in done.out
+
+
+def test_a_prompt_file_comes_from_the_recipes_checkout_or_else_is_winnows_own(convert, tmp_path):
+    child = "data: {train: {_override_: true, dataset_name: DeepScaler, prompt_file: examples/prompts/cot.txt}}"
+    result = convert(child, "--json").json
+    assert result["recipe"]["data"]["train"]["prompt_file"] == str(BUNDLED / "prompts/boxed.txt")
+    assert result["unsupported"] == [] and "examples/prompts/cot.txt is not here" in result["notes"][0]
+    (tmp_path / "prompts").mkdir()
+    (tmp_path / "prompts/cot.txt").write_text("Think. {}")
+    assert convert(child, "--json").json["recipe"]["data"]["train"]["prompt_file"] == f"{tmp_path}/prompts/cot.txt"
+
+
+def test_the_architecture_and_the_layout_are_judged_by_the_config_and_not_by_the_name(convert, tmp_path):
+    (tmp_path / "mixtral").symlink_to(random_model("qwen3"))
+    assert convert(f"policy: {{model_name: {tmp_path}/mixtral}}").status == 0
+    experts = f"policy: {{model_name: {tmp_path}/mixtral, megatron_cfg: {{expert_model_parallel_size: 2}}}}"
+    assert "the model has no experts" in convert(experts).err
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    assert convert(f"policy: {{model_name: {tmp_path}}}", "--json").json["unsupported"] == ["policy.model_name"]
+
+
+def test_a_nemo_recipe_loads_directly_with_overrides_of_either_kind(convert, tmp_path):
+    convert("policy: {megatron_cfg: {enabled: false}, dtensor_cfg: {enabled: true}}")
+    file = str(tmp_path / "child.yaml")
+    theirs = ["grpo.num_prompts_per_step=6", "policy.dtensor_cfg.tensor_parallel_size=2", "logger.wandb_enabled=false"]
+    ours = [
+        f"{OPTIMIZER}.lr=1e-3",
+        "data.train.data_path=/mine.csv",
+        "env.own.function=a.py:f",
+        "data.train.env_name=own",
+    ]
+    config = load_recipe(file, [*theirs, *ours])
+    megatron = config.policy.megatron_cfg
+    assert (config.policy.train_global_batch_size, megatron.tensor_model_parallel_size) == (12, 2)
+    assert (megatron.optimizer.lr, config.data.train[0].data_path, config.environments) == (1e-3, "/mine.csv", ["own"])
+    assert "nearest Megatron layout" in next(config.warnings())
+    with pytest.raises(BadInput, match=r"(?s)is a NeMo-RL recipe.*grpo.brand_new = 1"):
+        load_recipe(file, ["+grpo.brand_new=1"])
+
+
+def test_a_nemo_recipe_trains_directly(train, convert, tmp_path):
+    convert("policy: {model_name: 'builtin:tiny', generation: {max_new_tokens: 4}}")
+    data = f"data.train.data_path={BUNDLED}/data/digits-train.csv"
+    run = train(data, "grpo.max_num_steps=1", "checkpointing.enabled=false", recipe=str(tmp_path / "child.yaml"))
+    assert run.journal.series()["train/samples/trained"] == {1: 8}
+
+
+def test_a_recipe_of_winnows_with_misplaced_keys_is_not_taken_for_nemos(tmp_path):
+    (tmp_path / "r.yaml").write_text("defaults: smoke\npolicy: {optimizer: {lr: 1, eps: 1}, logprob_batch_size: 1}\n")
+    with pytest.raises(BadInput, match=r"unknown key policy\.optimizer"):
+        load_recipe(str(tmp_path / "r.yaml"))
+
+
+def test_nulls_keep_nemos_meaning_and_a_number_may_come_from_a_variable(convert, tmp_path, monkeypatch):
+    child = """
+grpo: {max_num_steps: '${oc.decode:${oc.env:STEPS,2}}'}
+policy: {generation: {top_k: 50, val_top_k: null}, tokenizer: {chat_template: null}}
+data: {train: {dataset_name: OpenMathInstruct-2, split_validation_size: null}}
+"""
+    assert convert(child, "--output", tmp_path / "out.yaml").status == 0
+    monkeypatch.setenv("STEPS", "9")
+    config = load_recipe(str(tmp_path / "out.yaml"))
+    assert (config.grpo.max_num_steps, config.policy.generation.val_top_k, config.data.has_validation) == (9, 0, False)
+    assert "message.content" in config.policy.tokenizer.chat_template

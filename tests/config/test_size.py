@@ -5,8 +5,10 @@ import json
 import pytest
 
 from rl_core import BadInput
-from rl_core.config.loading import Draft, load_recipe, split_values
+from rl_core.config.draft import Draft
+from rl_core.config.loading import load_recipe
 from rl_core.config.nemo.convert import convert
+from rl_core.config.yaml_text import split_values
 from rl_core.experiments.nightly.suite import load_suite
 from tests.builders import smoke
 

@@ -1,6 +1,7 @@
 """Real servers, real workers, and the commands that people type."""
 
 import json
+import re
 import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -272,3 +273,32 @@ def test_a_run_whose_worker_died_ends_as_crashed(up):
         worker.resume()
     assert state.is_crashed() and "heartbeats stopped" in state.message and not alive(processes)
     assert up.winnow("deliver").status == 0 and mlflow_of(run)[1].info.status == "KILLED"
+
+
+@pytest.mark.verify
+def test_a_deployed_sweep_trains_side_by_side_and_a_deployed_evaluation_reads_its_run(up):
+    flow_run = up.start(
+        "sweep/cpu", recipe="smoke", vary=["grpo.overlong_filtering=false,true"], seeds=1, overrides=SHORT
+    )
+    assert (state := up.ending(flow_run)).is_completed(), state.message
+    (file,) = up.home.glob("sweeps/*/sweep.json")
+    runs = json.loads(file.read_text())["runs"]
+    children = [up.client.read_flow_run(run["flow_run_id"]) for run in runs]
+    assert max(child.start_time for child in children) < min(child.end_time for child in children)
+
+    flow_run = up.start("eval/cpu", recipe="smoke", model=runs[0]["run_dir"], samples=2)
+    assert (state := up.ending(flow_run)).is_completed(), state.message
+    (file,) = up.home.glob("evaluations/*/evaluation.json")
+    assert json.loads(file.read_text())["models"][0]["mlflow"]["tracking_uri"] == up.mlflow_url
+
+
+@pytest.mark.verify
+def test_a_run_waits_for_its_rehearsal_and_a_rehearsal_can_submit_its_run(up):
+    faulty = [*SHORT, "policy.megatron_cfg.tensor_model_parallel_size=3"]
+    flow_run = up.start("grpo/gpu", recipe="smoke", overrides=faulty, rehearse=True)
+    assert re.search(r"no GPU was claimed.*must divide", up.ending(flow_run).message) and not up.folder_of(flow_run)
+
+    earlier = {run.id for run in runs_of(up, "grpo/cpu")}
+    assert up.ending(up.start("rehearse/cpu", recipe="smoke", overrides=SHORT, then="grpo/cpu")).is_completed()
+    (submitted,) = {run.id for run in runs_of(up, "grpo/cpu")} - earlier
+    assert up.ending(submitted).is_completed() and not up.folder_of(submitted).manifest.rehearsal

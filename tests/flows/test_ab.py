@@ -52,6 +52,7 @@ def test_a_working_rate_beats_zero_and_an_interrupted_experiment_continues(flow,
     assert experiment.result.verdict == "b_better" and experiment.result.interval[0] > 0
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_reported_and_names_no_winner(flow):
     overrides = [*SHORT, reward("flags_everything"), "guards.patience=1"]
     with pytest.raises(flow.TrialsFailed) as failure:
@@ -61,6 +62,7 @@ def test_a_failed_run_is_reported_and_names_no_winner(flow):
     assert [trial.run.status for trial in experiment.trials] == ["failed", "finished"]
 
 
+@pytest.mark.slow
 def test_arms_that_part_before_the_gate_acts_are_warned_of(flow, monkeypatch):
     from rl_core.rollout import collector
 

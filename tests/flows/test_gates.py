@@ -35,7 +35,7 @@ def other_tokens(sample):
     return replace(sample, token_ids=ids)
 
 
-@pytest.mark.parametrize("mode", [(), ASYNC], ids=["sync", "async"])
+@pytest.mark.parametrize("mode", [(), pytest.param(ASYNC, marks=pytest.mark.slow)], ids=["sync", "async"])
 @pytest.mark.parametrize("gate", GATES, ids=GATE_NAMES)
 def test_a_gate_does_what_its_setting_says(train, monkeypatch, gate, mode):
     def run(on, change=gate.plant):

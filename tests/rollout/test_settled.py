@@ -33,6 +33,7 @@ def test_failed_rollouts_settle_nothing():
     assert share_drawn(settled) == 1
 
 
+@pytest.mark.slow
 def test_a_run_prefers_prompts_that_teach_counts_its_skips_and_resumes_exactly(train, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"question": f"Say {n}", "answer": n % 2} for n in range(4)])
     shape = "grpo={skip_settled_prompts: true, num_prompts_per_step: 4, num_generations_per_prompt: 4}"

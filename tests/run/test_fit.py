@@ -107,6 +107,7 @@ def test_the_largest_recipe_fits_every_card_after_its_advice(card):
     assert fit("workplace-assistant", card, *fit("workplace-assistant", card).overrides).fits
 
 
+@pytest.mark.slow
 def test_it_says_so_when_no_setting_helps(monkeypatch):
     monkeypatch.setitem(CARDS, "small", 4)
     result = fit("qwen3-8b", "small")

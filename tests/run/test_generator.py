@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.running import ROOT, command
 
 WITHOUT_A_TRAINER = """
@@ -27,6 +29,7 @@ print(json.dumps([plan.chat.replies.decode(completion.token_ids), "megatron" in 
 """
 
 
+@pytest.mark.slow
 def test_the_generator_starts_and_answers_without_loading_the_trainer():
     reply, loaded_megatron = command(sys.executable, "-c", WITHOUT_A_TRAINER, cwd=ROOT).json
     assert re.fullmatch(r"(um )*\d", reply) and not loaded_megatron

@@ -18,7 +18,7 @@ from rl_core.trainer.checkpoint_files import StoredCheckpoint
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.stages import train_batch
 from rl_core.trainer.stored import StoredWeights
-from tests.builders import hf_logprobs, local_trainer, random_samples, trainer_spec
+from tests.builders import hf_logprobs, local_trainer, random_samples, recipe, trainer_spec
 from tests.random_models import ARCHITECTURES, hf_model
 from tests.running import logged
 from tests.trainer.families import SAMPLES, TOLERANCE, Case, family_config, with_stored_names
@@ -199,3 +199,17 @@ def test_vllms_loader_reads_the_adapter(architecture, tmp_path, monkeypatch):
     for name, lora in loaded.loras.items():
         assert lora.scaling == 6 / 4
         assert torch.equal(lora.lora_b, tensors[f"base_model.model.{name}.lora_B.weight"])
+
+
+def test_excluded_matrices_get_no_adapter_and_xavier_draws_the_first_matrix_by_both_of_its_sides():
+    settings = "policy.megatron_cfg.peft={enabled: true, dim: 64, exclude_modules: ['*_fc*', k_proj]}"
+    with local_trainer(recipe(settings, "policy.megatron_cfg.peft.lora_A_init_method=xavier")) as trainer:
+        adapters = list(trainer.adapters.by_weight.values())
+        assert {name.rpartition(".")[2] for each in adapters for name in each.names.values()} == {
+            "q_proj",
+            "v_proj",
+            "o_proj",
+        }
+        assert all(
+            a.std().item() == pytest.approx((2 / sum(a.shape)) ** 0.5, rel=0.1) for each in adapters for a in each.a
+        )

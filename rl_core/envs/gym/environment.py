@@ -4,15 +4,18 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from rl_core.algorithm.rewards import weighted_sum
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.config.data import NemoGym
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
+from rl_core.envs.function import NAMED_FOR_CORRECTNESS
 from rl_core.envs.gym.endpoint import TICKET, Endpoint
 from rl_core.envs.gym.servers import start_servers
 from rl_core.envs.protocol import RolloutFailed
@@ -24,13 +27,19 @@ class GymEnvironment:
     """Hands each rollout to a Gym agent, which calls the endpoint for the policy's turns."""
 
     def __init__(
-        self, agents: Mapping[str, str], endpoint: Endpoint, client: httpx.AsyncClient, monitor: ProcessMonitor
+        self,
+        agents: Mapping[str, str],
+        endpoint: Endpoint,
+        client: httpx.AsyncClient,
+        monitor: ProcessMonitor,
+        weights: Mapping[str, float],
     ) -> None:
         self.agents = agents
         """Each agent's URL, by its name."""
         self.endpoint = endpoint
         self.client = client
         self.monitor = monitor
+        self.weights = weights
         self._connections = asyncio.Semaphore(connected_rollouts())
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
@@ -45,7 +54,7 @@ class GymEnvironment:
                     raise rollout.fatal
                 if rollout.failure:
                     raise RolloutFailed(rollout.failure)
-        outcome = _outcome(result)
+        outcome = _with_parts(_outcome(result), result.get("reward_components"), self.weights)
         if not conversation.turn_count:
             if conversation.truncated:
                 raise RolloutFailed("the agent's first request was already too long for the context")
@@ -108,7 +117,8 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
             agents = settings.agents
             if not agents:
                 agents = await asyncio.to_thread(start_servers, settings, endpoint.url, logs, monitor)
-            yield GymEnvironment(agents, endpoint, client, monitor)
+            weights = {name: part.weight for name, part in settings.rewards.items()}
+            yield GymEnvironment(agents, endpoint, client, monitor, weights)
 
 
 def _row_with_ticket(prompt: Prompt, ticket: str) -> dict[str, Any]:
@@ -133,3 +143,17 @@ def _outcome(result: Mapping[str, Any]) -> Outcome:
     if reward is None:  # null is how JSON writes NaN
         reward = math.nan
     return Outcome(float(reward), flagged=any(flags))
+
+
+def _with_parts(outcome: Outcome, components: Any, weights: Mapping[str, float]) -> Outcome:
+    """Adds Gym's reward components to an outcome. Gym's own reward stands, unless the recipe gives weights."""
+    if not components:
+        return outcome
+    if not isinstance(components, dict) or not all(
+        isinstance(part, int | float | None) for part in components.values()
+    ):
+        raise RolloutFailed(f"reward_components must be numbers by name, and the agent sent {components!r:.200}")
+    parts = {name: math.nan if value is None else float(value) for name, value in components.items()}
+    deciding = [value for name, value in parts.items() if NAMED_FOR_CORRECTNESS.search(name)] or [outcome.reward]
+    reward = weighted_sum(parts, weights) if weights or not all(map(math.isfinite, parts.values())) else outcome.reward
+    return replace(outcome, reward=reward, parts=parts, correct=all(value == 1 for value in deciding))

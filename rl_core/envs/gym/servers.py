@@ -9,8 +9,8 @@ from typing import Any
 
 from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.data import NemoGym
-from rl_core.config.loading import literal
 from rl_core.config.secrets import scrub
+from rl_core.config.yaml_text import literal
 from rl_core.envs.gym.endpoint import MODEL_NAME
 from rl_core.errors import BadInput
 from rl_core.system.machine import Places

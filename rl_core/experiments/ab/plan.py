@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rl_core.config.loading import load_recipe, split_values
-from rl_core.config.recipe import Mlflow
+from rl_core.config.loading import load_recipe
+from rl_core.config.recipe import Mlflow, Recipe
+from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput
 from rl_core.store.experiment import Experiment, Trial
 from rl_core.store.folder import new_id, stored_settings
@@ -39,9 +40,7 @@ def plan_experiment(
     arms = [[*overrides, f"{key}={value}"] for value in values]
     first = load_recipe(recipe, arms[0])
     second = load_recipe(recipe, arms[1])
-    if not metric:
-        both_validate = first.validates_at(1, last=True) and second.validates_at(1, last=True)
-        metric = "validation/accuracy" if both_validate else "train/reward"
+    metric = metric or default_metric([first, second])
     plan_hash = hash_json([stored_settings(first), stored_settings(second), seeds, metric, higher_is_better, collapse])
     experiment = Experiment(
         id=f"ab-{new_id()}",
@@ -54,6 +53,11 @@ def plan_experiment(
         collapse=collapse,
     )
     return ExperimentPlan(experiment, first.logger.mlflow, arms)
+
+
+def default_metric(recipes: Sequence[Recipe]) -> str:
+    all_validate = all(recipe.validates_at(1, last=True) for recipe in recipes)
+    return "validation/accuracy" if all_validate else "train/reward"
 
 
 def trial_overrides(experiment: Experiment, trial: Trial) -> list[str]:

@@ -1,6 +1,7 @@
 """Scores the runs of an A/B experiment, decides its verdict, and describes the result."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from rl_core.analysis.compare import Divergence, first_divergence, inputs_of
@@ -19,7 +20,7 @@ def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: 
     series = run.journal.series() if run else {}
     score = None
     if not error:
-        score, error = _score(series, experiment.metric)
+        score, error = final_score(series, experiment.metric)
     rewards = [reward for _, reward in sorted(series.get("train/reward", {}).items())]
     result = {
         "score": score,
@@ -31,7 +32,7 @@ def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: 
     return trial.model_copy(update=result)
 
 
-def _score(series: dict[str, dict[int, float]], metric: str) -> tuple[float | None, str | None]:
+def final_score(series: dict[str, dict[int, float]], metric: str) -> tuple[float | None, str | None]:
     """Returns a run's score and None, or None and the reason why the run has no score."""
     if metric not in series:
         return None, f"It has no metric {metric}.{nearest(metric, series)[:200]}"
@@ -152,6 +153,8 @@ def _gate_metric_prefix(key: str) -> str | None:
     """Returns the prefix of the metrics of the gate or the clip that a recipe key controls, if it controls one."""
     if key.startswith("grpo.advantage_clip_"):
         return "train/advantage_clip"
+    if own_gate := re.fullmatch(r"grpo\.gates\.([^.]+)\.\w+", key):
+        return f"train/gates/{own_gate[1]}"
     for gate in GATES:
         if gate.key == key:
             return f"train/gates/{gate.name}"

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic_core import ErrorDetails
 
-from rl_core.config.base import Key, Section, require, validate
-from rl_core.config.loading import BUNDLED, Draft, parse_yaml, recipe_label
+from rl_core.config.base import Section, require, validate
+from rl_core.config.draft import Draft
+from rl_core.config.loading import BUNDLED, recipe_label
 from rl_core.config.paths import anchor_paths
+from rl_core.config.yaml_text import parse_yaml
 from rl_core.experiments.nightly.checks import parse_check
 from rl_core.system.machine import Places
 
@@ -78,8 +81,8 @@ def load_suite(name: str, overrides: Sequence[str] = (), project: Path | None = 
     draft.add_file(name, project)
     folder = draft.find(name, project).parent
 
-    def source_of(key: Key) -> str:
-        origin = draft.origin(key)
+    def source_of(error: ErrorDetails) -> str:
+        origin = draft.origin(error["loc"])
         return origin.label if origin else name
 
     suite = validate(Suite, draft.tree, source_of)

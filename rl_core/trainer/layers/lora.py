@@ -4,6 +4,7 @@ Each of a checkpoint's matrices has an adapter of its own, as in peft, also wher
 tensor-parallel rank holds the adapters whole, and uses the rows or columns that belong to its shard.
 """
 
+import math
 import zlib
 from typing import Any
 
@@ -22,6 +23,7 @@ class Adapter(nn.Module):
         super().__init__()
         self.dim = peft.dim
         self.scale = peft.alpha / peft.dim
+        self.init_method = peft.lora_A_init_method
         self.enabled = True
         self.a = nn.ParameterList()
         self.b = nn.ParameterList()
@@ -38,11 +40,16 @@ class Adapter(nn.Module):
     def _add_pair(self, names: list[str], like: Tensor, outputs: int, inputs: int) -> None:
         """Adds an A and a B, stacked if there are several names. A name fixes its A, so no layout changes it."""
         draws = [torch.Generator().manual_seed(zlib.crc32(name.encode())) for name in names]
-        uniform = torch.stack([torch.rand(self.dim, inputs, generator=draw, device="cpu") for draw in draws])
         stack = like.shape[:-2]
-        a = ((2 * uniform - 1) * inputs**-0.5).view(*stack, self.dim, inputs)
+        a = torch.stack([self._draw(inputs, draw) for draw in draws]).view(*stack, self.dim, inputs)
         self.a.append(nn.Parameter(a.to(like.device, like.dtype)))
         self.b.append(nn.Parameter(like.new_zeros(*stack, outputs, self.dim)))
+
+    def _draw(self, inputs: int, generator: torch.Generator) -> Tensor:
+        if self.init_method == "xavier":
+            return torch.randn(self.dim, inputs, generator=generator, device="cpu") * math.sqrt(2 / (self.dim + inputs))
+        uniform = torch.rand(self.dim, inputs, generator=generator, device="cpu")
+        return (2 * uniform - 1) * float(inputs**-0.5)
 
 
 class LinearAdapter(Adapter):

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from rl_core.envs import math, multiple_choice
+from rl_core.envs import dapo_math, math, multiple_choice
 from rl_core.envs.grading.references import reference_problem
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/graders.md").read_text()
-GRADERS = {"math": math, "multiple_choice": multiple_choice}
+GRADERS = {"math": math, "multiple_choice": multiple_choice, "dapo_math": dapo_math}
 
 
 def rows_under(header, text):
@@ -52,7 +52,8 @@ def test_a_reference_that_can_match_has_no_problem_and_matches_itself():
     for grader, reference, _, reward in examples():
         if reward == "1" and not reference.startswith('["'):
             assert reference_problem(grader, reference) is None
-            assert GRADERS[grader].reward(f"\\boxed{{{reference}}}", {"expected_answer": reference}) == 1, reference
+            boxed = f"Answer: \\boxed{{{reference}}}"
+            assert GRADERS[grader].reward(boxed, {"expected_answer": reference}) == 1, reference
 
 
 def test_the_references_of_a_users_own_reward_are_not_judged():
@@ -63,3 +64,8 @@ def test_checking_references_loads_no_mathematics_library():
     code = "import sys, rl_core.envs.grading.references; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert not {"sympy", "math_verify", "mpmath"} & set(loaded)
+
+
+@pytest.mark.parametrize(("characters", "reward"), [(289, 1), (300, 0)])
+def test_dapo_reads_only_the_end_of_a_reply(characters, reward):
+    assert dapo_math.reward("Answer: 34\n" + "x" * characters, {"expected_answer": "34"}) == reward

@@ -131,6 +131,8 @@ def test_both_flags_go_through_the_gate_and_an_agents_error_spares_its_siblings(
     assert {(row["prompt_id"], tuple(row["reasons"])) for row in rows(run)} == set(expected.items())
     assert logged(run, "train/num_valid_samples") == [(step, 4 if on else 12) for step in (1, 2)]
     assert logged(run, "train/gates/env_flag/fired") == [(1, 8), (2, 8)]
+    assert logged(run, "train/reward/correctness") == [(1, 1), (2, 1)]
+    assert all(row["correct"] and row["reward_parts"]["luck"] < 0 for row in rows(run) if not row["failure"])
 
 
 def resolved(*files, **overrides):

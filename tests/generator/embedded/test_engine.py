@@ -87,7 +87,7 @@ def test_tokens_are_drawn_with_their_probabilities():
     torch.testing.assert_close(tokens.bincount() / draws, probabilities, rtol=0, atol=2 / math.sqrt(draws))
 
 
-@pytest.mark.parametrize("shape", [(1, 5), (7,), (300,)])
+@pytest.mark.parametrize("shape", [(1, 5), (7,), (2, 20), (300,)])
 def test_products_by_blocks_equal_whole_ones(shape):
     torch.manual_seed(0)
     layers = torch.nn.Sequential(torch.nn.Linear(8, 192), torch.nn.Linear(192, 64, bias=False), torch.nn.Linear(64, 7))

@@ -8,6 +8,7 @@ from functools import partial
 import httpx
 import numpy as np
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -18,6 +19,7 @@ from rl_core.algorithm.updates import Tokens
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request
 from rl_core.generator.vllm.pool import ServerPool
+from rl_core.model.tiny import tiny_model
 from rl_core.run.agreement import check_agreement
 from rl_core.run.engines import open_engines
 from rl_core.run.event_loop import EventLoop
@@ -127,6 +129,18 @@ def test_top_k_and_top_p_score_alike_in_both_engines(train, url, exported, name)
     run = train(*attached(url), f"policy.model_name={exported}", truncation.settings(truncation.TRUNCATIONS[name], 1.0))
     model = AutoModelForCausalLM.from_pretrained(exported)
     truncation.assert_sampled_from_the_kept_sets(run, model, truncation.TRUNCATIONS[name])
+
+
+def test_an_evaluation_gives_an_attached_server_the_weights_that_it_asks_about(train, url, exported):
+    from flows.evaluation import evaluate
+
+    for model in ("builtin:tiny", str(exported)):
+        (result,) = evaluate("smoke", model, overrides=[*attached(url), "grpo.max_val_samples=2"]).models
+        reply = pq.read_table(result.replies).to_pylist()[0]
+        reference = AutoModelForCausalLM.from_pretrained(tiny_model() if model == "builtin:tiny" else model)
+        positions = range(reply["turns"][0]["start"], len(reply["token_ids"]))
+        expected = hf_logprobs(reference, reply["token_ids"], positions).detach()
+        np.testing.assert_allclose(reply["generation_logprobs"], expected, atol=1e-4)
 
 
 def test_the_server_reports_small_kept_sets_and_not_large_ones(url, exported, tmp_path):
@@ -339,3 +353,13 @@ def test_without_restarts_a_dead_server_fails_the_run_with_its_last_error(train,
     with pytest.raises(RunFailed, match=r"(?s)vllm-0.log.*(EngineDeadError|died unexpectedly).*checkpoint of step 1"):
         train(*ON_CPU, "policy.generation.vllm_cfg.max_restarts=0")
     assert not alive(children)
+
+
+@pytest.mark.verify
+def test_one_of_two_servers_is_killed_in_a_step_and_no_sample_is_lost(train, monkeypatch):
+    children = kill_engine_in_second_step(monkeypatch)
+    two = "cluster.gpus_per_node=3", "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 2}}"
+    series = train(*ON_CPU, LARGE_UPDATES, *two).journal.series()
+    assert series["train/generator/servers"] == {1: 2, 2: 1} and series["train/generator/repeated_requests"][2] > 0
+    assert series["train/samples/trained"] == {1: 64, 2: 64} and not alive(children)
+    assert series["train/token_mult_prob_error"][2] < 1.001

@@ -17,7 +17,8 @@ class Flagging(SimpleResourcesServer):
         assert body.treatment != "error"
         flags = {"top": {"mask_sample": True}, "nested": {"instance_config": {"mask_sample": True}}}
         reward = sum(body.response.output[-1].generation_token_ids) % 7 / 7
-        return Response(**body.model_dump() | flags.get(body.treatment, {}), reward=reward)
+        parts = {"luck": reward - 1, "correctness": 1.0}
+        return Response(**body.model_dump() | flags.get(body.treatment, {}), reward=reward, reward_components=parts)
 
 
 if __name__ == "__main__":

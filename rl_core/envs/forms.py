@@ -1,0 +1,100 @@
+"""Tells by its parameters whether a reward function is for Winnow, verl or TRL, and builds its arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rl_core.data.cells import unpack
+from rl_core.data.columns import VERL_REFERENCE, has_verl_reference
+from rl_core.data.names import lookup
+from rl_core.data.prompts import Prompt
+from rl_core.model.messages import without_details
+
+type Form = Literal["winnow", "verl", "trl"]
+
+_VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_NOT_TRL_COLUMNS = ("prompt", "completion")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The names of a function's parameters."""
+
+    names: list[str]
+    positional: list[str]
+    required: list[str]
+    takes_any: bool
+    """The function has `**kwargs`."""
+    is_async: bool
+
+    @property
+    def may_be_foreign(self) -> bool:
+        return self._names_completions or "solution_str" in self.names
+
+    @property
+    def _names_completions(self) -> bool:
+        return "completions" in self.names or "completion_ids" in self.names
+
+    def form(self, row: Mapping[str, Any]) -> Form:
+        """A function that could take `(completion, row)` gets those, unless its second parameter asks for another."""
+        first_two = self.positional[:2]
+        second = first_two[1] if len(first_two) == 2 and set(self.required) <= set(first_two) else None
+        if second == "row" or (second and first_two[0] == "completion"):
+            return "winnow"
+        is_option = self.takes_any and second not in self.required
+        if self._names_completions and (second in (None, *_TRL_NAMES, *row) or is_option):
+            return "trl"
+        is_for_verl = self.takes_any or "data_source" in self.names or has_verl_reference(row)
+        if "solution_str" in self.names and (second is None or (second in _VERL_NAMES and is_for_verl)):
+            return "verl"
+        return "winnow"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply, in each of the forms in which reward functions read one."""
+
+    text: str
+    graded: str
+    """The text for a built-in grader."""
+    plain: str
+    """The sampled text without special tokens, as verl and TRL decode it."""
+    token_ids: Sequence[int] = ()
+    step: int = 0
+    """The number of steps for which the weights that sampled it had been trained."""
+    total_steps: int = 1
+
+
+def verl_arguments(answer: Answer, prompt: Prompt) -> dict[str, Any]:
+    return {
+        "data_source": prompt.row.get("data_source") or prompt.task,
+        "solution_str": answer.plain,
+        "ground_truth": _ground_truth(prompt),
+        "extra_info": unpack(prompt.row.get("extra_info")) or {},
+    }
+
+
+def _ground_truth(prompt: Prompt) -> Any:
+    """Returns verl's own field as it is stored, unless the dataset's `output_key` names another reference."""
+    if has_verl_reference(prompt.row) and prompt.output_key in (None, VERL_REFERENCE):
+        return lookup(prompt.row, VERL_REFERENCE)
+    return prompt.accepted_answers if len(prompt.accepted_answers) > 1 else prompt.answer
+
+
+def trl_arguments(answers: Sequence[Answer], prompt: Prompt) -> dict[str, Any]:
+    """Returns the arguments for one group. As in TRL, a row that holds a chat makes each completion a chat too."""
+    stored = prompt.row.get("prompt")
+    is_chat = isinstance(unpack(stored), list) or "messages" in prompt.row
+    shown: Any
+    if is_chat:
+        shown = stored if isinstance(stored, list) else list(map(without_details, prompt.messages))
+    else:
+        shown = stored if isinstance(stored, str) else prompt.messages[-1]["content"]
+    columns = {name: [value] * len(answers) for name, value in prompt.row.items() if name not in _NOT_TRL_COLUMNS}
+    return columns | {
+        "prompts": [shown] * len(answers),
+        "completions": [[{"role": "assistant", "content": each.plain}] if is_chat else each.plain for each in answers],
+        "completion_ids": [list(answer.token_ids) for answer in answers],
+        "trainer_state": {"global_step": answers[0].step, "max_steps": answers[0].total_steps},
+    }

@@ -1,0 +1,116 @@
+"""Samples a model's replies to a recipe's validation prompts, as training's validation does, but with no trainer."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from rl_core.analysis.best import resolve_step
+from rl_core.cluster.jobs import Jobs, Launcher
+from rl_core.config.loading import load_recipe
+from rl_core.config.parallelism import Parallelism
+from rl_core.config.recipe import Recipe
+from rl_core.config.yaml_text import as_override
+from rl_core.errors import BadInput
+from rl_core.model.replies import ReplyParser
+from rl_core.run.event_loop import EventLoop
+from rl_core.run.export import export_run, has_final_weights
+from rl_core.run.preflight import PreparedData, preflight
+from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.samples.sample import Sample
+from rl_core.store.folder import RunFolder
+
+MAX_SAMPLES = 4096
+
+_WITHOUT_TRAINING = (
+    *(f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().settings.items()),
+    "policy.router_replay.enabled=false",
+    "policy.generation.weight_transport=folder",
+    "grpo.async_grpo.enabled=false",
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to evaluate: a run's weights, a named model, or with neither the recipe's own."""
+
+    run: RunFolder | None = None
+    name: str | None = None
+    step: int | None = None
+
+    @classmethod
+    def of_run(cls, run: RunFolder, step: int | str | None) -> "Candidate":
+        return cls(run, run.manifest.run_id, None if step is None else resolve_step(run, step))
+
+
+@dataclass(frozen=True)
+class Replies:
+    model: str
+    step: int | None
+    samples: list[Sample]
+    parser: ReplyParser
+    warnings: list[str]
+
+
+def evaluation_recipe(source: str, overrides: Sequence[str], samples: int | None) -> Recipe:
+    """Loads a recipe, without the settings that only a trainer needs. The generator gets all of the cluster's GPUs."""
+    recipe = load_recipe(source, overrides)
+    if not recipe.data.has_validation:
+        raise BadInput("The recipe has no prompts to evaluate on. Name them, as in data.validation=FILE.")
+    if samples is not None and not 0 < samples <= MAX_SAMPLES:
+        raise BadInput(f"--samples must be between 1 and {MAX_SAMPLES}, not {samples}.")
+    changes = list(_WITHOUT_TRAINING)
+    if samples:
+        changes.append(f"grpo.val_num_generations_per_prompt={samples}")
+    if not (recipe.cluster.trainer_pool or recipe.cluster.generator_pool):
+        changes.append("policy.generation.colocated.enabled=true")
+    return load_recipe(recipe.model_dump(mode="json"), changes)
+
+
+def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher: Launcher | None = None) -> Replies:
+    """Starts the environments and the generator, samples, and stops them. `folder` gets their logs."""
+    from rl_core.model.checkpoint import fetch_weights  # These load torch.
+    from rl_core.run.generator import launch_servers, open_generator
+    from rl_core.weight_sync.transports import FolderTransport, UntrainedWeights
+
+    scratch = folder / "scratch"
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        recipe, step = _with_model(recipe, candidate, scratch / "weights")
+        loop = stack.enter_context(closing(EventLoop()))
+        data = PreparedData(preflight(recipe, loop, folder / "logs"), loop)
+        layout = replace(data.plan.layout, takes_turns=False)
+        plan = replace(data.plan, model=fetch_weights(data.plan.model), layout=layout)
+        jobs = Jobs(scratch / "exchange", folder / "logs", recipe.cluster, loop.monitor, launcher)
+        generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), loop)
+        generation = recipe.policy.generation
+        if layout.backend == "vllm" and generation.vllm_cfg.urls:  # Such servers may hold any weights.
+            parent = Path(generation.weights_dir or scratch)
+            transport = FolderTransport(UntrainedWeights(plan.model), generator, plan.model, parent)
+            stack.enter_context(closing(transport)).prepare(0)
+            loop.run(partial(generator.update, 0, transport.transfer))
+        samples = RolloutQueue(recipe, data, generator, checkpoint=None).validate()
+    reports = [report for report in data.datasets.reports if report.split == "validation"]
+    warnings = [*layout.warnings, *(warning for report in reports for warning in report.warnings())]
+    return Replies(candidate.name or recipe.policy.model_name, step, samples, plan.chat.replies, warnings)
+
+
+def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tuple[Recipe, int | None]:
+    """Returns the recipe with the candidate as its model, and the step that a run's weights are from."""
+    run = candidate.run
+    if candidate.name is None:
+        return recipe, None
+    step = None
+    policy = {"model_name": candidate.name, "revision": None}
+    if run and has_final_weights(run, candidate.step) and run.final.exists():
+        step = max(run.ledger.steps(), default=0)
+        policy["model_name"] = str(run.final)
+    elif run:
+        step = export_run(run, export_folder, candidate.step)
+        policy["model_name"] = str(export_folder)
+    if run and recipe.policy.precision == "auto":
+        policy["precision"] = run.manifest.precision
+    changes = [as_override(f"policy.{key}", value) for key, value in policy.items()]
+    return load_recipe(recipe.model_dump(mode="json"), changes), step
