@@ -1,0 +1,1 @@
+"""Rehearses a cluster's recipe on a CPU: the checks at full size, and the recipe of its tiny twin."""
