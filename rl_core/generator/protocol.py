@@ -19,6 +19,8 @@ class Sharding:
     data: int = 1
     whole_experts: bool = False
     """Each rank has some of a mixture's experts, and not a piece of each. Either way, all `ranks` divide them."""
+    fuses: bool = True
+    """The server holds the query, key and value projections as one parameter, and likewise the gate and up ones."""
 
     @property
     def ranks(self) -> int:

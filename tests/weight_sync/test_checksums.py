@@ -1,9 +1,11 @@
+import hashlib
 import threading
 import time
 import weakref
 from functools import partial
 
 import pytest
+import torch
 
 from rl_core.generator.protocol import Sharding
 from rl_core.generator.vllm import checksums
@@ -78,3 +80,17 @@ def test_the_sender_goes_on_and_may_reuse_a_tensor_while_it_is_hashed(model, mon
         tensor.zero_()
         gone_on.set()
         assert for_sharding(background.result(), Sharding()) == expected
+
+
+def test_a_server_that_does_not_fuse_is_checked_tensor_by_tensor():
+    model = describe_model(recipe().policy)
+    tensors = dict(TensorFolder(model.folder).items())
+    report = {}
+    for name, tensor in tensors.items():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            tensor = torch.cat([tensor, tensor.new_zeros(-len(tensor) % 64, tensor.shape[1])])
+        report[f"dp0:pp0:pcp0:tp0:{name}"] = hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
+    predict = partial(predict_checksums, tensors, model)
+    assert find_mismatches(report, predict, model, whole_experts=False) == []
+    stale = "dp0:pp0:pcp0:tp0:model.layers.0.self_attn.v_proj.weight"
+    assert find_mismatches(report | {stale: "0"}, predict, model, whole_experts=False) == [stale]

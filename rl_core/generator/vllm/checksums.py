@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rl_core.generator.protocol import Checksums, Sharding
-from rl_core.generator.vllm.parameters import Fuser, Parameter, distinct_shards, is_checked, shard
+from rl_core.generator.vllm.parameters import Fuser, Parameter, distinct_shards, is_checked, shard, unfused
 from rl_core.model.source import ModelSpec
 
 _HASHING_THREADS = 8
@@ -50,7 +50,7 @@ class BackgroundChecksums:
         for parameter in self._fuser.add(hf_name, tensor):
             while sum(size for size, _ in self._backlog) > _BACKLOG_BYTES:
                 self._collect_oldest()
-            self._backlog.append((parameter.nbytes, self._submit(parameter)))
+            self._backlog.append((parameter.nbytes, self._submit(parameter, hf_name)))
 
     def result(self) -> dict[str, str]:
         """Waits for all checksums, and returns them in a form for JSON, which `for_sharding` reads."""
@@ -62,13 +62,14 @@ class BackgroundChecksums:
         _, futures = self._backlog.popleft()
         self._checksums |= {key: future.result() for key, future in futures.items()}
 
-    def _submit(self, parameter: Parameter) -> dict[str, Future[str]]:
+    def _submit(self, parameter: Parameter, hf_name: str) -> dict[str, Future[str]]:
         futures = {}
         for sharding in self.shardings:
-            count = distinct_shards(parameter, sharding)
-            shards = [self._threads.submit(_checksum, parameter, rank, sharding, self.model) for rank in range(count)]
-            for rank in range(sharding.ranks):
-                futures[f"{_label(sharding)}:{rank}:{parameter.name}"] = shards[rank % count]
+            for held in [parameter] if sharding.fuses else unfused(parameter, hf_name):
+                count = distinct_shards(held, sharding)
+                shards = [self._threads.submit(_checksum, held, rank, sharding, self.model) for rank in range(count)]
+                for rank in range(sharding.ranks):
+                    futures[f"{_label(sharding)}:{rank}:{held.name}"] = shards[rank % count]
         return futures
 
 
@@ -99,6 +100,7 @@ def read_sharding(reported: Mapping[str, str], *, whole_experts: bool) -> Shardi
         tensor=1 + max((tensor_rank for _, tensor_rank, _ in workers), default=0),
         data=1 + max((data_rank for data_rank, _, _ in workers), default=0),
         whole_experts=whole_experts,
+        fuses=not any(name.endswith(".self_attn.k_proj.weight") for _, _, name in workers),
     )
 
 
@@ -127,7 +129,9 @@ def _parse(key: str) -> tuple[int, int, str]:
 
 
 def _label(sharding: Sharding) -> str:
-    return f"{sharding.tensor}x{sharding.data}" + ("e" if sharding.whole_experts else "")
+    return (
+        f"{sharding.tensor}x{sharding.data}" + ("e" if sharding.whole_experts else "") + ("" if sharding.fuses else "u")
+    )
 
 
 def _checksum(parameter: Parameter, rank: int, sharding: Sharding, model: ModelSpec) -> str:

@@ -89,6 +89,18 @@ class Fuser:
         ]
 
 
+def unfused(parameter: Parameter, hf_name: str) -> list[Parameter]:
+    """Splits a fused parameter into the checkpoint's tensors. `hf_name` is the name of any one of them."""
+    if parameter.rule.is_routed or len(parameter.declaration.hf) == 1:
+        return [parameter]
+    sources = parameter.declaration.hf
+    named = next(source for source in sources if source in hf_name)
+    return [
+        Parameter(hf_name.replace(named, source), parameter.declaration, [[part]])
+        for source, part in zip(sources, parameter.experts[0], strict=True)
+    ]
+
+
 def is_checked(name: str, model: ModelSpec) -> bool:
     """Tells whether a parameter that vLLM reports is trained, and its bits can be predicted."""
     serving = model.family.serving
