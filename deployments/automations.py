@@ -9,6 +9,7 @@ from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
 
 from rl_core.errors import BadInput
+from tasks.runtime.events import RUN_INTERRUPTED
 from tasks.runtime.pools import TAG
 
 SILENCE = timedelta(seconds=120)
@@ -21,7 +22,9 @@ _WINNOW_RUNS = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.r
 
 def mark_silent_runs_crashed(client: SyncPrefectClient) -> None:
     """Saves the automation that marks a Winnow run as crashed when its heartbeats stop."""
-    trigger = _absence_trigger(after=["heartbeat"], expected=["heartbeat", *_FINAL_STATES], within=SILENCE)
+    # Any change of state answers a heartbeat, so a run that waits for its retry is left alone.
+    trigger = _absence_trigger(after=["heartbeat"], expected=["*"], within=SILENCE)
+    trigger["expect"].append(RUN_INTERRUPTED)
     trigger["match_related"] = _WINNOW_RUNS
     action = {"type": "change-flow-run-state", "state": "CRASHED", "message": "Its heartbeats stopped."}
     _save(client, "winnow: a run without heartbeats has crashed", trigger, action)

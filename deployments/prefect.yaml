@@ -29,10 +29,12 @@ deployments:
   # A sweep only waits for its runs, so it needs no GPU itself.
   - {<<: *cpu, entrypoint: flows.sweep.sweep, parameters: {deployment: grpo/cpu}}
   - {<<: *cpu, name: gpu, entrypoint: flows.sweep.sweep, parameters: {deployment: grpo/gpu}}
+  # Nor does a nightly. It asks for as many GPUs as each of its recipes needs.
   - <<: *cpu
     entrypoint: flows.nightly.nightly
-    parameters: {suite: smoke}
+    parameters: {suite: smoke, deployment: grpo/cpu}
     schedules: [{cron: "0 2 * * *", slug: nightly}]
-  - <<: *gpu
+  - <<: *cpu
+    name: gpu
     entrypoint: flows.nightly.nightly
-    parameters: {suite: gpu}
+    parameters: {suite: gpu, deployment: grpo/gpu}

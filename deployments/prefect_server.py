@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.secrets import scrub
-from rl_core.errors import BadInput
+from rl_core.errors import BadInput, Interrupted
 from rl_core.system.machine import home, python_module
 
 _STARTUP_SECONDS = 300
@@ -74,8 +74,15 @@ def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None
         else:
             url = start_prefect(monitor, free_port(), lasting=False, meanwhile=meanwhile)
         with using_api(url):
+            from tasks.runtime.interruption import Cause, RunInterrupted
+
             try:
                 yield
+            except RunInterrupted as interrupted:
+                # Slurm sends SIGTERM to a job that it cancels, and to one that it requeues by itself.
+                wants_restart = interrupted.cause in (Cause.PREEMPTED, Cause.OUT_OF_TIME)
+                message = f"{interrupted} Resuming it goes on from its latest checkpoint."
+                raise Interrupted(message, wants_restart=wants_restart) from None
             finally:
                 _flush()
 

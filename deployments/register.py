@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
@@ -13,15 +14,19 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
 
 from deployments import automations
-from deployments.work_pools import CPU_POOL, GPU_POOL, cpu_template, ensure_pool, template
+from deployments.work_pools import CPU_POOL, GPU_POOL, cpu_template, engine_variables, ensure_pool, template
 from rl_core.cluster.project import is_git_url
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
 from rl_core.experiments.nightly.suite import load_suite
+from tasks.runtime.pools import register_engine
+from tasks.tracking.mlflow_client import EXPECTED_SERVER_VARIABLE
 
 DEFINITION = Path(__file__).with_name("prefect.yaml")
+_SITE_VARIABLES = ("WINNOW_HOME", "WINNOW_PROJECT", "MLFLOW_TRACKING_URI", EXPECTED_SERVER_VARIABLE)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Site:
     pool_type: str = "process"
     image: str | None = None
     volume_claim: str | None = None
+    secret: str | None = None
     engine_pools: Sequence[str] = ()
     nightly: Nightly = field(default_factory=Nightly)
 
@@ -65,6 +71,8 @@ class Site:
         """Refuses options that could not work, or that would publish credentials."""
         self._check_pool_flag("--image", self.image, needed=self.pool_type != "process")
         self._check_pool_flag("--volume-claim", self.volume_claim, needed=self.pool_type == "kubernetes")
+        if self.pool_type != "kubernetes":
+            self._check_pool_flag("--secret", self.secret, needed=False)
         # `scrub` hides the user name in ssh://git@host too, but that name is no credential.
         if self.project and scrub(self.project).replace("://***@", "://git@") != self.project:
             raise BadInput(
@@ -81,18 +89,21 @@ class Site:
     def environment(self) -> dict[str, str]:
         """Returns the environment variables of a deployment's runs.
 
-        An MLflow address with a password is left out, because anyone who can see a deployment can read these.
+        Anyone who can see a deployment can read these, so an MLflow address with a password is only announced.
         """
         variables = {"WINNOW_HOME": str(self.home), "WINNOW_PROJECT": self.project}
-        if self.mlflow_uri and scrub(self.mlflow_uri) == self.mlflow_uri:
-            variables["MLFLOW_TRACKING_URI"] = self.mlflow_uri
+        if self.mlflow_uri:
+            public = scrub(self.mlflow_uri)
+            variables["MLFLOW_TRACKING_URI" if public == self.mlflow_uri else EXPECTED_SERVER_VARIABLE] = public
         return {name: value for name, value in variables.items() if value}
 
     def warnings(self) -> Iterator[str]:
         if not self.project:
             yield "Without --project, runs can name only bundled recipes and absolute paths."
         if self.mlflow_uri and "MLFLOW_TRACKING_URI" not in self.environment():
-            yield "MLFLOW_TRACKING_URI holds credentials, so it was not registered. Set it on the workers."
+            yield "MLFLOW_TRACKING_URI holds credentials, so it was not registered. Set it on the process workers."
+            if self.pool_type == "kubernetes":
+                yield f"Pods take it from the key MLFLOW_TRACKING_URI of the Secret {self.secret or 'winnow'}."
         elif not self.mlflow_uri:
             yield f"MLFLOW_TRACKING_URI is not set. Unless the workers set it, runs go to a database in {self.home}."
 
@@ -125,7 +136,7 @@ def register(site: Site) -> list[str]:
             is_scheduled = name == nightly.deployment
             if is_scheduled:
                 definition["schedule"] = schedule | {"cron": nightly.cron or schedule["cron"]}
-                definition["parameters"] = {"suite": nightly.suite or definition["parameters"]["suite"]}
+                definition["parameters"]["suite"] = nightly.suite or definition["parameters"]["suite"]
             deployment = _create_deployment(client, definition, site)
             if block and is_scheduled:
                 automations.notify_of_bad_nights(client, deployment, block)
@@ -134,9 +145,11 @@ def register(site: Site) -> list[str]:
 
 
 def _ensure_pools(client: SyncPrefectClient, site: Site) -> None:
-    defaults = {"home": str(site.home), "image": site.image, "volume_claim": site.volume_claim}
+    defaults = {"home": str(site.home), "image": site.image, "volume_claim": site.volume_claim, "secret": site.secret}
     for pool in (GPU_POOL, *site.engine_pools):
         ensure_pool(client, pool, site.pool_type, template(site.pool_type, defaults), defaults)
+        if job_variables := engine_variables(client, pool, template(site.pool_type, defaults)):
+            register_engine(client, pool, job_variables)
     ensure_pool(client, CPU_POOL, "process", cpu_template(), {})
 
 
@@ -151,11 +164,18 @@ def _read_definitions() -> tuple[list[dict[str, Any]], dict[str, Any]]:
 
 
 def _create_deployment(client: SyncPrefectClient, definition: dict[str, Any], site: Site) -> UUID:
+    """Creates or updates a deployment. Job variables that were set by hand stay, and so does a pause."""
     flow = resolve_name(definition["entrypoint"])
+    earlier = None
+    with suppress(ObjectNotFound):
+        earlier = client.read_deployment_by_name(f"{flow.name}/{definition['name']}")
+    job_variables = earlier.job_variables if earlier else {}
+    by_hand = {name: value for name, value in job_variables.get("env", {}).items() if name not in _SITE_VARIABLES}
     schedules = []
     if schedule := definition.get("schedule"):
         cron = CronSchedule(cron=schedule["cron"])
-        schedules.append(DeploymentScheduleCreate(schedule=cron, slug=schedule["slug"]))
+        is_active = all(each.active for each in earlier.schedules) if earlier else True
+        schedules.append(DeploymentScheduleCreate(schedule=cron, slug=schedule["slug"], active=is_active))
     return client.create_deployment(
         client.create_flow(flow),
         name=definition["name"],
@@ -163,7 +183,8 @@ def _create_deployment(client: SyncPrefectClient, definition: dict[str, Any], si
         entrypoint=definition["entrypoint"],
         pull_steps=[],
         work_pool_name=definition["work_pool"]["name"],
-        job_variables={"env": site.environment()},
+        job_variables=job_variables | {"env": by_hand | site.environment()},
+        paused=earlier.paused if earlier else None,
         parameters=definition.get("parameters", {}),
         parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         schedules=schedules,

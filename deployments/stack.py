@@ -13,9 +13,10 @@ from deployments.prefect_server import start_prefect, using_api
 from deployments.register import Site, register
 from deployments.work_pools import CPU_POOL, GPU_POOL
 from rl_core.cluster.children import Child, ProcessMonitor, answers
-from rl_core.errors import BadInput
+from rl_core.config.recipe import Mlflow
+from rl_core.errors import BadInput, RunFailed
 from rl_core.system.machine import home, python_module
-from tasks.tracking.mlflow_client import connect, embedded_folder, embedded_uri
+from tasks.tracking.mlflow_client import TRAINING_VIEW, connect, embedded_folder, embedded_uri, experiment_id
 
 _STARTUP_SECONDS = 300
 
@@ -28,6 +29,14 @@ class Stack:
     mlflow_url: str
     deployments: list[str]
     monitor: ProcessMonitor
+
+    def runs_page(self) -> str:
+        """Returns the address of the default experiment's training runs, or of MLflow if that was deleted."""
+        try:
+            experiment = experiment_id(connect(embedded_uri()), Mlflow().experiment_name)
+        except RunFailed:
+            return self.mlflow_url
+        return f"{self.mlflow_url}/#/experiments/{experiment}?{TRAINING_VIEW}"
 
 
 @contextmanager

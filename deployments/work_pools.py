@@ -8,12 +8,18 @@ import yaml
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.exceptions import ObjectNotFound
+from prefect.utilities.templating import find_placeholders
 
 from deployments.process import ALLOCATOR
 from rl_core.errors import BadInput
 
 CPU_POOL = "winnow-cpu"
 GPU_POOL = "winnow-gpu"
+PER_DEPLOYMENT = ("image", "command", "secret", "cpu_request", "memory_request", "grace_period_seconds")
+"""On a pool that a team shares with Winnow, these variables are set by Winnow's deployment, and not by the pool."""
+_OWN_POOLS = (CPU_POOL, GPU_POOL)
+_SHARED = "x-winnow-shared"
+_EXTENDED_WITH = "x-winnow-variables"
 
 
 def template(kind: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,8 +43,8 @@ def ensure_pool(
 ) -> None:
     """Creates a work pool with the job template `base`, or updates the pool if it exists.
 
-    An existing pool keeps its template, which a team may have edited, and takes only the new defaults.
-    A template without the variable `gpus` is not Winnow's, and is replaced.
+    An existing pool keeps every setting of its template, and gains what it lacks of `base`. A pool that a team made
+    for its own work also gives that work no GPU, and none of Winnow's defaults in `PER_DEPLOYMENT`.
     """
     try:
         pool = client.read_work_pool(name)
@@ -48,10 +54,72 @@ def ensure_pool(
         return
     if pool.type != kind:
         raise BadInput(f"The work pool {name} is of the type {pool.type}, not {kind}. Give --pool-type, or delete it.")
-    variables = pool.base_job_template.get("variables", {}).get("properties", {})
-    is_winnow_template = "gpus" in variables
-    updated = _with_defaults(pool.base_job_template, defaults) if is_winnow_template else base
-    client.update_work_pool(name, WorkPoolUpdate(base_job_template=updated))
+    existing = pool.base_job_template
+    is_shared = existing.get("variables", {}).get(_SHARED) or not ("gpus" in _variables(existing) or name in _OWN_POOLS)
+    if is_shared:
+        base["variables"][_SHARED] = True
+        _variables(base)["gpus"]["default"] = 0
+        for variable in PER_DEPLOYMENT:
+            _variables(base).get(variable, {}).pop("default", None)
+        if "secret" in _variables(base):  # A reference needs a name, but the Secret need not exist.
+            _variables(base)["secret"]["default"] = "winnow-none"
+        defaults = {variable: value for variable, value in defaults.items() if variable not in PER_DEPLOYMENT}
+    if not _used_variables(base) <= _offered_variables(existing):
+        existing = _extend(existing, base, name)
+    client.update_work_pool(name, WorkPoolUpdate(base_job_template=_with_defaults(existing, defaults)))
+
+
+def _extend(existing: dict[str, Any], base: dict[str, Any], pool: str) -> dict[str, Any]:
+    """Adds what a template lacks of Winnow's. A variable that the team's own settings leave no use for is left out."""
+    extended: dict[str, Any] = _merged(existing, base)
+    unused = _variables(base).keys() - _variables(existing).keys() - _used_variables(extended) - {"env"}
+    if needed := unused & {"gpus", "home", "volume_claim"}:
+        raise BadInput(
+            f"The template of the work pool {pool} has settings of its own where Winnow's {', '.join(sorted(needed))} "
+            "would go. It is unchanged. Name a new pool."
+        )
+    for variable in unused:
+        del _variables(extended)[variable]
+    extended["variables"][_EXTENDED_WITH] = sorted(_used_variables(base))
+    return extended
+
+
+def _merged(theirs: Any, ours: Any) -> Any:
+    """Returns `theirs` with what only `ours` has."""
+    if theirs is None or theirs == "{{ env }}":  # The worker adds that variable to Winnow's `env` by itself.
+        return ours
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return theirs | {key: _merged(theirs.get(key), value) for key, value in ours.items()}
+    if not (isinstance(theirs, list) and isinstance(ours, list)):
+        return theirs
+    merged = list(theirs)
+    places = {_identity(item): place for place, item in enumerate(theirs)}
+    for item in ours:
+        place = places.get(_identity(item))
+        if place is None:
+            merged.append(item)
+        else:
+            merged[place] = _merged(theirs[place], item)
+    return merged
+
+
+def _identity(item: Any) -> str:
+    """A pod has one mount at each path, and one container, volume or variable of each name."""
+    return str(item.get("mountPath") or item.get("name") or item) if isinstance(item, dict) else str(item)
+
+
+def _variables(job_template: dict[str, Any]) -> dict[str, Any]:
+    variables: dict[str, Any] = job_template.get("variables", {}).get("properties", {})
+    return variables
+
+
+def _used_variables(job_template: dict[str, Any]) -> set[str]:
+    return {placeholder.name for placeholder in find_placeholders(job_template.get("job_configuration", {}))}
+
+
+def _offered_variables(job_template: dict[str, Any]) -> set[str]:
+    """A template is offered each variable only once, so that what a team then removes from it stays removed."""
+    return {*_variables(job_template), *job_template.get("variables", {}).get(_EXTENDED_WITH, ())}
 
 
 def _with_defaults(base: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,3 +127,12 @@ def _with_defaults(base: dict[str, Any], defaults: Mapping[str, Any]) -> dict[st
         if defaults.get(name) is not None:
             variable["default"] = defaults[name]
     return base
+
+
+def engine_variables(client: SyncPrefectClient, pool: str, base: dict[str, Any]) -> dict[str, Any]:
+    """Returns the job variables that an engine's deployment needs on this pool."""
+    job_template = client.read_work_pool(pool).base_job_template
+    if not job_template["variables"].get(_SHARED):
+        return {}
+    defaults = {name: _variables(base).get(name, {}).get("default") for name in PER_DEPLOYMENT}
+    return {name: value for name, value in defaults.items() if value and name in _variables(job_template)}

@@ -4,7 +4,7 @@ from itertools import product
 
 from prefect import flow
 
-from flows.attempt import Attempt, attempt
+from flows.attempt import attempt
 from rl_core.errors import RunFailed
 from rl_core.experiments.ab.plan import plan_experiment, trial_overrides
 from rl_core.experiments.ab.verdict import judge, measure
@@ -12,6 +12,7 @@ from rl_core.store.experiment import ARMS, Experiment, Trial, open_experiment
 from tasks.experiment import earlier_run, open_parent, publish_verdict, trial_tags
 from tasks.runtime.host import prepare_host
 from tasks.runtime.messages import say
+from tasks.runtime.run import Attempt
 
 
 class TrialsFailed(RunFailed):

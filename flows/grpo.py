@@ -4,11 +4,10 @@ from typing import TYPE_CHECKING
 
 from prefect import flow
 
-from rl_core.errors import GeneratorLost
 from rl_core.run.clock import step_clock
 from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
-from tasks.checkpoints import is_checkpoint_due, save_and_fail, save_checkpoint, save_final_weights
+from tasks.checkpoints import save_final_weights
 from tasks.dataset import prepare_dataset, record_run_start
 from tasks.engines import start_engines
 from tasks.logprobs import precompute_gradient, score_logprobs, score_reference
@@ -17,7 +16,9 @@ from tasks.metrics import log_start, log_step
 from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
 from tasks.rollouts import generate_rollouts, validate
+from tasks.runtime.options import naming_tasks_by_step
 from tasks.runtime.run import Run, open_run, prepare_request
+from tasks.savepoint import Savepoint
 from tasks.training import sync_weights, train_policy
 
 if TYPE_CHECKING:
@@ -41,27 +42,26 @@ def grpo(
         prepared = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
         checkpoint = record_run_start(run, request, prepared)
         engines = start_engines(run, prepared, checkpoint)
-        progress = checkpoint.progress if checkpoint else Progress()
-        queue = RolloutQueue(run.recipe, prepared, engines.generator, checkpoint)
-        with step_clock():
-            if progress.step == 0 and run.recipe.validates_at_start:
+        queue = RolloutQueue(run.recipe, prepared, engines.generator, checkpoint, run.interruption.check)
+        savepoint = Savepoint(run, engines, queue, checkpoint.progress if checkpoint else Progress())
+        with step_clock(), savepoint.guarding():  # A failure or a preemption saves the last finished step.
+            if savepoint.progress.step == 0 and run.recipe.validates_at_start:
                 log_start(run, queue.total_steps, validate(run, engines, queue, 0))
-            while prepared.has_step_after(progress):
-                progress = train_step(run, engines, queue, progress)
+            while prepared.has_step_after(savepoint.progress):
+                with naming_tasks_by_step(savepoint.progress.step + 1):
+                    train_step(run, engines, queue, savepoint)
         check_outcome(run.folder)
         save_final_weights(run, engines)
     return str(run.folder.path)
 
 
-def train_step(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress) -> Progress:
-    """Trains the step after `progress`, and returns where the run then stands."""
+def train_step(run: Run, engines: "Engines", queue: RolloutQueue, savepoint: Savepoint) -> None:
+    """Trains the step after the savepoint's, and moves the savepoint to it."""
     recipe = run.recipe
+    progress = savepoint.progress
     step = progress.step + 1
 
-    try:
-        generated = generate_rollouts(engines, queue, step, recipe)
-    except GeneratorLost as error:
-        save_and_fail(run, engines, queue, progress, str(error))
+    generated = generate_rollouts(engines, queue, step, recipe)
     rollouts = generated.rollouts
     samples = rollouts.samples
     gradient = generated.gradient
@@ -74,21 +74,14 @@ def train_step(run: Run, engines: "Engines", queue: RolloutQueue, progress: Prog
         samples = measure_own_gates(queue, samples)
     batch = mask_batch(samples, recipe)
     write_ledger(run.folder, step, batch)  # It records each sample as trained, masked or dropped.
-    metrics = generated.metrics | train_policy(engines, batch, gradient, recipe)
-    sync_weights(engines, step, recipe)
 
-    stop_cause = rollouts.dynamic_sampling_error
-    if recipe.validates_at(step, last=rollouts.last):
-        try:
+    savepoint.leave()
+    metrics = generated.metrics | train_policy(engines, batch, gradient, recipe)
+    with savepoint.postponing_errors():
+        sync_weights(engines, step, recipe)
+        if recipe.validates_at(step, last=rollouts.last):
             metrics |= validate(run, engines, queue, step)
-        except GeneratorLost as error:
-            stop_cause = str(error)
     metrics = log_step(run, step, queue.total_steps, batch, metrics)
     guard_check = check_guards(progress, batch, metrics, recipe)
-    progress = advance(progress, rollouts, guard_check, metrics, recipe)
-
-    if stop_cause := stop_cause or guard_check.stop_cause:
-        save_and_fail(run, engines, queue, progress, stop_cause)
-    if is_checkpoint_due(run, progress, last=rollouts.last):
-        save_checkpoint(run, engines, queue, progress)
-    return progress
+    savepoint.reach(advance(progress, rollouts, guard_check, metrics, recipe))
+    savepoint.end_step(rollouts.dynamic_sampling_error or guard_check.stop_cause, last=rollouts.last)

@@ -3,19 +3,20 @@
 from contextlib import suppress
 
 from prefect import flow
+from prefect.runtime import flow_run
 
-from flows.attempt import attempt
+from rl_core.cluster.project import commit_of
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
 from rl_core.errors import BadInput, RunFailed
 from rl_core.experiments.nightly.regression import CheckResult, NightlyResult
 from rl_core.experiments.nightly.suite import load_suite
-from rl_core.store.folder import new_id
-from rl_core.system.machine import home
-from tasks.nightly import check_run, publish_nightly_result
+from rl_core.store.night import open_night
+from rl_core.system.machine import Places
+from tasks.nightly import changes_since_good_night, check_run, publish_nightly_result
+from tasks.nightly_runs import train_in_turn, train_side_by_side
 from tasks.runtime.host import prepare_host
-from tasks.runtime.messages import say
-from tasks.tracking.parent_run import nesting_tag, start_parent
+from tasks.tracking.parent_run import start_parent
 
 
 class NightFailed(RunFailed):
@@ -27,29 +28,39 @@ class NightFailed(RunFailed):
 
 
 @flow(name="nightly", persist_result=False)
-def nightly(suite: str = "smoke", overrides: list[str] | None = None) -> NightlyResult:
+def nightly(suite: str = "smoke", overrides: list[str] | None = None, deployment: str | None = None) -> NightlyResult:
     """Runs every recipe of a suite, and fails if any of them or any check does.
 
     Args:
         suite: The suite to run, as a YAML file or a bundled name: `smoke` or `gpu`.
         overrides: Settings for every recipe, each as `a.b=value`.
+        deployment: The deployment that trains recipes side by side, such as `grpo/gpu`. Without one, they take turns.
     """
-    prepare_host()
+    project_url = prepare_host(needs_gpus=deployment is None)
     entries = load_suite(suite, overrides or [])
     settings = Mlflow()
     with suppress(BadInput):  # if the first recipe is bad, its own run reports that
         settings = load_recipe(entries[0].recipe, entries[0].overrides).logger.mlflow
-    result = NightlyResult(suite, home() / "nights" / new_id())
-    parent = start_parent(f"nightly {suite}", settings)
-    for entry in entries:
-        say(f"Recipe {entry.label}")
-        outcome = attempt(entry.label, entry.recipe, entry.overrides, nesting_tag(parent), timeout_s=entry.timeout_s)
+    night = open_night(suite, str(flow_run.id), commit_of(Places().project))
+    night.mlflow = night.mlflow or start_parent(f"nightly {suite}", settings)
+    night.save()
+
+    result = NightlyResult(suite, night.folder)
+    outcomes = train_side_by_side(night, entries, deployment) if deployment else train_in_turn(night, entries)
+    for entry, outcome in outcomes:
         result.checks.append(CheckResult(entry.label, "the run finishes", not outcome.error, outcome.error or ""))
         if outcome.run:
             result.runs[entry.label] = outcome.run.path
         if outcome.run and not outcome.error:
             result.checks += check_run(entry, outcome.run)
-    publish_nightly_result(result, parent, settings)
+    labels = [entry.label for entry in entries]
+    result.checks.sort(key=lambda check: labels.index(check.recipe))
+
+    if not result.passed:
+        result.changes = changes_since_good_night(night, project_url)
+    night.passed = result.passed
+    night.save()
+    publish_nightly_result(result, night.mlflow, settings)
     if not result.passed:
         raise NightFailed(result)
     return result

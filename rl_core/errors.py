@@ -24,6 +24,16 @@ class GeneratorLost(RunFailed):
     """No generation server is left. The trainer is still whole, so its last finished step can be saved."""
 
 
+class Interrupted(RunFailed):
+    """A run was asked to stop, and can be resumed."""
+
+    exit_status = 75  # This is EX_TEMPFAIL, which schedulers can be told to answer with a restart.
+
+    def __init__(self, message: str, *, wants_restart: bool = False) -> None:
+        super().__init__(message)
+        self.wants_restart = wants_restart
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence to append to an error about `word`.
 

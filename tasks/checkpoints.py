@@ -1,13 +1,11 @@
 """The checkpoints and the final weights that a run leaves."""
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from prefect import task
 
-from rl_core.errors import RunFailed
 from rl_core.run.clock import timed
 from rl_core.run.export import merge_warnings, write_adapter, write_model
-from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
 from tasks.runtime.messages import warn
 from tasks.runtime.options import SAFE_TO_REPEAT
@@ -28,9 +26,9 @@ def is_checkpoint_due(run: Run, progress: Progress, *, last: bool) -> bool:
 
 @task(**SAFE_TO_REPEAT)
 @timed("timing/checkpoint")
-def save_checkpoint(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress) -> None:
+def save_checkpoint(run: Run, engines: "Engines", progress: Progress, settled_prompts: dict[str, int]) -> None:
     """Saves the weights, the optimizer, the schedule and the position in the data."""
-    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing, queue.settled.streaks)
+    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing, settled_prompts)
 
 
 @task(**SAFE_TO_REPEAT)
@@ -41,11 +39,3 @@ def save_final_weights(run: Run, engines: "Engines") -> None:
         write_adapter(engines.for_training(), run.folder.final_adapter)
         for warning in merge_warnings(run.folder):
             warn(warning)
-
-
-def save_and_fail(run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress, cause: str) -> NoReturn:
-    """Ends the run with a checkpoint of its last finished step, if it has finished one."""
-    if not progress.step:
-        raise RunFailed(cause)
-    save_checkpoint(run, engines, queue, progress)
-    raise RunFailed(f"{cause} The checkpoint of step {progress.step} is in {run.folder.checkpoints.folder}.")

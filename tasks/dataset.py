@@ -3,11 +3,13 @@
 import socket
 from contextlib import closing
 from importlib.metadata import distributions
+from uuid import UUID
 
-from prefect import task
+from prefect import get_client, task
 from prefect.runtime import flow_run
 from prefect.utilities.urls import url_for
 
+from rl_core.cluster.project import commit_of
 from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
@@ -18,6 +20,7 @@ from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed
 from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.manifest import REHEARSAL_TAG, Manifest
 from rl_core.system.files import atomic
+from rl_core.system.machine import Places
 from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run, RunRequest
@@ -59,6 +62,8 @@ def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Check
     run.folder.write_recipe(request.recipe)
     run.folder.write_manifest(manifest)
     run.tracker.start()
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_name(UUID(str(flow_run.id)), request.run_name)
     _announce(run, resume, data, checkpoint)
     for warning in schedule_warnings(run.recipe, data.prompts.total_steps, manifest.schedule_updates or 0):
         warn(warning)
@@ -71,6 +76,9 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
     manifest = Manifest(
         run_id=resume.folder.path.name,
         name=recipe_label(request.recipe_name),
+        run_name=request.run_name,
+        project_commit=commit_of(Places().project),
+        slurm_job=request.slurm_job,
         host=socket.gethostname(),
         hardware=data.plan.hardware,
         precision=data.plan.model.precision,
@@ -97,6 +105,7 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
 def _announce(run: Run, resume: ResumePlan, data: PreparedData, checkpoint: Checkpoint | None) -> None:
     model_name = run.recipe.policy.model_name
     say(f"Run {run.folder.path.name}: {model_name}, {data.plan.layout.backend} generator")
+    say(f"Its name is {run.folder.manifest.run_name}")
     if resume.source and checkpoint and resume.changes:
         changes = ", ".join(resume.changes)
         say(f"It goes on from step {checkpoint.progress.step} of {resume.source.path.name}, with another {changes}.")

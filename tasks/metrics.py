@@ -32,10 +32,11 @@ def log_step(run: Run, step: int, total_steps: int, batch: MaskedBatch, metrics:
 
 
 def _record(run: Run, step: int, total_steps: int, metrics: Metrics) -> Metrics:
-    metrics = metrics | lap()
+    metrics = metrics | run.usage.take() | lap()
     run.folder.journal.append(step, metrics)
     run.tracker.wake()
     counter = f"step {step:{len(str(total_steps))}}/{total_steps}"
     values = [template.format(metrics[name]) for name, template in _PROGRESS_LINE.items() if name in metrics]
     say("  ".join([counter, *values]), done=StepDone(step, total_steps))
+    run.progress_bar.show(step, total_steps)
     return metrics

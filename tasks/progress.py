@@ -8,9 +8,11 @@ from rl_core.algorithm.guards import extend_streaks, find_faults, stop_cause
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics
 from rl_core.config.recipe import Recipe
+from rl_core.config.secrets import scrub
 from rl_core.errors import nearest
 from rl_core.rollout.collector import Rollouts
 from rl_core.store.checkpoints import Progress
+from tasks.runtime.events import GUARD_TRIPPED, emit
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
 
@@ -30,7 +32,11 @@ def check_guards(progress: Progress, batch: MaskedBatch, metrics: Metrics, recip
     for fault in faults.values():
         warn(f"In step {progress.step + 1}, {fault}.")
     streaks = extend_streaks(progress.streaks, faults)
-    return GuardCheck(streaks, stop_cause(streaks, faults, recipe.guards))
+    cause = stop_cause(streaks, faults, recipe.guards)
+    if cause:
+        tripped = [guard for guard in faults if streaks[guard] >= recipe.guards.patience]
+        emit(GUARD_TRIPPED, {"guards": tripped, "step": progress.step + 1, "message": scrub(cause)})
+    return GuardCheck(streaks, cause)
 
 
 def advance(

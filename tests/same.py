@@ -56,7 +56,7 @@ def ledger_cells(run):
 
 def metric_values(run):
     return {
-        f"step {step['step']}, {name}": "measured" if name.startswith("timing/") else repr(value)
+        f"step {step['step']}, {name}": "measured" if name.startswith(("timing/", "system/")) else repr(value)
         for step in run.journal.history()
         for name, value in step.items()
     }

@@ -1,8 +1,12 @@
 """Installs as users make them. The dependencies are this environment's; `make verify` also installs them afresh."""
 
 import json
+import re
+import shlex
+import shutil
 import site
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -47,3 +51,22 @@ def test_training_and_a_deployment_run_from_any_folder(installed, own_files, tmp
     assert Path(json.loads(trained.out)["run_dir"], "report.html").exists()
     with winnow_up(tmp_path / ".winnow", tmp_path, program=installed) as up:
         assert (state := up.ending(up.start("grpo/cpu", recipe="smoke"))).is_completed(), state.message
+
+
+def test_the_images_install_command_resolves_from_its_build_context(tmp_path):
+    """No container runtime is needed for this much. uv builds Winnow's wheel, and installs nothing."""
+    ignored = (ROOT / "deployments/Dockerfile.dockerignore").read_text().split()
+    shutil.copytree(ROOT, tmp_path / "source", ignore=lambda folder, _: ignored if Path(folder) == ROOT else [])
+    dockerfile = (
+        (ROOT / "deployments/Dockerfile").read_text().replace("\\\n", "").replace("/source", f"{tmp_path}/source")
+    )
+    install = shlex.split(re.search(r"uv (pip install .*)", dockerfile)[1])
+    succeed(UV, "venv", "--python", sys.executable, tmp_path / "env")
+    options = [part for part in install if part not in ("--system", "--no-cache")]
+    plan = succeed(UV, *options, "--dry-run", "--python", tmp_path / "env/bin/python").err
+    assert all(
+        f" + {package}" in plan for package in ("winnow-rl", "vllm==", "megatron-core==", "prefect==", "datasets==")
+    )
+    succeed(UV, "build", "--wheel", "--out-dir", tmp_path, tmp_path / "source")
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        assert {"deployments/pod.py", "deployments/pools/kubernetes.yaml"} <= set(wheel.namelist())

@@ -29,16 +29,17 @@ def compare(first: Run, second: Run, as_json: Json = False) -> None:
     """
     from rl_core.analysis.compare import compare
     from tasks.tracking.lookup import locate_run
-    from tasks.tracking.mlflow_client import comparison_address
+    from tasks.tracking.mlflow_client import comparison_address, curves_address
 
     folders = [locate_run(first), locate_run(second)]
     comparison = compare(*folders)
     names = [folder.path.name for folder in folders]
     page = comparison_address([folder.mlflow for folder in folders])
+    curves = curves_address([folder.mlflow for folder in folders])
     parts = [*_differences(comparison, names), _describe_divergence(comparison), _metrics_table(comparison)]
     if page:
-        parts.append(f"MLflow: {page}")
-    show(as_json, {"runs": names, **vars(comparison), "mlflow_comparison": page}, parts)
+        parts += [f"Reward and masking in MLflow: {curves}", f"Settings and all metrics in MLflow: {page}"]
+    show(as_json, {"runs": names, **vars(comparison), "mlflow_comparison": page, "mlflow_curves": curves}, parts)
 
 
 def report(

@@ -13,7 +13,8 @@ from typing import IO
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from deployments.cli.output import console
-from rl_core.errors import BadInput, RunFailed, WinnowError, describe
+from rl_core.cluster import slurm
+from rl_core.errors import BadInput, Interrupted, RunFailed, WinnowError, describe
 from rl_core.reports.formatting import printable
 from rl_core.store.folder import new_id
 from rl_core.system.machine import home
@@ -56,7 +57,7 @@ def running_flows(meanwhile: Callable[[], object] = lambda: None) -> Iterator[No
 
     `meanwhile` is called while Prefect starts.
     """
-    with quiet() as terminal:
+    with _requeuing_slurm_job(), quiet() as terminal:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         with Progress(
             *columns,
@@ -78,6 +79,18 @@ def running_flows(meanwhile: Callable[[], object] = lambda: None) -> Iterator[No
                     yield
                 finally:
                     logger.removeHandler(handler)
+
+
+@contextmanager
+def _requeuing_slurm_job() -> Iterator[None]:
+    """Has Slurm start this job again if its run stopped for lack of time."""
+    try:
+        yield
+    except Interrupted as interrupted:
+        if interrupted.wants_restart and slurm.is_in_job():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm answers with it, and the message is still to come.
+            slurm.requeue()
+        raise
 
 
 class _ProgressHandler(logging.Handler):

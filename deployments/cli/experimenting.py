@@ -115,7 +115,7 @@ def nightly(
     load_suite(suite, overrides or [])  # refuses a bad suite before Prefect starts
     if junit and (junit.is_dir() or not junit.parent.is_dir()):
         raise BadInput(f"--junit: {junit} is not a file in a folder that exists.")
-    with running_flows(meanwhile=warm_up):
+    with running_flows():
         from flows import nightly as flow
 
         try:
@@ -129,6 +129,7 @@ def nightly(
         "passed": suite_result.passed,
         "checks": suite_result.checks,
         "runs": suite_result.runs,
+        "changes": suite_result.changes,
         "junit": junit_path,
     }
     checks_table = table(suite_result.HEADER, suite_result.rows())

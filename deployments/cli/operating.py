@@ -13,7 +13,7 @@ import typer
 
 from deployments.cli.arguments import Json
 from deployments.cli.output import show, warn
-from rl_core.errors import BadInput, RunFailed, describe
+from rl_core.errors import BadInput, RunFailed
 
 Project = Annotated[
     str | None,
@@ -66,7 +66,7 @@ def up(
         command = _EXAMPLE_COMMAND.replace("prefect", shlex.quote(program("prefect")), 1)
         lines = [
             f"Prefect: {api.removesuffix('/api')}",
-            f"MLflow:  {stack.mlflow_url}",
+            f"MLflow:  {stack.runs_page()}",
             "In another terminal, try:",
             f"  export PREFECT_API_URL={api}",
             f"  {command}",
@@ -88,6 +88,9 @@ def deploy(
     image: Annotated[str | None, typer.Option(help="The container image for Docker and Kubernetes pools.")] = None,
     volume_claim: Annotated[
         str | None, typer.Option(help="The volume claim that Kubernetes pools mount at WINNOW_HOME.")
+    ] = None,
+    secret: Annotated[
+        str | None, typer.Option(help="The Kubernetes Secret that pods take variables from. The default is winnow.")
     ] = None,
     engine_pools: EnginePools = None,
     suite: Suite = None,
@@ -122,6 +125,7 @@ def deploy(
         pool_type=pool_type,
         image=image,
         volume_claim=volume_claim,
+        secret=secret,
         engine_pools=engine_pools or (),
         nightly=Nightly(suite, cron, nightly_on_gpu, notify),
     )
@@ -137,25 +141,45 @@ def deploy(
     show(as_json, {"deployments": names, "pools": pools, "warnings": warnings}, lines)
 
 
-def deliver(as_json: Json = False) -> None:
+def deliver(
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="Send only this run, anew if it was deleted in MLflow.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Send MLflow whatever it missed while it was down, and close the runs whose process died.
 
     Example: winnow deliver
     """
     from deployments.cli.display import quiet
-    from tasks.tracking.delivery import Delivery, undelivered
-    from tasks.tracking.mlflow_client import uri_of
+    from rl_core.store.folder import find_run
+    from tasks.tracking.delivery import DeletedInMlflow, Delivery, send_anew, undelivered
+    from tasks.tracking.mlflow_client import explain_failure, uri_of
 
+    folders = [find_run(run)] if run else [folder for folder, _ in undelivered()]
     delivered = []
+    warnings = []
     problems = []
     with quiet():
-        for folder, link in undelivered():
+        for folder in folders:
+            link = folder.mlflow
+            if link is None or folder.status == "running":
+                raise BadInput(f"The run {folder.path.name} is still going, or has not begun to log.")
             try:
-                Delivery(folder, uri_of(link)).send(folder.status)
+                if run:
+                    send_anew(folder, uri_of(link))
+                else:
+                    Delivery(folder, uri_of(link)).send(folder.status)
                 delivered.append(folder.path.name)
+            except DeletedInMlflow as deleted:  # Whoever deleted it does not miss the rest.
+                folder.write_mlflow(link.model_copy(update={"delivered": True}))
+                warnings.append(str(deleted))
             except Exception as error:
-                problems.append(f"{folder.path.name} is still waiting for {link.tracking_uri}: {describe(error)[:300]}")
+                problems.append(
+                    f"{folder.path.name} is still waiting for {link.tracking_uri}. {explain_failure(error)}"
+                )
+    warn(warnings)
     if problems:
         raise RunFailed("\n".join([f"{len(delivered)} runs were delivered.", *problems]))
     message = f"Delivered {', '.join(delivered)}." if delivered else "Nothing is waiting."
-    show(as_json, {"delivered": delivered}, [message])
+    show(as_json, {"delivered": delivered, "warnings": warnings}, [message])

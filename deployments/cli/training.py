@@ -100,6 +100,7 @@ def check(
     from deployments.cli.display import quiet
     from rl_core.config.loading import load_recipe
     from rl_core.run.cards import card_gib
+    from tasks.tracking.mlflow_client import tracking_warnings
 
     settings = load_recipe(recipe, overrides or [])
     if gpu and offline:
@@ -110,6 +111,8 @@ def check(
     here = load_recipe(recipe, [*(overrides or []), "policy.generation.weight_transport=folder"]) if gpu else settings
     with quiet():
         checked = _preflight(here, model=not offline, servers=not offline)
+        if not offline:
+            checked.warnings.extend(tracking_warnings(settings.logger.mlflow))
         fit = None
         if gpu and checked.plan:
             from rl_core.run.fit import check_fit

@@ -4,8 +4,6 @@ job_configuration:
   command: "{{ command }}"
   labels: "{{ labels }}"
   namespace: "{{ namespace }}"
-  pod_watch_timeout_seconds: "{{ pod_watch_timeout_seconds }}"
-  stream_output: true
   env:
     PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
   job_manifest:
@@ -13,13 +11,16 @@ job_configuration:
     kind: Job
     metadata: {generateName: "{{ name }}-", namespace: "{{ namespace }}", labels: "{{ labels }}"}
     spec:
-      backoffLimit: 0
+      backoffLimit: 0  # A preempted run goes back to Prefect, which makes a new Job.
+      podReplacementPolicy: Failed  # Otherwise a pod that is still saving counts as failed, and its run as crashed.
       ttlSecondsAfterFinished: 86400
       template:
         spec:
           parallelism: 1
           completions: 1
           restartPolicy: Never
+          terminationGracePeriodSeconds: "{{ grace_period_seconds }}"
+          imagePullSecrets: "{{ image_pull_secrets }}"
           serviceAccountName: "{{ service_account_name }}"
           nodeSelector: "{{ node_selector }}"
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
@@ -29,8 +30,11 @@ job_configuration:
               args: "{{ command }}"
               env:
                 - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+              envFrom:
+                - secretRef: {name: "{{ secret }}", optional: true}
               resources:
-                limits: {nvidia.com/gpu: "{{ gpus }}"}
+                requests: {cpu: "{{ cpu_request }}", memory: "{{ memory_request }}"}
+                limits: {nvidia.com/gpu: "{{ gpus }}", memory: "{{ memory_limit }}"}
               volumeMounts:
                 - {name: home, mountPath: "{{ home }}"}
                 - {name: shared-memory, mountPath: /dev/shm}
@@ -48,8 +52,13 @@ variables:
     namespace: {type: string, default: default}
     service_account_name: {type: string}
     node_selector: {type: object}
-    pod_watch_timeout_seconds: {type: integer, default: 3600, description: How long a pod may wait for its GPUs.}
+    image_pull_secrets: {type: array, description: "A list such as [{name: registry}]."}
+    secret: {type: string, default: winnow, description: A Secret whose keys become environment variables.}
+    cpu_request: {type: [string, number], default: "8"}
+    memory_request: {type: string, default: 64Gi, description: What is written to shared memory counts too.}
+    memory_limit: {type: string}
+    grace_period_seconds: {type: integer, default: 600, description: A training pass and a checkpoint must fit.}
     name: {type: string}
-    command: {type: string}
+    command: {type: string, default: python -P -m deployments.pod}
     labels: {type: object}
     env: {type: object}

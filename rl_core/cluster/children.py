@@ -93,6 +93,15 @@ class ProcessMonitor:
         for process in self.processes:
             process.check()
 
+    def forget_ended(self) -> None:
+        """Stops monitoring the processes that have ended, so that the others can still be waited for."""
+        for process in list(self.processes):
+            try:
+                process.check()
+            except RunFailed:
+                self.processes.remove(process)
+                process.stop()
+
     def wait_for(self, ready: Callable[[], object], timeout: float, what: str) -> None:
         """Polls until `ready()` is true. Raises `RunFailed` if a process ends or the time runs out first."""
         deadline = time.monotonic() + timeout

@@ -14,8 +14,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from rl_core.cluster import slurm
 from rl_core.cluster.children import Child, Process, ProcessMonitor, free_port
 from rl_core.config.policy import Cluster
+from rl_core.config.recipe import Recipe
 from rl_core.system.files import write_text
 from rl_core.system.machine import NO_TELEMETRY, python_module
 
@@ -85,6 +87,20 @@ class Jobs:
         if job.node != 0:
             prefix = [part.replace("{node}", str(job.node)) for part in self.cluster.launcher]
         return Child(job.name, job_command(file), log, prefix=prefix)
+
+
+def placed_here(recipe: Recipe) -> Recipe:
+    """Fills in the launcher and the address that depend on where the flow runs: in a Slurm job, or in a pod."""
+    cluster = recipe.cluster
+    if cluster.launcher == "slurm":
+        cluster = slurm.in_allocation(cluster)
+    elif (cluster.trainer_pool or cluster.generator_pool) and not cluster.changed("address"):
+        cluster = cluster.model_copy(update={"address": os.environ.get("POD_IP", cluster.address)})
+    return recipe.model_copy(update={"cluster": cluster})
+
+
+def read_job(file: Path) -> Job:
+    return _JobFile.model_validate_json(file.read_text()).job
 
 
 def job_command(file: Path) -> list[str]:

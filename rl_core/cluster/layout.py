@@ -70,6 +70,16 @@ def plan_layout(recipe: Recipe, limits: SplitLimits, gpus_here: int) -> Layout:
     return layout
 
 
+def gpus_of_flow(recipe: Recipe) -> int:
+    """Returns how many GPUs the flow's own host needs. Engines on work pools ask for theirs themselves."""
+    cluster = recipe.cluster
+    generation = recipe.policy.generation
+    generating = generation.colocated.resources.gpus_per_node or generation.vllm_cfg.tensor_parallel_size
+    if not cluster.trainer_pool:
+        return cluster.gpus_per_node
+    return 0 if cluster.generator_pool or generation.vllm_cfg.urls else generating
+
+
 def _choose_layout(recipe: Recipe, gpus_here: int) -> Layout:
     cluster = recipe.cluster
     generation = recipe.policy.generation

@@ -174,6 +174,8 @@ class NemoGym(Section):
     """The address at which Winnow serves the policy to Gym."""
     port: Annotated[int, OnResume.SAME_RUN] = Field(0, ge=0, le=65535)
     """The port at which Winnow serves the policy. 0 takes a free port. Agents that already run need a fixed one."""
+    token: Annotated[str | None, OnResume.SAME_RUN] = None
+    """The `policy_api_key` that Gym's servers must send. Null makes a random one, or takes that of running agents."""
     timeout_s: PositiveFloat = 1800.0
     """The time limit for one Gym rollout, in seconds."""
     rewards: dict[str, PartWeight] = Field(default_factory=dict)

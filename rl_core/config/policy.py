@@ -1,5 +1,6 @@
 """The `policy` and `cluster` sections: the model, its two engines, and where they run."""
 
+import os
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
@@ -366,9 +367,9 @@ class Cluster(Section):
     gpus_per_node: PositiveInt = 1
     """The number of GPUs on each node. Without a GPU, it is the number of CPU ranks."""
     address: str = "127.0.0.1"
-    """This host's address as other nodes reach it."""
-    launcher: list[str] = Field(default_factory=list)
-    """A command prefix that starts a process on node number `{node}`, such as `[ssh, "gpu-{node}"]`."""
+    """This host's address as other nodes reach it. With Slurm, or in a pod with engines on pools, it is found."""
+    launcher: list[str] | Literal["slurm"] = Field(default_factory=list)
+    """`slurm`, or a command prefix that starts a process on node number `{node}`, such as `[ssh, "gpu-{node}"]`."""
     trainer_pool: str | None = None
     """A Prefect work pool on which each of the trainer's nodes runs as a child run."""
     generator_pool: str | None = None
@@ -377,6 +378,16 @@ class Cluster(Section):
     """The seconds to wait for all of the trainer's ranks to join."""
     hang_timeout_s: float = Field(1800.0, gt=0, le=LONGEST_HANG_TIMEOUT.total_seconds())
     """A rank that makes no progress for this many seconds fails the run, which reports its number and its stack."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sized_by_slurm(cls, values: Any) -> Any:
+        """In a Slurm job, the sizes that the recipe leaves at 1 are those of the allocation."""
+        if not (isinstance(values, dict) and values.get("launcher") == "slurm"):
+            return values
+        variables = {"num_nodes": "SLURM_JOB_NUM_NODES", "gpus_per_node": "SLURM_GPUS_ON_NODE"}
+        allocated = {key: int(os.environ[name]) for key, name in variables.items() if name in os.environ}
+        return values | {key: size for key, size in allocated.items() if values.get(key, 1) == 1}
 
     @property
     def on_one_host(self) -> bool:

@@ -1,9 +1,11 @@
 """The whole recipe, and the rules that span its sections."""
 
+import re
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rl_core.config.algorithm import Grpo, Loss
@@ -19,7 +21,7 @@ class Checkpointing(Section):
     """When checkpoints are saved, and which are kept."""
 
     enabled: bool = True
-    """Save checkpoints. Even if false, a run leaves its final weights, and a guard that stops it saves a checkpoint."""
+    """Save checkpoints. Even if false, a run leaves its final weights, and one that ends early saves a checkpoint."""
     save_period: PositiveInt = 10
     """The number of steps between checkpoints. The last step is saved too."""
     keep_top_k: NonNegativeInt = 1
@@ -28,6 +30,22 @@ class Checkpointing(Section):
     """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation."""
     higher_is_better: bool = True
     """Whether a higher value of `metric_name` makes a checkpoint better."""
+    checkpoint_must_save_by: str | None = None
+    """A time as `DD:HH:MM:SS`. The run saves and stops before it has run so long, and its next start resumes it."""
+
+    @field_validator("checkpoint_must_save_by", mode="before")
+    @classmethod
+    def _check_time_limit(cls, text: object) -> object:
+        is_time = isinstance(text, str) and re.fullmatch(r"\d{1,3}(:\d{1,2}){3}", text) and text.strip("0:")
+        require(text is None or is_time, 'write a time above zero as DD:HH:MM:SS, in quotes: "00:03:45:00".')
+        return text
+
+    @property
+    def time_limit(self) -> timedelta | None:
+        if self.checkpoint_must_save_by is None:
+            return None
+        days, hours, minutes, seconds = map(int, self.checkpoint_must_save_by.split(":"))
+        return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         keys = ("save_period", "keep_top_k", "metric_name", "higher_is_better")
@@ -51,11 +69,13 @@ class Mlflow(Section):
     experiment_name: str = "winnow"
     """The MLflow experiment, which is created if it does not exist."""
     run_name: str | None = None
-    """The run's name in MLflow. Null means the run's id."""
+    """The run's name in Winnow, MLflow and Prefect. Null means the recipe's name and the overrides."""
     tracking_uri: str | None = None
     """The MLflow server or database. Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
     tags: dict[str, str] = Field(default_factory=dict)
     """Tags for the MLflow run, in addition to those that Winnow sets."""
+    traces_per_step: int = Field(4, ge=0, le=100)
+    """How many of each step's rollouts become MLflow traces. Each gate that masked has its turn first."""
 
 
 class Logger(Section):

@@ -40,7 +40,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
     generated = _total(series, "train/samples/generated")
     return {
         **manifest.model_dump(include={"run_id", "name", "created", "host", "rehearsal"}),
-        "run_name": _run_name(run) or manifest.name,
+        "run_name": manifest.run_name or _run_name(run) or manifest.name,
         "status": run.status,
         "run_dir": run.path,
         "mlflow_run_id": mlflow.run_id if mlflow else None,

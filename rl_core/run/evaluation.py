@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from rl_core.analysis.best import resolve_step
-from rl_core.cluster.jobs import Jobs, Launcher
+from rl_core.cluster.jobs import Jobs, Launcher, placed_here
 from rl_core.config.loading import load_recipe
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
@@ -83,7 +83,7 @@ def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher:
         data = PreparedData(preflight(recipe, loop, folder / "logs"), loop)
         layout = replace(data.plan.layout, takes_turns=False)
         plan = replace(data.plan, model=fetch_weights(data.plan.model), layout=layout)
-        jobs = Jobs(scratch / "exchange", folder / "logs", recipe.cluster, loop.monitor, launcher)
+        jobs = Jobs(scratch / "exchange", folder / "logs", placed_here(recipe).cluster, loop.monitor, launcher)
         generator = open_generator(recipe.policy, plan, launch_servers(recipe.policy, plan, jobs), loop)
         generation = recipe.policy.generation
         if layout.backend == "vllm" and generation.vllm_cfg.urls:  # Such servers may hold any weights.

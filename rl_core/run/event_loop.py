@@ -27,9 +27,10 @@ class EventLoop:
         future.add_done_callback(self._pending.discard)
         return future
 
-    def wait[T](self, future: Future[T]) -> T:
-        """Returns the future's result, or raises if a monitored process dies first."""
+    def wait[T](self, future: Future[T], check: Callable[[], None] = lambda: None) -> T:
+        """Returns the future's result, unless `check` raises or a monitored process dies first."""
         while not wait([future], timeout=0.5).done:
+            check()
             self.monitor.check()
         return future.result()
 

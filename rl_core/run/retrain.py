@@ -14,7 +14,7 @@ from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import plan_updates
 from rl_core.analysis.replay import RunSource
 from rl_core.cluster.children import ProcessMonitor
-from rl_core.cluster.jobs import Jobs
+from rl_core.cluster.jobs import Jobs, placed_here
 from rl_core.cluster.layout import plan_layout
 from rl_core.config.base import changed_keys
 from rl_core.config.loading import load_recipe
@@ -105,7 +105,7 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
     model = describe_model(recipe.policy)
     layout = plan_layout(recipe, model.split_limits, torch.cuda.device_count())
     with closing(ProcessMonitor()) as monitor:
-        jobs = Jobs(folder / "exchange", home() / "logs", recipe.cluster, monitor)
+        jobs = Jobs(folder / "exchange", home() / "logs", placed_here(recipe).cluster, monitor)
         with closing(start_trainer(recipe, layout, jobs, total_updates=1)) as trainer:
             if checkpoint:
                 trainer.load(checkpoint.trainer_folder, weights_only=True)

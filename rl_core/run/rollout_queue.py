@@ -1,10 +1,11 @@
 """Queues rollouts by step. Asynchronous training submits later steps while the current one trains."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from rl_core.algorithm.truncation import Truncation
 from rl_core.config.recipe import Recipe
@@ -18,8 +19,15 @@ from rl_core.store.checkpoints import Checkpoint, Progress
 
 
 class RolloutQueue:
-    def __init__(self, recipe: Recipe, data: PreparedData, generator: Generator, checkpoint: Checkpoint | None) -> None:
-        """The first step that it can give is the one after the checkpoint's."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        data: PreparedData,
+        generator: Generator,
+        checkpoint: Checkpoint | None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The first step that it can give is the one after the checkpoint's. `check` may raise to end any wait."""
         progress = checkpoint.progress if checkpoint else Progress()
         streaks = checkpoint.settled_prompts() if checkpoint and recipe.grpo.skip_settled_prompts else {}
         self.settled = SettledPrompts(recipe.grpo.seed, streaks)
@@ -52,6 +60,8 @@ class RolloutQueue:
         self.total_steps = data.prompts.total_steps
         self._grpo = recipe.grpo
         self._data = data
+        self._check = check
+        self._awaited: Future[Any] | None = None
         self._collector = data.loop.run(make_collector)
         self._submitted: dict[int, tuple[Future[Rollouts], SimpleQueue[dict[int, Sample]]]] = {}
 
@@ -71,9 +81,10 @@ class RolloutQueue:
                 collecting.add_done_callback(partial(_wake, finished))
                 self._submitted[due] = collecting, finished
         collecting, finished = self._submitted.pop(step)
+        self._awaited = collecting
         if meanwhile:
             self._stream(collecting, finished, meanwhile)
-        rollouts = self._data.loop.wait(collecting)
+        rollouts = self._wait(collecting)
         if self._grpo.skip_settled_prompts:
             self.settled.record(rollouts.samples)
         return rollouts
@@ -81,6 +92,7 @@ class RolloutQueue:
     def _stream(self, collecting: Future[Rollouts], finished: SimpleQueue[dict[int, Sample]], work: OnGroup) -> None:
         remaining = self._grpo.samples_per_step
         while remaining and not (collecting.done() and collecting.exception()):
+            self._check()
             self._data.loop.monitor.check()
             samples: dict[int, Sample] = {}
             with suppress(Empty):
@@ -100,7 +112,20 @@ class RolloutQueue:
     def validate(self) -> list[Sample]:
         """Generates the validation samples, and waits for them."""
         prompts = self._data.datasets.validation_prompts(self._grpo.max_val_samples)
-        return self._data.loop.run(partial(self._collector.validate, prompts))
+        return self._wait(self._data.loop.submit(partial(self._collector.validate, prompts)))
+
+    def abandon(self) -> None:
+        """Cancels the rollouts that are under way, so that the generator can give its GPUs to the trainer."""
+        if self._awaited:
+            self._awaited.cancel()
+        for collecting, _ in self._submitted.values():
+            collecting.cancel()
+
+    def _wait[T](self, future: Future[T]) -> T:
+        self._awaited = future
+        result = self._data.loop.wait(future, self._check)
+        self._awaited = None
+        return result
 
 
 def _wake(finished: SimpleQueue[dict[int, Sample]], _: object) -> None:

@@ -74,11 +74,11 @@ class RunFolder:
     def status(self) -> str:
         """The manifest's status, or `interrupted` if the process that was running the run is gone."""
         status = self.manifest.status
-        if status == "running" and not self._has_writer():
+        if status == "running" and not self.has_writer():
             return "interrupted"
         return status
 
-    def _has_writer(self) -> bool:
+    def has_writer(self) -> bool:
         """Returns whether some process holds the run's lock for writing."""
         try:
             with (self.path / "lock").open("rb") as file:

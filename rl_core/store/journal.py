@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from rl_core.errors import BadInput
@@ -17,6 +18,7 @@ from rl_core.system.files import reporting_full_disk, write_text
 
 _REFUSED_BY_MLFLOW = re.compile(r"[^\w .:-]")
 _MAX_PART_LENGTH = 100
+_MAX_NAME_LENGTH = 250
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,18 @@ class Journal:
         write_text(self.path, "".join(_line(entry) for entry in self._entries() if entry.step <= step))
 
 
+@lru_cache(maxsize=4096)
 def metric_name(name: str) -> str:
     """Returns a name that MLflow accepts. A part that had to change ends in its own hash, so that no two collide."""
-    return "/".join(_safe_part(part) for part in name.split("/"))
+    return short_enough("/".join(_safe_part(part) for part in name.split("/")))
+
+
+def short_enough(name: str) -> str:
+    """Replaces the middle of a name that is too long for MLflow with the name's hash."""
+    if len(name) <= _MAX_NAME_LENGTH:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return f"{name[:160]}_{digest}_{name[-80:]}"
 
 
 def _safe_part(part: str) -> str:

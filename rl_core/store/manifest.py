@@ -13,7 +13,7 @@ from rl_core.errors import BadInput
 FORMAT_VERSION = 1
 REHEARSAL_TAG = "winnow.rehearsal"
 
-type Status = Literal["running", "finished", "failed", "cancelled"]
+type Status = Literal["running", "finished", "failed", "cancelled", "interrupted"]
 
 # The first release recorded the built-in graders by the hashes of their files.
 _FIRST_GRADERS = (
@@ -27,7 +27,10 @@ class Manifest(BaseModel, frozen=True):
     run_id: str
     name: str
     """The name of the recipe that started the run."""
+    run_name: str | None = None
+    """The name that the run has here, in MLflow and in Prefect. Runs of the first release have none."""
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    ended: datetime | None = None
     status: Status = "running"
     error: str | None = None
     host: str
@@ -54,6 +57,10 @@ class Manifest(BaseModel, frozen=True):
     rehearsal: bool = False
     """The run trained a twin, and says nothing about the real model."""
     first_step: int = 1
+    project_commit: str | None = None
+    """The commit of the user's project, if that is a git repository."""
+    slurm_job: str | None = None
+    """A hash of the Slurm job and the command, by which a requeued job finds its run."""
     prefect_run_id: str | None = None
     prefect_url: str | None = None
 
@@ -69,6 +76,8 @@ class MlflowLink(BaseModel, frozen=True):
     tracking_uri: str
     run_id: str | None = None
     experiment_id: str | None = None
+    traced_step: int = 0
+    """The last step whose traces MLflow has."""
     delivered: bool = False
     """The run has ended, and MLflow has all of it."""
 

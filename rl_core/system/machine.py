@@ -16,6 +16,8 @@ NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "VLLM_NO_USAGE_STATS": "1",
 }
+PID_FILE_VARIABLE = "WINNOW_PID_FILE"
+"""In a pod, this variable names the file by which `deployments.pod` finds the process that it must warn."""
 
 
 class Places(BaseSettings):

@@ -42,6 +42,7 @@ class RemoteTrainer:
         self.connections: dict[int, Connection] = {}
         self._watchers: dict[int, Connection] = {}
         self._ready = False
+        self._is_in_command = False
         self._token = secrets.token_hex(32).encode()
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "token").touch(mode=0o600)
@@ -132,7 +133,7 @@ class RemoteTrainer:
         host = "{host}"
         port = "{port}"
         for number, node in enumerate(nodes):
-            command = ["{python}", "-P", "-m", "torch.distributed.run", f"--nproc-per-node={len(node.gpus)}"]
+            command = ["{python}", "-P", "-m", "rl_core.trainer.torchrun", f"--nproc-per-node={len(node.gpus)}"]
             command += [f"--nnodes={len(nodes)}", f"--node-rank={number}"]
             command += [f"--master-addr={host}", f"--master-port={port}"]
             command += ["-m", _RANK_MODULE, str(self.folder), flow]
@@ -163,6 +164,9 @@ class RemoteTrainer:
 
     def _command(self, abandoned: threading.Event | None = None, **command: Any) -> list[Any]:
         """Sends a command to every rank, and returns their results in the order of their numbers."""
+        if self._is_in_command:
+            raise RunFailed("The trainer's last command did not succeed, so it cannot take another.")
+        self._is_in_command = True
         if not self._ready:
             timeout = self.jobs.cluster.startup_timeout_s
             self.jobs.monitor.wait_for(
@@ -175,7 +179,9 @@ class RemoteTrainer:
         for connection in self.connections.values():
             with suppress(OSError):  # `_results` reports a dead rank.
                 wire.send(connection, **command)
-        return self._results(abandoned)
+        results = self._results(abandoned)
+        self._is_in_command = False
+        return results
 
     def _results(self, abandoned: threading.Event | None = None) -> list[Any]:
         replies: dict[int, dict[str, Any]] = {}

@@ -11,19 +11,21 @@ from rl_core.cluster.gpus import host_gpus, try_claim
 from rl_core.cluster.project import check_out, is_git_url
 from rl_core.errors import BadInput
 from rl_core.system.machine import turn_telemetry_off
-from tasks.runtime.messages import say, warn
+from tasks.runtime.messages import leave_out_finished_tasks, say, warn
 
 _CLAIMS = ExitStack()  # never closed: CUDA keeps its devices for the life of the process
 _POLL_SECONDS = 2
 
 
-def prepare_host(*, allow_cpu: bool = False) -> None:
+def prepare_host(*, allow_cpu: bool = False, needs_gpus: bool = True) -> str | None:
     """Checks `WINNOW_HOME`, fetches the project and claims the GPUs that a deployment asks for.
 
     Outside a deployment there is nothing to fetch or claim, and a second call repeats neither.
     With `allow_cpu`, a host that has no GPU gets a warning instead of an error.
+    It returns the project's git URL, if it has fetched one.
     """
     turn_telemetry_off()
+    leave_out_finished_tasks()
     home = Path(os.environ.get("WINNOW_HOME", ""))
     if deployment.id and not home.expanduser().is_absolute():
         raise BadInput(
@@ -38,8 +40,9 @@ def prepare_host(*, allow_cpu: bool = False) -> None:
     elif project and not Path(project).expanduser().is_dir():
         raise BadInput(f"The project folder {project} is not on this host.")
     gpu_count = int(os.environ.pop("WINNOW_GPUS", None) or 0)  # removed, so that a second call claims nothing
-    if gpu_count:
+    if gpu_count and needs_gpus:
         _claim_gpus(gpu_count, allow_cpu)
+    return project if is_git_url(project) else None
 
 
 def _claim_gpus(count: int, allow_cpu: bool) -> None:

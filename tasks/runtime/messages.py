@@ -38,6 +38,15 @@ def warn_from_any_thread() -> Callable[[str], None]:
     return lambda text: context.copy().run(warn, text)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Finished in state Completed")
+
+
+def leave_out_finished_tasks() -> None:
+    """Keeps Prefect from logging a line for each task that succeeds. The run's page shows every task anyway."""
+    logging.getLogger("prefect.task_runs").addFilter(_is_news)
+
+
 class _ScrubbingFormatter(logging.Formatter):
     """Formats log records with their secrets hidden."""
 

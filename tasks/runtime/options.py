@@ -3,19 +3,40 @@
 No task is cached and no result is stored: hashing a batch takes seconds, and a run resumes from its own folder.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypedDict
 
 from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.client.schemas.objects import State
+from prefect.runtime import task_run
+
+_STEP: ContextVar[int | None] = ContextVar("step", default=None)
 
 
 class TaskOptions(TypedDict, total=False):
     cache_policy: CachePolicy
     persist_result: bool
+    task_run_name: Callable[[], str]
     retries: int
     retry_delay_seconds: float
     retry_condition_fn: Callable[[Any, Any, State[Any]], bool]
+
+
+@contextmanager
+def naming_tasks_by_step(step: int) -> Iterator[None]:
+    token = _STEP.set(step)
+    try:
+        yield
+    finally:
+        _STEP.reset(token)
+
+
+def _task_run_name() -> str:
+    stage = str(task_run.task_name).replace("_", " ")
+    step = _STEP.get()
+    return stage if step is None else f"step {step}: {stage}"
 
 
 def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
@@ -23,7 +44,7 @@ def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, OSError)
 
 
-RUN_ONCE: TaskOptions = {"cache_policy": NO_CACHE, "persist_result": False}
+RUN_ONCE: TaskOptions = {"cache_policy": NO_CACHE, "persist_result": False, "task_run_name": _task_run_name}
 """For a task that changes an engine or appends to a record, and for one that would only fail the same way again."""
 
 SAFE_TO_REPEAT: TaskOptions = {**RUN_ONCE, "retries": 2, "retry_delay_seconds": 1.0, "retry_condition_fn": _may_pass}

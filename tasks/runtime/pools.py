@@ -6,11 +6,13 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
@@ -45,7 +47,7 @@ class PoolJob:
     def __init__(self, job: Job, file: Path, log: Path, pool: str) -> None:
         self.name = f"{job.name} on the pool {pool}"
         self._last_checked = 0.0
-        deployment = _register_engine_deployment(pool, f"cluster.{job.role}_pool")
+        deployment = _engine_deployment(pool, f"cluster.{job.role}_pool")
         self.lease = Lease(file.with_suffix(f".lease-{uuid.uuid4().hex[:8]}"))
         try:
             self.id = run_deployment(  # type: ignore[union-attr]
@@ -137,23 +139,31 @@ def cancel_flow_run(flow_run_id: uuid.UUID) -> None:
         logging.getLogger(__name__).warning("Could not cancel the flow run %s.", flow_run_id, exc_info=True)
 
 
-def _register_engine_deployment(pool: str, key: str) -> uuid.UUID:
-    """Registers the engine flow on a pool, and returns the deployment's id.
+def _engine_deployment(pool: str, key: str) -> uuid.UUID:
+    """Returns the engine flow's deployment on a pool, and registers it if `winnow deploy` has not.
 
-    A deployment belongs to one pool, so each pool that a recipe names gets its own.
     `key` is the setting that named the pool, for the error message.
     """
     with get_client(sync_client=True) as client:
         pools = [known.name for known in client.read_work_pools()]
         if pool not in pools:
             raise BadInput(f"{key}: the Prefect server has no work pool {pool}.{nearest(pool, pools)}")
-        return client.create_deployment(
-            client.create_flow_from_name(ENGINE_FLOW),
-            name=pool,
-            work_pool_name=pool,
-            entrypoint="flows.engine.engine",
-            pull_steps=[],
-            tags=[TAG],
-            enforce_parameter_schema=False,
-            description="Hosts a vLLM server or a trainer node for a run. The run starts it; do not run it by hand.",
-        )
+        return register_engine(client, pool, {})
+
+
+def register_engine(client: SyncPrefectClient, pool: str, job_variables: Mapping[str, Any]) -> uuid.UUID:
+    """A deployment belongs to one pool, so each pool gets its own. It keeps the job variables that it already has."""
+    earlier = {}
+    with suppress(ObjectNotFound):
+        earlier = client.read_deployment_by_name(f"{ENGINE_FLOW}/{pool}").job_variables
+    return client.create_deployment(
+        client.create_flow_from_name(ENGINE_FLOW),
+        name=pool,
+        work_pool_name=pool,
+        entrypoint="flows.engine.engine",
+        pull_steps=[],
+        tags=[TAG],
+        job_variables=earlier | dict(job_variables),
+        enforce_parameter_schema=False,
+        description="Hosts a vLLM server or a trainer node for a run. The run starts it; do not run it by hand.",
+    )

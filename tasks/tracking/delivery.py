@@ -1,113 +1,165 @@
 """Copies a run's records from its folder to MLflow. An attempt may be cut off or repeated; no step arrives twice."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_core.config.base import flatten
 from rl_core.config.secrets import scrub
+from rl_core.errors import RunFailed, describe
 from rl_core.store.folder import RunFolder, all_runs
-from rl_core.store.journal import metric_name
+from rl_core.store.journal import Entry, metric_name, short_enough
 from rl_core.store.manifest import Manifest, MlflowLink
+from tasks.tracking.description import RUN_TAG, log_datasets, log_model, log_params_and_tags, own_tags
 from tasks.tracking.mlflow_client import connect, experiment_id
+from tasks.tracking.traces import Traces
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-RUN_TAG = "winnow.run_id"
-FOLDER_TAG = "winnow.run_dir"
-HOST_TAG = "winnow.host"
-HARDWARE_TAG = "winnow.hardware"
-PARENT_TAG = "mlflow.parentRunId"
 _MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "interrupted": "KILLED"}
-_MANIFEST_TAGS = ("name", "precision", "backend", "parent", "model_commit", "tokenizer_commit")
 _STEP_MARKER = "step"  # This metric is sent last, so a step that has it in MLflow is complete.
+# If a step that a resume has repeated has the same values of these, it is the same step.
+_FINGERPRINT = (_STEP_MARKER, "train/reward", "train/loss", "train/grad_norm", "validation/accuracy")
+# MLflow's comparison page opens on a plot of the metric that it got first.
+_HEADLINE = ("train/reward", "validation/accuracy")
+_LARGEST = 1e300  # MLflow stores infinity as the largest number.
+
+
+class DeletedInMlflow(RunFailed):
+    """Somebody has deleted the run in MLflow."""
 
 
 class Delivery:
-    """Sends one run's parameters, tags, metrics and files to one MLflow server or database."""
+    """Sends one run's parameters, tags, metrics, traces and files to one MLflow server or database."""
 
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder = folder
         self.uri = uri
         self.link = MlflowLink(tracking_uri=scrub(uri))
-        self._sent_steps: set[int] | None = None
+        self._sent_steps: dict[int, dict[str, float]] | None = None
+        """The fingerprint of each step that MLflow has."""
         self._sent_tags: dict[str, str] = {}
+        self._has_sent_recipe = False
+        self._has_sent_row_counts = False
         self._journal_offset = 0
+        self._untraced: list[Entry] = []
 
     @cached_property
     def client(self) -> "MlflowClient":
         return connect(self.uri)
 
+    @cached_property
+    def _traces(self) -> Traces:
+        return Traces(self.folder, self.uri)
+
     def send(self, status: str = "running") -> None:
-        """Sends whatever MLflow does not have yet. A status other than `running` also closes the MLflow run."""
+        """Sends whatever MLflow does not have yet. A status other than `running` also closes the MLflow run.
+
+        The metrics and the status go first, so that they never wait for a trace or a file that MLflow cannot take.
+        """
         try:
-            manifest = self.folder.manifest
-            if self._sent_steps is None or self._tags(manifest) != self._sent_tags:  # Engines add to the manifest.
-                self._sent_tags = self._tags(manifest)
-                self._sent_steps = self._open()
-            entries, offset = self.folder.journal.read(self._journal_offset)
-            for entry in entries:
-                if entry.step not in self._sent_steps:
-                    self._log(entry.metrics | {_STEP_MARKER: entry.step}, entry.step, entry.time)
-                    self._sent_steps.add(entry.step)
-            self._journal_offset = offset
+            self._send_metrics(has_ended=status != "running")
             if status != "running":
                 self._close(status)
         except Exception:
             self._sent_steps = None  # the next attempt asks MLflow which steps it has
             raise
+        self._send_attachments(status)
+        if status != "running":
+            self._update_link(delivered=True)
 
     @property
     def _run_id(self) -> str:
         return str(self.link.run_id)
 
-    def _open(self) -> set[int]:
-        """Opens the MLflow run, sends what describes the run, and returns the steps that MLflow already has."""
+    def _update_link(self, **changes: Any) -> None:
+        self.link = self.link.model_copy(update=changes)
+        self.folder.write_mlflow(self.link)
+
+    def _send_metrics(self, *, has_ended: bool) -> None:
         manifest = self.folder.manifest
+        tags = own_tags(self.folder, manifest)
+        if self._sent_steps is None or tags != self._sent_tags:  # Engines add to the manifest.
+            self._sent_tags = tags
+            self._sent_steps = self._open(manifest)
+        entries, offset = self.folder.journal.read(self._journal_offset)
+        if self._has_undone_steps(self._sent_steps, entries, has_ended):
+            self._set_run_aside()
+            self._send_metrics(has_ended=has_ended)
+            return
+        for entry in entries:
+            if entry.step not in self._sent_steps:
+                headline = {name: entry.metrics[name] for name in _HEADLINE if name in entry.metrics}
+                metrics = headline | entry.metrics | {_STEP_MARKER: entry.step}
+                log_metrics(self.client, self._run_id, metrics.items(), entry.step, entry.time)
+                self._sent_steps[entry.step] = _fingerprint(entry)
+        if not self._has_sent_row_counts and (self._sent_steps or has_ended):
+            self._log_row_counts(manifest)
+        self._untraced += [entry for entry in entries if entry.step > self.link.traced_step]
+        self._journal_offset = offset
+
+    def _log_row_counts(self, manifest: Manifest) -> None:
+        for report in manifest.datasets:
+            counts = [(metric_name(name), value) for name, value in report.metrics().items()]
+            log_metrics(self.client, self._run_id, counts, 0, manifest.created.timestamp())
+        self._has_sent_row_counts = True
+
+    def _has_undone_steps(self, sent: Mapping[int, dict[str, float]], entries: list[Entry], has_ended: bool) -> bool:
+        """Tells whether MLflow has a step that a resume has undone, and that has not come out the same again."""
+        if any(entry.step in sent and sent[entry.step] != _fingerprint(entry) for entry in entries):
+            return True
+        return has_ended and not sent.keys() <= {entry["step"] for entry in self.folder.journal.history()}
+
+    def _set_run_aside(self) -> None:
+        """MLflow cannot take a value back, so a new MLflow run gets the steps that counted."""
+        from mlflow import MlflowException
+
+        self.client.set_tag(self._run_id, RUN_TAG, f"{self.folder.path.name} (superseded)")
+        self.client.set_terminated(self._run_id, "KILLED")
+        with suppress(MlflowException):  # This user may not be allowed to. A deleted run can be restored.
+            experiment = str(self.link.experiment_id)
+            while traces := self.client.search_traces(locations=[experiment], run_id=self._run_id, include_spans=False):
+                if not self.client.delete_traces(experiment, trace_ids=[trace.info.trace_id for trace in traces]):
+                    break
+            self.client.delete_run(self._run_id)
+        self._update_link(run_id=None, traced_step=0)
+        self._sent_steps = None
+        self._has_sent_recipe = False
+        self._has_sent_row_counts = False
+        self._journal_offset = 0
+        self._untraced = []
+
+    def _open(self, manifest: Manifest) -> dict[int, dict[str, float]]:
+        """Opens the MLflow run, sends what describes the run, and returns the steps that MLflow already has."""
         settings = self.folder.settings
         # The logger's settings are not sent as parameters, because they differ between runs that are otherwise alike.
         mlflow_settings = settings.pop("logger")["mlflow"]
         self._find_or_create(manifest, mlflow_settings)
-        self.client.update_run(self._run_id, status="RUNNING")
-        self._log_params_and_tags(manifest, settings, mlflow_settings["tags"])
-        self.client.log_artifact(self._run_id, str(self.folder.recipe_file))
-        for report in manifest.datasets:
-            metrics = {metric_name(name): value for name, value in report.metrics().items()}
-            self._log(metrics, 0, manifest.created.timestamp())
-        return {metric.step for metric in self.client.get_metric_history(self._run_id, _STEP_MARKER)}
+        self.client.update_run(self._run_id, status="RUNNING", name=manifest.run_name)
+        user_tags = {metric_name(key): value for key, value in mlflow_settings["tags"].items()}
+        log_params_and_tags(self.client, self._run_id, settings, self._sent_tags | user_tags)
+        log_datasets(self.client, self._run_id, manifest.datasets)
 
-    def _log_params_and_tags(self, manifest: Manifest, settings: dict[str, Any], user_tags: Mapping[str, str]) -> None:
-        """Sends the settings as parameters, and the tags.
-
-        An MLflow parameter cannot change, so a setting that changed on resume becomes a `resumed_with.*` tag.
-        """
-        from mlflow.entities import Param, RunTag
-
-        params = {metric_name(key): _param_text(value) for key, value in flatten(settings).items()}
-        sent_params = self.client.get_run(self._run_id).data.params
-        tags = self._tags(manifest)
-        tags |= {metric_name(key): value for key, value in user_tags.items()}
-        new_params = []
-        for key, value in params.items():
-            if key not in sent_params:
-                new_params.append(Param(key, value))
-            elif sent_params[key] != value:
-                tags[f"resumed_with.{key}"] = value
-        for param_batch in batched(new_params, 100):
-            self.client.log_batch(self._run_id, params=param_batch)
-        run_tags = [RunTag(key, value) for key, value in tags.items()]
-        for tag_batch in batched(run_tags, 100):
-            self.client.log_batch(self._run_id, tags=tag_batch)
+        steps: dict[int, dict[str, float]] = {}
+        for name in _FINGERPRINT:
+            for point in self.client.get_metric_history(self._run_id, name):
+                if abs(point.value) < _LARGEST:
+                    steps.setdefault(point.step, {})[name] = point.value
+        return {step: values for step, values in steps.items() if _STEP_MARKER in values}
 
     def _find_or_create(self, manifest: Manifest, mlflow_settings: Mapping[str, Any]) -> None:
         """Points `link` at the run's MLflow run, and creates that run if it does not exist."""
         stored = self.folder.mlflow
         if stored and stored.run_id and stored.tracking_uri == self.link.tracking_uri:
             self.link = stored.model_copy(update={"delivered": False})
+            if _is_deleted(self.client, self._run_id):
+                name = self.folder.path.name
+                raise DeletedInMlflow(f"The run {name} was deleted in MLflow. `winnow deliver {name}` sends it anew.")
             return
         experiment = experiment_id(self.client, mlflow_settings["experiment_name"])
         # An earlier attempt may have created the run and then lost MLflow's answer.
@@ -116,41 +168,70 @@ class Delivery:
             run = found[0]
         else:
             start_ms = int(manifest.created.timestamp() * 1000)
-            name = mlflow_settings["run_name"] or manifest.run_id
+            name = manifest.run_name or mlflow_settings["run_name"] or manifest.run_id
             run = self.client.create_run(experiment, start_ms, {RUN_TAG: manifest.run_id}, name)
-        self.link = self.link.model_copy(update={"run_id": run.info.run_id, "experiment_id": experiment})
-        self.folder.write_mlflow(self.link)
-
-    def _tags(self, manifest: Manifest) -> dict[str, str]:
-        """Returns Winnow's own tags for the run, without those that have no value."""
-        tags = {FOLDER_TAG: str(self.folder.path), HOST_TAG: manifest.host, HARDWARE_TAG: manifest.hardware}
-        tags |= {f"winnow.{key}": getattr(manifest, key) for key in _MANIFEST_TAGS}
-        tags |= {"prefect.flow_run_id": manifest.prefect_run_id or "", "prefect.url": manifest.prefect_url or ""}
-        tags |= {f"data_commit.{data.split}.{data.name}": data.revision or "" for data in manifest.datasets}
-        tags |= {f"kernel.{name}": choice for name, choice in manifest.kernels.items()}
-        tags |= {f"kernel_fallback.{name}": reason[:5000] for name, reason in manifest.kernel_fallbacks.items()}
-        tags |= {f"version.{name}": version for name, version in manifest.versions.items()}
-        tags |= {f"data_hash.{dataset.split}.{dataset.name}": dataset.content_hash for dataset in manifest.datasets}
-        tags |= {f"reward_hash.{name}": digest for name, digest in manifest.reward_hashes.items()}
-        if manifest.prefect_url:
-            tags["mlflow.note.content"] = f"[The Prefect flow run]({manifest.prefect_url})"
-        if manifest.parent:
-            parent = RunFolder(self.folder.path.with_name(manifest.parent))
-            if parent_link := parent.mlflow:
-                tags[PARENT_TAG] = parent_link.run_id or ""
-        return {metric_name(key): value for key, value in tags.items() if value}
-
-    def _log(self, metrics: Mapping[str, float], step: int, time: float) -> None:
-        log_metrics(self.client, self._run_id, metrics.items(), step, time)
+        self._update_link(run_id=run.info.run_id, experiment_id=experiment)
 
     def _close(self, status: str) -> None:
-        """Sends the run's files and outcome, ends the MLflow run, and marks the folder as delivered."""
-        files = [self.folder.report, *self.folder.artifacts.glob("*")]
-        log_files(self.client, self._run_id, [file for file in files if file.exists()])
-        outcome = self.folder.manifest.error or status
-        self.client.set_tag(self._run_id, "winnow.outcome", outcome[:5000])
-        self.client.set_terminated(self._run_id, _MLFLOW_STATUS[status])
-        self.folder.write_mlflow(self.link.model_copy(update={"delivered": True}))
+        """Sends the run's outcome, and ends the MLflow run at the time when the run ended."""
+        manifest = self.folder.manifest
+        entries, _ = self.folder.journal.read()
+        last_sign_of_life = entries[-1].time if entries else manifest.created.timestamp()
+        ended = manifest.ended.timestamp() if manifest.ended else last_sign_of_life
+        self.client.set_tag(self._run_id, "winnow.outcome", (manifest.error or status)[:5000])
+        self.client.set_terminated(self._run_id, _MLFLOW_STATUS[status], int(ended * 1000))
+
+    def _send_attachments(self, status: str) -> None:
+        """Sends the traces, the model and the files. Each kind is tried, even if another fails."""
+        problems: list[str] = []
+        with _noting_problem("traces", problems):
+            while self._untraced:
+                self._traces.send(self.link, self._untraced[0])
+                self._update_link(traced_step=self._untraced.pop(0).step)
+        if status == "finished" and self.folder.final.exists():
+            with _noting_problem("model", problems):
+                log_model(self.client, self._run_id, self.folder)
+        with _noting_problem("files", problems):
+            files = [] if self._has_sent_recipe else [self.folder.recipe_file]
+            if status != "running":
+                files += [self.folder.report, *self.folder.artifacts.glob("*")]
+            log_files(self.client, self._run_id, [file for file in files if file.exists()])
+            self._has_sent_recipe = True
+        if problems:
+            raise RunFailed(f"MLflow has the run's metrics, but not {', nor '.join(problems)}.")
+
+
+@contextmanager
+def _noting_problem(what: str, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        problems.append(f"its {what} ({scrub(describe(error))[:300]})")
+
+
+def _fingerprint(entry: Entry) -> dict[str, float]:
+    metrics = entry.metrics | {_STEP_MARKER: entry.step}
+    return {name: metrics[name] for name in _FINGERPRINT if abs(metrics.get(name, math.nan)) < _LARGEST}
+
+
+def _is_deleted(client: "MlflowClient", run_id: str) -> bool:
+    from mlflow import MlflowException
+
+    try:
+        return bool(client.get_run(run_id).info.lifecycle_stage == "deleted")
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return True
+
+
+def send_anew(folder: RunFolder, uri: str) -> None:
+    """Sends a run that has ended. If its MLflow run was deleted, it gets a new one."""
+    link = folder.mlflow
+    if link and link.run_id and _is_deleted(connect(uri), link.run_id):
+        experiment_id(connect(uri), folder.settings["logger"]["mlflow"]["experiment_name"])  # It must not be deleted.
+        folder.write_mlflow(MlflowLink(tracking_uri=link.tracking_uri))
+    Delivery(folder, uri).send(folder.status)
 
 
 def undelivered() -> Iterator[tuple[RunFolder, MlflowLink]]:
@@ -176,11 +257,6 @@ def log_metrics(
     """Sends one step's metrics. MLflow keeps one copy of a value that is sent again with the same step and time."""
     from mlflow.entities import Metric
 
-    points = [Metric(name, float(value), int(time * 1000), step) for name, value in metrics]
+    points = [Metric(short_enough(name), float(value), int(time * 1000), step) for name, value in metrics]
     for batch in batched(points, 1000):
         client.log_batch(run_id, metrics=batch)
-
-
-def _param_text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text[:6000]

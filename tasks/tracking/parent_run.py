@@ -9,12 +9,12 @@ from pathlib import Path
 from rl_core.config.recipe import Mlflow
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import as_override
-from rl_core.errors import describe
 from rl_core.store.journal import metric_name
 from rl_core.store.manifest import MlflowLink
 from tasks.runtime.messages import warn
-from tasks.tracking.delivery import PARENT_TAG, log_files, log_metrics
-from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
+from tasks.tracking.delivery import log_files, log_metrics
+from tasks.tracking.description import PARENT_TAG
+from tasks.tracking.mlflow_client import connect, experiment_id, explain_failure, tracking_uri
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def unless_mlflow_is_down(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         logging.getLogger(__name__).debug("MLflow failed.", exc_info=True)
-        warn(f"MLflow did not take {what}: {describe(error)[:300]}")
+        warn(f"MLflow did not take {what}. {explain_failure(error)}")
 
 
 def start_parent(name: str, settings: Mlflow) -> MlflowLink | None:

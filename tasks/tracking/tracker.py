@@ -7,12 +7,10 @@ from contextlib import suppress
 
 from prefect.artifacts import create_link_artifact
 
-from rl_core.config.secrets import scrub
-from rl_core.errors import describe
 from rl_core.store.folder import RunFolder
 from tasks.runtime.messages import warn
 from tasks.tracking.delivery import Delivery, undelivered
-from tasks.tracking.mlflow_client import run_url, tracking_uri
+from tasks.tracking.mlflow_client import explain_failure, run_url, tracking_uri
 
 _RETRY_SECONDS = 5
 _CLOSE_TIMEOUT_SECONDS = 120
@@ -27,7 +25,7 @@ class Tracker:
         self._has_news = threading.Event()
         self._ending = threading.Event()
         self._problem: str | None = None
-        self._linked_from_prefect = False
+        self._linked_url: str | None = None
         # The thread gets the flow's context, so that its warnings and its link belong to the flow run.
         flow_context = contextvars.copy_context()
         self._thread = threading.Thread(target=flow_context.run, args=[self._work], name="mlflow", daemon=True)
@@ -52,7 +50,7 @@ class Tracker:
         self._has_news.set()
         self._thread.join(_CLOSE_TIMEOUT_SECONDS)
         if self._problem or self._thread.is_alive():
-            warn(f"MLflow lacks part of this run ({self._problem or 'it is slow'}). `winnow deliver` will send it.")
+            warn(f"MLflow lacks part of this run, which `winnow deliver` will send. {self._problem or 'It is slow.'}")
 
     def _work(self) -> None:
         while not self._ending.is_set():
@@ -71,17 +69,17 @@ class Tracker:
             self.delivery.send(status)
         except Exception as error:
             logging.getLogger(__name__).debug("MLflow failed.", exc_info=True)
-            problem = scrub(describe(error))[:300]
+            problem = explain_failure(error)
             if not self._problem and status == "running":
-                warn(f"MLflow cannot be reached, so metrics wait in the run folder. {problem}")
+                warn(f"What MLflow lacks waits in the run folder. {problem}")
             self._problem = problem
-            return
-        self._problem = None
+        else:
+            self._problem = None
         url = run_url(self.delivery.link)
-        if url and not self._linked_from_prefect:
+        if url and url != self._linked_url:
             with suppress(Exception):  # It is tried again after the next step.
                 create_link_artifact(url, "MLflow run", description="This run's metrics in MLflow")
-                self._linked_from_prefect = True
+                self._linked_url = url
 
     def _deliver_earlier_runs(self) -> None:
         """Sends what earlier runs could not, now that this MLflow answers."""

@@ -1,5 +1,6 @@
 """The pages that people look at, in headless Chromium. Screenshots go to `.cache/screenshots`."""
 
+import re
 import shutil
 from contextlib import closing
 
@@ -7,8 +8,9 @@ import pytest
 
 from deployments.stack import start_mlflow
 from rl_core.cluster.children import ProcessMonitor, answers, free_port
+from tasks.tracking.mlflow_client import TRAINING_VIEW
 from tests.builders import HOSTILE, with_samples
-from tests.running import ROOT
+from tests.running import ROOT, write_rows
 
 pytestmark = pytest.mark.browser
 
@@ -23,7 +25,7 @@ def page():
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         with closing(playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[offline])) as browser:
             page = browser.new_page(viewport={"width": 1280, "height": 1100})
-            page.set_default_timeout(120_000)
+            page.set_default_timeout(60_000)
             yield page
 
 
@@ -43,19 +45,52 @@ def test_model_output_stays_text_in_the_report(cli, gated_run, tmp_path, page):
     assert page.inner_text("mark") == HOSTILE.replace("\x1b", "\\x1b")
 
 
-def test_mlflows_comparison_page_shows_just_the_gate_that_differs(train, cli, page):
-    runs, port = [train(f"grpo.overlong_filtering={on}") for on in (False, True)], free_port()
-    address = cli("compare", *(run.path for run in runs), "--json").json["mlflow_comparison"]
+@pytest.fixture(scope="module")
+def mlflow_address(home):
+    port = free_port()
     with closing(ProcessMonitor()) as monitor:
         monitor.add(start_mlflow(port))
         monitor.wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 200, "MLflow")
-        page.goto(address.replace(":5000", f":{port}"))
-        parameters = page.locator("table").filter(has_text="grpo.overlong_filtering")
-        parameters.wait_for()
-        for switch in page.get_by_role("switch").all():
-            switch.set_checked(True, force=True)
-        page.wait_for_function("!document.body.innerText.includes('policy.model_name')")
-        parameters.scroll_into_view_if_needed()
-        page.screenshot(path=SCREENSHOTS / "mlflow.png")
-        assert parameters.inner_text().split() == ["grpo.overlong_filtering", "false", "true"]
-        assert "train/gates/overlong/masked" in page.inner_text("body")
+        yield f"127.0.0.1:{port}"
+
+
+def test_mlflows_pages_show_two_runs_reward_masking_and_the_gate_that_differs(train, cli, page, mlflow_address):
+    names = {on: f"logger.mlflow.run_name=smoke overlong_filtering={on}" for on in ("false", "true")}
+    runs = [train(f"grpo.overlong_filtering={on}", "grpo.max_num_steps=8", name) for on, name in names.items()]
+    links = cli("compare", *(run.path for run in runs), "--json").json
+    page.goto(links["mlflow_curves"].replace("127.0.0.1:5000", mlflow_address))
+    page.get_by_role("button", name="Close", exact=True).click()  # This is the panel of MLflow's assistant.
+    page.locator(".scatterlayer .trace").nth(3).wait_for(state="attached")
+    page.screenshot(path=SCREENSHOTS / "mlflow-curves.png")
+    assert all(metric in page.inner_text("body") for metric in ("train/reward", "train/masked_fraction"))
+
+    page.goto(links["mlflow_comparison"].replace("127.0.0.1:5000", mlflow_address))
+    parameters = page.locator("table").filter(has_text="grpo.overlong_filtering")
+    parameters.wait_for()
+    page.locator(".axis-title", has_text="train/reward").wait_for(state="attached")
+    for switch in page.get_by_role("switch").all():
+        switch.set_checked(True, force=True)
+    page.wait_for_function("!document.body.innerText.includes('policy.model_name')")
+    parameters.scroll_into_view_if_needed()
+    page.screenshot(path=SCREENSHOTS / "mlflow.png")
+    assert parameters.inner_text().split() == ["grpo.overlong_filtering", "false", "true"]
+    assert re.search(r"train/gates/overlong/masked\s+0\s+[1-9]", page.inner_text("body"))
+
+
+def test_a_masked_samples_trace_is_found_by_its_gate_and_its_text_stays_text(train, page, mlflow_address, tmp_path):
+    question = "Repeat <img src=x onerror='window.hit=1'> ``` 2*3*4 ![picture](x)"
+    data = write_rows(tmp_path / "rows.jsonl", [{"question": f"{question} {n}", "answer": str(n)} for n in range(8)])
+    run = train(f"data.train={data}", "grpo.overlong_filtering=true", "logger.mlflow.experiment_name=traced")
+    experiment = f"http://{mlflow_address}/#/experiments/{run.mlflow.experiment_id}"
+    page.goto(f"{experiment}?{TRAINING_VIEW}")
+    page.get_by_text(run.manifest.run_name).wait_for()
+    page.get_by_text(run.manifest.datasets[0].content_hash[:8]).wait_for()
+    page.get_by_role("button", name="Close", exact=True).click()
+
+    page.goto(f"{experiment}/traces?tag=gate.overlong%3Dmasked")
+    page.get_by_role("button", name="Got it").click()
+    page.get_by_text("Repeat <img").first.click()
+    page.get_by_text("masked by overlong", exact=True).wait_for()
+    page.screenshot(path=SCREENSHOTS / "mlflow-trace.png")
+    assert page.evaluate("window.hit") is None and page.locator("img[src=x]").count() == 0
+    assert question in page.locator("pre", has_text="Repeat").first.inner_text()

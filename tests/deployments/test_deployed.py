@@ -12,7 +12,7 @@ import psutil
 import pytest
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.states import Cancelling, Crashed, Late, Scheduled
+from prefect.states import Cancelling, Crashed, Late, Scheduled, Suspended
 
 from deployments import automations
 from deployments.prefect_server import using_api
@@ -98,7 +98,9 @@ def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path)
         subprocess.run([*git, *arguments], check=True, capture_output=True)
     flow_run = up.start("grpo/cpu", {"env": {"WINNOW_PROJECT": tmp_path.as_uri()}}, recipe="mine.yaml")
     assert "64 of them by rollout_failed" in up.ending(flow_run).message
-    link = up.folder_of(flow_run).mlflow
+    link = up.folder_of(flow_run).mlflow.run_id
+    (event,) = until(lambda: events_of(up, flow_run, "winnow.guard.tripped"), 60, 1)
+    assert event["payload"]["step"] == 2
 
     (tmp_path / "up").touch()
     # Prefect marks a retry as Crashed if the failed attempt's process exits after it was asked for.
@@ -106,7 +108,7 @@ def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path)
     assert up.prefect("flow-run", "retry", flow_run).status == 0
     assert up.ending(flow_run).is_completed()
     run = up.folder_of(flow_run)
-    assert run.mlflow == link and logged(run, "train/samples/trained") == [(1, 0), (2, 0), (3, 64)]
+    assert run.mlflow.run_id == link and logged(run, "train/samples/trained") == [(1, 0), (2, 0), (3, 64)]
 
 
 @pytest.mark.verify
@@ -133,6 +135,44 @@ def test_cancelling_leaves_no_process_and_closes_the_mlflow_run(up):
     assert up.ending(flow_run).is_cancelled() and len(processes) > 5
     until(lambda: not alive(processes), 40)
     assert (run.status, mlflow_of(run)[1].info.status) == ("cancelled", "KILLED")
+    assert not {"Crashed", "AwaitingRetry"} & {state.name for state in up.client.read_flow_run_states(flow_run)}
+
+
+def events_of(up, flow_run, prefix):
+    only = {"event": {"prefix": [prefix]}, "resource": {"id": [f"prefect.flow-run.{flow_run}"]}}
+    return up.client._client.post("/events/filter", json={"filter": only}).json()["events"]
+
+
+def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(up):
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*ENDLESS, "grpo.num_prompts_per_step=2"])
+    run = training_of(up, flow_run)
+    up.client.set_flow_run_state(flow_run, Suspended())
+    until(lambda: not up.processes_of(flow_run), 120, 1)
+    (checkpoint,) = run.checkpoints.all()
+    assert run.status == "interrupted" and checkpoint.progress.step == run.journal.history()[-1]["step"]
+    assert up.client.read_flow_run(flow_run).state.name == "Suspended"
+    assert until(lambda: events_of(up, flow_run, "winnow."), 60, 1)[0]["payload"] == {"cause": "suspended"}
+
+    up.client.resume_flow_run(flow_run)
+    until(lambda: run.journal.history()[-1]["step"] > checkpoint.progress.step, 240, 1)
+    up.client.set_flow_run_state(flow_run, Cancelling())
+    assert up.ending(flow_run).is_cancelled() and not list(run.path.glob("undone/*/*"))
+    assert "step 1: train policy" in {task.name for task in up.client.read_task_runs()}
+
+
+@pytest.mark.verify
+def test_a_deployed_nightly_runs_side_by_side_and_one_crash_fails_one_recipe(up):
+    recipes = [{"name": name, "recipe": "smoke", "overrides": SHORT} for name in ("first", "second", "third")]
+    recipes[1]["overrides"] = ENDLESS
+    (up.project / "three.yaml").write_text(json.dumps({"recipes": recipes}))
+    flow_run = up.start("nightly/cpu", suite="three.yaml")
+    second = until(lambda: [run.id for run in runs_of(up, "grpo/cpu") if run.name == "second"], 240, 1)[0]
+    training_of(up, second)
+    min(up.processes_of(second), key=psutil.Process.create_time).kill()
+    assert re.search(r"failed 1 of 3 checks. The first is second: .* is Crashed", up.ending(flow_run).message)
+    first, third = (next(run for run in runs_of(up, "grpo/cpu") if run.name == name) for name in ("first", "third"))
+    assert third.start_time < first.end_time
+    assert until(lambda: events_of(up, flow_run, "winnow.nightly.regression"), 60, 1)
 
 
 def children_of(up, flow_run):
@@ -251,7 +291,7 @@ def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(
         ours = registered(up)
         assert up.winnow("up").status == 2
         assert (done := up.prefect("deploy", "--all", "--prefect-file", DEFINITION)).status == 0, done.out + done.err
-        assert registered(up) == ours and len(ours) == 6
+        assert registered(up) == ours and len(ours) == 11
         assert (
             state := up.ending(up.start("grpo/cpu", recipe="absent"))
         ).is_failed() and "absent is not a file" in state.message

@@ -31,7 +31,7 @@ def test_a_kubernetes_job_requests_its_gpus_shared_memory_and_the_run_folder(pre
     assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "winnow-home"}
     assert pod["volumes"][1]["emptyDir"] == {"medium": "Memory", "sizeLimit": "64Gi"}
     assert {"name": "WINNOW_HOME", "value": "/shared/winnow"} in container["env"]
-    assert container["args"] == ["prefect", "flow-run", "execute"] and "{{" not in str(pod)
+    assert container["args"] == ["python", "-P", "-m", "deployments.pod"] and "{{" not in str(pod)
 
 
 def test_a_docker_container_does_too(prefect_server):

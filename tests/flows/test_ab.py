@@ -1,8 +1,9 @@
 import pytest
+from prefect import get_client
 
 from rl_core import BadInput
 from rl_core.store.experiment import Trial, all_experiments
-from rl_core.store.folder import all_runs
+from rl_core.store.folder import RunFolder, all_runs
 from tasks import training
 from tests.running import SHORT, mlflow_of, reward
 
@@ -76,3 +77,24 @@ def test_arms_that_part_before_the_gate_acts_are_warned_of(flow, monkeypatch):
 def test_a_bad_plan_is_refused_before_anything_runs(flow, vary):
     with pytest.raises(BadInput):
         flow.ab("smoke", vary)
+
+
+@pytest.mark.slow
+def test_on_a_retry_each_trial_resumes_itself_and_a_time_out_fails_only_its_trial(prefect_server, monkeypatch):
+    from flows.ab import ab
+
+    def time_out_once(*arguments, real=training.train_batch):
+        calls.append(1)
+        if len(calls) == 4:
+            raise TimeoutError("the judge is slow")
+        return real(*arguments)
+
+    calls = []
+    monkeypatch.setattr(training, "train_batch", time_out_once)
+    overrides = [*SHORT, "checkpointing={enabled: true, save_period: 1}", "grpo.num_prompts_per_step=2"]
+    experiment = ab.with_options(retries=1)("smoke", "grpo.overlong_filtering=false,true", 2, overrides)
+    runs = [RunFolder(trial.run_dir) for trial in experiment.trials]
+    assert len(calls) == 9 and [run.settings["grpo"]["overlong_filtering"] for run in runs] == [False, True] * 2
+    with get_client(sync_client=True) as client:
+        flow_runs = [client.read_flow_run(run.manifest.prefect_run_id) for run in runs]
+    assert len({each.id for each in flow_runs}) == 4 and all(each.tags == ["winnow"] for each in flow_runs)

@@ -1,19 +1,24 @@
 """The faults here are planted by the tests. The product has no switch for them."""
 
 import json
-import time
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 import yaml
 
 from rl_core.algorithm import advantages, updates
-from rl_core.config.loading import BUNDLED
+from rl_core.cluster.layout import gpus_of_flow
+from rl_core.cluster.project import commit_of, commits_between
+from rl_core.config.loading import BUNDLED, load_recipe
+from rl_core.experiments.nightly.suite import load_suite
 from rl_core.generator.embedded.engine import EmbeddedGenerator
 from rl_core.samples import gates
 from rl_core.store.folder import RunFolder
 from tasks import training
-from tests.running import SHORT, mlflow_of
+from tests.running import SHORT, mlflow_of, named_run, until
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +35,20 @@ def nightly(prefect_server):
     return run
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A planted fault would not reach a recipe's own process."""
+    from flows.attempt import _forget_call_order
+    from flows.grpo import grpo
+
+    def train(parameters, entry, log):
+        _forget_call_order()
+        state = grpo(**parameters, return_state=True)
+        return None if state.is_completed() else state.message
+
+    monkeypatch.setattr("tasks.nightly_runs.train_in_process", train)
+
+
 def failures(night):
     return {(check.recipe, check.check): check.detail for check in night.checks if not check.passed}
 
@@ -41,6 +60,7 @@ def write_suite(folder, **suite):
 
 @pytest.mark.verify
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.usefixtures("in_this_process")
 def test_the_smoke_suite_passes_on_healthy_code(nightly, seed):
     assert failures(nightly("smoke", f"grpo.seed={seed}")) == {}
 
@@ -74,6 +94,7 @@ def mask_in_the_counts_only(patch):
         (mask_in_the_counts_only, "gates", "num_valid_samples"),
     ],
 )
+@pytest.mark.usefixtures("in_this_process")
 def test_the_smoke_suite_fails_on_a_planted_fault(nightly, monkeypatch, tmp_path, plant, recipe, caught_by):
     suite = yaml.safe_load((BUNDLED / "suites/smoke.yaml").read_text())
     suite["recipes"] = [entry for entry in suite["recipes"] if entry["name"] == recipe]
@@ -84,33 +105,40 @@ def test_the_smoke_suite_fails_on_a_planted_fault(nightly, monkeypatch, tmp_path
 
 
 @pytest.mark.slow
-def test_a_crash_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_still_run(nightly, monkeypatch, tmp_path):
-    def hang_once(trainer, batch, held, recipe, real=training.train_batch):
-        time.sleep(600 * (recipe.grpo.seed == 1))
-        return real(trainer, batch, held, recipe)
+def test_a_kill_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_still_run(nightly, tmp_path):
+    def kill_second_recipe():
+        until(lambda: named_run("killed"), pause=0.5)
+        family = psutil.Process().children(recursive=True)
+        max((each for each in family if "deployments.cli" in each.cmdline()[:4]), key=psutil.Process.create_time).kill()
 
-    monkeypatch.setattr(training, "train_batch", hang_once)
     checks = ['max(data["train/reward"]) > 0', 'max(data["train/rewad"]) > 0']
     recipes = [
-        {"name": "crashes", "recipe": "smoke", "overrides": ["data.train=absent.csv"]},
-        {"name": "hangs", "recipe": "smoke", "overrides": ["grpo.seed=1"], "timeout_s": 15},
+        {"name": "lacks data", "recipe": "smoke", "overrides": ["data.train=absent.csv"]},
+        {"name": "killed", "recipe": "smoke"},
+        {"name": "slow", "recipe": "smoke", "timeout_s": 1},
         {"name": "runs", "recipe": "smoke", "checks": checks},
     ]
-    night = nightly(write_suite(tmp_path, recipes=recipes), *SHORT)
-    assert list(failures(night).items()) == [
-        (("crashes", "the run finishes"), f"{tmp_path}/absent.csv: no such file."),
-        (("hangs", "the run finishes"), "It passed its time-out of 15 s."),
-        (("runs", checks[1]), "the run has no metric train/rewad. Did you mean train/reward?"),
-    ]
+    with ThreadPoolExecutor() as threads:
+        killing = threads.submit(kill_second_recipe)
+        night = nightly(write_suite(tmp_path, recipes=recipes), *SHORT)
+    killing.result()
+    found = failures(night)
+    assert "killed by SIGKILL" in found.pop(("killed", "the run finishes"))
+    assert found == {
+        ("lacks data", "the run finishes"): f"{tmp_path}/absent.csv: no such file.",
+        ("slow", "the run finishes"): "It passed its time-out of 1 s.",
+        ("runs", checks[1]): "the run has no metric train/rewad. Did you mean train/reward?",
+    }
     junit = ElementTree.parse(night.folder / "junit.xml")
-    assert (len(junit.findall(".//testcase")), len(junit.findall(".//failure"))) == (5, 3)
+    assert (len(junit.findall(".//testcase")), len(junit.findall(".//failure"))) == (6, 4)
     client, record = mlflow_of(RunFolder(night.runs["runs"]))
     parent = client.get_run(record.data.tags["mlflow.parentRunId"])
-    assert (parent.info.status, parent.data.metrics["nightly/failed"]) == ("FAILED", 3)
+    assert (parent.info.status, parent.data.metrics["nightly/failed"]) == ("FAILED", 4)
     assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {"junit.xml", "checks.json"}
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_this_process")
 def test_only_passing_nights_make_a_baseline_and_a_run_can_be_pinned(nightly, monkeypatch, tmp_path):
     def night(**watched):
         entry = {"recipe": "smoke", "compare": [{"metric": "train/grad_norm", **watched}]}
@@ -126,3 +154,47 @@ def test_only_passing_nights_make_a_baseline_and_a_run_can_be_pinned(nightly, mo
         assert "from 5 nights" in detail
     (detail,) = failures(night(pinned_run=RunFolder(healthy[0].runs["smoke"]).mlflow.run_id)).values()
     assert "from the pinned run" in detail
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_this_process")
+def test_a_regression_names_the_commits_since_the_last_good_night(nightly, monkeypatch, tmp_path):
+    def commit(subject, least_reward):
+        write_suite(tmp_path, recipes=[{"recipe": "smoke", "checks": [f'max(data["train/reward"]) >= {least_reward}']}])
+        subprocess.run([*git, "add", "."], check=True)
+        subprocess.run([*git, "commit", "--quiet", "--allow-empty", "-m", subject], check=True)
+        return commit_of(tmp_path)
+
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    subprocess.run([*git, "init", "--quiet"], check=True)
+    monkeypatch.setenv("WINNOW_PROJECT", str(tmp_path))
+    good = commit("Begin", 0)
+    assert nightly(tmp_path / "suite.yaml", *SHORT).passed
+    commit("Tidy up", 0)
+    bad = commit("Ask for too much", 2)
+    commits = nightly(tmp_path / "suite.yaml", *SHORT).summary().splitlines()[2:]
+    assert [line.split(maxsplit=1)[1] for line in commits] == ["Ask for too much", "Tidy up"]
+    assert commits_between(tmp_path / "elsewhere", tmp_path.as_uri(), good, bad) == [line.strip() for line in commits]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_this_process")
+def test_a_retry_trains_only_the_recipe_that_failed(prefect_server, monkeypatch, tmp_path):
+    from flows.nightly import nightly
+
+    def fail_once(*arguments, real=training.train_batch):
+        calls.append(1)
+        assert len(calls) != 3
+        return real(*arguments)
+
+    calls = []
+    monkeypatch.setattr(training, "train_batch", fail_once)
+    suite = write_suite(tmp_path, recipes=[{"name": name, "recipe": "smoke"} for name in "ab"])
+    night = nightly.with_options(retries=1)(str(suite), list(SHORT))
+    assert night.passed and len(calls) == 5 and len(set(night.runs.values())) == 2
+
+
+def test_each_recipe_of_the_gpu_suite_asks_for_its_own_gpus(monkeypatch):
+    monkeypatch.setenv("GYM_PYTHON", "python")
+    counts = {entry.label: gpus_of_flow(load_recipe(entry.recipe, entry.overrides)) for entry in load_suite("gpu")}
+    assert (counts["qwen3-0.6b"], counts["qwen3-0.6b-async"], counts["qwen3-8b"]) == (1, 2, 8)

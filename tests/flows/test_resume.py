@@ -65,9 +65,9 @@ def assert_as_unbroken(run, unbroken):
 @pytest.mark.parametrize("stop", [2, 3])
 def test_a_resumed_run_equals_an_unbroken_one(train, settings, unbroken, stop):
     first = train(*settings, f"grpo.max_num_steps={stop}")
-    link = first.mlflow
+    link = first.mlflow.run_id
     second = train("grpo.max_num_steps=5", resume=first)
-    assert (second.path, second.mlflow) == (first.path, link)
+    assert (second.path, second.mlflow.run_id) == (first.path, link)
     assert_as_unbroken(second, unbroken)
 
 

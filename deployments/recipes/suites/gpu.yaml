@@ -1,4 +1,4 @@
-# GPU recipes, for 20 steps each. It needs a job with eight GPUs, and GYM_PYTHON for the last recipe.
+# GPU recipes, for 20 steps each. The largest need eight GPUs, and the last needs GYM_PYTHON.
 # These limits have not been tried on a GPU. Tighten them once your own nightly runs have a history.
 timeout_s: 14400
 

@@ -54,7 +54,7 @@ def convert_draft(draft: Draft, file: str, project: Path) -> Conversion:
             conversion.drop_or_refuse(key, value)
     _remove_invalid_values(conversion)
     if conversion.recipe.get("cluster", {}).get("num_nodes", 1) != 1:
-        conversion.notes.append("Set cluster.launcher and cluster.address, or work pools, to reach the other nodes.")
+        conversion.notes.append("Set cluster.launcher, for example to slurm, or work pools, to reach the other nodes.")
     conversion.notes = list(dict.fromkeys(conversion.notes))
     conversion.recipe = restore_variables(_in_schema_order(conversion.recipe, Recipe))
     return conversion

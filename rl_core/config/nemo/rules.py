@@ -15,7 +15,7 @@ _GYM = r"env\.nemo_gym\."
 _NO_EFFECT = {
     "Winnow logs to MLflow, and keeps its files in the run folder": [
         r"logger\..*|env\.should_log_nemo_gym_responses",
-        r"checkpointing\.(checkpoint_dir|checkpoint_must_save_by|model_save_format|save_consolidated|save_optimizer)",
+        r"checkpointing\.(checkpoint_dir|model_save_format|save_consolidated|save_optimizer)",
         _MEGATRON + r"(checkpoint\..*|moe_per_layer_logging|track_moe_metrics)",
         _VLLM + r"(enable_vllm_metrics_logger|vllm_metrics_logger_interval|use_tqdm)",
     ],

@@ -42,7 +42,11 @@ class Rollout:
 class Endpoint:
     """Answers the agents' chat requests, each from the conversation that its ticket names."""
 
-    def __init__(self) -> None:
+    def __init__(self, token: str | None = None) -> None:
+        self.token = token or secrets.token_urlsafe(32)
+        """Gym sends it as its `policy_api_key`."""
+        self._authorization = f"Bearer {self.token}"
+        self._learns_token = token is None
         self.rollouts: dict[str, Rollout] = {}
         self.url = ""
         self.app = FastAPI(openapi_url=None)
@@ -81,7 +85,10 @@ class Endpoint:
         """Handles one chat request. A failure is recorded on the rollout, and the agent gets HTTP 400."""
         try:
             body = await request.json()
-            rollout = self._rollout_for(body.get("metadata") or {})
+            metadata = body.get("metadata") or {}
+            if not self._admits(request.headers.get("authorization", ""), metadata):
+                return _error_response("Winnow needs env.nemo_gym.token as the request's API key.", 401)
+            rollout = self._rollout_for(metadata)
         except (ValueError, AttributeError, TypeError) as error:
             return _error_response(f"Winnow cannot take this request: {error}")
         async with rollout.lock:
@@ -96,6 +103,17 @@ class Endpoint:
             except Exception as error:  # as a 500, it would pass for the agent's fault
                 rollout.fatal = error
         return _error_response("Winnow has failed this rollout; its ledger has the cause.")
+
+    def _admits(self, authorization: str, metadata: dict[str, Any]) -> bool:
+        """A request needs the token, or a running rollout's ticket, which is a secret too.
+
+        Agents that already run cannot know a random token. The key that comes with a ticket then takes its place.
+        """
+        if metadata.get(TICKET) not in self.rollouts:
+            return secrets.compare_digest(authorization.encode(), self._authorization.encode())
+        if self._learns_token and authorization:
+            self._authorization = authorization
+        return True
 
     def _rollout_for(self, metadata: dict[str, Any]) -> Rollout:
         """Returns the rollout that a request's ticket names, or a temporary one if it has no ticket."""
@@ -190,5 +208,5 @@ def _tool_calls(reply: Reply, turn_number: int) -> list[dict[str, Any]]:
     return calls
 
 
-def _error_response(message: str) -> JSONResponse:
-    return JSONResponse({"error": {"message": message, "type": "invalid_request_error", "code": 400}}, 400)
+def _error_response(message: str, status: int = 400) -> JSONResponse:
+    return JSONResponse({"error": {"message": message, "type": "invalid_request_error", "code": status}}, status)

@@ -107,7 +107,7 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
     """Serves the policy while the block runs. It starts Gym's servers too, unless the recipe has running agents."""
     if not (settings.agents or settings.config_paths):
         raise BadInput("env_name: nemo_gym needs env.nemo_gym.agents or env.nemo_gym.config_paths.")
-    endpoint = Endpoint()
+    endpoint = Endpoint(settings.token)
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with (
         endpoint.serving(settings.host, settings.port),
@@ -116,7 +116,7 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
         with closing(ProcessMonitor()) as monitor:
             agents = settings.agents
             if not agents:
-                agents = await asyncio.to_thread(start_servers, settings, endpoint.url, logs, monitor)
+                agents = await asyncio.to_thread(start_servers, settings, endpoint, logs, monitor)
             weights = {name: part.weight for name, part in settings.rewards.items()}
             yield GymEnvironment(agents, endpoint, client, monitor, weights)
 

@@ -11,7 +11,7 @@ from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.data import NemoGym
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import literal
-from rl_core.envs.gym.endpoint import MODEL_NAME
+from rl_core.envs.gym.endpoint import MODEL_NAME, Endpoint
 from rl_core.errors import BadInput
 from rl_core.system.machine import Places
 
@@ -31,10 +31,10 @@ class _Server:
     url: str
 
 
-def start_servers(settings: NemoGym, policy_url: str, logs: Path, monitor: ProcessMonitor) -> dict[str, str]:
+def start_servers(settings: NemoGym, endpoint: Endpoint, logs: Path, monitor: ProcessMonitor) -> dict[str, str]:
     """Starts every server, waits until all answer, and returns the agents' URLs by name."""
     assert settings.python
-    config, roots = load_config(settings, policy_url)
+    config, roots = load_config(settings, endpoint.url, endpoint.token)
     servers = _assign_ports(config)
     launcher = Path(__file__).with_name("without_ray.py")
     for server in servers:
@@ -82,7 +82,7 @@ def _find_root(roots: list[Path], file: Path) -> Path | None:
     return None
 
 
-def load_config(settings: NemoGym, policy_url: str) -> tuple[dict[str, Any], list[Path]]:
+def load_config(settings: NemoGym, policy_url: str, token: str) -> tuple[dict[str, Any], list[Path]]:
     """Has Gym's own parser merge and resolve the configuration files.
 
     It also returns the folders in which a server's code may be: those above each local file, and Gym's own.
@@ -90,7 +90,7 @@ def load_config(settings: NemoGym, policy_url: str) -> tuple[dict[str, Any], lis
     fixed = {
         "config_paths": [_POLICY_MODEL, *settings.config_paths],
         "policy_base_url": policy_url,
-        "policy_api_key": "unused",
+        "policy_api_key": token,
         "policy_model_name": MODEL_NAME,
         "head_server": {"host": "127.0.0.1", "port": free_port()},
         "dry_run": False,

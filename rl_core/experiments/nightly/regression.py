@@ -38,6 +38,8 @@ class NightlyResult:
     folder: Path
     checks: list[CheckResult] = field(default_factory=list)
     runs: dict[str, Path] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+    """For a night that failed, lines that say what has changed since the last good one."""
 
     HEADER = ("recipe", "check", "result", "measured")
 
@@ -53,10 +55,11 @@ class NightlyResult:
         if not failed:
             return f"The suite {self.suite} passed all {len(self.checks)} checks."
         first = failed[0]
-        return (
+        verdict = (
             f"The suite {self.suite} failed {len(failed)} of {len(self.checks)} checks. "
             f"The first is {first.recipe}: {first.check} ({first.detail})"
         )
+        return "\n".join([verdict, *self.changes])
 
     def junit(self) -> str:
         root = ElementTree.Element("testsuites", name=self.suite)

@@ -25,9 +25,11 @@ def play(tmp_path_factory):
     port, state = free_port(), {}
 
     def answer(method, path, row):
-        def ask(messages, **options):
+        def ask(messages, key=None, **options):
             body = {"messages": messages, "metadata": row["responses_create_params"]["metadata"], **options}
-            reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, verify=False).json()
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            url = f"http://127.0.0.1:{port}/v1/chat/completions"
+            reply = httpx.post(url, json=body, headers=headers, verify=False).json()
             return reply["choices"][0]["message"] if "choices" in reply else reply
 
         if method == "GET":
@@ -51,6 +53,17 @@ def play(tmp_path_factory):
 
 
 MORE = {"role": "user", "content": "More"}
+
+
+def test_a_request_without_a_ticket_needs_the_agents_key(play):
+    judged = []
+
+    def agent(ask, opening):
+        ask(opening, key="theirs")
+        judged.extend(ask([MORE], key=key, metadata={}) for key in (None, "a guess", "theirs"))
+
+    assert len(play(agent).turns) == 1
+    assert [reply.get("error", {}).get("code") for reply in judged] == [401, 401, None]
 
 
 def test_a_repeated_request_is_one_turn_and_turns_join(play):

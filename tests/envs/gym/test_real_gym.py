@@ -12,6 +12,7 @@ from rl_core import BadInput
 from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.config.data import NemoGym
 from rl_core.data.prepare import prepare_datasets
+from rl_core.envs.gym.endpoint import Endpoint
 from rl_core.envs.gym.servers import load_config, start_servers
 from tests.builders import recipe, smoke
 from tests.envs.test_tools import FORGETFUL
@@ -40,7 +41,9 @@ def agents(package, tmp_path_factory):
     settings = NemoGym(config_paths=files, python=str(PYTHON))
     port = free_port()
     with closing(ProcessMonitor()) as monitor:
-        urls = start_servers(settings, f"http://127.0.0.1:{port}/v1", tmp_path_factory.mktemp("gym"), monitor)
+        endpoint = Endpoint()
+        endpoint.url = f"http://127.0.0.1:{port}/v1"
+        urls = start_servers(settings, endpoint, tmp_path_factory.mktemp("gym"), monitor)
         yield f"env.nemo_gym={json.dumps({'agents': urls, 'port': port})}"
 
 
@@ -136,7 +139,9 @@ def test_both_flags_go_through_the_gate_and_an_agents_error_spares_its_siblings(
 
 
 def resolved(*files, **overrides):
-    config, _ = load_config(NemoGym(config_paths=list(files), python=str(PYTHON), overrides=overrides), "http://unused")
+    config, _ = load_config(
+        NemoGym(config_paths=list(files), python=str(PYTHON), overrides=overrides), "http://unused", ""
+    )
     return config
 
 
@@ -159,7 +164,7 @@ def test_what_gym_refuses_and_an_interpreter_without_gym_are_bad_input(package):
     with pytest.raises(BadInput, match=r"'absent\.yaml' was not found"):
         resolved("absent.yaml")
     with pytest.raises(BadInput, match="not an interpreter that has nemo-gym"):
-        load_config(NemoGym(config_paths=["a.yaml"], python=sys.executable), "http://unused")
+        load_config(NemoGym(config_paths=["a.yaml"], python=sys.executable), "http://unused", "")
 
 
 @pytest.mark.verify

@@ -26,6 +26,7 @@ from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
 from rl_core.trainer.streaming import StreamedStep
+from tasks.runtime.interruption import RunInterrupted
 from tests.builders import hf_logprobs, random_samples, smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
 from tests.random_models import random_model
@@ -336,6 +337,28 @@ def kill_engine_in_second_step(monkeypatch):
 
     monkeypatch.setattr(ServerPool, "complete", complete)
     return killed
+
+
+@pytest.mark.verify
+def test_a_run_that_shares_its_gpus_listens_on_loopback_and_saves_in_the_middle_of_a_generation(train, monkeypatch):
+    before = set(psutil.Process().children(recursive=True))
+    listeners = []
+
+    async def complete(self, server, body, real=ServerPool.complete):
+        if self.label.endswith("-1") and not listeners:
+            family = {psutil.Process(), *psutil.Process().children(recursive=True)} - before
+            listeners.extend(
+                (p.name(), s.laddr.ip) for p in family for s in p.net_connections() if s.status == "LISTEN"
+            )
+            psutil.Process().terminate()
+            await asyncio.sleep(600)
+        return await real(self, server, body)
+
+    monkeypatch.setattr(ServerPool, "complete", complete)
+    with pytest.raises(RunInterrupted):
+        train(*ON_CPU, "logger.mlflow.run_name=vllm-stopped")
+    assert [checkpoint.progress.step for checkpoint in named_run("vllm-stopped").checkpoints.all()] == [1]
+    assert listeners and [listener for listener in listeners if listener[1] != "127.0.0.1"] == []
 
 
 def test_a_server_that_is_killed_in_a_step_is_restarted_with_the_current_weights(train, monkeypatch):

@@ -1,0 +1,52 @@
+"""Chooses a few of a step's samples that are worth reading, and decodes each into its turns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from typing import Any
+
+import pyarrow as pa
+
+from rl_core.model.messages import ToolCall
+from rl_core.model.replies import ReplyParser
+from rl_core.samples.sample import Turn
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One turn of a sample."""
+
+    seen: str
+    """What was added to the context before the turn: the prompt, the results of tools, or a rewritten history."""
+    said: str
+    tool_calls: tuple[ToolCall, ...]
+    turn: Turn
+
+
+def rows_to_read(table: pa.Table, limit: int, step: int) -> list[int]:
+    """Returns a row for each gate that masked, then the best and the worst trained row, and so on in turn.
+
+    The gates' order rotates with the step, so that each appears even if there are more gates than places.
+    """
+    by_gate: dict[str, list[int]] = {}
+    for row, reasons in enumerate(table["reasons"].to_pylist()):
+        for gate in reasons:
+            by_gate.setdefault(gate, []).append(row)
+    masked = list(by_gate.values())
+    first = step % len(masked) if masked else 0
+    rewards = table["reward"].to_pylist()
+    trained = [row for row, fate in enumerate(table["fate"].to_pylist()) if fate == "trained"]
+    trained.sort(key=rewards.__getitem__)
+    in_turn = chain.from_iterable(zip_longest(*masked[first:], *masked[:first], trained[::-1], trained))
+    return list(dict.fromkeys(row for row in in_turn if row is not None))[:limit]
+
+
+def exchanges(row: dict[str, Any], parser: ReplyParser) -> Iterator[Exchange]:
+    """Yields the turns of a row of the ledger."""
+    ids = row["token_ids"]
+    position = 0
+    for turn in (Turn(**fields) for fields in row["turns"]):
+        seen = parser.tokenizer.decode(ids[position : turn.start], clean_up_tokenization_spaces=False)
+        reply = parser.parse(ids[: turn.start], ids[turn.start : turn.end], tools=())
+        yield Exchange(seen, reply.text, reply.tool_calls, turn)
+        position = turn.end

@@ -1,0 +1,99 @@
+"""Saves a run's last finished step when the run ends early, as long as the trainer still holds that step."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rl_core.errors import RunFailed, describe
+from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.store.checkpoints import Progress
+from tasks.checkpoints import is_checkpoint_due, save_checkpoint
+from tasks.runtime.interruption import Cause, RunInterrupted
+from tasks.runtime.messages import say, warn
+from tasks.runtime.run import Run
+
+if TYPE_CHECKING:
+    from rl_core.run.engines import Engines
+
+
+class Savepoint:
+    """Follows the last finished step. A block that it guards saves that step if it fails or is interrupted."""
+
+    def __init__(self, run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress) -> None:
+        self._run = run
+        self._engines = engines
+        self._queue = queue
+        self._postponed: BaseException | None = None
+        self.reach(progress)
+
+    def reach(self, progress: Progress) -> None:
+        """Records a finished step."""
+        self.progress = progress
+        self._settled_prompts = dict(self._queue.settled.streaks)
+        self._trainer_holds_it = True
+
+    def leave(self) -> None:
+        """Records that the weights are about to change. Nothing can be saved until the next `reach`."""
+        self._trainer_holds_it = False
+
+    def end_step(self, stop_cause: str | None, *, last: bool) -> None:
+        """Raises if the run must end here, and otherwise saves the step if a checkpoint is due."""
+        if stop_cause:
+            self._run.interruption.let_finish()  # A preemption must not turn this failure into a restart.
+            raise RunFailed(stop_cause)
+        if self._postponed:
+            raise self._postponed
+        if is_checkpoint_due(self._run, self.progress, last=last):
+            self._save()
+        if last:
+            self._run.interruption.let_finish()
+        self._run.interruption.check_between_steps()
+
+    @contextmanager
+    def postponing_errors(self) -> Iterator[None]:
+        """Lets a step whose update is done be recorded, even if its weight sync or its validation is cut short."""
+        try:
+            yield
+        except (Exception, RunInterrupted) as error:
+            if _is_cancellation(error):
+                raise
+            self._postponed = error
+
+    def _save(self) -> None:
+        save_checkpoint(self._run, self._engines, self.progress, self._settled_prompts)
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        self._run.interruption.begin_training()
+        try:
+            yield
+        except (Exception, RunInterrupted) as error:
+            if _is_cancellation(error) or not self._save_if_possible():
+                raise
+            saved = f"The checkpoint of step {self.progress.step} is in {self._run.folder.checkpoints.folder}."
+            if isinstance(error, RunFailed):
+                raise RunFailed(f"{error} {saved}") from error
+            say(saved)
+            raise
+
+    def _save_if_possible(self) -> bool:
+        """Tells whether the last finished step now has a checkpoint."""
+        step = self.progress.step
+        if any(checkpoint.progress.step == step for checkpoint in self._run.folder.checkpoints.all()):
+            return True
+        if not (step and self._trainer_holds_it):
+            return False
+        self._queue.abandon()
+        self._engines.loop.monitor.forget_ended()
+        try:
+            self._save()
+        except Exception as error:  # It must not hide why the run is ending.
+            logging.getLogger(__name__).warning("The last checkpoint failed:", exc_info=True)
+            warn(f"Step {step} could not be saved: {describe(error)}")
+            return False
+        return True
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    return isinstance(error, RunInterrupted) and error.cause is Cause.CANCELLED
