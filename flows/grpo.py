@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from prefect import flow
 
+from flows.savepoint import Savepoint
 from rl_core.run.clock import step_clock
 from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.store.checkpoints import Progress
@@ -18,7 +19,6 @@ from tasks.progress import advance, check_guards
 from tasks.rollouts import generate_rollouts, validate
 from tasks.runtime.options import naming_tasks_by_step
 from tasks.runtime.run import Run, open_run, prepare_request
-from tasks.savepoint import Savepoint
 from tasks.training import sync_weights, train_policy
 
 if TYPE_CHECKING:

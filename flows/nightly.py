@@ -5,6 +5,7 @@ from contextlib import suppress
 from prefect import flow
 from prefect.runtime import flow_run
 
+from flows.nightly_runs import train_in_turn, train_side_by_side
 from rl_core.cluster.project import commit_of
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
@@ -14,7 +15,6 @@ from rl_core.experiments.nightly.suite import load_suite
 from rl_core.store.night import open_night
 from rl_core.system.machine import Places
 from tasks.nightly import changes_since_good_night, check_run, publish_nightly_result
-from tasks.nightly_runs import train_in_turn, train_side_by_side
 from tasks.runtime.host import prepare_host
 from tasks.tracking.parent_run import start_parent
 

@@ -61,7 +61,9 @@ def test_mlflow_has_the_recipe_the_hashes_every_step_and_the_report(smoke_run):
 def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run):
     with get_client(sync_client=True) as client:
         ours = [a for a in client.read_artifacts() if str(a.flow_run_id) == smoke_run.manifest.prefect_run_id]
-    assert len(ours) == 1 and "960 samples = 960 trained" in ours[0].data
+    progress, summary = sorted(ours, key=lambda artifact: artifact.type, reverse=True)
+    assert (progress.type, progress.data, progress.description) == ("progress", 100, "Step 15 of 15")
+    assert "960 samples = 960 trained" in summary.data
     log = (smoke_run.logs / "flow.log").read_text()
     assert log.count("prefect.task_runs: Finished in state Completed") == 15 * 10 + 10
 

@@ -46,7 +46,7 @@ def in_this_process(monkeypatch):
         state = grpo(**parameters, return_state=True)
         return None if state.is_completed() else state.message
 
-    monkeypatch.setattr("tasks.nightly_runs.train_in_process", train)
+    monkeypatch.setattr("flows.nightly_runs.train_in_process", train)
 
 
 def failures(night):
