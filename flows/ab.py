@@ -3,6 +3,7 @@
 from itertools import product
 
 from prefect import flow
+from prefect.runtime import flow_run
 
 from flows.attempt import attempt
 from rl_core.errors import RunFailed
@@ -47,9 +48,10 @@ def ab(
     """
     prepare_host()
     plan = plan_experiment(recipe, overrides or [], vary, seeds, metric, higher_is_better, collapse)
-    with open_experiment(plan.experiment) as experiment:
+    with open_experiment(plan.experiment, is_retry=flow_run.run_count > 1) as experiment:
         open_parent(experiment, plan.mlflow)
         experiment.trials = []
+        experiment.result = None
         for seed, arm in product(experiment.seeds, ARMS):
             trial = Trial(arm=arm, seed=seed)
             outcome = _run_trial(experiment, trial, recipe, overrides or [])

@@ -89,10 +89,17 @@ class Experiment(BaseModel):
         write_text(self.folder / _FILE, self.model_dump_json(indent=1))
 
 
-def open_experiment(planned: Experiment) -> AbstractContextManager[Experiment]:
-    """Locks and yields an interrupted experiment with the same plan, or else the planned one."""
-    same_plan = [stored for stored in all_experiments() if stored.plan_hash == planned.plan_hash]
-    return lock_latest([stored for stored in same_plan if stored.result is None], planned)
+def open_experiment(planned: Experiment, *, is_retry: bool = False) -> AbstractContextManager[Experiment]:
+    """Locks and yields an interrupted experiment with the same plan, or else the planned one.
+
+    A retry also continues an experiment that gave its verdict with a failed run.
+    """
+    unfinished = []
+    for stored in all_experiments():
+        has_failed = any(trial.error for trial in stored.trials)
+        if stored.plan_hash == planned.plan_hash and (stored.result is None or (is_retry and has_failed)):
+            unfinished.append(stored)
+    return lock_latest(unfinished, planned)
 
 
 class _InFolder(Protocol):
