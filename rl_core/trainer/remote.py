@@ -179,9 +179,7 @@ class RemoteTrainer:
         for connection in self.connections.values():
             with suppress(OSError):  # `_results` reports a dead rank.
                 wire.send(connection, **command)
-        results = self._results(abandoned)
-        self._is_in_command = False
-        return results
+        return self._results(abandoned)
 
     def _results(self, abandoned: threading.Event | None = None) -> list[Any]:
         replies: dict[int, dict[str, Any]] = {}
@@ -205,6 +203,7 @@ class RemoteTrainer:
             errors = [f"Trainer rank {rank} failed: {error}" for rank, error in failed.items()]
             more = self._torchrun_error() if _DIED in failed.values() else f"The traceback is in {self.jobs.logs}."
             raise RunFailed("\n".join([*errors[:4], more]))
+        self._is_in_command = False
         return [replies[rank]["result"] for rank in sorted(replies)]
 
     def _listen(self, replies: dict[int, dict[str, Any]]) -> bool:

@@ -15,7 +15,7 @@ READ_ANOTHER_WAY = {
     *("Env.math", "Env.multiple_choice"),  # looked up by `env_name`
     "CustomGate.threshold",  # read through `attrgetter`
     "Data.default",  # copied into each dataset before validation
-    *("Mlflow.run_name", "Mlflow.tags"),  # read from the stored recipe
+    *("Mlflow.run_name", "Mlflow.tags", "Mlflow.traces_per_step"),  # read from the stored recipe
 }
 PLANTED = """
 class Planted(Section):
