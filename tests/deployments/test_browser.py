@@ -1,6 +1,5 @@
 """The pages that people look at, in headless Chromium. Screenshots go to `.cache/screenshots`."""
 
-import re
 import shutil
 from contextlib import closing
 
@@ -54,6 +53,17 @@ def mlflow_address(home):
         yield f"127.0.0.1:{port}"
 
 
+def compared_values(page, metric):
+    """Scrolls down to a metric and reads its row. Names and values are two grids, which render only what is in view."""
+    names, values = page.get_by_role("grid").all()
+    name = names.get_by_text(metric, exact=True)
+    while not name.count():
+        assert values.evaluate("grid => grid.scrollTop < (grid.scrollTop += 200, grid.scrollTop)"), f"No {metric}."
+        page.wait_for_timeout(200)
+    top = name.evaluate("link => link.parentElement.style.top")
+    return [float(text) for text in values.locator(f'[style*="top: {top}"]').all_inner_texts()]
+
+
 def test_mlflows_pages_show_two_runs_reward_masking_and_the_gate_that_differs(train, cli, page, mlflow_address):
     names = {on: f"logger.mlflow.run_name=smoke overlong_filtering={on}" for on in ("false", "true")}
     runs = [train(f"grpo.overlong_filtering={on}", "grpo.max_num_steps=8", name) for on, name in names.items()]
@@ -74,7 +84,10 @@ def test_mlflows_pages_show_two_runs_reward_masking_and_the_gate_that_differs(tr
     parameters.scroll_into_view_if_needed()
     page.screenshot(path=SCREENSHOTS / "mlflow.png")
     assert parameters.inner_text().split() == ["grpo.overlong_filtering", "false", "true"]
-    assert re.search(r"train/gates/overlong/masked\s+0\s+[1-9]", page.inner_text("body"))
+    for metric in ("train/gates/overlong/masked", "train/masked_fraction"):
+        last_values = [run.journal.series()[metric][8] for run in runs]
+        assert last_values[0] == 0 < last_values[1]
+        assert compared_values(page, metric) == pytest.approx(last_values, abs=1e-3)
 
 
 def test_a_masked_samples_trace_is_found_by_its_gate_and_its_text_stays_text(train, page, mlflow_address, tmp_path):
