@@ -30,6 +30,11 @@ def fused_gdn_gating_cpu(a_log, a, b, dt_bias):
     return log_decay.unsqueeze(0), b.float().sigmoid().unsqueeze(0)
 
 
+def _normalised(vectors):
+    """The model adds 1e-6 under the root, which `F.normalize` does not. That shows in the logprobs."""
+    return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + 1e-6)
+
+
 def _delta_rule(queries, keys, values, log_decay, beta, states, slots, boundaries):
     """The first five arguments are [1, tokens, heads, ...], and a state is [heads, key size, value size]."""
     outputs = torch.empty_like(values)
@@ -37,8 +42,8 @@ def _delta_rule(queries, keys, values, log_decay, beta, states, slots, boundarie
     for slot, tokens in zip(slots.tolist(), _sequences(boundaries), strict=True):
         state = states[slot].float()
         for token in tokens:
-            query = F.normalize(_for_each_head(queries[0, token], heads), dim=-1).unsqueeze(1)
-            key = F.normalize(_for_each_head(keys[0, token], heads), dim=-1).unsqueeze(1)
+            query = _normalised(_for_each_head(queries[0, token], heads)).unsqueeze(1)
+            key = _normalised(_for_each_head(keys[0, token], heads)).unsqueeze(1)
             state = state * log_decay[0, token].exp().view(-1, 1, 1)
             surprise = values[0, token].unsqueeze(1) - key @ state
             state = state + beta[0, token].view(-1, 1, 1) * key.mT @ surprise

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
@@ -121,4 +122,5 @@ cpu_moe.prepare_fp8_moe_layer_for_cpu = lambda first, second: (first, second)
 CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
 del CPUFp8BlockScaledMMKernel.process_weights_after_loading  # This leaves the one that a GPU's kernel has.
 CPUFp8BlockScaledMMKernel.apply_weights = apply_fp8_linear
-CPUMLABackend.get_supported_head_sizes = classmethod(lambda cls: [])  # This means any size.
+for backend in (CPUMLABackend, MLACommonBackend):
+    backend.get_supported_head_sizes = classmethod(lambda cls: [])  # This means any size.
