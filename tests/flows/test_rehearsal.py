@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.gpu_plan.memory import gpu_recipes
 from benchmarks.gpu_plan.shapes import SHAPES
@@ -29,16 +29,26 @@ def rehearse(prefect_server):
     return rehearse
 
 
+def tokenizer_of_words():
+    """Returns a real vocabulary with a template that shows tools. In bytes, Gym's tools would be 16,000 tokens."""
+    tiny = byte_tokenizer()
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", chat_template=tiny.chat_template)
+    tokenizer.add_tokens(list(tiny.added_tokens_decoder.values()), special_tokens=True)
+    tokenizer.eos_token = tiny.eos_token
+    return tokenizer
+
+
 def stand_ins(name, folder):
     """Returns the overrides that replace what a bundled recipe would download."""
     config = load_recipe(name)
     AutoConfig.for_model(**SHAPES[config.policy.model_name]).save_pretrained(folder / "model")
-    byte_tokenizer().save_pretrained(folder / "model")
     overrides = [f"policy.model_name={folder}/model"]
     if "nemo_gym" in config.environments:
+        tokenizer_of_words().save_pretrained(folder / "model")
         (rows,) = GYM.glob("lib/python3.*/site-packages/resources_servers/workplace_assistant/data/example.jsonl")
         data = f"data.train.data_path={rows}", "data.train.split_validation_size=1"
         return [*overrides, *data, f"env.nemo_gym.python={GYM}/bin/python", "policy.max_total_sequence_length=32768"]
+    byte_tokenizer().save_pretrained(folder / "model")
     overrides.append(f"data.train.data_path={BUNDLED}/data/arithmetic-train.jsonl")
     if config.data.validation:
         return [*overrides, f"data.validation.data_path={BUNDLED}/data/arithmetic-validation.jsonl"]
