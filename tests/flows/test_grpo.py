@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 from prefect import get_client
+from prefect.task_engine import BaseTaskRunEngine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_core import BadInput, RunFailed
@@ -18,8 +19,18 @@ from tests.running import ASYNC, ROOT, USER_CODE, alive, logged, mlflow_of, name
 
 
 @pytest.fixture(scope="module")
-def smoke_run(train):
+def completed_tasks():
+    return []
+
+
+@pytest.fixture(scope="module")
+def smoke_run(train, completed_tasks):
     """With a socket that reaches this machine only."""
+
+    def record(engine, real=BaseTaskRunEngine.log_finished_message):
+        real(engine)
+        if engine.state.is_completed():
+            completed_tasks.append(engine.task_run.name)
 
     def connect(self, address, real=socket.socket.connect):
         assert isinstance(address, str) or address[0] == "127.0.0.1"
@@ -27,6 +38,7 @@ def smoke_run(train):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket.socket, "connect", connect)
+        patch.setattr(BaseTaskRunEngine, "log_finished_message", record)
         return train(recipe="smoke", charts=True)
 
 
@@ -58,14 +70,15 @@ def test_mlflow_has_the_recipe_the_hashes_every_step_and_the_report(smoke_run):
     assert files == {"recipe.yaml", "report.html", "masked_samples.json"}
 
 
-def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run):
+def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run, completed_tasks):
     with get_client(sync_client=True) as client:
         ours = [a for a in client.read_artifacts() if str(a.flow_run_id) == smoke_run.manifest.prefect_run_id]
     progress, summary = sorted(ours, key=lambda artifact: artifact.type, reverse=True)
     assert (progress.type, progress.data, progress.description) == ("progress", 100, "Step 15 of 15")
     assert "960 samples = 960 trained" in summary.data
     log = (smoke_run.logs / "flow.log").read_text()
-    assert log.count("prefect.task_runs: Finished in state Completed") == 15 * 10 + 10
+    assert len(completed_tasks) == 15 * 10 + 10 and "step 15: train policy" in completed_tasks
+    assert "step 15/15" in log and "prefect.task_runs: Finished in state Completed" not in log
 
 
 def test_the_exported_model_gives_the_trainers_logprobs(train, cli, tmp_path):
