@@ -106,3 +106,10 @@ def logged(run, metric):
 def write_rows(path, items):
     path.write_text("".join(json.dumps(item) + "\n" for item in items))
     return path
+
+
+def artifacts_of(client, flow_run_id):
+    """Asks for one flow run's artifacts. Without a filter, Prefect returns any 200 of the server's."""
+    from prefect.client.schemas.filters import FlowRunFilter
+
+    return client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [flow_run_id]}))

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 import psutil
 import pytest
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.states import Cancelling, Crashed, Late, Scheduled, Suspended
 
 from deployments import automations
@@ -22,7 +22,7 @@ from rl_core.cluster.children import ProcessMonitor, answers, free_port
 from tasks import training
 from tests.deployments.stack import winnow_up
 from tests.generator.vllm.real_vllm import ON_CPU
-from tests.running import ASYNC, SHORT, alive, logged, mlflow_of, reward, rows, until
+from tests.running import ASYNC, SHORT, alive, artifacts_of, logged, mlflow_of, reward, rows, until
 from tests.serving import serving
 
 pytestmark = pytest.mark.deployed
@@ -57,7 +57,7 @@ def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up
     assert record.data.metrics["train/gates/overlong/enabled"] == 1
     assert sum(count for _, count in logged(run, "train/gates/overlong/masked")) > 0
     assert record.data.tags["prefect.url"] == f"{up.api.removesuffix('/api')}/runs/flow-run/{flow_run}"
-    links = [artifact.data for artifact in up.client.read_artifacts() if artifact.flow_run_id == flow_run]
+    links = [artifact.data for artifact in artifacts_of(up.client, flow_run)]
     assert any(
         f"{up.mlflow_url}/#/experiments/{run.mlflow.experiment_id}/runs/{run.mlflow.run_id}" in str(link)
         for link in links
@@ -157,7 +157,7 @@ def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(up):
     until(lambda: run.journal.history()[-1]["step"] > checkpoint.progress.step, 240, 1)
     up.client.set_flow_run_state(flow_run, Cancelling())
     assert up.ending(flow_run).is_cancelled() and not list(run.path.glob("undone/*/*"))
-    assert "step 1: train policy" in {task.name for task in up.client.read_task_runs()}
+    assert up.client.read_task_runs(task_run_filter=TaskRunFilter(name={"any_": ["step 1: train policy"]}))
 
 
 @pytest.mark.verify

@@ -15,7 +15,20 @@ from rl_core.store.folder import all_runs
 from rl_core.store.ledger import samples_of
 from rl_core.trainer import megatron
 from tests.builders import hf_logprobs
-from tests.running import ASYNC, ROOT, USER_CODE, alive, logged, mlflow_of, named_run, reward, rows, weights, write_rows
+from tests.running import (
+    ASYNC,
+    ROOT,
+    USER_CODE,
+    alive,
+    artifacts_of,
+    logged,
+    mlflow_of,
+    named_run,
+    reward,
+    rows,
+    weights,
+    write_rows,
+)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +85,7 @@ def test_mlflow_has_the_recipe_the_hashes_every_step_and_the_report(smoke_run):
 
 def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run, completed_tasks):
     with get_client(sync_client=True) as client:
-        ours = [a for a in client.read_artifacts() if str(a.flow_run_id) == smoke_run.manifest.prefect_run_id]
+        ours = artifacts_of(client, smoke_run.manifest.prefect_run_id)
     progress, summary = sorted(ours, key=lambda artifact: artifact.type, reverse=True)
     assert (progress.type, progress.data, progress.description) == ("progress", 100, "Step 15 of 15")
     assert "960 samples = 960 trained" in summary.data

@@ -18,7 +18,7 @@ from rl_core.store.journal import metric_name, short_enough
 from rl_core.store.manifest import MlflowLink
 from tasks.tracking.delivery import Delivery
 from tasks.tracking.mlflow_client import connect
-from tests.running import logged, mlflow_of, rows
+from tests.running import artifacts_of, logged, mlflow_of, rows
 from tests.serving import serving
 
 
@@ -68,9 +68,7 @@ def test_a_run_has_one_name_and_prefect_shows_its_progress(gated_run, cli):
     (listed,) = [run for run in cli("runs", "--json").json["runs"] if run["run_id"] == gated_run.path.name]
     with get_client(sync_client=True) as client:
         flow_run = client.read_flow_run(gated_run.manifest.prefect_run_id)
-        (bar,) = [
-            each for each in client.read_artifacts() if (each.flow_run_id, each.type) == (flow_run.id, "progress")
-        ]
+        (bar,) = [each for each in artifacts_of(client, flow_run.id) if each.type == "progress"]
     assert listed["run_name"] == flow_run.name == mlflow_of(gated_run)[1].info.run_name
     assert flow_run.name.startswith("smoke ") and (bar.data, bar.description) == (100, "Step 3 of 3")
     log = (gated_run.logs / "flow.log").read_text()
