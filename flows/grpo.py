@@ -13,7 +13,7 @@ from tasks.dataset import prepare_dataset, record_run_start
 from tasks.engines import start_engines
 from tasks.logprobs import precompute_gradient, score_logprobs, score_reference
 from tasks.masking import mask_batch, measure_own_gates, write_ledger
-from tasks.metrics import log_start, log_step
+from tasks.metrics import lacks_validation, log_late_validation, log_start, log_step
 from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
 from tasks.rollouts import generate_rollouts, validate
@@ -45,8 +45,11 @@ def grpo(
         queue = RolloutQueue(run.recipe, prepared, engines.generator, checkpoint, run.interruption.check)
         savepoint = Savepoint(run, engines, queue, checkpoint.progress if checkpoint else Progress())
         with step_clock(), savepoint.guarding():  # A failure or a preemption saves the last finished step.
-            if savepoint.progress.step == 0 and run.recipe.validates_at_start:
+            start = savepoint.progress
+            if start.step == 0 and run.recipe.validates_at_start:
                 log_start(run, queue.total_steps, validate(run, engines, queue, 0))
+            if checkpoint and lacks_validation(run, start.step, last=not prepared.has_step_after(start)):
+                log_late_validation(run, checkpoint, validate(run, engines, queue, start.step))
             while prepared.has_step_after(savepoint.progress):
                 with naming_tasks_by_step(savepoint.progress.step + 1):
                     train_step(run, engines, queue, savepoint)

@@ -5,6 +5,7 @@ from prefect import task
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, age_metrics, batch_metrics, prefixed, task_metrics
 from rl_core.run.clock import lap
+from rl_core.store.checkpoints import Checkpoint
 from tasks.runtime.messages import StepDone, say
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run
@@ -29,6 +30,26 @@ def log_step(run: Run, step: int, total_steps: int, batch: MaskedBatch, metrics:
     """Adds the batch's own metrics and the step's timings to `metrics`, records them all, and returns them."""
     of_batch = batch_metrics(batch, run.recipe) | task_metrics(batch) | age_metrics(batch, weight_version=step - 1)
     return _record(run, step, total_steps, prefixed("train", of_batch) | metrics)
+
+
+def lacks_validation(run: Run, step: int, *, last: bool) -> bool:
+    """Tells whether the run's latest step is `step`, and ended without the validation that was due after it."""
+    entries, _ = run.folder.journal.read()
+    if not entries or entries[-1].step != step:
+        return False
+    return run.recipe.validates_at(step, last=last) and "validation/accuracy" not in entries[-1].metrics
+
+
+@task(**RUN_ONCE)
+def log_late_validation(run: Run, checkpoint: Checkpoint, validation: Metrics) -> None:
+    """Adds a validation to the step from which the run has resumed, and ranks that step's checkpoint by it."""
+    score = validation.get(run.recipe.checkpoint_metric)
+    if score is not None:
+        run.folder.checkpoints.rank(checkpoint, score, run.recipe.checkpointing)
+    run.folder.journal.add_to_last(validation | lap())
+    run.tracker.wake()
+    accuracy = validation["validation/accuracy"]
+    say(f"Step {checkpoint.progress.step} had not been validated. Its validation accuracy is {accuracy:.3f}.")
 
 
 def _record(run: Run, step: int, total_steps: int, metrics: Metrics) -> Metrics:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from rl_core.config.recipe import Checkpointing
 from rl_core.errors import BadInput
-from rl_core.system.files import atomic, remove
+from rl_core.system.files import atomic, remove, write_text
 
 _TRAINER_FOLDER = "trainer"
 _SETTLED_FILE = "settled-prompts.json"
@@ -77,6 +77,15 @@ class Checkpoints:
             (partial / "progress.json").write_text(progress.model_dump_json())
             if settled_prompts:
                 (partial / _SETTLED_FILE).write_bytes(_STREAKS.dump_json(settled_prompts))
+        self._keep_latest_and_best(settings)
+
+    def rank(self, checkpoint: Checkpoint, score: float, settings: Checkpointing) -> None:
+        """Gives a score to a checkpoint that was saved before its step had been validated."""
+        progress = checkpoint.progress.model_copy(update={"score": score})
+        write_text(checkpoint.path / "progress.json", progress.model_dump_json())
+        self._keep_latest_and_best(settings)
+
+    def _keep_latest_and_best(self, settings: Checkpointing) -> None:
         checkpoints = self.all()
         best = _best_paths(checkpoints, settings)
         for checkpoint in checkpoints[:-1]:

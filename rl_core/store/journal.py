@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -39,8 +39,14 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
 
+    def add_to_last(self, metrics: Mapping[str, float]) -> None:
+        """Gives the last entry more metrics. Its time and the offsets of all entries stay as they are."""
+        *earlier, last = self._entries()
+        added = {metric_name(name): value for name, value in metrics.items()}
+        write_text(self.path, "".join(map(_line, [*earlier, replace(last, metrics=last.metrics | added)])))
+
     def read(self, offset: int = 0) -> tuple[list[Entry], int]:
-        """Returns the entries from a byte offset on, and the offset after them.
+        """Returns the entries from a byte offset on, and the offset of the last one, which may still grow.
 
         A partly written line is left out.
         """
@@ -53,7 +59,7 @@ class Journal:
             entries = [Entry(**json.loads(line)) for line in lines]
         except (ValueError, TypeError) as error:
             raise BadInput(f"{self.path} has a line that cannot be read: {error}") from None
-        return entries, offset + sum(map(len, lines))
+        return entries, offset + sum(map(len, lines[:-1]))
 
     def _entries(self) -> list[Entry]:
         entries, _ = self.read()

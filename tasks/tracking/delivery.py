@@ -47,7 +47,7 @@ class Delivery:
         self._has_sent_recipe = False
         self._has_sent_row_counts = False
         self._journal_offset = 0
-        self._untraced: list[Entry] = []
+        self._untraced: dict[int, Entry] = {}
 
     @cached_property
     def client(self) -> "MlflowClient":
@@ -93,14 +93,14 @@ class Delivery:
             self._send_metrics(has_ended=has_ended)
             return
         for entry in entries:
-            if entry.step not in self._sent_steps:
+            if self._sent_steps.get(entry.step) != _fingerprint(entry):  # A resume may add a step's validation.
                 headline = {name: entry.metrics[name] for name in _HEADLINE if name in entry.metrics}
                 metrics = headline | entry.metrics | {_STEP_MARKER: entry.step}
                 log_metrics(self.client, self._run_id, metrics.items(), entry.step, entry.time)
                 self._sent_steps[entry.step] = _fingerprint(entry)
         if not self._has_sent_row_counts and (self._sent_steps or has_ended):
             self._log_row_counts(manifest)
-        self._untraced += [entry for entry in entries if entry.step > self.link.traced_step]
+        self._untraced |= {entry.step: entry for entry in entries if entry.step > self.link.traced_step}
         self._journal_offset = offset
 
     def _log_row_counts(self, manifest: Manifest) -> None:
@@ -111,7 +111,7 @@ class Delivery:
 
     def _has_undone_steps(self, sent: Mapping[int, dict[str, float]], entries: list[Entry], has_ended: bool) -> bool:
         """Tells whether MLflow has a step that a resume has undone, and that has not come out the same again."""
-        if any(entry.step in sent and sent[entry.step] != _fingerprint(entry) for entry in entries):
+        if not all(sent.get(entry.step, {}).items() <= _fingerprint(entry).items() for entry in entries):
             return True
         return has_ended and not sent.keys() <= {entry["step"] for entry in self.folder.journal.history()}
 
@@ -132,7 +132,7 @@ class Delivery:
         self._has_sent_recipe = False
         self._has_sent_row_counts = False
         self._journal_offset = 0
-        self._untraced = []
+        self._untraced = {}
 
     def _open(self, manifest: Manifest) -> dict[int, dict[str, float]]:
         """Opens the MLflow run, sends what describes the run, and returns the steps that MLflow already has."""
@@ -185,9 +185,10 @@ class Delivery:
         """Sends the traces, the model and the files. Each kind is tried, even if another fails."""
         problems: list[str] = []
         with _noting_problem("traces", problems):
-            while self._untraced:
-                self._traces.send(self.link, self._untraced[0])
-                self._update_link(traced_step=self._untraced.pop(0).step)
+            for step in sorted(self._untraced):
+                self._traces.send(self.link, self._untraced[step])
+                self._update_link(traced_step=step)
+                del self._untraced[step]
         if status == "finished" and self.folder.final.exists():
             with _noting_problem("model", problems):
                 log_model(self.client, self._run_id, self.folder)

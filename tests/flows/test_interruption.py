@@ -106,6 +106,32 @@ def test_a_long_generation_is_abandoned(train, unbroken, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_validation_that_was_cut_short_comes_first_on_resume(train, monkeypatch, step):
+    settings = SETTINGS, "grpo={val_period: 2, val_at_start: false, max_val_samples: 16}", "checkpointing.save_period=2"
+    calls = []
+
+    async def validate(self, prompts, real=Collector.validate):
+        calls.append(1)
+        if len(calls) == step // 2:
+            terminate()
+            await asyncio.sleep(600)
+        return await real(self, prompts)
+
+    with monkeypatch.context() as patch, pytest.raises(RunInterrupted):
+        patch.setattr(Collector, "validate", validate)
+        train(*settings, f"logger.mlflow.run_name=validating-{step}", recipe="smoke")
+    run = named_run(f"validating-{step}")
+    assert saved_steps(run)[-1] == step and step not in run.validation.steps()
+    unbroken = train(*settings, recipe="smoke")
+    assert_resumes_as_unbroken(train, run, unbroken)
+    assert [entry["step"] for entry in run.journal.history()] == [1, 2, 3, 4] and run.validation.steps() == [2, 4]
+    for metric in ("validation/accuracy", "validation/mean_gen_tokens_per_sample"):
+        assert len(logged(run, metric)) == 2 and logged(run, metric) == logged(unbroken, metric)
+    assert [each.progress for each in run.checkpoints.all()] == [each.progress for each in unbroken.checkpoints.all()]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "call", "saved"),
     [(flow, "mask_batch", 3, [2]), (flow, "train_policy", 3, []), (Engines, "sync", 4, [3])],
