@@ -19,7 +19,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, PrefectException
-from prefect.runtime import flow_run
+from prefect.runtime import flow_run, task_run
 from prefect.states import AwaitingRetry, Cancelled
 
 from rl_core.system.machine import PID_FILE_VARIABLE
@@ -43,6 +43,8 @@ class RunInterrupted(Abort):
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause.value)
         self.cause = cause
+        self.task_run_id = UUID(task_run.id) if task_run.id else None
+        """The task run that was under way, whose state Prefect also leaves as it is."""
 
 
 class Interruption:
@@ -126,8 +128,9 @@ class Interruption:
             with _own_client() as client:
                 client.set_flow_run_state(deployed, AwaitingRetry(message=cause.value))
 
-    def hand_back(self, cause: Cause) -> None:
+    def hand_back(self, interrupted: RunInterrupted) -> None:
         """Gives a deployed run back to its work pool, unless it was suspended or cancelled. Ends any other flow run."""
+        cause = interrupted.cause
         deployed = _deployed_run()
         own = UUID(str(flow_run.id))
         inline = [own] if own != deployed else []
@@ -140,6 +143,9 @@ class Interruption:
         self._reschedule(cause)
         # This event also tells the automation that watches heartbeats to expect no more.
         emit(RUN_INTERRUPTED, {"cause": cause.name.lower()}, about=deployed)
+        if interrupted.task_run_id:
+            with _own_client() as client:
+                client.set_task_run_state(interrupted.task_run_id, Cancelled(name=name), force=True)
 
 
 @contextmanager

@@ -119,7 +119,7 @@ def open_run(request: RunRequest) -> Iterator[Run]:
                 elif request.resume.is_new:  # The preflight refused it. A resumed run stays as it was.
                     shutil.rmtree(folder.path, ignore_errors=True)
                 if isinstance(error, RunInterrupted):
-                    run.interruption.hand_back(error.cause)
+                    run.interruption.hand_back(error)
                 raise
             _end(run, "finished", error=None)
 

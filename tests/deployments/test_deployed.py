@@ -143,21 +143,46 @@ def events_of(up, flow_run, prefix):
     return up.client._client.post("/events/filter", json={"filter": only}).json()["events"]
 
 
-def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(up):
-    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*ENDLESS, "grpo.num_prompts_per_step=2"])
+HOLDING_REWARD = """
+import time
+from pathlib import Path
+
+def score(completion, row):
+    while Path(__file__).with_name("hold").exists():
+        Path(__file__).with_name("held").touch()
+        time.sleep(0.1)
+    return len(completion)
+"""
+
+
+def states_of_task(up, flow_run, name):
+    of_run, named = FlowRunFilter(id={"any_": [flow_run]}), TaskRunFilter(name={"any_": [name]})
+    return [each.state_name for each in up.client.read_task_runs(flow_run_filter=of_run, task_run_filter=named)]
+
+
+def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(up, tmp_path):
+    (tmp_path / "holding.py").write_text(HOLDING_REWARD)
+    settings = [*ENDLESS, f"env.own.function={tmp_path}/holding.py:score", "grpo.num_prompts_per_step=2"]
+    flow_run = up.start("grpo/cpu", recipe="smoke", overrides=settings)
     run = training_of(up, flow_run)
+    (tmp_path / "hold").touch()
+    until((tmp_path / "held").exists)
+    waiting = f"step {run.journal.history()[-1]['step'] + 1}: generate rollouts"
+    until(lambda: states_of_task(up, flow_run, waiting) == ["Running"], 60, 0.5)
     up.client.set_flow_run_state(flow_run, Suspended())
     until(lambda: not up.processes_of(flow_run), 120, 1)
     (checkpoint,) = run.checkpoints.all()
     assert run.status == "interrupted" and checkpoint.progress.step == run.journal.history()[-1]["step"]
     assert up.client.read_flow_run(flow_run).state.name == "Suspended"
     assert until(lambda: events_of(up, flow_run, "winnow."), 60, 1)[0]["payload"] == {"cause": "suspended"}
+    assert states_of_task(up, flow_run, waiting) == ["Interrupted"]
 
+    (tmp_path / "hold").unlink()
     up.client.resume_flow_run(flow_run)
     until(lambda: run.journal.history()[-1]["step"] > checkpoint.progress.step, 240, 1)
     up.client.set_flow_run_state(flow_run, Cancelling())
     assert up.ending(flow_run).is_cancelled() and not list(run.path.glob("undone/*/*"))
-    assert up.client.read_task_runs(task_run_filter=TaskRunFilter(name={"any_": ["step 1: train policy"]}))
+    assert states_of_task(up, flow_run, "step 1: train policy") == ["Completed"]
 
 
 @pytest.mark.verify
