@@ -126,7 +126,7 @@ class VllmGenerator(Generator):
         for server in self.pool.servers:
             await server.connection.hang_up()
             if server.is_restarting:  # The loop would otherwise wait for the thread that waits for this server.
-                await asyncio.to_thread(server.process.stop)
+                await asyncio.to_thread(server.process.retire)
 
     async def _generate(self, request: Request) -> Completion:
         return await self._dispatcher.generate(request)

@@ -40,6 +40,9 @@ class ServerProcess(Protocol):
 
     def stop(self) -> None: ...
 
+    def retire(self) -> None:
+        """Stops the server for good. A restart that is under way in another thread fails."""
+
 
 class AttachedServer:
     """A server that someone else started. Only its answers say anything about it."""
@@ -64,6 +67,9 @@ class AttachedServer:
     def stop(self) -> None:
         pass
 
+    def retire(self) -> None:
+        pass
+
 
 class LaunchedServer:
     """A server that Winnow runs, as one job on each of its nodes."""
@@ -79,6 +85,7 @@ class LaunchedServer:
         self._context = copy_context()
         self._is_ready = False
         self._is_stopped = False
+        self._is_retired = False
         self._changing = threading.Lock()
 
     def start_first_node(self) -> None:
@@ -114,6 +121,8 @@ class LaunchedServer:
     def restart(self) -> None:
         self.stop()
         with self._changing:
+            if self._is_retired:
+                raise RunFailed("The run has ended.")
             self._is_stopped = False
             self._in_context(self.start_first_node)
         self._in_context(self.start_other_nodes)
@@ -124,6 +133,10 @@ class LaunchedServer:
         with self._changing:
             self._is_stopped = True
             self._in_context(self._jobs.monitor.close)
+
+    def retire(self) -> None:
+        self._is_retired = True
+        self.stop()
 
     def _in_context(self, work: Callable[[], None]) -> None:
         """A job on a work pool needs the context of the task that started it, and other threads lack that."""

@@ -4,6 +4,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from urllib.parse import urlsplit
 
 import httpx
 import numpy as np
@@ -323,17 +324,23 @@ def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
             engines.sync(2)
 
 
+def listening_ports(process):
+    return {socket.laddr.port for socket in process.net_connections() if socket.status == "LISTEN"}
+
+
 def kill_engine_in_second_step(monkeypatch):
-    """Kills the engine of the server that Winnow starts, while requests are on their way to it."""
+    """Kills the engine of the server that gets the step's first request, as that request is sent."""
     before = set(psutil.Process().children(recursive=True))
     killed = []
 
     async def complete(self, server, body, real=ServerPool.complete):
-        reply = asyncio.ensure_future(real(self, server, body))
         if self.label.endswith("-1") and not killed:
             killed.extend(set(psutil.Process().children(recursive=True)) - before)
-            next(child for child in killed if "EngineCor" in child.name()).kill()
-        return await reply
+            port = urlsplit(server.connection.url).port
+            engines = [child for child in killed if "EngineCor" in child.name()]
+            (engine,) = [each for each in engines if port in listening_ports(each.parent())]
+            engine.kill()
+        return await real(self, server, body)
 
     monkeypatch.setattr(ServerPool, "complete", complete)
     return killed
