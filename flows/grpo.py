@@ -17,7 +17,7 @@ from tasks.metrics import lacks_validation, log_late_validation, log_start, log_
 from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
 from tasks.rollouts import generate_rollouts, validate
-from tasks.runtime.options import naming_tasks_by_step
+from tasks.runtime.options import forgetting_task_results, naming_tasks_by_step
 from tasks.runtime.run import Run, open_run, prepare_request
 from tasks.training import sync_weights, train_policy
 
@@ -51,7 +51,7 @@ def grpo(
             if checkpoint and lacks_validation(run, start.step, last=not prepared.has_step_after(start)):
                 log_late_validation(run, checkpoint, validate(run, engines, queue, start.step))
             while prepared.has_step_after(savepoint.progress):
-                with naming_tasks_by_step(savepoint.progress.step + 1):
+                with naming_tasks_by_step(savepoint.progress.step + 1), forgetting_task_results():
                     train_step(run, engines, queue, savepoint)
         check_outcome(run.folder)
         save_final_weights(run, engines)

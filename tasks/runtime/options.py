@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
 from prefect.runtime import task_run
 
 _STEP: ContextVar[int | None] = ContextVar("step", default=None)
@@ -31,6 +32,20 @@ def naming_tasks_by_step(step: int) -> Iterator[None]:
         yield
     finally:
         _STEP.reset(token)
+
+
+@contextmanager
+def forgetting_task_results() -> Iterator[None]:
+    """Makes Prefect forget, after the block, which task run each of the block's results came from.
+
+    Prefect draws its graph from these links. It makes one for every sample, and would keep them until the flow ends.
+    """
+    context = FlowRunContext.get()
+    links = context.run_results if context else {}
+    earlier_links = dict(links)
+    yield
+    links.clear()
+    links.update(earlier_links)
 
 
 def _task_run_name() -> str:

@@ -6,6 +6,7 @@ from pkgutil import iter_modules
 
 import pytest
 from prefect import Task
+from prefect.context import FlowRunContext
 
 import tasks
 from rl_core.samples.sample import Sample
@@ -48,6 +49,22 @@ def test_an_update_is_never_repeated(train, monkeypatch):
     with pytest.raises(OSError, match="Stale file handle"):
         train()
     assert len(calls) == 1
+
+
+def test_prefect_keeps_the_links_to_the_runs_first_tasks_but_not_to_earlier_steps(train, monkeypatch):
+    linked_task_runs = []
+
+    def look(*arguments, real=training.train_batch):
+        links = FlowRunContext.get().run_results.values()
+        linked_task_runs.append({state.state_details.task_run_id for state, *_ in links})
+        return real(*arguments)
+
+    monkeypatch.setattr(training, "train_batch", look)
+    train("grpo.max_num_steps=3")
+    first, second, third = linked_task_runs
+    made_by_second_step = second - first
+    assert made_by_second_step and not made_by_second_step & third
+    assert first & third
 
 
 def test_prefect_keeps_no_earlier_steps_samples_alive(train, monkeypatch):
