@@ -19,6 +19,7 @@ def test_an_experiment_finds_its_runs_in_a_home_that_has_moved(gated_run):
     assert Trial(arm="a", seed=0, run_dir=f"/gone/runs/{gated_run.path.name}").run.path == gated_run.path
 
 
+@pytest.mark.slow
 def test_a_gate_that_never_fires_is_identical_and_the_runs_nest_under_the_verdict(flow, cli):
     experiment = flow.ab("smoke", "env.should_mask_flagged_samples=true,false", 2, [*SHORT, reward("flags_nothing")])
     assert experiment.result.verdict == "identical" and "never fired" in experiment.result.warnings[0]

@@ -42,6 +42,7 @@ def validated(run, step):
     return open_run(run.path).samples(step, ["completion"], split="validation")["completion"].to_pylist()
 
 
+@pytest.mark.slow
 def test_a_runs_final_model_gives_its_last_validation_and_is_compared_with_its_first(evaluate, run):
     evaluation = evaluate("smoke", "builtin:tiny", run.path.name, overrides=SETTINGS)
     series = run.journal.series()
@@ -55,6 +56,7 @@ def test_a_runs_final_model_gives_its_last_validation_and_is_compared_with_its_f
     assert completions(first) != completions(last) and evaluation.comparison.prompts == 60
 
 
+@pytest.mark.slow
 def test_the_best_step_is_saved_off_its_period_and_can_be_named_anywhere(evaluate, cli, run, tmp_path):
     assert [checkpoint.progress.step for checkpoint in run.checkpoints.all()] == [2, 4]
     assert cli("export", run.path, tmp_path / "best", "--step", "best", "--json").json["step"] == 2
@@ -80,6 +82,7 @@ def test_a_validation_is_saved_only_if_it_would_be_kept(tmp_path, kept, higher, 
     assert steps == saved
 
 
+@pytest.mark.slow
 def test_a_run_opens_as_tables(run):
     opened = open_run(run.path.name)
     samples = opened.samples(step=[1, 3], columns=["completion", "step", "prompt", "correct"])
@@ -91,6 +94,7 @@ def test_a_run_opens_as_tables(run):
         opened.samples(columns=["rewrd"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

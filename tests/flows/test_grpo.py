@@ -106,6 +106,7 @@ def test_the_exported_model_gives_the_trainers_logprobs(train, cli, tmp_path):
     assert cli("export", run.path, tmp_path / "last").status == 2
 
 
+@pytest.mark.slow
 def test_two_environments_mix_in_their_shares_and_any_task_name_reaches_mlflow(train, tmp_path):
     digits = write_rows(tmp_path / "a.jsonl", [{"question": f"Say {n}", "answer": str(n)} for n in range(9)])
     letters = write_rows(tmp_path / "b.jsonl", [{"question": "A or B?", "answer": "A"}])
@@ -120,6 +121,7 @@ def test_two_environments_mix_in_their_shares_and_any_task_name_reaches_mlflow(t
     assert run.journal.series().keys() <= metrics.keys()
 
 
+@pytest.mark.slow
 def test_a_tool_environment_trains_with_a_reference_and_several_updates_a_step(train):
     tools = f"env.own={{function: null, tools: '{USER_CODE}:Counter'}}"
     run = train(
@@ -132,6 +134,7 @@ def test_a_tool_environment_trains_with_a_reference_and_several_updates_a_step(t
     assert [value for _, value in logged(run, "train/num_valid_samples")] == [8, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_flight", [False, True])
 def test_async_rollouts_run_ahead_by_no_more_than_their_limit(train, in_flight):
     limits = f"grpo.async_grpo={{max_trajectory_age_steps: 2, in_flight_weight_updates: {in_flight}}}"
@@ -192,6 +195,7 @@ def test_a_validation_that_fails_says_why_its_accuracy_is_zero(train, tmp_path, 
     assert any("validation samples have no reward" in line and "KeyError" in line for line in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_non_finite_gradient_is_skipped_and_counted(train, monkeypatch):
     still = train("policy.megatron_cfg.optimizer.lr=0.0")
     monkeypatch.setattr(megatron.PolicyLoss, "_surrogate", lambda self: self.current * np.nan)

@@ -90,6 +90,7 @@ def test_sigterm_in_each_stage_of_a_run_on_two_ranks(train, monkeypatch):
     assert_resumes_as_unbroken(train, run, train(*settings))
 
 
+@pytest.mark.slow
 def test_a_long_generation_is_abandoned(train, unbroken, monkeypatch):
     async def collect(self, step, *arguments, real=Collector.collect):
         if step == 3:
@@ -148,6 +149,7 @@ def test_a_failure_saves_a_step_only_if_the_trainer_is_whole(train, unbroken, mo
     assert_resumes_as_unbroken(train, run, unbroken)
 
 
+@pytest.mark.slow
 def test_each_start_trains_a_step_however_short_the_time_limit(train, monkeypatch):
     before_call(monkeypatch, flow, "log_step", 1, lambda: time.sleep(1))
     with pytest.raises(RunInterrupted, match="checkpoint_must_save_by"):

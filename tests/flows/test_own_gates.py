@@ -36,6 +36,7 @@ def with_reason(run, gate):
     return [row["row"] for row in rows(run) if gate in row["reasons"]]
 
 
+@pytest.mark.slow
 def test_a_gate_masks_the_same_rows_in_training_and_in_the_replay_of_a_run_without_it(cli, plain, gated):
     samples = open_run(plain.path).samples().to_pylist()
     expected = [s["row"] for s in samples if s["completion"].count("um") + any(d in s["prompt"] for d in "13579") > 1]
@@ -45,6 +46,7 @@ def test_a_gate_masks_the_same_rows_in_training_and_in_the_replay_of_a_run_witho
     assert logged(gated, "train/num_valid_samples") == [(1, 64 - len({*expected, 0, 1, 2}))]
 
 
+@pytest.mark.slow
 def test_a_gate_that_is_off_measures_and_true_fires_at_any_threshold(cli, gated):
     wrong = sum(row["reward"] < 1 for row in rows(gated))
     assert logged(gated, "train/gates/wrong/fired") == [(1, wrong)] and not with_reason(gated, "wrong")
@@ -53,6 +55,7 @@ def test_a_gate_that_is_off_measures_and_true_fires_at_any_threshold(cli, gated)
     assert "Latest examples: hesitant" in gated.report.read_text()
 
 
+@pytest.mark.slow
 def test_a_gate_that_hangs_or_raises_fails_its_own_sample_unless_it_is_off(cli, gated):
     causes = ["timed out after 3 s", "ValueError: cannot tell", "expected a number or a bool, but got nan"]
     assert [row["failure"] for row in rows(gated)][:4] == [*(f"the gate fragile failed: {c}" for c in causes), None]
@@ -62,6 +65,7 @@ def test_a_gate_that_hangs_or_raises_fails_its_own_sample_unless_it_is_off(cli, 
     assert cli("replay", gated.path, *off, "--json").json["steps"][0]["masked"] == []
 
 
+@pytest.mark.slow
 def test_a_replay_needs_the_data_only_if_the_gate_reads_a_row(cli, plain, tmp_path):
     other = shutil.copy(BUNDLED / "data/digits-train.csv", tmp_path)
     done = cli("replay", plain.path, HESITANT, f"data.train={other}")
@@ -84,6 +88,7 @@ def test_a_bad_gate_is_refused(override, message):
         smoke(override)
 
 
+@pytest.mark.slow
 def test_its_file_is_relative_to_the_recipe_and_it_can_leave_the_baseline(tmp_path):
     from rl_core.config.loading import load_recipe
 

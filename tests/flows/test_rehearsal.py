@@ -105,6 +105,7 @@ def test_each_kind_of_parallelism_in_use_is_exercised_at_size_two(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -124,6 +125,7 @@ def test_a_fault_is_caught_by_name(rehearse, tmp_path, fault, message):
         rehearse("qwen3-8b", [*overrides, "grpo.val_period=0", fault], "a10-24gb" if "num_nodes" in fault else None)
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_is_caught_with_the_status_1(cli, tmp_path, monkeypatch):
     (tmp_path / "runs").touch()
     monkeypatch.setenv("WINNOW_HOME", str(tmp_path))

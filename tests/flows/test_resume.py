@@ -71,6 +71,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, settings, unbroken, stop):
     assert_as_unbroken(second, unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_made_longer_stays_on_its_schedule(train, caplog):
     decay = "policy.megatron_cfg={scheduler: {lr_decay_style: linear}, optimizer: {lr: 4e-4, min_lr: 1e-4}}"
     first = train(decay, "checkpointing.enabled=true", "grpo={num_prompts_per_step: 1, max_num_steps: 3}")
@@ -80,6 +81,7 @@ def test_a_run_that_is_made_longer_stays_on_its_schedule(train, caplog):
     assert any("whose decay ends at update 3" in line for line in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_precision_that_auto_chose(train, monkeypatch):
     monkeypatch.setattr(source, "_fastest_precision", lambda: "float32")
     first = train("policy.precision=auto", "checkpointing.enabled=true", "grpo.max_num_steps=1")
@@ -108,6 +110,7 @@ def test_sigkill_leaves_no_child_and_resumes_to_the_same_weights(train, cli, set
     assert not list(run.path.rglob(".partial-*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_good(train, settings, unbroken, monkeypatch):
     def save(self, folder, real=MegatronTrainer.save):
         real(self, folder)
@@ -120,6 +123,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_good(train,
     assert_as_unbroken(train(resume=named_run("full")), unbroken)
 
 
+@pytest.mark.slow
 def test_a_prefect_retry_resumes_from_the_checkpoint(prefect_server, settings, unbroken, monkeypatch):
     from flows.grpo import grpo
 
@@ -136,6 +140,7 @@ def test_a_prefect_retry_resumes_from_the_checkpoint(prefect_server, settings, u
     assert_as_unbroken(named_run("retried"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_changed_gate_starts_a_new_run_that_names_its_parent(train, unbroken):
     before = ledger_text(unbroken)
     child = train("grpo.overlong_filtering=true", "grpo.max_num_steps=6", resume=unbroken)
@@ -151,6 +156,7 @@ def test_changed_data_is_refused_and_the_run_stays_as_it_was(train, unbroken, da
     assert unbroken.status == "finished"
 
 
+@pytest.mark.slow
 def test_prompts_that_are_rendered_otherwise_are_warned_of(train, tmp_path, caplog):
     (tmp_path / "prompt.txt").write_text("{}")
     first = train(f"data.train.prompt_file={tmp_path}/prompt.txt", "checkpointing.enabled=true", "grpo.max_num_steps=1")

@@ -132,6 +132,7 @@ def test_metrics_do_not_wait_for_artifacts(copy, cli, tmp_path):
     assert len(logged(copy, "train/reward")) == 3 and mlflow_of(copy)[1].info.status == "FINISHED"
 
 
+@pytest.mark.slow
 def test_a_deleted_run_or_experiment_has_a_way_out(copy, cli):
     assert cli("deliver").status == 0
     client, deleted = mlflow_of(copy)

@@ -32,6 +32,7 @@ def branches(tmp_path, monkeypatch):
     return branches
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_commit_though_the_branch_has_moved(train, branches):
     settings = (*ON_THE_HUB, reward("by_length"), "checkpointing.enabled=true")
     unbroken = train(*settings)

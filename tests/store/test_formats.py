@@ -63,6 +63,7 @@ def test_a_run_of_the_first_release_is_listed_read_exported_and_resumed_without_
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_warns_once_that_its_grader_has_changed(train, tmp_path, caplog):
     run = unpack(FORMATS / "1-9cced9c.tar.xz", tmp_path)
     for steps in (3, 4):

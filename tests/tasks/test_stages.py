@@ -51,6 +51,7 @@ def test_an_update_is_never_repeated(train, monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_prefect_keeps_the_links_to_the_runs_first_tasks_but_not_to_earlier_steps(train, monkeypatch):
     linked_task_runs = []
 
@@ -67,6 +68,7 @@ def test_prefect_keeps_the_links_to_the_runs_first_tasks_but_not_to_earlier_step
     assert first & third
 
 
+@pytest.mark.slow
 def test_prefect_keeps_no_earlier_steps_samples_alive(train, monkeypatch):
     def steps_in_memory():
         gc.collect()

@@ -156,6 +156,7 @@ def test_a_target_that_the_model_lacks_is_refused_with_those_that_it_has():
         describe_model(config_for(LORA, f"{MEGATRON}.peft.target_modules=[q_prj, v_proj, in_proj]").policy)
 
 
+@pytest.mark.slow
 def test_a_run_exports_merged_weights_and_an_adapter_that_agree(train, cli, tmp_path):
     run = train(LORA, f"{MEGATRON}.optimizer.lr=1e-2", "checkpointing={enabled: true, save_period: 2}")
     assert all(error < 1.001 for _, error in logged(run, "train/token_mult_prob_error"))
@@ -174,6 +175,7 @@ def test_a_run_exports_merged_weights_and_an_adapter_that_agree(train, cli, tmp_
         assert (merged - before).abs().max() > 100 * TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_change_that_merging_rounds_away_is_reported_and_a_plain_run_has_no_adapter(train, gated_run, cli, tmp_path):
     run = train(LORA, f"{MEGATRON}.optimizer.lr=1e-7", "policy.precision=bfloat16", "grpo.max_num_steps=1")
     assert logged(run, "train/lora/merge_error")[0][1] > 0.9

@@ -173,6 +173,7 @@ def test_the_generators_set_keeps_a_token_at_the_edge_from_being_masked():
     assert own == pytest.approx(logits.topk(4).values.log_softmax(0)[-1].item(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["top_k", "top_p"])
 def test_a_run_samples_from_the_kept_sets_and_validates_with_its_own(train, name):
     model = random_model("llama")
