@@ -9,10 +9,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from rl_core.algorithm.loss import has_gradient, update_metrics
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, combine_updates
-from rl_core.algorithm.updates import Tokens, Update, plan_updates, split_logprobs
+from rl_core.algorithm.updates import Denominators, Tokens, Update, plan_updates, split_logprobs
 from rl_core.config.recipe import Recipe
 from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS
 from rl_core.samples.sample import Floats, Sample, Samples
@@ -22,11 +24,18 @@ from rl_core.trainer.protocol import Logprobs, Trainer
 class HeldGradient:
     """Describes a gradient that the trainer holds. It is a plain class, so that Prefect does not walk through it."""
 
-    def __init__(self, rows: frozenset[int], logprobs: Logprobs) -> None:
-        self.rows = rows
-        """The numbers of the rows that were unmasked when the gradient was computed."""
+    def __init__(self, advantages: Mapping[int, Floats], denominators: Denominators, logprobs: Logprobs) -> None:
+        self.advantages = advantages
+        """The advantages of the rows that were unmasked when the gradient was computed, by row number."""
+        self.denominators = denominators
         self.logprobs = logprobs
         """The logprobs that its forward pass computed."""
+
+    def is_of(self, update: Update) -> bool:
+        """Tells whether this is the update's gradient. Scoring can mask a row, and so change its peers' advantages."""
+        if self.denominators != update.denominators or self.advantages.keys() != update.rows.keys():
+            return False
+        return all(np.array_equal(self.advantages[number], row.advantages) for number, row in update.rows.items())
 
 
 def score_reference(trainer: Trainer, samples: Sequence[Sample], recipe: Recipe) -> Samples:
@@ -46,7 +55,7 @@ def precompute_gradient(trainer: Trainer, samples: Sequence[Sample], recipe: Rec
         return None
     (update,) = plan_updates(mask_batch(samples, recipe), recipe.samples_per_update)
     logprobs = trainer.forward_backward(_rows_with_gradient(update, recipe))
-    return HeldGradient(frozenset(update.rows), logprobs)
+    return HeldGradient({number: row.advantages for number, row in update.rows.items()}, update.denominators, logprobs)
 
 
 def score_logprobs(trainer: Trainer, samples: Sequence[Sample], gradient: HeldGradient | None) -> Samples:
@@ -77,8 +86,7 @@ def compute_gradient(
 ) -> Metrics:
     """Leaves the update's gradient in the trainer, and returns the loss's metrics over all of its rows."""
     backward = _rows_with_gradient(update, recipe)
-    # Gates that read logprobs can only take rows away, so the same rows mean the same masks and advantages.
-    is_held = held is not None and held.rows == update.rows.keys()
+    is_held = held is not None and held.is_of(update)
     current = {} if is_held else trainer.forward_backward(backward)
     if weights_changed:
         current = _score_remaining(trainer, {number: row.tokens for number, row in update.rows.items()}, current)

@@ -10,7 +10,7 @@ from rl_core.algorithm.loss import has_gradient
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Denominators, Update, plan_updates
 from rl_core.config.recipe import Recipe
-from rl_core.samples.sample import Sample, Samples
+from rl_core.samples.sample import Floats, Sample, Samples
 from rl_core.trainer import stages
 from rl_core.trainer.protocol import Logprobs, Trainer
 from rl_core.trainer.stages import HeldGradient
@@ -33,8 +33,9 @@ class StreamedStep:
         self.trainer = trainer
         self.recipe = recipe
         self._scored: dict[int, Sample] = {}
-        self._trained_rows: set[int] = set()
-        self._denominator = 0
+        self._advantages: dict[int, Floats] = {}
+        self._tokens = 0
+        self._samples = 0
         self._has_begun_gradient = False
 
     def add(self, finished: Mapping[int, Sample]) -> None:
@@ -45,7 +46,7 @@ class StreamedStep:
             samples = stages.score_logprobs(self.trainer, samples, None)
         elif stages.can_train_before_scoring(self.recipe):
             logprobs = self._backward(samples, numbers)
-            samples = stages.score_logprobs(self.trainer, samples, HeldGradient(frozenset(), logprobs))
+            samples = stages.score_logprobs(self.trainer, samples, HeldGradient({}, _UNSCALED, logprobs))
         else:
             samples = stages.score_logprobs(self.trainer, samples, None)
             self._backward(samples, numbers)
@@ -56,14 +57,14 @@ class StreamedStep:
         samples = Samples(self._scored[number] for number in sorted(self._scored))
         if not self._has_begun_gradient:
             return samples, None
-        self.trainer.finish_gradient(1 / self._denominator)
-        return samples, HeldGradient(frozenset(self._trained_rows), logprobs={})
+        self.trainer.finish_gradient(1 / (self._tokens if self.recipe.loss_fn.token_level_loss else self._samples))
+        return samples, HeldGradient(self._advantages, Denominators(self._tokens, self._samples), logprobs={})
 
     def _backward(self, samples: Samples, numbers: list[int]) -> Logprobs:
         (update,) = plan_updates(mask_batch(samples, self.recipe), len(samples))
-        self._trained_rows.update(numbers[index] for index in update.rows)
-        by_token = self.recipe.loss_fn.token_level_loss
-        self._denominator += update.denominators.tokens if by_token else update.denominators.samples
+        self._advantages |= {numbers[index]: row.advantages for index, row in update.rows.items()}
+        self._tokens += update.denominators.tokens
+        self._samples += update.denominators.samples
         rows = {index: row for index, row in update.rows.items() if has_gradient(row, self.recipe.loss_fn)}
         if not rows:
             return {}
