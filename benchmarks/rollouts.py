@@ -14,17 +14,17 @@ from benchmarks import workloads
 from benchmarks.measure import seconds_of
 from rl_core.algorithm.masking import mask_batch
 from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Recipe
 from rl_core.generator.protocol import Generator
 from rl_core.generator.vllm.servers import AttachedServer
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.generator import open_generator
 from rl_core.run.preflight import PreparedData, preflight
 from rl_core.run.rollout_queue import RolloutQueue
-from rl_core.trainer import stages
+from rl_core.step import stages
+from rl_core.step.streaming import StreamedStep
 from rl_core.trainer.protocol import Trainer, TrainerSpec
-from rl_core.trainer.streaming import StreamedStep
 from tests.generator.vllm.scripted_server import VariedServer, running, varied_reply
 
 _ARBITRARY_REWARD = f"env.bench.function={workloads.__file__}:arbitrary"

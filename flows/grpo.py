@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from prefect import flow
 
 from flows.savepoint import Savepoint
-from rl_core.run.clock import step_clock
 from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.step.clock import step_clock
 from rl_core.store.checkpoints import Progress
 from tasks.checkpoints import save_final_weights
 from tasks.dataset import prepare_dataset, record_run_start

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from prefect import task
 
-from rl_core.run.clock import timed
 from rl_core.run.export import merge_warnings, write_adapter, write_model
+from rl_core.step.clock import timed
 from rl_core.store.checkpoints import Progress
 from tasks.runtime.messages import warn
 from tasks.runtime.options import SAFE_TO_REPEAT

@@ -9,11 +9,11 @@ from prefect import get_client, task
 from prefect.runtime import flow_run
 from prefect.utilities.urls import url_for
 
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.project import commit_of
 from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.pins import schedule_length, schedule_warnings
 from rl_core.run.preflight import PreparedData, preflight
 from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed, rewind

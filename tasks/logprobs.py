@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from prefect import task
 
 from rl_core.config.recipe import Recipe
-from rl_core.run.clock import timed
 from rl_core.samples.sample import Samples
-from rl_core.trainer import stages
-from rl_core.trainer.stages import HeldGradient
+from rl_core.step import stages
+from rl_core.step.clock import timed
+from rl_core.step.stages import HeldGradient
 from tasks.runtime.options import RUN_ONCE
 
 if TYPE_CHECKING:

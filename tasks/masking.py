@@ -6,9 +6,9 @@ from rl_core.algorithm import masking
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.config.recipe import Recipe
 from rl_core.envs.own_gates import gate_failures
-from rl_core.run.clock import timed
 from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.samples.sample import Samples
+from rl_core.step.clock import timed
 from rl_core.store.folder import RunFolder
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE, SAFE_TO_REPEAT

@@ -4,7 +4,7 @@ from prefect import task
 
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, age_metrics, batch_metrics, prefixed, task_metrics
-from rl_core.run.clock import lap
+from rl_core.step.clock import lap
 from rl_core.store.checkpoints import Checkpoint
 from tasks.runtime.messages import StepDone, say
 from tasks.runtime.options import RUN_ONCE

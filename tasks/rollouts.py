@@ -8,10 +8,10 @@ from prefect import task
 from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
 from rl_core.config.recipe import Recipe
 from rl_core.rollout.collector import Rollouts
-from rl_core.run.clock import timed
 from rl_core.run.rollout_queue import RolloutQueue
-from rl_core.trainer.stages import HeldGradient
-from rl_core.trainer.streaming import StreamedStep
+from rl_core.step.clock import timed
+from rl_core.step.stages import HeldGradient
+from rl_core.step.streaming import StreamedStep
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run

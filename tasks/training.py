@@ -7,8 +7,8 @@ from prefect import task
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, prefixed
 from rl_core.config.recipe import Recipe
-from rl_core.run.clock import timed
-from rl_core.trainer.stages import HeldGradient, train_batch
+from rl_core.step.clock import timed
+from rl_core.step.stages import HeldGradient, train_batch
 from tasks.runtime.options import RUN_ONCE
 
 if TYPE_CHECKING:

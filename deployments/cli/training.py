@@ -157,7 +157,7 @@ def export(
 
 
 def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool, resuming: bool = False) -> "Preflight":
-    from rl_core.run.event_loop import EventLoop
+    from rl_core.cluster.event_loop import EventLoop
     from rl_core.run.preflight import preflight
     from rl_core.system.machine import home
 

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Generator
 from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.generator import Warn, launch_servers, open_generator
 from rl_core.run.plan import Plan
 from rl_core.run.trainer import start_trainer

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.config.policy import Policy
 from rl_core.generator.protocol import Generator, Stops
@@ -15,7 +16,6 @@ from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.generator.vllm.completions import CompletionFormat
 from rl_core.generator.vllm.pool import ServerPool
 from rl_core.generator.vllm.servers import AttachedServer, ServerProcess, start_servers
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import Plan
 
 type Warn = Callable[[str], None]

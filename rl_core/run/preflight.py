@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rl_core.algorithm.masking import mask_batch
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.recipe import Algorithm, Recipe
 from rl_core.data.prepare import ANY_LENGTH, Datasets, prepare_datasets
 from rl_core.data.prompts import Prompt
@@ -18,7 +19,6 @@ from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.registry import Environments, start_environments
 from rl_core.envs.tool_format import check_tool_format
 from rl_core.errors import BadInput
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.reward_probe import RewardProbe, probe_rewards, unmatchable_references
 from rl_core.samples.gates import gates_for
 from rl_core.samples.sample import Sample, Turn

@@ -26,10 +26,10 @@ from rl_core.model.source import describe_model
 from rl_core.run.pins import pinned_recipe
 from rl_core.run.trainer import start_trainer
 from rl_core.samples.sample import Sample
+from rl_core.step import stages
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
 from rl_core.system.machine import home
-from rl_core.trainer import stages
 
 _ROUNDING = {"float32": 1e-4, "bfloat16": 5e-2}
 """How far the order of sums alone may move a gradient, relative to its norm."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.data import Env
 from rl_core.config.secrets import scrub
 from rl_core.data.prepare import Datasets
@@ -17,7 +18,6 @@ from rl_core.envs.grading.references import reference_problem
 from rl_core.envs.protocol import RolloutFailed, Scorer
 from rl_core.envs.registry import Environments
 from rl_core.errors import BadInput
-from rl_core.run.event_loop import EventLoop
 from rl_core.samples.sample import MAX_REWARD
 
 if TYPE_CHECKING:

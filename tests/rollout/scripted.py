@@ -3,10 +3,10 @@
 import json
 from contextlib import closing, contextmanager
 
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.envs.conversation import SamplingContext
 from rl_core.generator.protocol import Completion, Generator
 from rl_core.rollout.collector import Collector
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.preflight import preflight
 from rl_core.system.machine import home
 

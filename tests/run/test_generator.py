@@ -12,7 +12,7 @@ from functools import partial
 from rl_core.cluster.jobs import Jobs
 from rl_core.config.loading import load_recipe
 from rl_core.generator.protocol import Request
-from rl_core.run.event_loop import EventLoop
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import plan_run
 from rl_core.system.machine import home

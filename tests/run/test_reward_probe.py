@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from rl_core import BadInput
-from rl_core.run.event_loop import EventLoop
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.run.preflight import preflight
 from tests.builders import recipe
 from tests.running import UNRELIABLE, write_rows

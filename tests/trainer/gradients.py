@@ -11,7 +11,7 @@ from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
-from rl_core.trainer import stages
+from rl_core.step import stages
 from tests.builders import NO_KL, hf_logprobs, local_trainer, recipe
 from tests.random_models import random_model
 

@@ -14,9 +14,9 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens, plan_updates
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
+from rl_core.step.stages import train_batch
 from rl_core.trainer.checkpoint_files import StoredCheckpoint
 from rl_core.trainer.megatron import MegatronTrainer
-from rl_core.trainer.stages import train_batch
 from rl_core.trainer.stored import StoredWeights
 from tests.builders import hf_logprobs, local_trainer, random_samples, recipe, trainer_spec
 from tests.random_models import ARCHITECTURES, hf_model

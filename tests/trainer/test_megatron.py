@@ -9,8 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rl_core.algorithm.updates import Tokens
-from rl_core.trainer import attention, logprobs, stages
-from rl_core.trainer.stages import train_batch
+from rl_core.step import stages
+from rl_core.step.stages import train_batch
+from rl_core.trainer import attention, logprobs
 from tests.builders import NO_KL, hf_logprobs, local_trainer, random_samples, recipe, sample
 from tests.trainer.gradients import (
     assert_same,

@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from rl_core import RunFailed
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request, Sharding
 from rl_core.generator.vllm.client import ServerShape
 from rl_core.run.engines import open_engines
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from rl_core.trainer import remote
 from rl_core.weight_sync import nccl

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import PromptSet
@@ -15,7 +16,6 @@ from rl_core.envs.protocol import RolloutFailed, Scorer, clean_cause
 from rl_core.errors import BadInput
 from rl_core.model.source import ModelSpec
 from rl_core.run.estimate import estimate_needs
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.fit import check_fit
 from rl_core.run.footprint import layout_on_gpus
 from rl_core.run.preflight import Preflight, preflight

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rl_core import RunFailed
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext
@@ -17,7 +18,6 @@ from rl_core.envs.gym.endpoint import TICKET, Endpoint
 from rl_core.generator.protocol import Request
 from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.files import TensorFolder
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import ROUTED_EXPERTS

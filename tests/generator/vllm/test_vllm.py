@@ -17,16 +17,16 @@ from transformers import AutoModelForCausalLM
 from rl_core import RunFailed
 from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import Tokens
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request
 from rl_core.generator.vllm.pool import ServerPool
 from rl_core.model.tiny import tiny_model
 from rl_core.run.agreement import check_agreement
 from rl_core.run.engines import open_engines
-from rl_core.run.event_loop import EventLoop
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
-from rl_core.trainer.streaming import StreamedStep
+from rl_core.step.streaming import StreamedStep
 from tasks.runtime.interruption import RunInterrupted
 from tests.builders import hf_logprobs, random_samples, smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server

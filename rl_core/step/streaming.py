@@ -11,9 +11,9 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Denominators, Update, plan_updates
 from rl_core.config.recipe import Recipe
 from rl_core.samples.sample import Floats, Sample, Samples
-from rl_core.trainer import stages
+from rl_core.step import stages
+from rl_core.step.stages import HeldGradient
 from rl_core.trainer.protocol import Logprobs, Trainer
-from rl_core.trainer.stages import HeldGradient
 
 _UNSCALED = Denominators(tokens=1, samples=1)
 

@@ -10,9 +10,9 @@ import torch
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
-from rl_core.trainer import stages
+from rl_core.step import stages
+from rl_core.step.streaming import StreamedStep
 from rl_core.trainer.megatron import MegatronTrainer
-from rl_core.trainer.streaming import StreamedStep
 from tests.builders import local_trainer, random_samples, trainer_spec
 from tests.trainer.gradients import Result, assert_same, config_for, published, through
 from tests.trainer.rank_pool import run_on_ranks

@@ -1,0 +1,1 @@
+"""One training step: which passes the trainer runs, in which order, and how long each stage takes."""
