@@ -8,9 +8,9 @@ from typing import Literal
 import pyarrow as pa
 
 from rl_core.analysis.best import resolve_step
+from rl_core.chat.replies import ReplyParser
+from rl_core.chat.texts import stored_parser, texts_of
 from rl_core.errors import BadInput, nearest
-from rl_core.model.replies import ReplyParser
-from rl_core.model.texts import stored_parser, texts_of
 from rl_core.samples.sample import Turn
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import Ledger

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rl_core.chat.replies import ReplyParser
+from rl_core.chat.texts import stored_parser
 from rl_core.config.recipe import Recipe
 from rl_core.config.user_code import CustomGate
 from rl_core.data.cache import Preparation
@@ -19,8 +21,6 @@ from rl_core.data.sources import open_source
 from rl_core.envs.own_gates import OwnGates, gate_failures
 from rl_core.envs.registry import start_gates
 from rl_core.errors import BadInput
-from rl_core.model.replies import ReplyParser
-from rl_core.model.texts import stored_parser
 from rl_core.samples.sample import GateResult, Sample
 from rl_core.store.folder import RunFolder
 from rl_core.system.files import hash_content

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rl_core.model.messages import ToolCall
-from rl_core.model.replies import ReplyParser
+from rl_core.chat.messages import ToolCall
+from rl_core.chat.replies import ReplyParser
 from rl_core.samples.sample import Turn
 
 

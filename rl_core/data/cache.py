@@ -15,17 +15,17 @@ import pyarrow as pa
 from filelock import FileLock
 from pydantic import BaseModel
 
+from rl_core.chat.messages import Message, Tool
 from rl_core.config.data import Dataset
 from rl_core.data.answers import ANSWER_COLUMNS
 from rl_core.data.columns import Columns
 from rl_core.data.sources import Rows, Source
 from rl_core.errors import BadInput
-from rl_core.model.messages import Message, Tool
 from rl_core.system.files import atomic, hash_json
 from rl_core.system.machine import home
 
 if TYPE_CHECKING:
-    from rl_core.model.chat import Chat
+    from rl_core.chat.template import Chat
 
 _VERSION = 3  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rl_core.chat.messages import PREFILL, Message, Tool, chat_messages, chat_tools, without_details
 from rl_core.config.data import Dataset
 from rl_core.data.answers import ANSWER_COLUMNS, accepted_answers, final_answer, grader_reference, is_finished_reply
 from rl_core.data.cells import as_text, unpack
@@ -13,7 +14,6 @@ from rl_core.data.names import first_column, lookup, normalise_name
 from rl_core.data.row_tools import restore_schema, tool_list, without_nulls
 from rl_core.data.template import apply_template, placeholders
 from rl_core.errors import BadInput
-from rl_core.model.messages import PREFILL, Message, Tool, chat_messages, chat_tools, without_details
 from rl_core.system.text import read_text
 
 GYM_COLUMN = "responses_create_params"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl_core.chat.messages import Tool
 from rl_core.config.data import Dataset
 from rl_core.config.recipe import Recipe
 from rl_core.data.cache import Preparation, ReadStats
@@ -15,11 +16,10 @@ from rl_core.data.prompts import Prompt, PromptSet
 from rl_core.data.report import DatasetReport
 from rl_core.data.sources import Source, open_source
 from rl_core.errors import BadInput
-from rl_core.model.messages import Tool
 from rl_core.samples.sample import Flags, Ints
 
 if TYPE_CHECKING:
-    from rl_core.model.chat import Chat
+    from rl_core.chat.template import Chat
 
 ANY_LENGTH = 2**31 - 1
 """The context length for prompts that are not tokenised."""

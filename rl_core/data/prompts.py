@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rl_core.chat.messages import Message, Tool
 from rl_core.data.cells import as_text
-from rl_core.model.messages import Message, Tool
 from rl_core.samples.sample import Ints
 
 

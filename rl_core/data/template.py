@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rl_core.chat.messages import Message
 from rl_core.data.cells import as_text
 from rl_core.data.names import lookup
 from rl_core.errors import BadInput
-from rl_core.model.messages import Message
 
 # A template's placeholders and doubled braces are as in str.format, except that LaTeX such as \boxed{} is left alone.
 _TEMPLATE_PART = re.compile(r"(?P<brace>\{\{|\}\})|\\[A-Za-z]+\{\w*\}|\{(?P<column>[\w .-]*)\}")

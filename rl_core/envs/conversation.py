@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rl_core.algorithm.truncation import Truncation
+from rl_core.chat.messages import PREFILL, Message, Reply, Tool, ToolCall
 from rl_core.data.prompts import Prompt
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion, Generator, Request
-from rl_core.model.messages import PREFILL, Message, Reply, Tool, ToolCall
 from rl_core.samples.arrays import TokenArrays, append_turn, join_contexts
 from rl_core.samples.sample import Sample, Turn
 
 if TYPE_CHECKING:
-    from rl_core.model.chat import Chat
+    from rl_core.chat.template import Chat
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rl_core.chat.messages import without_details
 from rl_core.data.cells import unpack
 from rl_core.data.columns import VERL_REFERENCE, has_verl_reference
 from rl_core.data.names import lookup
 from rl_core.data.prompts import Prompt
-from rl_core.model.messages import without_details
 
 type Form = Literal["winnow", "verl", "trl"]
 

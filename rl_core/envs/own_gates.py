@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rl_core.chat.replies import ReplyParser
+from rl_core.chat.texts import texts_of
 from rl_core.envs.calls import FunctionCalls
 from rl_core.envs.protocol import RolloutFailed, clean_cause
-from rl_core.model.replies import ReplyParser
-from rl_core.model.texts import texts_of
 from rl_core.samples.sample import GateResult, Sample
 from rl_core.system.concurrency import gather
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl_core.chat.messages import Tool
 from rl_core.config.recipe import Recipe
 from rl_core.config.user_code import BUILT_IN_GRADERS, CustomGate, Scoring, UserCalls
 from rl_core.envs.calls import FunctionCalls
@@ -16,7 +17,6 @@ from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
 from rl_core.envs.workers import WorkerPool
 from rl_core.errors import BadInput
-from rl_core.model.messages import Tool
 from rl_core.system.files import hash_content
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from rl_core.envs.registry import Environments
 from rl_core.errors import BadInput
 
 if TYPE_CHECKING:
-    from rl_core.model.chat import Chat
+    from rl_core.chat.template import Chat
 
 
 def check_tool_format(recipe: Recipe, environments: Environments, datasets: Datasets, chat: "Chat") -> None:

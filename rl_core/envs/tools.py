@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from rl_core.chat.messages import Message, Tool, ToolCall
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.envs.workers import WorkerClient, WorkerPool
-from rl_core.model.messages import Message, Tool, ToolCall
 from rl_core.system.open_files import connected_rollouts
 
 

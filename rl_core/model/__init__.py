@@ -1,1 +1,1 @@
-"""What both engines need to know about a model: its family, its files and its chat format."""
+"""What both engines need to know about a model: its family and its weight files."""

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from rl_core.analysis.best import resolve_step
+from rl_core.chat.replies import ReplyParser
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs, Launcher, placed_here
 from rl_core.config.loading import load_recipe
@@ -15,7 +16,6 @@ from rl_core.config.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
 from rl_core.config.yaml_text import as_override
 from rl_core.errors import BadInput
-from rl_core.model.replies import ReplyParser
 from rl_core.run.export import export_run, has_final_weights
 from rl_core.run.preflight import PreparedData, preflight
 from rl_core.run.rollout_queue import RolloutQueue

@@ -29,9 +29,9 @@ def write_model(
     """Writes the trainer's weights, the model's configs and the run's tokenizer to `target`."""
     from transformers import AutoTokenizer
 
+    from rl_core.chat.tokenizer import end_of_turn_id
     from rl_core.model.files import write_index
     from rl_core.model.portable import make_portable, write_configs
-    from rl_core.model.tokenizer import end_of_turn_id
 
     with atomic(target) as partial:
         trainer.publish(partial)

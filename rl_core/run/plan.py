@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from rl_core.chat.template import Chat
+from rl_core.chat.tokenizer import tokenizer_repository
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
-from rl_core.model.chat import Chat
 from rl_core.model.checkpoint import check_weights
 from rl_core.model.hub import Repository
 from rl_core.model.source import ModelSpec, describe_model
-from rl_core.model.tokenizer import tokenizer_repository
 from rl_core.run.estimate import Estimate, estimate_needs
 from rl_core.system.hardware import describe_hardware
 

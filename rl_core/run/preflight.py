@@ -26,7 +26,7 @@ from rl_core.store.checkpoints import Progress
 from rl_core.system.machine import home
 
 if TYPE_CHECKING:
-    from rl_core.model.chat import Chat
+    from rl_core.chat.template import Chat
     from rl_core.run.plan import Plan
 
 

@@ -21,7 +21,7 @@ from rl_core.errors import BadInput
 from rl_core.samples.sample import MAX_REWARD
 
 if TYPE_CHECKING:
-    from rl_core.model.chat import Chat
+    from rl_core.chat.template import Chat
 
 HOW_TO_BE_CORRECT = "A correct reply has a reward of exactly 1, unless you set env.NAME.correct_at or return `correct`"
 _ROWS_TRIED = 20

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rl_core.analysis.transcripts import Exchange, exchanges, rows_to_read
+from rl_core.chat.replies import ReplyParser
+from rl_core.chat.texts import stored_parser
 from rl_core.config.secrets import scrub
-from rl_core.model.replies import ReplyParser
-from rl_core.model.texts import stored_parser
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import Entry, metric_name
 from rl_core.store.ledger import gate_settings

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_core.analysis.transcripts import exchanges, rows_to_read
-from rl_core.model.replies import ReplyParser
+from rl_core.chat.replies import ReplyParser
 from rl_core.model.tiny import byte_tokenizer
 
 REASONS = st.lists(st.lists(st.sampled_from("abc"), unique=True), min_size=1, max_size=12)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rl_core.model.messages import PREFILL, chat_messages
+from rl_core.chat.messages import PREFILL, chat_messages
 from rl_core.model.tiny import TEMPLATE
 from rl_core.run.plan import plan_run
 from tests.builders import recipe

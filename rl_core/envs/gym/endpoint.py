@@ -14,9 +14,9 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
+from rl_core.chat.messages import Message, Reply, chat_messages, chat_tools
 from rl_core.envs.conversation import ContextOverflow, Conversation, derive_seed
 from rl_core.errors import BadInput
-from rl_core.model.messages import Message, Reply, chat_messages, chat_tools
 
 TICKET = "winnow_rollout"
 """The key in a request's `metadata` that ties it to its sample. Gym passes it from the row to the policy."""

@@ -4,11 +4,11 @@ import math
 import string
 from typing import Any
 
+from rl_core.chat.tokenizer import load_tokenizer, tokenizer_repository
 from rl_core.cluster.layout import Layout
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
 from rl_core.model.source import ModelSpec
-from rl_core.model.tokenizer import load_tokenizer, tokenizer_repository
 from rl_core.model.twin import build_twin
 
 _REPLY_TOKENS = 32

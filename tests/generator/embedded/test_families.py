@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rl_core.chat.template import Chat
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext
 from rl_core.errors import BadInput, RunFailed
@@ -18,7 +19,6 @@ from rl_core.generator.embedded.cached import CachedBatch
 from rl_core.generator.embedded.engine import EmbeddedGenerator
 from rl_core.generator.embedded.lanes import LaneBatch
 from rl_core.generator.protocol import Request, Stops
-from rl_core.model.chat import Chat
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
 from rl_core.samples.arrays import ROUTED_EXPERTS

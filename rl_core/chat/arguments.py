@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from rl_core.model.messages import Tool
+from rl_core.chat.messages import Tool
 
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # Jinja's `string` filter writes these.
 _JSON_TYPES = {

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rl_core.chat.replies import ReplyParser
 from rl_core.errors import BadInput
-from rl_core.model.replies import ReplyParser
 from rl_core.samples.sample import Turn
 
 

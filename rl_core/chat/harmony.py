@@ -5,8 +5,8 @@
 
 import re
 
-from rl_core.model.calls import HARMONY, Cursor, MalformedCall
-from rl_core.model.messages import Reply, ToolCall
+from rl_core.chat.calls import HARMONY, Cursor, MalformedCall
+from rl_core.chat.messages import Reply, ToolCall
 
 MESSAGE_END = "<|end|>"
 """Ends a message, but not the turn."""

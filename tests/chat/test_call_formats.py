@@ -7,17 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from rl_core.chat.arguments import parameter_types, typed_value
+from rl_core.chat.messages import PREFILL, ToolCall, chat_messages
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.envs.conversation import Conversation, SamplingContext
 from rl_core.envs.gym.endpoint import Rollout, _next_turn
 from rl_core.envs.math import reward
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion
-from rl_core.model.arguments import parameter_types, typed_value
-from rl_core.model.messages import PREFILL, ToolCall, chat_messages
 from rl_core.run.preflight import preflight
 from tests.builders import recipe
-from tests.envs.call_formats import DIALECTS, chat_with, model_with
+from tests.chat.call_formats import DIALECTS, chat_with, model_with
 from tests.rollout.scripted import stage
 from tests.running import USER_CODE, write_rows
 

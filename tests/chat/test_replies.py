@@ -1,6 +1,6 @@
 import pytest
 
-from rl_core.model.replies import ReplyParser
+from rl_core.chat.replies import ReplyParser
 from rl_core.model.tiny import byte_tokenizer
 
 CALL = '{"name": "add", "parameters": {}}'

@@ -6,10 +6,10 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from rl_core.chat.calls import HARMONY, call_format
+from rl_core.chat.harmony import TURN_END
 from rl_core.config.policy import Policy, Tokenizer
 from rl_core.errors import BadInput
-from rl_core.model.calls import HARMONY, call_format
-from rl_core.model.harmony import TURN_END
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
 from rl_core.model.source import ModelSpec, read_settings
 from rl_core.system.text import read_text

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from rl_core.model.calls import HARMONY, CallFormat
-from rl_core.model.messages import Message, ToolCall
+from rl_core.chat.calls import HARMONY, CallFormat
+from rl_core.chat.messages import Message, ToolCall
 from rl_core.system.files import hash_json
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rl_core.model.calls import BARE_JSON, HARMONY, TAGGED_JSON, Cursor, MalformedCall, call_format
-from rl_core.model.harmony import read_channels
-from rl_core.model.messages import Reply, Tool, ToolCall
+from rl_core.chat.calls import BARE_JSON, HARMONY, TAGGED_JSON, Cursor, MalformedCall, call_format
+from rl_core.chat.harmony import read_channels
+from rl_core.chat.messages import Reply, Tool, ToolCall
 
 # The special tokens that are part of a reply even at its end: <think>, <tool_call>, </answer>, [/THINK], <|/code|>.
 _MARKUP = re.compile(r"<think>|<tool_call>|(?!</s>)[<\[]\|?/.+")

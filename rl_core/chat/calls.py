@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl_core.model.arguments import parameter_types, typed_value
-from rl_core.model.messages import Tool, ToolCall
+from rl_core.chat.arguments import parameter_types, typed_value
+from rl_core.chat.messages import Tool, ToolCall
 
 _JSON = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")

@@ -9,15 +9,15 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from rl_core.chat.calls import CALL_FORMATS, HARMONY, MalformedCall
+from rl_core.chat.harmony import MESSAGE_END
+from rl_core.chat.history import ArgumentForm, calling_message, fit_messages
+from rl_core.chat.messages import PREFILL, Message, Tool, ToolCall
+from rl_core.chat.replies import ReplyParser
+from rl_core.chat.tokenizer import load_tokenizer, stop_token_ids
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
-from rl_core.model.calls import CALL_FORMATS, HARMONY, MalformedCall
-from rl_core.model.harmony import MESSAGE_END
-from rl_core.model.history import ArgumentForm, calling_message, fit_messages
-from rl_core.model.messages import PREFILL, Message, Tool, ToolCall
-from rl_core.model.replies import ReplyParser
 from rl_core.model.source import ModelSpec
-from rl_core.model.tokenizer import load_tokenizer, stop_token_ids
 from rl_core.system.files import hash_json
 
 _PLACEHOLDER = "winnow-5d1c9e-reply"

@@ -1,0 +1,1 @@
+"""Between messages and tokens: chat templates, the tokenizer, replies and tool calls."""
