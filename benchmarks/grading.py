@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rl_core.envs import math, multiple_choice
+from rl_core.envs.grading import math, multiple_choice
 
 _COUNT = 500
 _WORKING = "First we take {a} boxes of {b} pens, so $n = {a} \\times {b}$. Then we check the result once more.\n" * 5

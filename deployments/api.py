@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from rl_core import BadInput, open_run
 from rl_core.config.yaml_text import as_override
-from rl_core.envs.pickled import pickle_function
+from rl_core.envs.workers.pickled import pickle_function
 from rl_core.system.machine import home, turn_telemetry_off
 
 if TYPE_CHECKING:

@@ -32,9 +32,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rl_core.config.loading import load_recipe
-from rl_core.trainer import checkpoint_files
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerSpec
+from rl_core.trainer.state import checkpoint_files
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _RECIPE = "qwen3-8b"

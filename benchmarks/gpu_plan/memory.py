@@ -27,9 +27,9 @@ from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.config.recipe import Recipe
 from rl_core.model.source import describe_model
-from rl_core.run.estimate import GIB
-from rl_core.run.footprint import layout_on_gpus, with_settings
-from rl_core.run.trainer_memory import memory_by_stage
+from rl_core.run.memory.estimate import GIB
+from rl_core.run.memory.footprint import layout_on_gpus, with_settings
+from rl_core.run.memory.trainer import memory_by_stage
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.model import build_network
 from rl_core.trainer.protocol import TrainerSpec
@@ -175,9 +175,9 @@ def _first_of(ranks: int) -> Iterator[None]:
         "rl_core.trainer.attention.scaled_dot_product_attention": _attention,
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
         "rl_core.trainer.megatron.build_network": _build_on_meta,
-        "rl_core.trainer.weights.TensorFolder": lambda folder: {},
-        "rl_core.trainer.weights.WeightMap.load": lambda self: None,
-        "rl_core.trainer.adapters.Adapters.metrics": lambda *_: {},
+        "rl_core.trainer.state.weights.TensorFolder": lambda folder: {},
+        "rl_core.trainer.state.weights.WeightMap.load": lambda self: None,
+        "rl_core.trainer.state.adapters.Adapters.metrics": lambda *_: {},
         # The sizes that ranks exchange have no values. Equal ones are those of an even load.
         "rl_core.trainer.layers.mixture.all_to_all": lambda group, rows, *_: all_to_all(group, rows),
         # These two read values, and meta tensors have none.

@@ -16,7 +16,7 @@ from rl_core.reports.formatting import shortened
 
 if TYPE_CHECKING:
     from rl_core.config import recipe as config
-    from rl_core.run.fit import Fit
+    from rl_core.run.memory.fit import Fit
     from rl_core.run.preflight import Preflight
     from rl_core.store.folder import RunFolder
 
@@ -115,7 +115,7 @@ def check(
             checked.warnings.extend(tracking_warnings(settings.logger.mlflow))
         fit = None
         if gpu and checked.plan:
-            from rl_core.run.fit import check_fit
+            from rl_core.run.memory.fit import check_fit
 
             fit = check_fit(settings, checked.plan.model, gpu)
     result = {"datasets": checked.datasets.reports, "gates": checked.gates, "warnings": checked.warnings}

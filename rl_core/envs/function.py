@@ -7,10 +7,10 @@ from typing import Any
 
 from rl_core.algorithm.rewards import weighted_sum
 from rl_core.data.prompts import Prompt
-from rl_core.envs.calls import FunctionCalls
 from rl_core.envs.conversation import Conversation, Outcome
 from rl_core.envs.forms import Answer, Signature, trl_arguments, verl_arguments
 from rl_core.envs.protocol import RolloutFailed
+from rl_core.envs.workers.calls import FunctionCalls
 from rl_core.system.concurrency import gather
 
 NAMED_FOR_CORRECTNESS = re.compile(r"(^|[_-])(acc|accuracy|correct|correctness)($|[_-])", re.IGNORECASE)

@@ -6,8 +6,8 @@ from typing import Any
 
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.texts import texts_of
-from rl_core.envs.calls import FunctionCalls
 from rl_core.envs.protocol import RolloutFailed, clean_cause
+from rl_core.envs.workers.calls import FunctionCalls
 from rl_core.samples.sample import GateResult, Sample
 from rl_core.system.concurrency import gather
 

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from rl_core.config.secrets import scrub
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
-from rl_core.envs.failures import Blame
+from rl_core.envs.workers.failures import Blame
 
 _LONGEST_CAUSE = 2000
 

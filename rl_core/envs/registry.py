@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from rl_core.chat.messages import Tool
 from rl_core.config.recipe import Recipe
 from rl_core.config.user_code import BUILT_IN_GRADERS, CustomGate, Scoring, UserCalls
-from rl_core.envs.calls import FunctionCalls
 from rl_core.envs.forms import Signature
 from rl_core.envs.function import FunctionEnvironment, RewardFunction
 from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
-from rl_core.envs.workers import WorkerPool
+from rl_core.envs.workers.calls import FunctionCalls
+from rl_core.envs.workers.pool import WorkerPool
 from rl_core.errors import BadInput
 from rl_core.system.files import hash_content
 
@@ -88,7 +88,7 @@ def _start_pools(name: str, recipe: Recipe, logs: Path, stack: AsyncExitStack) -
     pools = {}
     for part, target in (recipe.env.functions(name) or {"": str(recipe.env.custom[name].tools)}).items():
         key = f"env.{name}.rewards.{part}" if part else f"env.{name}"
-        location = f"rl_core.envs.{target}:reward" if target in BUILT_IN_GRADERS else target
+        location = f"rl_core.envs.grading.{target}:reward" if target in BUILT_IN_GRADERS else target
         log = logs / f"{'-'.join(filter(None, ['env', name.replace('/', '_'), part]))}.log"
         pools[part] = stack.enter_context(closing(WorkerPool(key, location, _settings(name, recipe).timeout_s, log)))
     return pools

@@ -8,7 +8,7 @@ from rl_core.chat.messages import Message, Tool, ToolCall
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
 from rl_core.envs.protocol import RolloutFailed
-from rl_core.envs.workers import WorkerClient, WorkerPool
+from rl_core.envs.workers.pool import WorkerClient, WorkerPool
 from rl_core.system.open_files import connected_rollouts
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
+from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Generator
@@ -17,12 +18,11 @@ from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.run.generator import Warn, launch_servers, open_generator
 from rl_core.run.plan import Plan
-from rl_core.run.trainer import start_trainer
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.system.threads import release_openmp_threads
 from rl_core.trainer.megatron import MegatronTrainer
-from rl_core.trainer.protocol import Trainer
-from rl_core.trainer.remote import RemoteTrainer
+from rl_core.trainer.protocol import Trainer, TrainerSpec
+from rl_core.trainer.ranks.remote import RemoteTrainer
 from rl_core.weight_sync.nccl import NcclTransport
 from rl_core.weight_sync.transports import DirectTransport, FolderTransport, WeightTransport, shared_memory_folder
 
@@ -125,6 +125,16 @@ def open_engines(
         engines = Engines(plan, loop, trainer, generator, transport)
         engines.sync(checkpoint.progress.step if checkpoint else 0)
         yield engines
+
+
+def start_trainer(recipe: Recipe, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
+    """Builds a single rank in this process if it can, and starts any other trainer through torchrun."""
+    spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=total_updates)
+    # A rank that is stuck in native code, as in NCCL, can be ended only if it has a process of its own.
+    must_be_stoppable = jobs.cluster.changed("hang_timeout_s") or recipe.policy.generation.weight_transport == "nccl"
+    if layout.ranks == 1 and not (jobs.cluster.trainer_pool or must_be_stoppable):
+        return MegatronTrainer(spec, check=jobs.monitor.check)
+    return RemoteTrainer(spec, layout.trainer, jobs)
 
 
 def _choose_transport(

@@ -17,7 +17,7 @@ from rl_core.system.files import atomic
 if TYPE_CHECKING:
     from rl_core.model.source import ModelSpec
     from rl_core.trainer.protocol import Trainer
-    from rl_core.trainer.stored import StoredWeights
+    from rl_core.trainer.state.stored import StoredWeights
 
 _MERGE_ERROR_LIMIT = 0.1
 _ONE_RANK = [f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().settings.items()]
@@ -104,7 +104,7 @@ def _find_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
 def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path, adapter: bool) -> None:
     """Writes the checkpoint's weights or its adapter, whatever layout saved it."""
     from rl_core.trainer.protocol import TrainerSpec
-    from rl_core.trainer.stored import StoredWeights
+    from rl_core.trainer.state.stored import StoredWeights
 
     recipe = pinned_recipe(load_recipe(run.settings, _ONE_RANK), run)
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1)

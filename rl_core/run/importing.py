@@ -35,8 +35,8 @@ def check_against_model(conversion: Conversion) -> None:
 
 def _check_model_and_layout(conversion: Conversion, recipe: Recipe) -> None:
     from rl_core.model.source import describe_model  # These load torch and transformers.
-    from rl_core.run.fit import check_fit
-    from rl_core.run.footprint import layout_on_gpus, with_settings
+    from rl_core.run.memory.fit import check_fit
+    from rl_core.run.memory.footprint import layout_on_gpus, with_settings
 
     key = _KEY
     try:

@@ -11,7 +11,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.model.checkpoint import check_weights
 from rl_core.model.hub import Repository
 from rl_core.model.source import ModelSpec, describe_model
-from rl_core.run.estimate import Estimate, estimate_needs
+from rl_core.run.memory.estimate import Estimate, estimate_needs
 from rl_core.system.hardware import describe_hardware
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from rl_core.algorithm.truncation import Truncation
 from rl_core.samples.arrays import NO_TOKEN
 from rl_core.trainer.kernels.upload import upload
-from rl_core.trainer.weights import gather
+from rl_core.trainer.state.weights import gather
 
 
 class KeptSets:

@@ -24,22 +24,22 @@ from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
 from rl_core.system.hardware import describe_hardware
-from rl_core.trainer.adapters import Adapters
-from rl_core.trainer.broadcast import Broadcaster
-from rl_core.trainer.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.cpu import megatron_device
 from rl_core.trainer.expert_load import ExpertLoad
 from rl_core.trainer.forward import PackForward
 from rl_core.trainer.kernels.choice import choose_kernels
 from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.model import build_network, kernel_shape
-from rl_core.trainer.offload import Offloader
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.pack import Pack, idle_pack
 from rl_core.trainer.packing import plan_packs
-from rl_core.trainer.process_group import common_precision, join_ranks, leave_ranks
 from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
-from rl_core.trainer.weights import WeightMap, is_first_in_stage
+from rl_core.trainer.ranks.process_group import common_precision, join_ranks, leave_ranks
+from rl_core.trainer.state.adapters import Adapters
+from rl_core.trainer.state.broadcast import Broadcaster
+from rl_core.trainer.state.checkpoint import load_checkpoint, save_checkpoint
+from rl_core.trainer.state.offload import Offloader
+from rl_core.trainer.state.weights import WeightMap, is_first_in_stage
 
 BUCKET_PARAMETERS = 40_000_000
 """Ranks start to sum a bucket of about this many gradients as soon as the last backward pass has filled it."""

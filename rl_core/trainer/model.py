@@ -19,7 +19,7 @@ from rl_core.model.source import ModelSpec
 from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.proofs import ScanShape, Shape
 from rl_core.trainer.layers.specs import layer_specs
-from rl_core.trainer.weights import network_weights
+from rl_core.trainer.state.weights import network_weights
 
 
 def _squared_relu(hidden: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from rl_core.generator.protocol import Checksums
 from rl_core.generator.vllm.checksums import for_sharding
 from rl_core.generator.vllm.client import ServerShape, VllmGenerator
 from rl_core.trainer.protocol import Broadcast, Sender
-from rl_core.trainer.remote import RemoteTrainer
+from rl_core.trainer.ranks.remote import RemoteTrainer
 
 BUCKET_BYTES = 2**28
 """Each sender and each worker holds about two buckets on its GPU. A larger tensor spans buckets."""

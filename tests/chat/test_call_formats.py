@@ -11,8 +11,8 @@ from rl_core.chat.arguments import parameter_types, typed_value
 from rl_core.chat.messages import PREFILL, ToolCall, chat_messages
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.envs.conversation import Conversation, SamplingContext
-from rl_core.envs.gym.endpoint import Rollout, _next_turn
-from rl_core.envs.math import reward
+from rl_core.envs.endpoint.server import Rollout, _next_turn
+from rl_core.envs.grading.math import reward
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion
 from rl_core.run.preflight import preflight

@@ -9,8 +9,8 @@ import pytest
 
 from rl_core import BadInput, open_run
 from rl_core.envs.forms import Signature
-from rl_core.envs.invocations import describe_function
-from rl_core.envs.results import read_reward
+from rl_core.envs.workers.invocations import describe_function
+from rl_core.envs.workers.results import read_reward
 from rl_core.model.tiny import tiny_model
 from tests.builders import recipe
 from tests.envs.test_rewards import one_group

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from rl_core.envs.schemas import argument_problems
+from rl_core.envs.workers.schemas import argument_problems
 from rl_core.model.tiny import TEMPLATE
 from tests.builders import recipe
 from tests.envs.worker_code import Typed

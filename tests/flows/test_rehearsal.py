@@ -12,7 +12,7 @@ from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.model.source import describe_model
 from rl_core.model.tiny import byte_tokenizer
 from rl_core.model.twin import build_twin
-from rl_core.run.footprint import layout_on_gpus
+from rl_core.run.memory.footprint import layout_on_gpus
 from rl_core.run.rehearsal.twin_recipe import step_layouts
 from rl_core.store.folder import RunFolder
 from tests.builders import recipe

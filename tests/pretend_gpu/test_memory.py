@@ -5,7 +5,8 @@ import pytest
 from benchmarks.gpu_plan.memory import FIRST_LAYERS, compare, compare_state, context_parallel_activations
 from rl_core.generator.embedded import engine
 from rl_core.model import files
-from rl_core.run import footprint, trainer_memory
+from rl_core.run.memory import footprint
+from rl_core.run.memory import trainer as trainer_memory
 from rl_core.trainer import logprobs
 from rl_core.trainer.kernels import logprobs as fused_logprobs
 

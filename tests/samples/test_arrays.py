@@ -10,8 +10,8 @@ from rl_core.algorithm.updates import Tokens, plan_updates
 from rl_core.samples import arrays
 from rl_core.samples.arrays import TokenArray
 from rl_core.store.ledger import Ledger, samples_of
-from rl_core.trainer import wire
 from rl_core.trainer.packing import plan_packs
+from rl_core.trainer.ranks import wire
 from tests.builders import recipe, sample
 from tests.rollout.scripted import Scripted, call, stage
 from tests.running import USER_CODE, write_rows

@@ -1,6 +1,6 @@
 """Each archive in `formats/` is from an earlier Winnow. It never changes, and every later one must open it.
 
-A `.tar.xz` holds a run. A `.tar.gz` holds only a trainer's checkpoint, which `tests/trainer/test_checkpoint.py` loads.
+A `.tar.xz` holds a run. A `.tar.gz` holds only a trainer's checkpoint, which the trainer's own tests load.
 """
 
 import json

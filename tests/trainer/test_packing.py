@@ -14,8 +14,8 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens, plan_updates
 from rl_core.config.policy import SequencePacking
 from rl_core.samples.sample import Turn
-from rl_core.trainer import wire
 from rl_core.trainer.packing import plan_packs
+from rl_core.trainer.ranks import wire
 from tests.builders import hf_logprobs, sample
 from tests.random_models import hf_model
 from tests.trainer.families import with_stored_names

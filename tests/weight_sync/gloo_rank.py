@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from rl_core.trainer import broadcast, rank
+from rl_core.trainer.ranks import rank
+from rl_core.trainer.state import broadcast
 from tests.weight_sync import gloo
 
 FOLDER = Path(sys.argv[1])

@@ -13,7 +13,7 @@ from rl_core.generator.protocol import Request, Sharding
 from rl_core.generator.vllm.client import ServerShape
 from rl_core.run.engines import open_engines
 from rl_core.run.plan import plan_run
-from rl_core.trainer import remote
+from rl_core.trainer.ranks import remote
 from rl_core.weight_sync import nccl
 from tests.builders import smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server

@@ -11,8 +11,8 @@ import torch
 
 from rl_core.generator.protocol import Sharding
 from rl_core.generator.vllm.client import ServerShape
-from rl_core.trainer.broadcast import open_engine
 from rl_core.trainer.protocol import Sender, TensorSpec
+from rl_core.trainer.state.broadcast import open_engine
 from rl_core.weight_sync import nccl
 from tests.weight_sync import gloo
 
@@ -104,5 +104,5 @@ def test_a_worker_cuts_the_buckets_where_the_senders_do(exchange, monkeypatch):
 
 
 def test_a_rank_imports_without_vllm():
-    script = "import sys; sys.modules['vllm'] = None; import rl_core.trainer.rank, rl_core.weight_sync.nccl"
+    script = "import sys; sys.modules['vllm'] = None; import rl_core.trainer.ranks.rank, rl_core.weight_sync.nccl"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,8 +15,8 @@ from rl_core.cluster.children import ProcessMonitor
 from rl_core.config.data import NemoGym
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
+from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.envs.function import NAMED_FOR_CORRECTNESS
-from rl_core.envs.gym.endpoint import TICKET, Endpoint
 from rl_core.envs.gym.servers import start_servers
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, describe, nearest

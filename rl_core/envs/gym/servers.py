@@ -11,7 +11,8 @@ from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.data import NemoGym
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import literal
-from rl_core.envs.gym.endpoint import MODEL_NAME, Endpoint
+from rl_core.envs.endpoint.openai import MODEL_NAME
+from rl_core.envs.endpoint.server import Endpoint
 from rl_core.errors import BadInput
 from rl_core.system.machine import Places
 

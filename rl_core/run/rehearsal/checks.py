@@ -15,9 +15,9 @@ from rl_core.data.prompts import PromptSet
 from rl_core.envs.protocol import RolloutFailed, Scorer, clean_cause
 from rl_core.errors import BadInput
 from rl_core.model.source import ModelSpec
-from rl_core.run.estimate import estimate_needs
-from rl_core.run.fit import check_fit
-from rl_core.run.footprint import layout_on_gpus
+from rl_core.run.memory.estimate import estimate_needs
+from rl_core.run.memory.fit import check_fit
+from rl_core.run.memory.footprint import layout_on_gpus
 from rl_core.run.preflight import Preflight, preflight
 from rl_core.run.rehearsal.findings import Rehearsal
 from rl_core.run.reward_probe import by_split, grade_reference

@@ -15,7 +15,7 @@ from torch.nn.functional import linear, pad
 
 from rl_core.config.policy import Peft
 from rl_core.model.families.family import WeightRule
-from rl_core.trainer.fusion import fuse, unfuse
+from rl_core.trainer.state.fusion import fuse, unfuse
 
 
 class Adapter(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_core.envs import math, multiple_choice
+from rl_core.envs.grading import math, multiple_choice
 
 WRAPPERS = st.sampled_from(
     [r"\boxed{@}", "The answer is @.", "So she has **@** left.", r"It is \(@\).", "<think>7</think><answer>@</answer>"]

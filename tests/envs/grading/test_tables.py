@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_core.envs import dapo_math, math, multiple_choice
+from rl_core.envs.grading import dapo_math, math, multiple_choice
 from rl_core.envs.grading.references import reference_problem
 
 ROOT = Path(__file__).parents[3]

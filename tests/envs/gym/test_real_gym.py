@@ -12,7 +12,7 @@ from rl_core import BadInput
 from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.config.data import NemoGym
 from rl_core.data.prepare import prepare_datasets
-from rl_core.envs.gym.endpoint import Endpoint
+from rl_core.envs.endpoint.server import Endpoint
 from rl_core.envs.gym.servers import load_config, start_servers
 from tests.builders import recipe, smoke
 from tests.envs.test_tools import FORGETFUL

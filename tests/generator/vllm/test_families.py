@@ -14,7 +14,7 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext
-from rl_core.envs.gym.endpoint import TICKET, Endpoint
+from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.generator.protocol import Request
 from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.files import TensorFolder

@@ -1,0 +1,132 @@
+"""Starts and calls the processes of `rl_core.envs.workers.worker`. A worker is killed if a call overruns."""
+
+import asyncio
+import json
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rl_core.cluster.children import Child, ProcessMonitor
+from rl_core.envs.protocol import RolloutFailed
+from rl_core.envs.workers.pickled import PICKLED
+from rl_core.envs.workers.process_tree import kill_tree
+from rl_core.errors import BadInput, RunFailed
+from rl_core.system.machine import Places, python_module
+
+_IMPORT_TIMEOUT_SECONDS = 600
+_MAX_REPLY_BYTES = 2**26
+
+
+def timed_out(seconds: float) -> RolloutFailed:
+    return RolloutFailed(f"timed out after {seconds:g} s", "outage")
+
+
+class WorkerClient:
+    """Holds the connection to one worker process."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> None:
+        self.reader = reader
+        self.writer = writer
+        self.timeout = timeout
+        self.process: psutil.Process | None = None
+
+    @property
+    def usable(self) -> bool:
+        return not self.writer.is_closing()
+
+    async def call(self, *, time_limit: float | None = None, **request: Any) -> Any:
+        """Sends a request and returns its result. Raises `RolloutFailed` if the user's code or the worker fails.
+
+        A worker that gives no reply is killed with the programs that it started, also when the call is cancelled.
+        """
+        time_limit = time_limit or self.timeout
+        reply = None
+        try:
+            async with asyncio.timeout(time_limit):
+                self.writer.write(json.dumps(request).encode() + b"\n")
+                if self.process is None:  # a new worker sends its process id first
+                    greeting = json.loads(await self.reader.readline())
+                    self.process = psutil.Process(greeting["result"])
+                reply = json.loads(await self.reader.readline())
+        except TimeoutError:
+            raise timed_out(time_limit) from None
+        except (OSError, ValueError, psutil.Error):
+            raise RolloutFailed(
+                f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2**20} MiB"
+            ) from None
+        finally:
+            if reply is None:
+                self.kill()
+        if "error" in reply:
+            raise RolloutFailed(reply["error"], reply["blame"])
+        return reply["result"]
+
+    def kill(self) -> None:
+        if self.process:
+            kill_tree(self.process)
+        self.writer.close()
+
+
+class WorkerPool:
+    """Manages the processes that run one environment's code."""
+
+    def __init__(self, key: str, target: str, timeout: float, log: Path) -> None:
+        """Starts to import `target`, and returns at once. `describe` waits for the import.
+
+        `key` is the environment's key in the recipe, for messages.
+        """
+        self.key = key
+        self.timeout = timeout
+        location, _, _ = target.rpartition(":")
+        self._named_file = Path(location) if location.endswith((".py", PICKLED)) else None
+        if self._named_file and not self._named_file.is_file():
+            raise BadInput(f"{key}: there is no file {location}.")
+        self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
+        command = [*python_module("rl_core.envs.workers.worker"), target, str(self._socket)]
+        self._monitor = ProcessMonitor()
+        self._monitor.add(Child(f"The process of {key}", command, log, cwd=Places().project))
+        self._idle: list[WorkerClient] = []
+
+    async def describe(self) -> dict[str, Any]:
+        """Waits for the import, and returns the code's `file`, its `signature` and the schemas of its `tools`."""
+        try:
+            await asyncio.to_thread(self._monitor.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
+            await asyncio.sleep(0.01)  # the socket exists an instant before it listens
+            async with self.worker() as worker:
+                description = dict(await worker.call(do="describe"))
+        except (RunFailed, RolloutFailed) as error:
+            raise BadInput(f"{self.key} cannot be loaded. {error}") from None
+        if self._named_file and self._named_file.suffix == PICKLED:
+            description["file"] = self._named_file
+        return description
+
+    @asynccontextmanager
+    async def worker(self, *, reuse: bool = False) -> AsyncIterator[WorkerClient]:
+        """Yields a worker. With `reuse`, it may have served before and is kept afterwards; otherwise it is new."""
+        worker = self._idle.pop() if reuse and self._idle else await self.connect()
+        try:
+            yield worker
+        finally:
+            if reuse and worker.usable:
+                self._idle.append(worker)
+            else:
+                worker.writer.close()
+
+    def close(self) -> None:
+        for worker in self._idle:
+            worker.writer.close()
+        self._monitor.close()
+        shutil.rmtree(self._socket.parent, ignore_errors=True)
+
+    async def connect(self) -> WorkerClient:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES)
+        except OSError as error:
+            self._monitor.check()
+            raise RunFailed(f"Cannot reach the process of {self.key}: {error}") from None
+        return WorkerClient(reader, writer, self.timeout)

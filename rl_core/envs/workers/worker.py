@@ -1,0 +1,197 @@
+"""Hosts reward or tool code: `python -m rl_core.envs.workers.worker TARGET SOCKET`.
+
+The code is imported once, and each connection gets a fork of its own. So a worker starts in milliseconds, runs
+the code on its main thread, and can be killed alone. Requests and replies are lines of JSON.
+"""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import socketserver
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rl_core.envs.workers.failures import blame
+from rl_core.envs.workers.invocations import Row, describe_function, invocation
+from rl_core.envs.workers.pickled import PICKLED, unpickle_function
+from rl_core.envs.workers.process_tree import become_root
+from rl_core.envs.workers.results import read_reward
+from rl_core.envs.workers.schemas import argument_problems, tool_schemas
+from rl_core.envs.workers.seeding import seed_generators
+from rl_core.errors import BadInput, describe, nearest
+
+BEAT_SECONDS = 0.1
+"""A worker that runs calls side by side sends an empty line this often, unless one of them blocks its event loop."""
+_MAX_REQUEST_BYTES = 2**30
+
+
+class Worker(socketserver.StreamRequestHandler):
+    """Serves one connection in a forked process. It sends its process id first, and then a reply to each request."""
+
+    target: Any
+    """The reward function or the tool class."""
+    instance: Any
+    """This rollout's instance of the tool class."""
+    loop: asyncio.AbstractEventLoop | None = None
+    """Runs all of this worker's coroutines, because a client's connections belong to the loop that opened them."""
+
+    def handle(self) -> None:
+        become_root()
+        self._send({"result": os.getpid()})
+        while request := self._receive():
+            if request["do"] == "share":
+                self._send({"result": None})
+                asyncio.run(self._serve_side_by_side())
+                return
+            try:
+                reply = {"result": self._dispatch(request)}
+            except (Exception, SystemExit) as error:
+                reply = _failure(error, request)
+            self._send(reply)
+
+    async def _serve_side_by_side(self) -> None:
+        """Runs many calls of an asynchronous function at once. Each reply has the `number` of its request."""
+        reader, writer = await asyncio.open_unix_connection(sock=self.connection, limit=_MAX_REQUEST_BYTES)
+        calls: set[asyncio.Task[None]] = set()
+
+        async def answer(request: dict[str, Any]) -> None:
+            try:
+                invoked = invocation(type(self).target, request)
+                reply = {"result": invoked.read(await invoked.call())}
+            except (Exception, SystemExit) as error:
+                reply = _failure(error, request)
+            writer.write(_line(reply | {"number": request["number"]}))
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(BEAT_SECONDS)
+                if calls:
+                    writer.write(b"\n")
+
+        beating = asyncio.create_task(beat())
+        while line := await reader.readline():
+            call = asyncio.create_task(answer(json.loads(line)))
+            calls.add(call)
+            call.add_done_callback(calls.discard)
+        beating.cancel()
+
+    def _dispatch(self, request: dict[str, Any]) -> Any:
+        target = type(self).target  # `self.target` would bind a function as a method
+        match request:
+            case {"do": "describe"}:
+                return {
+                    "file": _source_file(target),
+                    "tools": tool_schemas(target) if inspect.isclass(target) else None,
+                    "signature": describe_function(target),
+                }
+            case {"do": "begin", "row": row, "seed": seed}:
+                seed_generators(seed, target)
+                self.instance = target(Row(row))
+                return None
+            case {"do": "tool", "name": name, "arguments": arguments}:
+                return self._use_tool(name, arguments)
+            case {"do": "finish", "completion": completion}:
+                return read_reward(self._call(self.instance.reward, completion))
+        invoked = invocation(target, request)
+        return invoked.read(self._call(invoked.call))
+
+    def _use_tool(self, name: str, arguments: dict[str, Any]) -> str:
+        """Calls a tool, and returns its result as text that can be encoded.
+
+        Wrong arguments are the model's mistake, so the result tells it what is wrong, and the rollout goes on.
+        """
+        tool = getattr(self.instance, name)
+        try:
+            inspect.signature(tool).bind(**arguments)
+        except TypeError as error:
+            problems = [str(error)]
+        else:
+            problems = argument_problems(getattr(self.target, name), arguments)
+        result = f"Error: {'; '.join(problems)}" if problems else self._call(tool, **arguments)
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return text.encode(errors="replace").decode()
+
+    def _call(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        """Calls the user's function, which may be asynchronous."""
+        result = function(*arguments, **named)
+        if not inspect.iscoroutine(result):
+            return result
+        self.loop = self.loop or asyncio.new_event_loop()
+        return self.loop.run_until_complete(result)
+
+    def _receive(self) -> Any:
+        """Waits for the next request. Returns None when the connection is closed."""
+        if self.loop:  # It runs meanwhile, so that clients notice when a server closes an idle connection.
+            readable = asyncio.Event()
+            self.loop.add_reader(self.connection, readable.set)
+            self.loop.run_until_complete(readable.wait())
+            self.loop.remove_reader(self.connection)
+        line = self.rfile.readline()
+        return json.loads(line) if line else None
+
+    def _send(self, reply: dict[str, Any]) -> None:
+        self.wfile.write(_line(reply))
+
+
+class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    """Forks a worker for each connection."""
+
+    max_children = 4096
+    request_queue_size = 4096
+
+
+def load(target: str) -> Any:
+    """Imports the function or class that `target` names, as `file.py:name` or `module:name`."""
+    location, _, name = target.rpartition(":")
+    if location.endswith(PICKLED):
+        return unpickle_function(Path(location))
+    module = _import(location)
+    if not callable(getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise BadInput(f"{location} defines no function or class {name}.{nearest(name, defined)}")
+    return getattr(module, name)
+
+
+def _import(location: str) -> ModuleType:
+    """Imports a file, or a module by its name. The file's folder, or else the working folder, joins the import path."""
+    if not location.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(location)
+    sys.path.insert(0, str(Path(location).parent))
+    spec = importlib.util.spec_from_file_location(Path(location).stem, location)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _failure(error: BaseException, request: dict[str, Any]) -> dict[str, Any]:
+    traceback.print_exception(error)
+    return {"error": describe(error), "blame": blame(error, request.get("completion", ""))}
+
+
+def _line(reply: dict[str, Any]) -> bytes:
+    return json.dumps(reply).encode() + b"\n"
+
+
+def _source_file(target: Any) -> str | None:
+    module = inspect.getmodule(inspect.unwrap(target))
+    return getattr(module, "__file__", None)
+
+
+if __name__ == "__main__":
+    Worker.target = load(sys.argv[1])
+    if inspect.isclass(Worker.target):
+        with suppress(Exception):  # `describe` reports it
+            tool_schemas(Worker.target)  # Every fork inherits the validators that this builds.
+    with Server(sys.argv[2], Worker) as server:
+        server.serve_forever()

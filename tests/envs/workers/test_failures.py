@@ -1,0 +1,77 @@
+import socket
+import subprocess
+import urllib.request
+
+import httpx
+import pytest
+import requests
+
+from rl_core.envs.workers.failures import blame
+from tests.envs.judge import judge
+
+
+def blame_for(function, *arguments):
+    with pytest.raises(Exception) as raised:
+        function(*arguments)
+    return blame(raised.value)
+
+
+def with_httpx(url):
+    httpx.get(url, trust_env=False, timeout=0.2 if "silent" in url else 30).raise_for_status()
+
+
+def with_requests(url):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.get(url, timeout=0.2 if "silent" in url else 30).raise_for_status()
+
+
+def with_urllib(url):
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=0.2 if "silent" in url else 30)
+
+
+def wrapped(url):
+    try:
+        with_urllib(url)
+    except OSError:
+        raise RuntimeError("no verdict") from None
+
+
+def grouped(url):
+    with pytest.raises(OSError) as raised:
+        with_urllib(url)
+    raise ExceptionGroup("judges", [raised.value])
+
+
+@pytest.mark.parametrize("ask", [with_httpx, with_requests, with_urllib, wrapped, grouped])
+def test_an_outage_is_told_from_a_refusal(ask):
+    with judge() as url, socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as silent:
+        deaf.bind(("127.0.0.1", 0))
+        down = [f"{url}/429", f"{url}/503", f"http://127.0.0.1:{deaf.getsockname()[1]}"]
+        down.append(f"http://127.0.0.1:{silent.getsockname()[1]}/silent")
+        assert [blame_for(ask, address) for address in down] == ["outage"] * 4
+        assert blame_for(ask, f"{url}/401") == "code"
+
+
+def test_a_status_that_the_code_never_checked_is_found():
+    def careless(url):
+        response = httpx.get(url, trust_env=False)
+        return response.json()["score"]
+
+    with judge() as url:
+        assert [blame_for(careless, f"{url}/{status}") for status in (502, 200)] == ["outage", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (subprocess.TimeoutExpired("tests", 1), "outage"),
+        (RuntimeError("the judge answered HTTP 503"), "outage"),
+        (ValueError("expected 503 items"), "unknown"),
+        (FileNotFoundError(2, "No such file"), "unknown"),
+        (NameError("name 'rate_limit' is not defined"), "code"),
+    ],
+    ids=repr,
+)
+def test_other_errors(error, expected):
+    assert blame(error) == expected
