@@ -19,11 +19,13 @@ from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Recipe
 from rl_core.generator.protocol import Generator
 from rl_core.generator.vllm.servers import AttachedServer
+from rl_core.rollout.queue import RolloutQueue
 from rl_core.run.generator import open_generator
-from rl_core.run.preflight import PreparedData, preflight
-from rl_core.run.rollout_queue import RolloutQueue
-from rl_core.step import stages
-from rl_core.step.streaming import StreamedStep
+from rl_core.run.preflight import preflight
+from rl_core.run.prepared import PreparedData
+from rl_core.step.passes import Passes
+from rl_core.step.schedule import choose_schedule
+from rl_core.step.updates import train_batch
 from rl_core.trainer.protocol import Trainer, TrainerSpec
 from tests.generator.vllm.scripted_server import VariedServer, running, varied_reply
 
@@ -80,10 +82,10 @@ def server_processes(logs: Path, delay: float) -> Iterator[list[str]]:
 
 def open_queue(recipe: Recipe, urls: Sequence[str], loop: EventLoop, logs: Path) -> RolloutQueue:
     """Returns the queue of a run whose servers have had a weight sync, so that each reply is vouched for."""
-    data = PreparedData(preflight(recipe, loop, logs), loop)
+    data = PreparedData(recipe, preflight(recipe, loop, logs), loop)
     generator = open_generator(recipe.policy, data.plan, list(map(AttachedServer, urls)), loop)
     loop.run(partial(_sync, generator))
-    return RolloutQueue(recipe, data, generator, checkpoint=None)
+    return data.rollouts(generator)
 
 
 async def _sync(generator: Generator) -> None:
@@ -101,7 +103,7 @@ def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:
         queue = open_queue(recipe, urls, loop, logs)
         for step in range(1, _ROUNDS + 1):
             start = time.process_time()
-            samples = queue.take(step).samples
+            samples = queue.draw(step, on_groups=None).samples
             seconds.append(time.process_time() - start)
             if not all(sample.has_reward and sample.length == _REPLY_TOKENS for sample in samples):
                 sys.exit("Rollouts failed, so the controller's figures would mean nothing.")
@@ -110,10 +112,6 @@ def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:
 
 def _step(trainer: Trainer, queue: RolloutQueue, step: int, recipe: Recipe, streams: bool) -> None:
     """Runs the stages of the loop from the rollouts to the update."""
-    streamed = StreamedStep(trainer, recipe)
-    rollouts = queue.take(step, streamed.add if streams else None)
-    samples, gradient = streamed.finish()
-    if not samples:
-        gradient = stages.precompute_gradient(trainer, rollouts.samples, recipe)
-        samples = stages.score_logprobs(trainer, rollouts.samples, gradient)
-    stages.train_batch(trainer, mask_batch(samples, recipe), gradient, recipe)
+    passes = Passes(lambda: trainer, choose_schedule(recipe, side_by_side=streams), recipe)
+    samples, gradient = passes.finish(queue.draw(step, passes.while_waiting).samples)
+    train_batch(trainer, mask_batch(samples, recipe), gradient, recipe)

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING
 from prefect import flow
 
 from flows.savepoint import Savepoint
-from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.rollout.source import SampleSource
 from rl_core.step.clock import step_clock
+from rl_core.step.passes import Passes
 from rl_core.store.checkpoints import Progress
 from tasks.checkpoints import save_final_weights
 from tasks.dataset import prepare_dataset, record_run_start
 from tasks.engines import start_engines
-from tasks.logprobs import precompute_gradient, score_logprobs, score_reference
 from tasks.masking import mask_batch, measure_own_gates, write_ledger
 from tasks.metrics import lacks_validation, log_late_validation, log_start, log_step
 from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
-from tasks.rollouts import generate_rollouts, validate
 from tasks.runtime.options import forgetting_task_results, naming_tasks_by_step
 from tasks.runtime.run import Run, open_run, prepare_request
-from tasks.training import sync_weights, train_policy
+from tasks.samples import draw_samples, validate
+from tasks.training import finish_passes, sync_weights, train_policy
 
 if TYPE_CHECKING:
     from rl_core.run.engines import Engines
@@ -39,52 +39,45 @@ def grpo(
     """
     request = prepare_request(recipe, overrides or [], resume, rehearse)
     with open_run(request) as run:
-        prepared = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
-        checkpoint = record_run_start(run, request, prepared)
-        engines = start_engines(run, prepared, checkpoint)
-        queue = RolloutQueue(run.recipe, prepared, engines.generator, checkpoint, run.interruption.check)
-        savepoint = Savepoint(run, engines, queue, checkpoint.progress if checkpoint else Progress())
+        run.data = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
+        checkpoint = record_run_start(run, request)
+        engines = start_engines(run, checkpoint)
+        source = run.data.rollouts(engines.generator, checkpoint, run.interruption.check)
+        start = checkpoint.progress if checkpoint else Progress()
+        savepoint = Savepoint(run, engines, source, start)
         with step_clock(), savepoint.guarding():  # A failure or a preemption saves the last finished step.
-            start = savepoint.progress
             if start.step == 0 and run.recipe.validates_at_start:
-                log_start(run, queue.total_steps, validate(run, engines, queue, 0))
-            if checkpoint and lacks_validation(run, start.step, last=not prepared.has_step_after(start)):
-                log_late_validation(run, checkpoint, validate(run, engines, queue, start.step))
-            while prepared.has_step_after(savepoint.progress):
+                log_start(run, validate(run, engines, source, 0))
+            if checkpoint and lacks_validation(run, start.step, last=not source.has_step_after(start)):
+                log_late_validation(run, checkpoint, validate(run, engines, source, start.step))
+            while source.has_step_after(savepoint.progress):
                 with naming_tasks_by_step(savepoint.progress.step + 1), forgetting_task_results():
-                    train_step(run, engines, queue, savepoint)
+                    train_step(run, engines, source, savepoint)
         check_outcome(run.folder)
         save_final_weights(run, engines)
     return str(run.folder.path)
 
 
-def train_step(run: Run, engines: "Engines", queue: RolloutQueue, savepoint: Savepoint) -> None:
+def train_step(run: Run, engines: "Engines", source: SampleSource, savepoint: Savepoint) -> None:
     """Trains the step after the savepoint's, and moves the savepoint to it."""
     recipe = run.recipe
     progress = savepoint.progress
     step = progress.step + 1
 
-    generated = generate_rollouts(engines, queue, step, recipe)
-    rollouts = generated.rollouts
-    samples = rollouts.samples
-    gradient = generated.gradient
-    if not generated.is_scored:
-        samples = score_reference(engines, samples, recipe)
-        # An early backward pass saves a scoring pass. `train_policy` repeats it if the masks turn out to differ.
-        gradient = precompute_gradient(engines, samples, recipe)
-        samples = score_logprobs(engines, samples, gradient)
-    if recipe.grpo.gates:
-        samples = measure_own_gates(queue, samples)
+    passes = Passes(engines.for_training, engines.schedule, recipe)
+    draw = draw_samples(engines, source, step, on_groups=passes.while_waiting)
+    samples, gradient = finish_passes(passes, draw.samples)
+    samples = measure_own_gates(run, samples)
     batch = mask_batch(samples, recipe)
     write_ledger(run.folder, step, batch)  # It records each sample as trained, masked or dropped.
 
     savepoint.leave()
-    metrics = generated.metrics | train_policy(engines, batch, gradient, recipe)
+    metrics = draw.metrics | train_policy(engines, batch, gradient, recipe)
     with savepoint.postponing_errors():
         sync_weights(engines, step, recipe)
-        if recipe.validates_at(step, last=rollouts.last):
-            metrics |= validate(run, engines, queue, step)
-    metrics = log_step(run, step, queue.total_steps, batch, metrics)
-    guard_check = check_guards(progress, batch, metrics, recipe)
-    savepoint.reach(advance(progress, rollouts, guard_check, metrics, recipe))
-    savepoint.end_step(rollouts.dynamic_sampling_error or guard_check.stop_cause, last=rollouts.last)
+        if recipe.validates_at(step, last=draw.last):
+            metrics |= validate(run, engines, source, step)
+    metrics = log_step(run, step, batch, metrics)
+    guards = check_guards(progress, batch, metrics, recipe)
+    savepoint.reach(advance(progress, draw, guards, metrics, recipe), draw.state)
+    savepoint.stop_or_save(draw.error or guards.stop_cause, last=draw.last)

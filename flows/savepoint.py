@@ -1,12 +1,12 @@
 """Saves a run's last finished step when the run ends early, as long as the trainer still holds that step."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rl_core.errors import RunFailed, describe
-from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.rollout.source import SampleSource
 from rl_core.store.checkpoints import Progress
 from tasks.checkpoints import is_checkpoint_due, save_checkpoint
 from tasks.runtime.interruption import Cause, RunInterrupted
@@ -20,24 +20,24 @@ if TYPE_CHECKING:
 class Savepoint:
     """Follows the last finished step. A block that it guards saves that step if it fails or is interrupted."""
 
-    def __init__(self, run: Run, engines: "Engines", queue: RolloutQueue, progress: Progress) -> None:
+    def __init__(self, run: Run, engines: "Engines", source: SampleSource, progress: Progress) -> None:
         self._run = run
         self._engines = engines
-        self._queue = queue
+        self._source = source
         self._postponed: BaseException | None = None
-        self.reach(progress)
+        self.reach(progress, source_state={})  # The step from which a run starts is never saved again.
 
-    def reach(self, progress: Progress) -> None:
+    def reach(self, progress: Progress, source_state: Mapping[str, int]) -> None:
         """Records a finished step."""
         self.progress = progress
-        self._settled_prompts = dict(self._queue.settled.streaks)
+        self._source_state = source_state
         self._trainer_holds_it = True
 
     def leave(self) -> None:
         """Records that the weights are about to change. Nothing can be saved until the next `reach`."""
         self._trainer_holds_it = False
 
-    def end_step(self, stop_cause: str | None, *, last: bool) -> None:
+    def stop_or_save(self, stop_cause: str | None, *, last: bool) -> None:
         """Raises if the run must end here, and otherwise saves the step if a checkpoint is due."""
         if stop_cause:
             self._run.interruption.let_finish()  # A preemption must not turn this failure into a restart.
@@ -61,7 +61,7 @@ class Savepoint:
             self._postponed = error
 
     def _save(self) -> None:
-        save_checkpoint(self._run, self._engines, self.progress, self._settled_prompts)
+        save_checkpoint(self._run, self._engines, self.progress, self._source_state)
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Savepoint:
             return True
         if not (step and self._trainer_holds_it):
             return False
-        self._queue.abandon()
+        self._source.abandon()
         self._engines.loop.monitor.forget_ended()
         try:
             self._save()

@@ -1,5 +1,6 @@
 """The checkpoints and the final weights that a run leaves."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from prefect import task
@@ -26,9 +27,9 @@ def is_checkpoint_due(run: Run, progress: Progress, *, last: bool) -> bool:
 
 @task(**SAFE_TO_REPEAT)
 @timed("timing/checkpoint")
-def save_checkpoint(run: Run, engines: "Engines", progress: Progress, settled_prompts: dict[str, int]) -> None:
+def save_checkpoint(run: Run, engines: "Engines", progress: Progress, source_state: Mapping[str, int]) -> None:
     """Saves the weights, the optimizer, the schedule and the position in the data."""
-    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing, settled_prompts)
+    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing, source_state)
 
 
 @task(**SAFE_TO_REPEAT)

@@ -15,7 +15,8 @@ from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
 from rl_core.run.pins import schedule_length, schedule_warnings
-from rl_core.run.preflight import PreparedData, preflight
+from rl_core.run.preflight import preflight
+from rl_core.run.prepared import PreparedData
 from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed, rewind
 from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.manifest import REHEARSAL_TAG, Manifest
@@ -33,14 +34,15 @@ def prepare_dataset(run: Run, request: RunRequest) -> PreparedData:
     """Reads, checks and tokenises the data, starts the environments, and tries the rewards and the gates."""
     loop = run.cleanup.enter_context(closing(EventLoop()))
     checked = preflight(run.recipe, loop, run.folder.logs, resuming=request.resume.source is not None)
-    return PreparedData(checked, loop)
+    return PreparedData(run.recipe, checked, loop)
 
 
 @task(**RUN_ONCE)
-def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Checkpoint | None:
+def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
     """Writes the run's recipe and manifest, and starts tracking it. Returns the checkpoint that it resumes from."""
     from rl_core.model.portable import write_tokenizer  # It loads transformers.
 
+    data = run.data
     resume = request.resume
     if resume.source:
         check_same_data(resume.source, data.datasets.reports)
@@ -52,7 +54,7 @@ def record_run_start(run: Run, request: RunRequest, data: PreparedData) -> Check
             warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")
     checkpoint = rewind(resume)
     progress = checkpoint.progress if checkpoint else Progress()
-    if resume.changes and not data.has_step_after(progress):
+    if resume.changes and not data.prompts.has_step_after(progress.step, progress.position):
         raise BadInput(
             f"The run has no step left after its checkpoint at step {progress.step}. Raise grpo.max_num_steps."
         )

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from prefect import task
 
 from rl_core.cluster.jobs import Jobs
-from rl_core.run.preflight import PreparedData
 from rl_core.store.checkpoints import Checkpoint
 from tasks.runtime.messages import say, warn, warn_from_any_thread
 from tasks.runtime.options import RUN_ONCE
@@ -18,13 +17,14 @@ if TYPE_CHECKING:
 
 
 @task(**RUN_ONCE)
-def start_engines(run: Run, data: PreparedData, checkpoint: Checkpoint | None) -> "Engines":
+def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
     """Loads the weights, or the checkpoint, into both engines, proves that they agree, and records what they chose."""
     # These load Megatron, which must not happen before a deployed run has claimed its GPUs.
     from rl_core.run.agreement import check_agreement
     from rl_core.run.engines import open_engines
 
     recipe = run.recipe
+    data = run.data
     launcher = pool_launcher(recipe.cluster)
     jobs = Jobs(run.folder.path / "exchange", run.folder.logs, recipe.cluster, data.loop.monitor, launcher)
     manifest = run.folder.manifest

@@ -6,22 +6,24 @@ from rl_core.algorithm import masking
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.config.recipe import Recipe
 from rl_core.envs.own_gates import gate_failures
-from rl_core.run.rollout_queue import RolloutQueue
 from rl_core.samples.sample import Samples
 from rl_core.step.clock import timed
 from rl_core.store.folder import RunFolder
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE, SAFE_TO_REPEAT
+from tasks.runtime.run import Run
 
 
 @task(**RUN_ONCE)
 @timed("timing/train/masking")
-def measure_own_gates(queue: RolloutQueue, samples: Samples) -> Samples:
+def measure_own_gates(run: Run, samples: Samples) -> Samples:
     """Runs the functions of the user's own gates, which may read the trainer's logprobs."""
-    measured = queue.measure_own_gates(samples)
+    if not run.recipe.grpo.gates:
+        return samples
+    measured = run.data.measure_own_gates(samples)
     for failure in gate_failures(measured):
         warn(failure)
-    return Samples(measured)
+    return measured
 
 
 @task(**RUN_ONCE)

@@ -20,16 +20,16 @@ _PROGRESS_LINE = {
 
 
 @task(**RUN_ONCE)
-def log_start(run: Run, total_steps: int, validation: Metrics) -> None:
+def log_start(run: Run, validation: Metrics) -> None:
     """Records the validation that comes before training, as step 0."""
-    _record(run, 0, total_steps, validation)
+    _record(run, 0, validation)
 
 
 @task(**RUN_ONCE)
-def log_step(run: Run, step: int, total_steps: int, batch: MaskedBatch, metrics: Metrics) -> Metrics:
+def log_step(run: Run, step: int, batch: MaskedBatch, metrics: Metrics) -> Metrics:
     """Adds the batch's own metrics and the step's timings to `metrics`, records them all, and returns them."""
     of_batch = batch_metrics(batch, run.recipe) | task_metrics(batch) | age_metrics(batch, weight_version=step - 1)
-    return _record(run, step, total_steps, prefixed("train", of_batch) | metrics)
+    return _record(run, step, prefixed("train", of_batch) | metrics)
 
 
 def lacks_validation(run: Run, step: int, *, last: bool) -> bool:
@@ -52,10 +52,11 @@ def log_late_validation(run: Run, checkpoint: Checkpoint, validation: Metrics) -
     say(f"Step {checkpoint.progress.step} had not been validated. Its validation accuracy is {accuracy:.3f}.")
 
 
-def _record(run: Run, step: int, total_steps: int, metrics: Metrics) -> Metrics:
+def _record(run: Run, step: int, metrics: Metrics) -> Metrics:
     metrics = metrics | run.usage.take() | lap()
     run.folder.journal.append(step, metrics)
     run.tracker.wake()
+    total_steps = run.data.prompts.total_steps
     counter = f"step {step:{len(str(total_steps))}}/{total_steps}"
     values = [template.format(metrics[name]) for name, template in _PROGRESS_LINE.items() if name in metrics]
     say("  ".join([counter, *values]), done=StepDone(step, total_steps))

@@ -10,7 +10,7 @@ from rl_core.algorithm.metrics import Metrics
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.errors import nearest
-from rl_core.rollout.collector import Rollouts
+from rl_core.rollout.source import Draw
 from rl_core.store.checkpoints import Progress
 from tasks.runtime.events import GUARD_TRIPPED, emit
 from tasks.runtime.messages import warn
@@ -39,12 +39,10 @@ def check_guards(progress: Progress, batch: MaskedBatch, metrics: Metrics, recip
     return GuardCheck(streaks, cause)
 
 
-def advance(
-    progress: Progress, rollouts: Rollouts, guard_check: GuardCheck, metrics: Metrics, recipe: Recipe
-) -> Progress:
+def advance(progress: Progress, draw: Draw, guards: GuardCheck, metrics: Metrics, recipe: Recipe) -> Progress:
     """Returns where the run stands one step after `progress`."""
     step = progress.step + 1
     ranking = recipe.checkpoint_metric
-    if recipe.checkpointing.metric_name and recipe.saves_at(step, last=rollouts.last) and ranking not in metrics:
+    if recipe.checkpointing.metric_name and recipe.saves_at(step, last=draw.last) and ranking not in metrics:
         warn(f"Step {step} has no {ranking}, so its checkpoint is not ranked.{nearest(ranking, metrics)[:200]}")
-    return Progress(step=step, position=rollouts.position, streaks=guard_check.streaks, score=metrics.get(ranking))
+    return Progress(step=step, position=draw.position, streaks=guards.streaks, score=metrics.get(ranking))

@@ -1,4 +1,4 @@
-"""The update of the weights, and their way to the generator."""
+"""The trainer's passes, the update of the weights, and their way to the generator."""
 
 from typing import TYPE_CHECKING
 
@@ -7,8 +7,10 @@ from prefect import task
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, prefixed
 from rl_core.config.recipe import Recipe
+from rl_core.samples.sample import Samples
 from rl_core.step.clock import timed
-from rl_core.step.stages import HeldGradient, train_batch
+from rl_core.step.passes import Passes
+from rl_core.step.updates import HeldGradient, train_batch
 from tasks.runtime.options import RUN_ONCE
 
 if TYPE_CHECKING:
@@ -16,9 +18,16 @@ if TYPE_CHECKING:
 
 
 @task(**RUN_ONCE)
+@timed("timing/train/logprobs")
+def finish_passes(passes: Passes, samples: Samples) -> tuple[Samples, HeldGradient | None]:
+    """Adds the trainer's logprobs to the samples. The schedule may also leave their gradient in the trainer."""
+    return passes.finish(samples)
+
+
+@task(**RUN_ONCE)
 @timed("timing/train/policy_training")
 def train_policy(engines: "Engines", batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Metrics:
-    """Takes one optimizer step for each global batch. It reuses the held gradient if the masks have not changed."""
+    """Takes one optimizer step for each global batch. It reuses the held gradient if that is still the batch's."""
     return prefixed("train", train_batch(engines.for_training(), batch, gradient, recipe))
 
 

@@ -75,6 +75,9 @@ class Denominators:
     tokens: int
     samples: int
 
+    def __add__(self, other: "Denominators") -> "Denominators":
+        return Denominators(self.tokens + other.tokens, self.samples + other.samples)
+
 
 @dataclass(frozen=True)
 class Update:

@@ -42,6 +42,11 @@ class Layout:
         return sum(len(slot.gpus) for slot in self.trainer)
 
     @property
+    def works_side_by_side(self) -> bool:
+        """Whether the trainer has processors of its own, which are idle while it waits for rollouts."""
+        return self.backend == "vllm" and not self.takes_turns
+
+    @property
     def server_size(self) -> int:
         """The number of GPUs that each server has."""
         return len(self.servers[0].gpus) * self.nodes_per_server

@@ -59,6 +59,10 @@ class PromptSampler:
     def can_draw(self, position: int) -> bool:
         return self._end is None or position + self.grpo.prompts_per_draw <= self._end
 
+    def has_step_after(self, step: int, position: int) -> bool:
+        limit = self.grpo.max_num_steps
+        return (limit is None or step < limit) and self.can_draw(position)
+
     def draw(self, position: int, skips: Callable[[str, int], bool] = lambda *_: False) -> dict[int, Prompt]:
         """Returns the prompts of the draw that starts at `position`, by their positions.
 

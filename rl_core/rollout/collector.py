@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched
@@ -17,30 +17,14 @@ from rl_core.envs.conversation import Conversation, Outcome, SamplingContext, de
 from rl_core.envs.protocol import Environment, GroupEnvironment, RolloutFailed, SingleEnvironment, clean_cause
 from rl_core.errors import BadInput
 from rl_core.rollout.settled import SettledPrompts
+from rl_core.rollout.source import Draw, OnGroups
 from rl_core.samples.sample import MAX_REWARD, Sample, Samples
 from rl_core.system.concurrency import gather
 
 # These go into each sample's seed, so that training and validation never share one.
 _TRAINING = 0
 _VALIDATION = 1
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """All that was generated for one step."""
-
-    samples: Samples
-    position: int
-    """How many prompts the run has drawn, this step's included."""
-    last: bool
-    """The run has no step after this one."""
-    dynamic_sampling_error: str | None = None
-    """Says that dynamic sampling could not fill the step. The run fails once these samples are in the ledger."""
-    skipped_prompts: int = 0
-
-
-type OnGroup = Callable[[dict[int, Sample]], None]
-"""Hears of each group as it finishes. It gets the group's samples, by their row numbers in their draw."""
+_SKIPPED = "train/prompts/skipped"
 
 
 @dataclass(frozen=True)
@@ -83,13 +67,12 @@ class Collector:
         self._admission = asyncio.Lock()
         # Several steps may be collected at once, but each takes its prompts from where the step before it ends.
         self._end_positions: dict[int, asyncio.Future[int]] = defaultdict(asyncio.Future)
-        self._end_positions[step].set_result(position)
+        self._start = step, position
 
-    async def collect(self, step: int, on_group: OnGroup | None = None) -> Rollouts:
+    async def collect(self, step: int, on_groups: OnGroups | None = None) -> Draw:
         """Generates a step's samples. With dynamic sampling, it draws prompts until the step is full."""
         grpo = self.grpo
-        position = await self._end_positions[step - 1]
-        del self._end_positions[step - 1]
+        position = await self._start_of(step)
         samples: list[Sample] = []
         skipped = 0
         try:
@@ -101,12 +84,12 @@ class Collector:
                 position = groups[-1].number + 1
                 if not grpo.use_dynamic_sampling:  # There will be no other draw, so the next step can begin.
                     self._end_positions[step].set_result(position)
-                samples += await self._roll_out(groups, grpo.num_generations_per_prompt, self.sampler, on_group)
+                samples += await self._roll_out(groups, grpo.num_generations_per_prompt, self.sampler, on_groups)
                 selected = select_groups(samples, grpo)
                 if sum(not sample.dropped for sample in selected) == grpo.samples_per_step:
-                    last = step == grpo.max_num_steps or not self.prompts.can_draw(position)
-                    return Rollouts(Samples(selected), position, last, skipped_prompts=skipped)
-            return replace(self._incomplete_step(samples, position), skipped_prompts=skipped)
+                    last = not self.prompts.has_step_after(step, position)
+                    return Draw(Samples(selected), position, last, {_SKIPPED: skipped})
+            return replace(self._incomplete_step(samples, position), metrics={_SKIPPED: skipped})
         finally:
             if grpo.use_dynamic_sampling:
                 self._end_positions[step].set_result(position)
@@ -116,6 +99,14 @@ class Collector:
         groups = [_Group(f"validation-{number}", prompt, _VALIDATION, number) for number, prompt in enumerate(prompts)]
         return await self._roll_out(groups, self.grpo.val_num_generations_per_prompt, self.validation_sampler)
 
+    async def _start_of(self, step: int) -> int:
+        """Returns the position at which a step's prompts begin, once the step before it has drawn its own."""
+        last_finished, position = self._start
+        if step - 1 != last_finished:
+            position = await self._end_positions[step - 1]
+            del self._end_positions[step - 1]
+        return position
+
     def _draw(self, step: int, position: int, earlier_groups: int) -> list[_Group]:
         drawn = self.prompts.draw(position, self.settled.skips)
         return [
@@ -123,38 +114,33 @@ class Collector:
             for index, (number, prompt) in enumerate(drawn.items(), earlier_groups)
         ]
 
-    def _incomplete_step(self, samples: Sequence[Sample], position: int) -> Rollouts:
+    def _incomplete_step(self, samples: Sequence[Sample], position: int) -> Draw:
         """Drops every sample of a step that could not be filled. That is a failure unless the data has run out."""
         selected = select_groups(samples, self.grpo)
         found = sum(not sample.dropped for sample in selected) // self.grpo.num_generations_per_prompt
-        dynamic_sampling_error = (
+        error = (
             f"Dynamic sampling found only {found} of {self.grpo.num_prompts_per_step} groups whose rewards differ, in "
             f"{len(samples)} samples. Raise grpo.batch_multiplier or grpo.dynamic_sampling_max_gen_batches, or use "
             "prompts that are neither all solved nor all missed."
         )
         dropped = Samples(replace(sample, dropped=sample.dropped or "incomplete_step") for sample in selected)
-        return Rollouts(
-            dropped,
-            position,
-            last=True,
-            dynamic_sampling_error=dynamic_sampling_error if self.prompts.can_draw(position) else None,
-        )
+        return Draw(dropped, position, last=True, error=error if self.prompts.can_draw(position) else None)
 
     async def _roll_out(
-        self, groups: Sequence[_Group], size: int, sampler: SamplingContext, on_group: OnGroup | None = None
+        self, groups: Sequence[_Group], size: int, sampler: SamplingContext, on_groups: OnGroups | None = None
     ) -> list[Sample]:
-        async def roll_out_group(index: int, group: _Group) -> list[Sample]:
+        async def roll_out_group(group: _Group) -> list[Sample]:
             samples = []
             for members in batched(enumerate(self._seeds(group, size, sampler)), self.grpo.max_concurrent_rollouts):
                 async with self._admission:  # A group starts together, so that it can be one request.
                     for _ in members:
                         await self._slots.acquire()
                 samples += await self._roll_out_members(group, dict(members), sampler)
-            if on_group:
-                on_group(dict(enumerate(samples, index * size)))
+            if on_groups:
+                on_groups(Samples(samples))
             return samples
 
-        by_group = await gather(roll_out_group(index, group) for index, group in enumerate(groups))
+        by_group = await gather(map(roll_out_group, groups))
         return [sample for samples in by_group for sample in samples]
 
     def _seeds(self, group: _Group, size: int, sampler: SamplingContext) -> Sequence[int]:

@@ -18,6 +18,7 @@ from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.run.generator import Warn, launch_servers, open_generator
 from rl_core.run.plan import Plan
+from rl_core.step.schedule import Schedule, choose_schedule
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.system.threads import release_openmp_threads
 from rl_core.trainer.megatron import MegatronTrainer
@@ -34,19 +35,21 @@ class Engines:
     """A trainer and a generator that are running. If they share GPUs, only one of them is on the GPUs at a time."""
 
     def __init__(
-        self, plan: Plan, loop: EventLoop, trainer: Trainer, generator: Generator, transport: WeightTransport
+        self,
+        plan: Plan,
+        schedule: Schedule,
+        loop: EventLoop,
+        trainer: Trainer,
+        generator: Generator,
+        transport: WeightTransport,
     ) -> None:
         self.plan = plan
+        self.schedule = schedule
         self.loop = loop
         self.generator = generator
         self._trainer = trainer
         self._transport = transport
         self._trainer_is_offloaded = False
-
-    @property
-    def work_side_by_side(self) -> bool:
-        """Whether the trainer has processors of its own, which are idle while it waits for rollouts."""
-        return self.plan.layout.backend == "vllm" and not self.plan.layout.takes_turns
 
     def for_training(self) -> Trainer:
         """Returns the trainer, after giving it the GPUs."""
@@ -122,7 +125,8 @@ def open_engines(
         if checkpoint:
             trainer.load(checkpoint.trainer_folder)
         transport = resources.enter_context(closing(_choose_transport(recipe, plan, trainer, generator, jobs)))
-        engines = Engines(plan, loop, trainer, generator, transport)
+        schedule = choose_schedule(recipe, side_by_side=plan.layout.works_side_by_side)
+        engines = Engines(plan, schedule, loop, trainer, generator, transport)
         engines.sync(checkpoint.progress.step if checkpoint else 0)
         yield engines
 

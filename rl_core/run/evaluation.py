@@ -17,8 +17,8 @@ from rl_core.config.recipe import Recipe
 from rl_core.config.yaml_text import as_override
 from rl_core.errors import BadInput
 from rl_core.run.export import export_run, has_final_weights
-from rl_core.run.preflight import PreparedData, preflight
-from rl_core.run.rollout_queue import RolloutQueue
+from rl_core.run.preflight import preflight
+from rl_core.run.prepared import PreparedData
 from rl_core.samples.sample import Sample
 from rl_core.store.folder import RunFolder
 
@@ -49,7 +49,7 @@ class Candidate:
 class Replies:
     model: str
     step: int | None
-    samples: list[Sample]
+    samples: Sequence[Sample]
     parser: ReplyParser
     warnings: list[str]
 
@@ -80,7 +80,7 @@ def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         recipe, step = _with_model(recipe, candidate, scratch / "weights")
         loop = stack.enter_context(closing(EventLoop()))
-        data = PreparedData(preflight(recipe, loop, folder / "logs"), loop)
+        data = PreparedData(recipe, preflight(recipe, loop, folder / "logs"), loop)
         layout = replace(data.plan.layout, takes_turns=False)
         plan = replace(data.plan, model=fetch_weights(data.plan.model), layout=layout)
         jobs = Jobs(scratch / "exchange", folder / "logs", placed_here(recipe).cluster, loop.monitor, launcher)
@@ -91,7 +91,7 @@ def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher:
             transport = FolderTransport(UntrainedWeights(plan.model), generator, plan.model, parent)
             stack.enter_context(closing(transport)).prepare(0)
             loop.run(partial(generator.update, 0, transport.transfer))
-        samples = RolloutQueue(recipe, data, generator, checkpoint=None).validate()
+        samples = data.rollouts(generator).validate()
     reports = [report for report in data.datasets.reports if report.split == "validation"]
     warnings = [*layout.warnings, *(warning for report in reports for warning in report.warnings())]
     return Replies(candidate.name or recipe.policy.model_name, step, samples, plan.chat.replies, warnings)

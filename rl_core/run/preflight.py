@@ -22,7 +22,6 @@ from rl_core.errors import BadInput
 from rl_core.run.reward_probe import RewardProbe, probe_rewards, unmatchable_references
 from rl_core.samples.gates import gates_for
 from rl_core.samples.sample import Sample, Turn
-from rl_core.store.checkpoints import Progress
 from rl_core.system.machine import home
 
 if TYPE_CHECKING:
@@ -54,23 +53,6 @@ class Preflight:
     gates: list[GateProbe]
     reward_probes: list[RewardProbe]
     warnings: list[str]
-
-
-class PreparedData:
-    """What a run needs from a preflight that it has passed. Its environments are running on `loop`."""
-
-    def __init__(self, checked: Preflight, loop: EventLoop) -> None:
-        assert checked.plan
-        self.plan = checked.plan
-        self.environments = checked.environments
-        self.datasets = checked.datasets
-        self.prompts = checked.prompts
-        self.warnings = checked.warnings
-        self.loop = loop
-
-    def has_step_after(self, progress: Progress) -> bool:
-        limit = self.prompts.grpo.max_num_steps
-        return (limit is None or progress.step < limit) and self.prompts.can_draw(progress.position)
 
 
 def preflight(

@@ -26,7 +26,9 @@ from rl_core.model.source import describe_model
 from rl_core.run.engines import start_trainer
 from rl_core.run.pins import pinned_recipe
 from rl_core.samples.sample import Sample
-from rl_core.step import stages
+from rl_core.step.passes import Passes
+from rl_core.step.schedule import choose_schedule
+from rl_core.step.updates import compute_gradient
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
 from rl_core.system.machine import home
@@ -109,13 +111,13 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
         with closing(start_trainer(recipe, layout, jobs, total_updates=1)) as trainer:
             if checkpoint:
                 trainer.load(checkpoint.trainer_folder, weights_only=True)
-            samples = stages.score_reference(trainer, samples, recipe)
-            gradient = stages.precompute_gradient(trainer, samples, recipe)
-            batch = mask_batch(stages.score_logprobs(trainer, samples, gradient), recipe)
+            passes = Passes(lambda: trainer, choose_schedule(recipe, side_by_side=False), recipe)
+            scored, gradient = passes.finish(samples)
+            batch = mask_batch(scored, recipe)
             if batch.dropped.all():
                 raise BadInput("Dynamic sampling drops every sample of this step, so there is nothing to train on.")
             (update,) = plan_updates(batch, len(samples))
-            metrics = stages.compute_gradient(trainer, update, recipe, held=gradient)
+            metrics = compute_gradient(trainer, update, recipe, held=gradient)
             trainer.publish(folder, gradient=True)
     return BackwardPass(metrics["loss"], _norm(folder), list(update.rows))
 

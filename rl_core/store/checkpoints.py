@@ -1,7 +1,7 @@
 """Saves and lists a run's checkpoints. Each is written atomically, and only the latest and the best are kept."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,7 +68,7 @@ class Checkpoints:
         progress: Progress,
         write_trainer: Callable[[Path], None],
         settings: Checkpointing,
-        settled_prompts: dict[str, int] | None = None,
+        settled_prompts: Mapping[str, int] | None = None,
     ) -> None:
         """Writes a checkpoint, and then removes the older ones that are not among the best."""
         with atomic(self.folder / f"step-{progress.step:06}") as partial:
@@ -76,7 +76,7 @@ class Checkpoints:
             write_trainer(partial / _TRAINER_FOLDER)
             (partial / "progress.json").write_text(progress.model_dump_json())
             if settled_prompts:
-                (partial / _SETTLED_FILE).write_bytes(_STREAKS.dump_json(settled_prompts))
+                (partial / _SETTLED_FILE).write_bytes(_STREAKS.dump_json(dict(settled_prompts)))
         self._keep_latest_and_best(settings)
 
     def rank(self, checkpoint: Checkpoint, score: float, settings: Checkpointing) -> None:

@@ -17,6 +17,7 @@ from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
 from rl_core.run.naming import run_name
 from rl_core.run.pins import pinned_recipe
+from rl_core.run.prepared import PreparedData
 from rl_core.run.resume import ResumePlan, choose_start, recipe_for
 from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
@@ -35,6 +36,9 @@ _HANDOVER_SECONDS = 900
 
 class Run:
     """What lasts for a whole run. All else passes from stage to stage as arguments and results."""
+
+    data: PreparedData
+    """It is set once the preflight has passed."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self.recipe = recipe

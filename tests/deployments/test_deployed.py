@@ -167,7 +167,7 @@ def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(up, tmp_path):
     run = training_of(up, flow_run)
     (tmp_path / "hold").touch()
     until((tmp_path / "held").exists)
-    waiting = f"step {run.journal.history()[-1]['step'] + 1}: generate rollouts"
+    waiting = f"step {run.journal.history()[-1]['step'] + 1}: draw samples"
     until(lambda: states_of_task(up, flow_run, waiting) == ["Running"], 60, 0.5)
     up.client.set_flow_run_state(flow_run, Suspended())
     until(lambda: not up.processes_of(flow_run), 120, 1)

@@ -9,7 +9,7 @@ from rl_core import BadInput, open_run
 from rl_core.config.recipe import Checkpointing
 from rl_core.model.tiny import tiny_model
 from rl_core.store.checkpoints import Checkpoints, Progress
-from tasks import rollouts
+from tasks import samples as rollouts
 from tests.running import ROOT, WINNOW, command, mlflow_of, reward
 
 SETTINGS = [reward("digit"), "grpo.val_num_generations_per_prompt=4"]

@@ -30,7 +30,7 @@ from tests.running import (
 )
 
 SETTINGS = "grpo={num_prompts_per_step: 2, max_num_steps: 4, skip_settled_prompts: true}"
-STAGES = ["generate_rollouts", "precompute_gradient", "write_ledger", "train_policy", "sync_weights", "log_step"]
+STAGES = ["draw_samples", "finish_passes", "write_ledger", "train_policy", "sync_weights", "log_step"]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_sigterm_in_a_stage_saves_the_last_finished_step(train, unbroken, monkey
         train(SETTINGS, f"logger.mlflow.run_name=term-{stage}")
     run = named_run(f"term-{stage}")
     assert run.status == "interrupted" and saved_steps(run) == [run.journal.history()[-1]["step"]]
-    assert saved_steps(run) == [3] or stage == "generate_rollouts"
+    assert saved_steps(run) == [3] or stage == "draw_samples"
     assert_resumes_as_unbroken(train, run, unbroken)
 
 

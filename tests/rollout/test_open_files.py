@@ -19,7 +19,7 @@ from benchmarks.rollouts import EventLoop, load_recipe, open_queue
 logs, first, second, *overrides = sys.argv[1:]
 with closing(EventLoop()) as loop:
     queue = open_queue(load_recipe("smoke", overrides), [first, second], loop, Path(logs))
-    print(json.dumps([sample.has_reward for sample in queue.take(1).samples]))
+    print(json.dumps([sample.has_reward for sample in queue.draw(1, None).samples]))
 """
 
 

@@ -11,7 +11,9 @@ from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
-from rl_core.step import stages
+from rl_core.step.passes import Passes
+from rl_core.step.schedule import choose_schedule
+from rl_core.step.updates import compute_gradient
 from tests.builders import NO_KL, hf_logprobs, local_trainer, recipe
 from tests.random_models import random_model
 
@@ -36,15 +38,15 @@ def published(trainer, gradient=False):
 
 def score(trainer, samples, config):
     """The stages before the update, as in the loop. Returns the masked batch and the held gradient."""
-    samples = stages.score_reference(trainer, samples, config)
-    gradient = stages.precompute_gradient(trainer, samples, config)
-    return mask_batch(stages.score_logprobs(trainer, samples, gradient), config), gradient
+    passes = Passes(lambda: trainer, choose_schedule(config, side_by_side=False), config)
+    scored, gradient = passes.finish(samples)
+    return mask_batch(scored, config), gradient
 
 
 def through(trainer, samples, config):
     batch, gradient = score(trainer, samples, config)
     (update,) = plan_updates(batch, len(samples))
-    loss = stages.compute_gradient(trainer, update, config, held=gradient)["loss"]
+    loss = compute_gradient(trainer, update, config, held=gradient)["loss"]
     return Result(loss, [sample.policy_logprobs for sample in batch.samples], published(trainer, gradient=True))
 
 

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rl_core.algorithm.updates import Tokens
-from rl_core.step import stages
-from rl_core.step.stages import train_batch
+from rl_core.step import schedule
+from rl_core.step.updates import train_batch
 from rl_core.trainer import attention, logprobs
 from tests.builders import NO_KL, hf_logprobs, local_trainer, random_samples, recipe, sample
 from tests.trainer.gradients import (
@@ -120,7 +120,7 @@ def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing(monkeyp
 
 
 def test_held_gradient_is_recomputed_when_logprobs_mask_a_row(monkeypatch):
-    monkeypatch.setattr(stages, "can_train_before_scoring", lambda recipe: True)
+    monkeypatch.setattr(schedule, "_can_train_before_scoring", lambda recipe: True)
     samples = random_samples()
     samples[2] = replace(samples[2], generation_logprobs=samples[2].generation_logprobs - 20)
     config = config_for("grpo.seq_logprob_error_threshold=100")

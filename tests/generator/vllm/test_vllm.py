@@ -26,7 +26,7 @@ from rl_core.run.agreement import check_agreement
 from rl_core.run.engines import open_engines
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
-from rl_core.step.streaming import StreamedStep
+from rl_core.step.passes import Passes
 from tasks.runtime.interruption import RunInterrupted
 from tests.builders import hf_logprobs, random_samples, smoke
 from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
@@ -193,12 +193,12 @@ def test_a_streamed_run_trains_as_one_that_waits(train, url, monkeypatch):
             turn.acquire()
         return forward()
 
-    def add(self, finished, real=StreamedStep.add):
+    def add(self, finished, real=Passes._stream):
         parts.append(len(finished))
         real(self, finished)
         turn.release()
 
-    monkeypatch.setattr(StreamedStep, "add", add)
+    monkeypatch.setattr(Passes, "_stream", add)
     with proxy(url, in_turn) as (address, _):
         streamed = train(*attached(address)).journal.series()
     waiting = train(*attached(url), "grpo.stream_groups=false").journal.series()

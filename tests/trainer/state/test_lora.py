@@ -14,7 +14,7 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens, plan_updates
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
-from rl_core.step.stages import train_batch
+from rl_core.step.updates import train_batch
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.state.checkpoint_files import StoredCheckpoint
 from rl_core.trainer.state.stored import StoredWeights

@@ -10,8 +10,9 @@ import torch
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
-from rl_core.step import stages
-from rl_core.step.streaming import StreamedStep
+from rl_core.step.passes import Passes
+from rl_core.step.schedule import choose_schedule
+from rl_core.step.updates import compute_gradient
 from rl_core.trainer.megatron import MegatronTrainer
 from tests.builders import local_trainer, random_samples, trainer_spec
 from tests.trainer.gradients import Result, assert_same, config_for, published, through
@@ -36,10 +37,10 @@ def samples():
 
 
 def stream(trainer, config):
-    step = StreamedStep(trainer, config)
+    passes = Passes(lambda: trainer, choose_schedule(config, side_by_side=True), config)
     for part in PARTS:
-        step.add({row: samples()[row] for row in part})
-    return step.finish()
+        passes.while_waiting([samples()[row] for row in part])
+    return passes.finish(samples())
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -52,7 +53,7 @@ def test_on_one_rank(architecture, name, monkeypatch):
         if name != "whitened over the step":
             monkeypatch.delattr(MegatronTrainer, "forward_backward")  # No pass may be left to do.
         (update,) = plan_updates(mask_batch(scored, config), len(scored))
-        loss = stages.compute_gradient(trainer, update, config, held=gradient)["loss"]
+        loss = compute_gradient(trainer, update, config, held=gradient)["loss"]
         logprobs = [one.policy_logprobs for one in scored]
         assert_same(Result(loss, logprobs, published(trainer, gradient=True)), expected)
     np.testing.assert_allclose(np.concatenate(logprobs), np.concatenate(expected.logprobs), atol=1e-5)

@@ -1,0 +1,65 @@
+"""What a run keeps from the preflight that it has passed, and the rollouts that it makes from that."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from rl_core.algorithm.truncation import Truncation
+from rl_core.cluster.event_loop import EventLoop
+from rl_core.config.recipe import Recipe
+from rl_core.envs.conversation import SamplingContext
+from rl_core.generator.protocol import Generator
+from rl_core.rollout.collector import Collector
+from rl_core.rollout.queue import RolloutQueue
+from rl_core.rollout.settled import SettledPrompts
+from rl_core.run.preflight import Preflight
+from rl_core.samples.sample import Sample, Samples
+from rl_core.store.checkpoints import Checkpoint, Progress
+
+
+class PreparedData:
+    """A run's plan, prompts and environments. The environments are running on `loop`."""
+
+    def __init__(self, recipe: Recipe, checked: Preflight, loop: EventLoop) -> None:
+        assert checked.plan
+        self.recipe = recipe
+        self.plan = checked.plan
+        self.environments = checked.environments
+        self.datasets = checked.datasets
+        self.prompts = checked.prompts
+        self.warnings = checked.warnings
+        self.loop = loop
+
+    def rollouts(
+        self, generator: Generator, checkpoint: Checkpoint | None = None, check: Callable[[], None] = lambda: None
+    ) -> RolloutQueue:
+        """Returns the source of the steps after the checkpoint's. `check` may raise to end any wait for samples."""
+        grpo = self.recipe.grpo
+        progress = checkpoint.progress if checkpoint else Progress()
+        streaks = checkpoint.settled_prompts() if checkpoint and grpo.skip_settled_prompts else {}
+        collector = Collector(
+            self.recipe,
+            self._sampling_context(generator),
+            self.environments.by_name,
+            self.prompts,
+            step=progress.step,
+            position=progress.position,
+            settled=SettledPrompts(grpo.seed, streaks),
+        )
+        return RolloutQueue(collector, self.datasets, self.loop, check)
+
+    def measure_own_gates(self, samples: Sequence[Sample]) -> Samples:
+        """Adds the results of the user's own gates to the samples."""
+        return Samples(self.loop.run(partial(self.environments.gates.measure, samples, self.plan.chat.replies)))
+
+    def _sampling_context(self, generator: Generator) -> SamplingContext:
+        generation = self.recipe.policy.generation
+        context = self.plan.model.context
+        return SamplingContext(
+            generator,
+            self.plan.chat,
+            context,
+            generation.max_new_tokens or context,
+            generation.temperature,
+            Truncation.for_training(generation),
+            total_steps=self.prompts.total_steps,
+        )

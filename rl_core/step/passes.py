@@ -1,0 +1,99 @@
+"""Runs the trainer's passes that come before a step's update, in the order that the schedule gives.
+
+A streamed group's masks and advantages depend on that group alone. Only the loss's denominator needs the whole step,
+and it is a constant factor, so the gradient is summed without it and scaled at the end.
+"""
+
+from collections.abc import Callable, Sequence
+
+from rl_core.algorithm.masking import mask_batch
+from rl_core.algorithm.updates import Denominators, Update, plan_updates
+from rl_core.config.recipe import Recipe
+from rl_core.samples.sample import Floats, Sample, Samples
+from rl_core.step.schedule import Backward, Schedule
+from rl_core.step.scoring import score_policy, score_reference
+from rl_core.step.updates import HeldGradient, rows_with_gradient
+from rl_core.trainer.protocol import Logprobs, Trainer
+
+type _Differentiate = Callable[[Update], Logprobs]
+
+_UNSCALED = Denominators(tokens=1, samples=1)
+
+
+class Passes:
+    """The passes of one step. It knows samples by id, because a group may finish before it has rows in the step."""
+
+    def __init__(self, trainer: Callable[[], Trainer], schedule: Schedule, recipe: Recipe) -> None:
+        """`trainer` is called only when a pass is due, because the trainer may have to take the GPUs first."""
+        self._trainer = trainer
+        self._schedule = schedule
+        self._recipe = recipe
+        self._streamed: dict[str, Sample] = {}
+        self._advantages: dict[str, Floats] = {}
+        self._denominators = Denominators(tokens=0, samples=0)
+        self._holds_gradient = False
+
+    @property
+    def while_waiting(self) -> Callable[[Samples], None] | None:
+        """Takes whole groups as they finish. It is None if the schedule does not stream."""
+        return self._stream if self._schedule.streamed_backward else None
+
+    def finish(self, samples: Sequence[Sample]) -> tuple[Samples, HeldGradient | None]:
+        """Runs the passes that are left. Returns the step's samples with their logprobs, and any gradient."""
+        if self._streamed:
+            scored = self._finish_stream(samples)
+        else:
+            scored = self._run(samples, self._schedule.backward, self._replace_gradient)
+        if not self._holds_gradient:
+            return scored, None
+        trained = {number: sample.id for number, sample in enumerate(samples) if sample.id in self._advantages}
+        advantages = {number: self._advantages[sample_id] for number, sample_id in trained.items()}
+        return scored, HeldGradient(advantages, self._denominators)
+
+    def _stream(self, groups: Sequence[Sample]) -> None:
+        assert self._schedule.streamed_backward
+        if len(groups) == self._recipe.grpo.samples_per_step:  # The step has arrived together, and `finish` takes it.
+            return
+        scored = self._run(groups, self._schedule.streamed_backward, self._add_gradient)
+        self._streamed |= {sample.id: sample for sample in scored}
+
+    def _finish_stream(self, samples: Sequence[Sample]) -> Samples:
+        if last_groups := [sample for sample in samples if sample.id not in self._streamed]:
+            self._stream(last_groups)
+        if self._holds_gradient:
+            by_token = self._recipe.loss_fn.token_level_loss
+            denominator = self._denominators.tokens if by_token else self._denominators.samples
+            self._trainer().finish_gradient(1 / denominator)
+        return Samples(self._streamed[sample.id] for sample in samples)
+
+    def _run(self, samples: Sequence[Sample], backward: Backward, differentiate: _Differentiate) -> Samples:
+        """Scores the samples, and puts them through the backward pass if that is due."""
+        trainer = self._trainer()
+        if self._recipe.loss_fn.reference_policy_kl_penalty:
+            samples = score_reference(trainer, samples)
+        known = self._backward(samples, differentiate) if backward is Backward.BEFORE_SCORING else {}
+        scored = score_policy(trainer, samples, known)
+        if backward is Backward.AFTER_SCORING:
+            self._backward(scored, differentiate)
+        return scored
+
+    def _backward(self, samples: Sequence[Sample], differentiate: _Differentiate) -> Logprobs:
+        """Masks the samples as far as their facts are known, and records what the gradient is made from."""
+        batch = mask_batch(samples, self._recipe)
+        if batch.dropped.all():
+            return {}
+        (update,) = plan_updates(batch, len(samples))
+        self._advantages |= {samples[number].id: row.advantages for number, row in update.rows.items()}
+        self._denominators += update.denominators
+        return differentiate(rows_with_gradient(update, self._recipe))
+
+    def _replace_gradient(self, update: Update) -> Logprobs:
+        self._holds_gradient = True
+        return self._trainer().forward_backward(update)
+
+    def _add_gradient(self, update: Update) -> Logprobs:
+        if not update.rows:
+            return {}
+        is_first = not self._holds_gradient
+        self._holds_gradient = True
+        return self._trainer().add_gradient(Update(update.rows, _UNSCALED), is_first=is_first)

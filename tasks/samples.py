@@ -1,0 +1,36 @@
+"""A step's samples, and those of a validation."""
+
+from typing import TYPE_CHECKING
+
+from prefect import task
+
+from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
+from rl_core.rollout.source import Draw, OnGroups, SampleSource
+from rl_core.step.clock import timed
+from tasks.runtime.messages import warn
+from tasks.runtime.options import RUN_ONCE
+from tasks.runtime.run import Run
+
+if TYPE_CHECKING:
+    from rl_core.run.engines import Engines
+
+
+@task(**RUN_ONCE)
+@timed("timing/train/generation")
+def draw_samples(engines: "Engines", source: SampleSource, step: int, on_groups: OnGroups | None) -> Draw:
+    """Waits for this step's samples. Asynchronous training also submits the rollouts of the next steps here."""
+    engines.for_generation(version=step - 1)
+    return source.draw(step, on_groups)
+
+
+@task(**RUN_ONCE)
+@timed("timing/validation")
+def validate(run: Run, engines: "Engines", source: SampleSource, step: int) -> Metrics:
+    """Measures accuracy and pass@k on the validation prompts, and stores the replies."""
+    engines.for_generation(version=step)
+    samples = source.validate()
+    run.folder.validation.write_samples(step, samples)
+    if failed := [sample for sample in samples if not sample.has_reward]:
+        cause = failed[0].failure or "its reward is not finite"
+        warn(f"{len(failed)} of {len(samples)} validation samples have no reward, and count as wrong: {cause}")
+    return prefixed("validation", validation_metrics(samples, run.recipe.grpo.val_num_generations_per_prompt))
