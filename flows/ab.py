@@ -5,15 +5,15 @@ from itertools import product
 from prefect import flow
 from prefect.runtime import flow_run
 
-from flows.attempt import attempt
+from flows.children import ChildRun, train_children
+from flows.in_turn import InTurn, as_subflow
 from rl_core.errors import RunFailed
 from rl_core.experiments.ab.plan import plan_experiment, trial_overrides
 from rl_core.experiments.ab.verdict import judge, measure
 from rl_core.store.experiment import ARMS, Experiment, Trial, open_experiment
-from tasks.experiment import earlier_run, open_parent, publish_verdict, trial_tags
+from tasks.experiment import open_parent, publish_verdict
 from tasks.runtime.host import prepare_host
-from tasks.runtime.messages import say
-from tasks.runtime.run import Attempt
+from tasks.tracking.parent_run import nesting_tag
 
 
 class TrialsFailed(RunFailed):
@@ -52,10 +52,10 @@ def ab(
         open_parent(experiment, plan.mlflow)
         experiment.trials = []
         experiment.result = None
-        for seed, arm in product(experiment.seeds, ARMS):
-            trial = Trial(arm=arm, seed=seed)
-            outcome = _run_trial(experiment, trial, recipe, overrides or [])
-            experiment.trials.append(measure(trial, outcome.run, outcome.error, experiment))
+        trials = [Trial(arm=arm, seed=seed) for seed, arm in product(experiment.seeds, ARMS)]
+        children = [_child_run(experiment, trial, recipe, overrides or []) for trial in trials]
+        for index, outcome in train_children(children, InTurn(as_subflow)):
+            experiment.trials.append(measure(trials[index], outcome.run, outcome.error, experiment))
             experiment.save()
         experiment.result = judge(experiment)
         publish_verdict(experiment, plan.mlflow)
@@ -64,13 +64,13 @@ def ab(
     return experiment
 
 
-def _run_trial(experiment: Experiment, trial: Trial, recipe: str, overrides: list[str]) -> Attempt:
-    """Trains one arm with one seed. An earlier run of the trial is reused if it finished, and resumed if not."""
+def _child_run(experiment: Experiment, trial: Trial, recipe: str, overrides: list[str]) -> ChildRun:
     name = f"{experiment.setting(trial.arm)} seed {trial.seed}"
-    earlier = earlier_run(experiment, trial)
-    if earlier and earlier.status == "finished":
-        say(f"{name} has already finished, as {earlier.path.name}.")
-        return Attempt(earlier, None)
-    say(f"Arm {trial.arm}: {name}")
-    changes = [*overrides, *trial_overrides(experiment, trial)]
-    return attempt(name, recipe, changes, trial_tags(experiment, trial), resume=earlier)
+    return ChildRun(
+        trial=f"{experiment.id}/{trial.arm}/{trial.seed}",
+        name=name,
+        announcement=f"Arm {trial.arm}: {name}",
+        recipe=recipe,
+        overrides=[*overrides, *trial_overrides(experiment, trial)],
+        tags={"winnow.arm": trial.arm} | nesting_tag(experiment.mlflow),
+    )

@@ -1,22 +1,26 @@
 """The flow of a regression suite: it trains each recipe, checks its metrics, and compares them with earlier runs."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from prefect import flow
 from prefect.runtime import flow_run
 
-from flows.nightly_runs import train_in_turn, train_side_by_side
+from flows.children import ChildRun, Runner, train_children
+from flows.in_turn import InTurn, in_own_process
+from flows.side_by_side import SideBySide
+from rl_core.cluster.layout import gpus_of_flow
 from rl_core.cluster.project import commit_of
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
 from rl_core.errors import BadInput, RunFailed
 from rl_core.experiments.nightly.regression import CheckResult, NightlyResult
-from rl_core.experiments.nightly.suite import load_suite
-from rl_core.store.night import open_night
+from rl_core.experiments.nightly.suite import Entry, load_suite
+from rl_core.store.night import Night, open_night
 from rl_core.system.machine import Places
 from tasks.nightly import changes_since_good_night, check_run, publish_nightly_result
 from tasks.runtime.host import prepare_host
-from tasks.tracking.parent_run import start_parent
+from tasks.tracking.parent_run import nesting_tag, start_parent
 
 
 class NightFailed(RunFailed):
@@ -46,8 +50,9 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None, deployment
     night.save()
 
     result = NightlyResult(suite, night.folder)
-    outcomes = train_side_by_side(night, entries, deployment) if deployment else train_in_turn(night, entries)
-    for entry, outcome in outcomes:
+    children = [_child_run(night, entry) for entry in entries]
+    for index, outcome in train_children(children, _runner(night, children, deployment)):
+        entry = entries[index]
         result.checks.append(CheckResult(entry.label, "the run finishes", not outcome.error, outcome.error or ""))
         if outcome.run:
             result.runs[entry.label] = outcome.run.path
@@ -64,3 +69,33 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None, deployment
     if not result.passed:
         raise NightFailed(result)
     return result
+
+
+def _child_run(night: Night, entry: Entry) -> ChildRun:
+    def on_submit(flow_run_id: str) -> None:
+        night.submitted[entry.label] = flow_run_id
+        night.save()
+
+    return ChildRun(
+        trial=f"night-{night.id}/{entry.label}",
+        name=entry.label,
+        announcement=f"Recipe {entry.label}",
+        recipe=entry.recipe,
+        overrides=entry.overrides,
+        tags=nesting_tag(night.mlflow),
+        timeout_s=entry.timeout_s,
+        flow_run_id=night.submitted.get(entry.label),
+        on_submit=on_submit,
+    )
+
+
+def _runner(night: Night, children: Sequence[ChildRun], deployment: str | None) -> Runner:
+    """Keeps the recipes apart from each other, so that one crash fails one recipe."""
+    if not deployment:
+        return InTurn(lambda child: in_own_process(child, night.folder / f"recipe-{children.index(child)}.log"))
+
+    def job_variables(child: ChildRun) -> dict[str, int]:
+        gpus = gpus_of_flow(load_recipe(child.recipe, child.overrides))
+        return {} if deployment.endswith("/cpu") else {"gpus": gpus}
+
+    return SideBySide(deployment, job_variables, begin_within_s=sum(child.timeout_s or 0 for child in children))

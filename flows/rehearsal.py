@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from prefect import flow
 
-from flows.attempt import attempt
+from flows.in_turn import attempt
 from rl_core.config.loading import load_recipe, recipe_label
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
@@ -21,6 +21,7 @@ from rl_core.store.manifest import REHEARSAL_TAG
 from tasks.rehearsal import conclude_rehearsal, prepare_rehearsal
 from tasks.runtime.host import prepare_host
 from tasks.runtime.pools import submit_run
+from tasks.tracking.parent_run import naming_override
 
 
 @flow(name="rehearse", persist_result=False)
@@ -58,9 +59,10 @@ def _train_twin(twin_file: Path, recipe: Recipe, found: Rehearsal, gates_off: tu
     run = None
     for step, layout in enumerate(found.layouts, start=1):
         changes = [*gates_off, *layout_overrides(layout), f"grpo.max_num_steps={step}"]
-        outcome = attempt(
-            f"rehearsal of {twin_file.stem}", str(twin_file), changes, {REHEARSAL_TAG: "true"}, resume=run
-        )
+        name = f"rehearsal of {twin_file.stem}"
+        changes.append(naming_override(name, {REHEARSAL_TAG: "true"}))
+        resume = str(run.path) if run else None
+        outcome = attempt(name, {"recipe": str(twin_file), "overrides": changes, "resume": resume})
         run = outcome.run
         if run:
             check_rollouts(run)

@@ -4,14 +4,16 @@ from typing import Any
 
 from prefect import flow
 
-from flows.attempt import attempt
+from flows.children import ChildRun, train_children
+from flows.in_turn import InTurn, as_subflow
+from flows.side_by_side import SideBySide
 from rl_core.errors import RunFailed
 from rl_core.experiments.sweep import plan_sweep
 from rl_core.store.sweep import Sweep, open_sweep
 from tasks.runtime.host import prepare_host
-from tasks.runtime.messages import say
-from tasks.sweep import folder_of, publish_sweep, record, record_if_finished, run_side_by_side, run_tags
-from tasks.tracking.parent_run import start_parent
+from tasks.runtime.pools import require_deployment
+from tasks.sweep import publish_sweep, record
+from tasks.tracking.parent_run import nesting_tag, start_parent
 
 
 class SweepFailed(RunFailed):
@@ -48,14 +50,16 @@ def sweep(
     """
     prepare_host()
     plan = plan_sweep(recipe, overrides or [], vary, seeds, metric, higher_is_better)
+    if deployment:
+        require_deployment(deployment)
+    runner = SideBySide(deployment, lambda _: job_variables) if deployment else InTurn(as_subflow)
     mlflow = plan.recipes[0].logger.mlflow
     with open_sweep(plan.sweep) as opened:
         opened.mlflow = opened.mlflow or start_parent(f"sweep of {', '.join(opened.runs[0].settings)}", mlflow)
         opened.save()
-        if deployment:
-            run_side_by_side(opened, recipe, overrides or [], deployment, job_variables)
-        else:
-            _run_in_turn(opened, recipe, overrides or [])
+        children = [_child_run(opened, index, recipe, overrides or []) for index in range(len(opened.runs))]
+        for index, outcome in train_children(children, runner):
+            record(opened, opened.runs[index], outcome.run, outcome.error)
         publish_sweep(opened, mlflow)
         opened.is_finished = not any(run.error for run in opened.runs)
         opened.save()
@@ -64,10 +68,20 @@ def sweep(
     return opened
 
 
-def _run_in_turn(opened: Sweep, recipe: str, overrides: list[str]) -> None:
-    for number, run in enumerate(opened.runs, start=1):
-        if not record_if_finished(opened, run):
-            say(f"Run {number} of {len(opened.runs)}: {run.name}")
-            changes = [*overrides, *run.overrides]
-            outcome = attempt(run.name, recipe, changes, run_tags(opened, run), resume=folder_of(opened, run))
-            record(opened, run, outcome.run, outcome.error)
+def _child_run(opened: Sweep, index: int, recipe: str, overrides: list[str]) -> ChildRun:
+    run = opened.runs[index]
+
+    def on_submit(flow_run_id: str) -> None:
+        run.flow_run_id = flow_run_id
+        opened.save()
+
+    return ChildRun(
+        trial=f"{opened.id}/{index}",
+        name=run.name,
+        announcement=f"Run {index + 1} of {len(opened.runs)}: {run.name}",
+        recipe=recipe,
+        overrides=[*overrides, *run.overrides],
+        tags=nesting_tag(opened.mlflow),
+        flow_run_id=run.flow_run_id,
+        on_submit=on_submit,
+    )

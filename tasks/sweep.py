@@ -1,53 +1,22 @@
-"""Keeps track of a sweep's runs, submits them to a work pool, and publishes the result."""
+"""Records how a sweep's runs have ended, and publishes the result."""
 
 import json
-import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
-from uuid import UUID
 
-import httpx
-from prefect import get_client, task
+from prefect import task
 from prefect.artifacts import create_markdown_artifact
-from prefect.client.schemas.objects import State
-from prefect.exceptions import ObjectNotFound
 
 from rl_core.analysis.compare import inputs_of
 from rl_core.config.recipe import Mlflow
-from rl_core.config.secrets import scrub
 from rl_core.experiments.ab.verdict import final_score
 from rl_core.experiments.sweep import sweep_table
 from rl_core.reports.formatting import markdown
 from rl_core.store.folder import RunFolder
 from rl_core.store.sweep import Sweep, SweepRun
 from rl_core.system.files import write_text
-from tasks.experiment import TRIAL_TAG, tagged_run
 from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
-from tasks.runtime.pools import cancel_flow_run, submit_run
-from tasks.tracking.parent_run import finish_parent, naming_override, nesting_tag
-
-_POLL_SECONDS = 2
-
-
-def run_tags(sweep: Sweep, run: SweepRun) -> dict[str, str]:
-    """Returns the MLflow tags that identify one of a sweep's runs and nest it under the sweep's."""
-    return {TRIAL_TAG: f"{sweep.id}/{sweep.runs.index(run)}"} | nesting_tag(sweep.mlflow)
-
-
-def folder_of(sweep: Sweep, run: SweepRun) -> RunFolder | None:
-    return tagged_run(run_tags(sweep, run)[TRIAL_TAG])
-
-
-def record_if_finished(sweep: Sweep, run: SweepRun) -> bool:
-    """Takes the score of a run that has already finished, and tells whether it has."""
-    folder = folder_of(sweep, run)
-    if folder is None or folder.status != "finished":
-        return False
-    record(sweep, run, folder, error=None)
-    return True
+from tasks.tracking.parent_run import finish_parent
 
 
 def record(sweep: Sweep, run: SweepRun, folder: RunFolder | None, error: str | None) -> None:
@@ -58,62 +27,6 @@ def record(sweep: Sweep, run: SweepRun, folder: RunFolder | None, error: str | N
         warn(f"{run.name} failed. {run.error}")
     else:
         say(f"{run.name} has finished, with {sweep.metric} at {run.score:.4g}.")
-
-
-def run_side_by_side(
-    sweep: Sweep, recipe: str, overrides: Sequence[str], deployment: str, job_variables: Mapping[str, Any] | None
-) -> None:
-    """Submits each unfinished run to a deployment of the training flow, and waits for all of them.
-
-    A run that an earlier attempt submitted is waited for, and submitted again only if it ends without finishing.
-    """
-    waiting = list(sweep.runs)
-    submitted: set[str | None] = set()
-    try:
-        while waiting:
-            for run in list(waiting):
-                with suppress(httpx.TransportError):  # The runs go on while Prefect cannot be reached.
-                    state = _state_of(run)
-                    if state and not state.is_final():
-                        continue
-                    if record_if_finished(sweep, run):
-                        waiting.remove(run)
-                    elif run.flow_run_id in submitted:
-                        cause = scrub(f"Its flow run is {state.name}. {state.message}") if state else "It was deleted."
-                        record(sweep, run, folder_of(sweep, run), cause)
-                        waiting.remove(run)
-                    else:
-                        _submit(sweep, run, recipe, overrides, deployment, job_variables)
-                        submitted.add(run.flow_run_id)
-            time.sleep(_POLL_SECONDS if waiting else 0)
-    finally:
-        for run in waiting:
-            if run.flow_run_id:
-                cancel_flow_run(UUID(run.flow_run_id))
-
-
-def _state_of(run: SweepRun) -> State[Any] | None:
-    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
-        return client.read_flow_run(UUID(run.flow_run_id)).state if run.flow_run_id else None
-    return None
-
-
-def _submit(
-    sweep: Sweep,
-    run: SweepRun,
-    recipe: str,
-    overrides: Sequence[str],
-    deployment: str,
-    job_variables: Mapping[str, Any] | None,
-) -> None:
-    earlier = folder_of(sweep, run)
-    parameters = {
-        "recipe": recipe,
-        "overrides": [*overrides, *run.overrides, naming_override(run.name, run_tags(sweep, run))],
-        "resume": str(earlier.path) if earlier else None,
-    }
-    run.flow_run_id = str(submit_run(deployment, parameters, job_variables, flow_run_name=run.name))
-    sweep.save()
 
 
 def _inputs_have_changed(sweep: Sweep) -> bool:

@@ -99,8 +99,20 @@ def submit_run(
             **options,
         )
     except ObjectNotFound:
-        raise BadInput(f"The Prefect server has no deployment {deployment}.") from None
+        raise _no_such_deployment(deployment) from None
     return uuid.UUID(str(flow_run.id))
+
+
+def require_deployment(deployment: str) -> None:
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_deployment_by_name(deployment)
+    except (ObjectNotFound, ValueError):
+        raise _no_such_deployment(deployment) from None
+
+
+def _no_such_deployment(deployment: str) -> BadInput:
+    return BadInput(f"The Prefect server has no deployment {deployment}.")
 
 
 def _winnow_variables() -> dict[str, str]:

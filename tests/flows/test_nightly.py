@@ -38,15 +38,9 @@ def nightly(prefect_server):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """A planted fault would not reach a recipe's own process."""
-    from flows.attempt import _forget_call_order
-    from flows.grpo import grpo
+    from flows.in_turn import as_subflow
 
-    def train(parameters, entry, log):
-        _forget_call_order()
-        state = grpo(**parameters, return_state=True)
-        return None if state.is_completed() else state.message
-
-    monkeypatch.setattr("flows.nightly_runs.train_in_process", train)
+    monkeypatch.setattr("flows.nightly.in_own_process", lambda child, log: as_subflow(child))
 
 
 def failures(night):
