@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -57,6 +58,19 @@ def random_samples(seed=0, groups=3, size=4):
             facts = {"turns": turns, "generation_logprobs": logprobs, "policy_logprobs": None}
             samples.append(sample(float(random.random()), f"g{group}", prompt, reply, id=f"{group}-{member}", **facts))
     return samples
+
+
+def with_other_tokens(sample):
+    ids = sample.token_ids.copy()
+    ids[sample.positions] = 33
+    return replace(sample, token_ids=ids)
+
+
+def switch(gate, on):
+    """The overrides that turn a gate on or off."""
+    if gate.key is None:
+        return []
+    return [f"{gate.key}={(gate.default_threshold if on else 'null') if gate.default_threshold else on}"]
 
 
 def trainer_spec(config, updates=10):

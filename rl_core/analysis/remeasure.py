@@ -40,14 +40,15 @@ class StoredRows:
             source = open_source(dataset.model_copy(update={"revision": report.revision}))
             if source.content_hash != report.content_hash:
                 raise BadInput(f"{source.label} has changed since the run read it.")
-            table, _ = Preparation(dataset, source, report.environment, (), (), None, ANY_LENGTH).load()
+            section = recipe.env.sections[report.environment]
+            table, _ = Preparation(dataset, source, report.environment, section, (), None, ANY_LENGTH).load()
             prompts = PromptSet(report.name, report.environment, table, np.arange(len(table)))
             self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}
             self._has_shared_lines |= bool((prompts.column("place") > 1).any())
 
     def row_of(self, sample: Sample) -> Mapping[str, Any]:
-        is_from_first_release = sample.environment is None
-        if sample.prompt_id not in self._places or (is_from_first_release and self._has_shared_lines):
+        has_only_line = sample.environment is None  # Such a ledger's ids do not tell the rows of one line apart.
+        if sample.prompt_id not in self._places or (has_only_line and self._has_shared_lines):
             raise BadInput(f"The ledger does not say which row of the data {sample.prompt_id} is.")
         prompts, index = self._places[sample.prompt_id]
         return prompts[index].row

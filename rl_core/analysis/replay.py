@@ -192,7 +192,7 @@ def _reweigh(samples: Sequence[Sample], original: Algorithm, config: Algorithm) 
     """Sums the parts of each reward again if their weights have changed. A part that was removed counts as 0."""
     new_weights = {}
     for name in _reweighed_environments(original, config):
-        removed = original.env.weights(name) if name != "nemo_gym" else {}
+        removed = original.env.weights(name) if config.env.sections[name].lists_all_parts else {}
         new_weights[name] = dict.fromkeys(removed, 0.0) | config.env.weights(name)
     return [
         replace(sample, reward=weighted_sum(sample.reward_parts, new_weights[sample.environment]))
@@ -203,7 +203,7 @@ def _reweigh(samples: Sequence[Sample], original: Algorithm, config: Algorithm) 
 
 
 def _reweighed_environments(original: Algorithm, config: Algorithm) -> list[str]:
-    return [name for name in config.env.names if original.env.weights(name) != config.env.weights(name)]
+    return [name for name in config.env.sections if original.env.weights(name) != config.env.weights(name)]
 
 
 def _reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:

@@ -1,10 +1,9 @@
-"""The `data` and `env` sections."""
+"""The `data` section."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,9 +15,7 @@ from pydantic import (
 
 from rl_core.config.base import Section, require
 from rl_core.config.known_datasets import KNOWN_DATASETS
-from rl_core.config.meaning import OnlyUnder, OnReplay, OnResume, PathKind
-from rl_core.config.user_code import BUILT_IN_GRADERS, CustomEnv, PartWeight, Scoring
-from rl_core.errors import nearest
+from rl_core.config.meaning import OnlyUnder, OnResume, PathKind
 
 # These keys decide the order of the training rows, and a checkpoint holds a position in that order.
 _FIXED_FOR_TRAINING = OnlyUnder("data.train", OnResume.FIXED)
@@ -150,110 +147,3 @@ def _with_defaults(entry: Any, defaults: dict[str, Any], split: str) -> Any:
             filled["split_validation_size"] = defaults.get("split_validation_size") or known.held_out
         return filled
     return entry  # Validation will refuse it.
-
-
-class MathScoring(Scoring):
-    """The built-in `math` environment."""
-
-    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
-    """Under NeMo-RL's names: Winnow's own grader, which compares values, or DAPO's, which compares text."""
-
-
-class NemoGym(Section):
-    """How Winnow starts or reaches NeMo Gym's servers."""
-
-    agents: dict[str, str] = Field(default_factory=dict)
-    """Gym agents that are already running, as `{name: url}`."""
-    config_paths: Annotated[list[str], PathKind.IF_FOUND] = Field(default_factory=list)
-    """Gym configuration files whose servers Winnow starts. Each is a local path, or one inside the Gym package."""
-    python: Annotated[str | None, OnResume.SAME_RUN, PathKind.IF_FOUND] = None
-    """The Python interpreter that has Gym installed."""
-    overrides: dict[str, Any] = Field(default_factory=dict)
-    """Settings that are merged over Gym's configuration files."""
-    host: Annotated[str, OnResume.SAME_RUN] = "127.0.0.1"
-    """The address at which Winnow serves the policy to Gym."""
-    port: Annotated[int, OnResume.SAME_RUN] = Field(0, ge=0, le=65535)
-    """The port at which Winnow serves the policy. 0 takes a free port. Agents that already run need a fixed one."""
-    token: Annotated[str | None, OnResume.SAME_RUN] = None
-    """The `policy_api_key` that Gym's servers must send. Null makes a random one, or takes that of running agents."""
-    timeout_s: PositiveFloat = 1800.0
-    """The time limit for one Gym rollout, in seconds."""
-    rewards: dict[str, PartWeight] = Field(default_factory=dict)
-    """Weights for Gym's `reward_components`. With any, their weighted sum takes the place of Gym's own `reward`."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(not (self.agents and self.config_paths), "give either agents or config_paths.")
-        require(self.python or not self.config_paths, "config_paths needs `python`, the interpreter that has Gym.")
-        require(self.port or not self.agents, "set `port` to the one at which these agents expect the policy.")
-        return self
-
-    def unused_keys(self) -> Iterator[tuple[str, str]]:
-        return self.unused_unless(self.config_paths, "without config_paths", "python", "overrides")
-
-
-class Env(Section):
-    """The built-in environments. Any further key defines an environment of the user's own."""
-
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, CustomEnv] = Field(init=False)
-
-    should_mask_flagged_samples: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = True
-    """Turn on the `env_flag` gate, which masks samples for which the environment set `mask_sample`."""
-    math: MathScoring = MathScoring()
-    multiple_choice: Scoring = Scoring()
-    """The settings of the built-in `multiple_choice` reward."""
-    nemo_gym: NemoGym = NemoGym()
-
-    @property
-    def custom(self) -> dict[str, CustomEnv]:
-        """The user's own environments, by name."""
-        return self.__pydantic_extra__
-
-    @property
-    def names(self) -> list[str]:
-        """The names of all environments, built-in and custom."""
-        return [name for name, value in self if isinstance(value, Section)]
-
-    def name_for(self, dataset: Dataset) -> str:
-        """Returns the name of the environment that a dataset uses."""
-        if dataset.env_name:
-            return dataset.env_name
-        if len(self.custom) == 1:
-            return next(iter(self.custom))
-        return "math"
-
-    def functions(self, name: str) -> dict[str, str]:
-        """Returns an environment's reward functions, by the names of their parts. A lone one has the name ""."""
-        if name == "math" and self.math.math_verify_impl == "dapo_math_verify":
-            return {"": "dapo_math"}
-        if name in ("math", "multiple_choice"):
-            return {"": name}
-        custom = self.custom.get(name)
-        if custom and custom.function:
-            return {"": custom.function}
-        return {part: settings.function for part, settings in custom.rewards.items()} if custom else {}
-
-    def graders(self, name: str) -> tuple[str, ...]:
-        """Returns the built-in graders that an environment uses."""
-        return tuple(function for function in self.functions(name).values() if function in BUILT_IN_GRADERS)
-
-    def weights(self, name: str | None) -> dict[str, float]:
-        """Returns the weights that the recipe gives the parts of an environment's reward."""
-        settings = self.nemo_gym if name == "nemo_gym" else self.custom.get(name or "")
-        return {part: own.weight for part, own in settings.rewards.items()} if settings else {}
-
-    @field_validator("should_mask_flagged_samples", mode="before")
-    @classmethod
-    def _null_means_on(cls, value: Any) -> Any:
-        return True if value is None else value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, tree: Any) -> Any:
-        if not isinstance(tree, dict):
-            return tree
-        for key, value in tree.items():
-            known = key in cls.model_fields or isinstance(value, dict)
-            require(known, f"unknown key env.{key}.{nearest(str(key), cls.model_fields)}")
-        return tree

@@ -10,7 +10,8 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from rl_core.config.algorithm import Grpo, Loss
 from rl_core.config.base import Section, require
-from rl_core.config.data import Data, Env
+from rl_core.config.data import Data
+from rl_core.config.environments import Env, EnvSection
 from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
 from rl_core.config.policy import Cluster, Policy
 from rl_core.errors import nearest
@@ -94,7 +95,7 @@ class Algorithm(Section):
     @property
     def environments(self) -> list[str]:
         """The names of the environments in use. Without data, those are all."""
-        return self.env.names
+        return list(self.env.sections)
 
     @model_validator(mode="after")
     def _check_kl_in_reward(self) -> Self:
@@ -169,6 +170,11 @@ class Recipe(Algorithm, BaseSettings):
         return list(dict.fromkeys(names))
 
     @property
+    def env_sections(self) -> list[EnvSection]:
+        """The sections of the environments that the datasets use."""
+        return [self.env.sections[name] for name in self.environments]
+
+    @property
     def checkpoint_metric(self) -> str:
         """The name of the metric that ranks checkpoints."""
         if self.checkpointing.metric_name:
@@ -215,9 +221,8 @@ class Recipe(Algorithm, BaseSettings):
     @model_validator(mode="after")
     def _check_data(self) -> Self:
         for name in self.environments:
-            require(
-                name in self.env.names, f"a dataset has the unknown env_name {name}.{nearest(name, self.env.names)}"
-            )
+            known = self.env.sections
+            require(name in known, f"a dataset has the unknown env_name {name}.{nearest(name, known)}")
         if len(self.env.custom) > 1:
             all_named = all(dataset.env_name for dataset in self.data.train + self.data.validation)
             require(all_named, f"give each dataset an env_name: the recipe defines {' and '.join(self.env.custom)}.")
@@ -231,7 +236,7 @@ class Recipe(Algorithm, BaseSettings):
     @model_validator(mode="after")
     def _check_gdpo(self) -> Self:
         estimator = self.grpo.adv_estimator
-        if estimator.name != "gdpo" or "nemo_gym" in self.environments:  # Only Gym's results name its parts.
+        if estimator.name != "gdpo" or not all(section.lists_all_parts for section in self.env_sections):
             return self
         parts = sorted({part for name in self.environments for part in self.env.weights(name)})
         require(len(parts) > 1, "The gdpo estimator needs a reward with two parts or more, under env.NAME.rewards.")
@@ -243,8 +248,8 @@ class Recipe(Algorithm, BaseSettings):
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         yield from super().unused_keys()
-        for name in self.env.names:
-            if name not in self.environments and dict(self.env)[name].changed():
+        for name, section in self.env.sections.items():
+            if name not in self.environments and section.changed():
                 yield f"env.{name}", "because no dataset has that env_name"
         if self.policy.generation.backend == "transformers" or self.policy.generation.vllm_cfg.urls:
             for key in self.cluster.changed("generator_pool"):
@@ -260,7 +265,7 @@ class Recipe(Algorithm, BaseSettings):
             for key in self.loss_fn.changed("ratio_clip_min", "ratio_clip_max", "ratio_clip_c"):
                 yield f"loss_fn.{key}", "with one update a step, where the ratio is 1"
         for dataset in self.data.train + self.data.validation:
-            if self.env.name_for(dataset) == "nemo_gym":
+            if not self.env.sections[self.env.name_for(dataset)].renders_prompts:
                 for key in dataset.changed("prompt_file", "system_prompt_file"):
                     yield f"A dataset's {key}", "on rows for NeMo Gym"
             elif dataset.changed("agent"):

@@ -1,14 +1,13 @@
-"""The sections that name the user's own code: rewards, tools and gates."""
+"""The sections that name the user's own code: the parts of a reward, gates, and how they are called."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Self
+from collections.abc import Iterable
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from rl_core.config.base import Section, require
 from rl_core.config.meaning import OnReplay, OnResume, PathKind
-from rl_core.errors import nearest
 
 BUILT_IN_GRADERS = ("math", "multiple_choice", "dapo_math")
 
@@ -20,7 +19,7 @@ def require_plain_names(names: Iterable[str]) -> None:
         require(is_plain, f"the name {name!r} must begin with a letter, and have at most 64 letters, digits, _ or -.")
 
 
-def _require_location(target: str, graders: Iterable[str] = ()) -> None:
+def require_location(target: str, graders: Iterable[str] = ()) -> None:
     choices = " or ".join(["file.py:name", "module:name", *graders])
     require(":" in target or target in graders, f"write {target} as {choices}.")
 
@@ -56,55 +55,8 @@ class RewardPart(PartWeight):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require_location(self.function, BUILT_IN_GRADERS)
+        require_location(self.function, BUILT_IN_GRADERS)
         return self
-
-
-class CustomEnv(UserCalls):
-    """An environment that the user defines with one reward function, with several, or with a tool class."""
-
-    function: Annotated[str | None, PathKind.CODE] = None
-    """The reward function, as `file.py:name` or `module:name`. It may be written for Winnow, verl or TRL."""
-    rewards: dict[str, RewardPart] = Field(default_factory=dict)
-    """Several rewards by name, whose weighted sum is the reward."""
-    correctness: str | None = None
-    """The one of `rewards` that says whether a reply is correct. Null means those that state it, or else a guess."""
-    correct_at: float | None = None
-    """A function that does not say so itself calls a reply correct with this reward or more. Null means exactly 1."""
-    tools: Annotated[str | None, PathKind.CODE] = None
-    """The tool class, as `file.py:name` or `module:name`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, tree: Any) -> Any:
-        if not isinstance(tree, dict):
-            return tree
-        for key in tree:
-            require(key in cls.model_fields, f"unknown key {key}.{nearest(str(key), cls.model_fields)}")
-        return tree
-
-    @field_validator("rewards")
-    @classmethod
-    def _plain_names(cls, rewards: dict[str, RewardPart]) -> dict[str, RewardPart]:
-        require_plain_names(rewards)
-        return rewards
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        kinds = [kind for kind in (self.function, self.rewards, self.tools) if kind]
-        require(len(kinds) == 1, "give either `function`, `rewards` or `tools`.")
-        if self.function:
-            _require_location(self.function, BUILT_IN_GRADERS)
-        if self.tools:
-            _require_location(self.tools)
-        if self.correctness:
-            suggestion = nearest(self.correctness, self.rewards)
-            require(self.correctness in self.rewards, f"correctness names none of `rewards`.{suggestion}")
-        return self
-
-    def unused_keys(self) -> Iterator[tuple[str, str]]:
-        reason = "with tools"
-        return self.unused_unless(not self.tools, reason, "num_workers", "max_concurrent_calls", "correct_at")
 
 
 class CustomGate(UserCalls):
@@ -119,5 +71,5 @@ class CustomGate(UserCalls):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require_location(self.function)
+        require_location(self.function)
         return self

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 from rl_core.chat.messages import Message, Tool
 from rl_core.config.data import Dataset
+from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS
 from rl_core.data.columns import Columns
 from rl_core.data.sources import Rows, Source
@@ -78,8 +79,7 @@ class Preparation:
     dataset: Dataset
     source: Source
     environment: str
-    graders: Sequence[str]
-    """The built-in graders that the environment uses, which need a reference in every row."""
+    section: EnvSection
     tools: Sequence[Tool]
     """The environment's tools. If it has any, they replace a row's tools."""
     chat: "Chat | None"
@@ -90,8 +90,7 @@ class Preparation:
 
     def load(self) -> tuple[pa.Table, ReadStats]:
         """Returns the prepared rows, mapped into memory, and their statistics. Fills the cache first if need be."""
-        for_grader = bool(self.graders)
-        columns = Columns(self.dataset, self.environment, for_grader=for_grader, from_arrow=self.source.from_arrow)
+        columns = Columns(self.dataset, self.section, from_arrow=self.source.from_arrow)
         folder = home() / "datasets" / self._cache_key(columns)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -107,7 +106,7 @@ class Preparation:
         fingerprint = self.chat.fingerprint if self.chat else None
         settings = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
         settings += [columns.template, columns.system_prompt]
-        rendering = [self.environment, self.graders, self.tools, fingerprint, self.token_limit]
+        rendering = [self.environment, self.section.graders, self.tools, fingerprint, self.token_limit]
         return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 
     def _write(self, folder: Path, columns: Columns) -> None:
@@ -160,17 +159,17 @@ class Preparation:
                 f"{', '.join(row)} is called {' or '.join(ANSWER_COLUMNS[:2])}. Set output_key, or another env_name."
             )
         # A Gym agent may write the prompt from the row's other fields.
-        if not reading.messages and not columns.for_gym:
+        if not reading.messages and not columns.for_agent:
             self.stats.leave_out("blank_prompt", line)
             return None
         if reading.answers == [""] and columns.for_grader:
             self.stats.leave_out("blank_answer", line)
             return None
-        if reading.answers == [""] and not columns.for_gym:
+        if reading.answers == [""] and not columns.for_agent:
             self.stats.remark("the reference is blank, and the row is still used. Remove it if it is no prompt.", line)
         for remark in reading.remarks:
             self.stats.remark(remark, line)
-        if "math" in self.graders and any(map(_AMBIGUOUS_NUMBER.fullmatch, reading.answers)):
+        if "math" in self.section.graders and any(map(_AMBIGUOUS_NUMBER.fullmatch, reading.answers)):
             self.stats.first_ambiguous_answer = self.stats.first_ambiguous_answer or line
 
         agent = _agent_name(row) or self.dataset.agent

@@ -8,6 +8,7 @@ from typing import Any
 
 from rl_core.chat.messages import PREFILL, Message, Tool, chat_messages, chat_tools, without_details
 from rl_core.config.data import Dataset
+from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS, accepted_answers, final_answer, grader_reference, is_finished_reply
 from rl_core.data.cells import as_text, unpack
 from rl_core.data.names import first_column, lookup, normalise_name
@@ -45,18 +46,19 @@ class Reading:
 
 
 class Columns:
-    """Reads a dataset's rows for one environment. Rows for Gym get no template, system prompt or prefill."""
+    """Reads a dataset's rows for one environment. Rows for an agent get no template, system prompt or prefill."""
 
-    def __init__(self, dataset: Dataset, environment: str, *, for_grader: bool, from_arrow: bool) -> None:
+    def __init__(self, dataset: Dataset, environment: EnvSection, *, from_arrow: bool) -> None:
         self.dataset = dataset
-        self.for_gym = environment == "nemo_gym"
-        self.for_grader = for_grader
+        self.for_agent = not environment.renders_prompts
+        self.for_grader = bool(environment.graders)
+        """A built-in grader needs a reference in every row."""
         self.from_arrow = from_arrow
         self.template: str | None = None
-        if dataset.prompt_file and not self.for_gym:
+        if dataset.prompt_file and not self.for_agent:
             self.template = read_text(Path(dataset.prompt_file)).removesuffix("\n")
         self.system_prompt: str | None = None
-        if dataset.system_prompt_file and not self.for_gym:
+        if dataset.system_prompt_file and not self.for_agent:
             self.system_prompt = read_text(Path(dataset.system_prompt_file)).strip()
 
         in_template = placeholders("{}" if self.template is None else self.template)
@@ -98,7 +100,7 @@ class Columns:
         if self.system_prompt and not has_system_turn:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         reading.question = [without_details(message) for message in messages]
-        if self.for_gym:
+        if self.for_agent:
             reading.messages = reading.question
             reading.row = self._row_for_gym(row)
         elif not is_gym_request:
@@ -136,7 +138,7 @@ class Columns:
             reading.remarks.append(
                 "the row looks like a spreadsheet's total. It is used as a prompt until you remove it."
             )
-        if self.dataset.input_key or self.for_gym or not self.needs_prompt:
+        if self.dataset.input_key or self.for_agent or not self.needs_prompt:
             return text
         if column == "input" and "instruction" not in self.named and first_column(row, ["instruction"]):
             parts = [as_text(lookup(row, "instruction")), text]
@@ -179,7 +181,7 @@ class Columns:
             return None
         reply = reading.messages.pop()
         text = reply["content"]
-        can_continue = bool(text.strip()) and "tool_calls" not in reply and not self.for_gym
+        can_continue = bool(text.strip()) and "tool_calls" not in reply and not self.for_agent
         if self.dataset.prefill and can_continue:
             return reply
         if not reading.answers and not self.dataset.prefill:

@@ -84,13 +84,13 @@ def prepare_datasets(
         for dataset, task in zip(datasets, task_names(datasets), strict=True):
             source = open_source(dataset)
             environment = recipe.env.name_for(dataset)
-            graders = recipe.env.graders(environment)
+            section = recipe.env.sections[environment]
             own_tools = tools.get(environment, ())
-            preparation = Preparation(dataset, source, environment, graders, own_tools, chat, token_limit)
+            preparation = Preparation(dataset, source, environment, section, own_tools, chat, token_limit)
             table, stats = preparation.load()
             if len(table) == 0:
                 raise BadInput(_no_rows_message(source, stats, token_limit))
-            if environment == "nemo_gym":
+            if not section.renders_prompts:
                 prepared.agents |= stats.agents
 
             whole = PromptSet(task, environment, table, np.arange(len(table)), dataset.weight)

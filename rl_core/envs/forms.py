@@ -1,6 +1,6 @@
 """Tells by its parameters whether a reward function is for Winnow, verl or TRL, and builds its arguments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,8 +12,6 @@ from rl_core.data.prompts import Prompt
 
 type Form = Literal["winnow", "verl", "trl"]
 
-_VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
-_TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _NOT_TRL_COLUMNS = ("prompt", "completion")
 
 
@@ -22,33 +20,15 @@ class Signature:
     """The names of a function's parameters."""
 
     names: list[str]
-    positional: list[str]
-    required: list[str]
     takes_any: bool
     """The function has `**kwargs`."""
     is_async: bool
 
     @property
-    def may_be_foreign(self) -> bool:
-        return self._names_completions or "solution_str" in self.names
-
-    @property
-    def _names_completions(self) -> bool:
-        return "completions" in self.names or "completion_ids" in self.names
-
-    def form(self, row: Mapping[str, Any]) -> Form:
-        """A function that could take `(completion, row)` gets those, unless its second parameter asks for another."""
-        first_two = self.positional[:2]
-        second = first_two[1] if len(first_two) == 2 and set(self.required) <= set(first_two) else None
-        if second == "row" or (second and first_two[0] == "completion"):
-            return "winnow"
-        is_option = self.takes_any and second not in self.required
-        if self._names_completions and (second in (None, *_TRL_NAMES, *row) or is_option):
+    def form(self) -> Form:
+        if "completions" in self.names or "completion_ids" in self.names:
             return "trl"
-        is_for_verl = self.takes_any or "data_source" in self.names or has_verl_reference(row)
-        if "solution_str" in self.names and (second is None or (second in _VERL_NAMES and is_for_verl)):
-            return "verl"
-        return "winnow"
+        return "verl" if "solution_str" in self.names else "winnow"
 
 
 @dataclass(frozen=True)

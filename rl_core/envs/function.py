@@ -36,7 +36,7 @@ class RewardFunction:
 
     async def score(self, answers: Sequence[Answer], prompt: Prompt) -> list[Score | RolloutFailed]:
         """Scores a group's replies. If TRL's one call for all of them fails, each is tried alone."""
-        if self.signature.form(prompt.row) != "trl":
+        if self.signature.form != "trl":
             return await gather(self._score_one(answer, prompt) for answer in answers)
         arguments = trl_arguments(answers, prompt)
         try:
@@ -53,17 +53,13 @@ class RewardFunction:
         request: dict[str, Any]
         if self.is_built_in:
             request = {"do": "score", "completion": answer.graded, "row": {"expected_answer": prompt.accepted_answers}}
-        elif self.signature.form(prompt.row) == "verl":
+        elif self.signature.form == "verl":
             request = {"do": "score_as_verl", "completion": answer.plain, "arguments": verl_arguments(answer, prompt)}
         else:
             request = {"do": "score", "completion": answer.text, "row": prompt.row}
         try:
             score = Score(**await self.calls.call(**request, is_part=self.is_part))
         except RolloutFailed as error:
-            if request["do"] == "score" and self.signature.may_be_foreign:
-                second = "".join(self.signature.positional[1:2])
-                hint = f"it was called as (completion, row), since nothing else gives it {second}"
-                return RolloutFailed(f"{error} ({hint})", error.blame)
             return error
         return replace(score, correct=score.reward == 1) if self.is_built_in else score
 
@@ -85,7 +81,7 @@ class FunctionEnvironment:
 
     async def score_answer(self, prompt: Prompt, answer: str) -> Outcome:
         """A function in TRL's form gets a whole group of this answer, because it may rely on a group's size."""
-        is_batched = any(function.signature.form(prompt.row) == "trl" for function in self.functions.values())
+        is_batched = any(function.signature.form == "trl" for function in self.functions.values())
         given = Answer(answer, graded=f"Answer: \\boxed{{{answer}}}", plain=answer, token_ids=list(answer.encode()))
         result, *_ = await self._score([given] * (self.group_size if is_batched else 1), prompt)
         if isinstance(result, RolloutFailed):
@@ -97,7 +93,7 @@ class FunctionEnvironment:
         turn = conversation.turns[-1]
         ids = conversation.token_ids[turn.start : turn.end]
         plain = ""
-        if any(function.signature.may_be_foreign for function in self.functions.values()):
+        if any(function.signature.form != "winnow" for function in self.functions.values()):
             plain = str(conversation.sampler.chat.tokenizer.decode(ids, skip_special_tokens=True))
         return Answer(reply.text, reply.graded, plain, ids, turn.weight_version, conversation.sampler.total_steps)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_core.chat.messages import Tool
+from rl_core.config.environments import CustomEnv, EnvSection, NemoGym
 from rl_core.config.recipe import Recipe
 from rl_core.config.user_code import BUILT_IN_GRADERS, CustomGate, Scoring, UserCalls
 from rl_core.envs.forms import Signature
@@ -41,21 +42,20 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
     """Starts every environment that a dataset names and the user's gates, and stops them all when the block ends."""
     environments = Environments()
     async with AsyncExitStack() as stack:
-        pools = {}
-        for name in recipe.environments:  # All pools start first, so that they import their code at the same time.
-            if name != "nemo_gym":
-                pools[name] = _start_pools(name, recipe, logs, stack)
+        sections = {name: recipe.env.sections[name] for name in recipe.environments}
+        # All pools start first, so that they import their code at the same time.
+        pools = {name: _start_pools(name, section, logs, stack) for name, section in sections.items()}
         environments.gates = await stack.enter_async_context(start_gates(recipe.grpo.gates, logs))
-        for name, own_pools in pools.items():
-            if recipe.env.functions(name):
-                await _add_functions(environments, name, own_pools, recipe, stack)
-            else:
-                await _add_tools(environments, name, own_pools[""], recipe)
-        if gym and "nemo_gym" in recipe.environments:
-            from rl_core.envs.gym.environment import connect_gym  # It loads a web server.
+        for name, section in sections.items():
+            if section.functions:
+                await _add_functions(environments, name, pools[name], recipe, stack)
+            elif isinstance(section, CustomEnv):
+                await _add_tools(environments, name, pools[name][""], recipe)
+            elif isinstance(section, NemoGym) and gym:
+                from rl_core.envs.gym.environment import connect_gym  # It loads a web server.
 
-            environments.gym = await stack.enter_async_context(connect_gym(recipe.env.nemo_gym, logs))
-            environments.by_name["nemo_gym"] = environments.gym
+                environments.gym = await stack.enter_async_context(connect_gym(section, logs))
+                environments.by_name[name] = environments.gym
         yield environments
 
 
@@ -79,18 +79,17 @@ def _grader_version(grader: str) -> str:
     return f"{'DAPO' if grader == 'dapo_math' else 'version'} {GRADER_VERSIONS[grader]}"
 
 
-def _settings(name: str, recipe: Recipe) -> Scoring:
-    return recipe.env.custom.get(name) or getattr(recipe.env, name)
-
-
-def _start_pools(name: str, recipe: Recipe, logs: Path, stack: AsyncExitStack) -> dict[str, WorkerPool]:
+def _start_pools(name: str, section: EnvSection, logs: Path, stack: AsyncExitStack) -> dict[str, WorkerPool]:
     """Starts a pool for each of an environment's functions, or one for its tool class."""
+    if not isinstance(section, Scoring):  # Its code runs in servers of its own.
+        return {}
+    targets = {"": section.tools} if isinstance(section, CustomEnv) and section.tools else section.functions
     pools = {}
-    for part, target in (recipe.env.functions(name) or {"": str(recipe.env.custom[name].tools)}).items():
+    for part, target in targets.items():
         key = f"env.{name}.rewards.{part}" if part else f"env.{name}"
         location = f"rl_core.envs.grading.{target}:reward" if target in BUILT_IN_GRADERS else target
         log = logs / f"{'-'.join(filter(None, ['env', name.replace('/', '_'), part]))}.log"
-        pools[part] = stack.enter_context(closing(WorkerPool(key, location, _settings(name, recipe).timeout_s, log)))
+        pools[part] = stack.enter_context(closing(WorkerPool(key, location, section.timeout_s, log)))
     return pools
 
 
@@ -110,9 +109,11 @@ async def _open_function(
 async def _add_functions(
     environments: Environments, name: str, pools: Mapping[str, WorkerPool], recipe: Recipe, stack: AsyncExitStack
 ) -> None:
+    section = recipe.env.sections[name]
+    assert isinstance(section, Scoring)
     functions = {}
-    for part, target in recipe.env.functions(name).items():
-        calls, description = await _open_function(pools[part], _settings(name, recipe), stack)
+    for part, target in section.functions.items():
+        calls, description = await _open_function(pools[part], section, stack)
         is_built_in = target in BUILT_IN_GRADERS
         signature = Signature(**description["signature"])
         functions[part] = RewardFunction(calls, signature, is_built_in, is_part=bool(part))
@@ -124,7 +125,7 @@ async def _add_functions(
     custom = recipe.env.custom.get(name)
     environments.by_name[name] = FunctionEnvironment(
         functions,
-        recipe.env.weights(name),
+        section.weights,
         correctness=custom.correctness if custom else None,
         correct_at=custom.correct_at if custom else None,
         group_size=recipe.grpo.num_generations_per_prompt,

@@ -24,7 +24,7 @@ def check_tool_format(recipe: Recipe, environments: Environments, datasets: Data
             raise BadInput(f"env.{name} has tools, but {problem}")
 
     for prompts in [*datasets.train, *datasets.validation]:
-        if prompts.environment != "nemo_gym" or chat.call_problem is None:
+        if chat.call_problem is None or not recipe.env.sections[prompts.environment].calls_tools:
             continue
         if any(prompts[index].tools for index in range(len(prompts))):
             raise BadInput(f"The rows of {prompts.task} have tools, but {chat.call_problem}")

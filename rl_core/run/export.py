@@ -74,7 +74,7 @@ def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter
             with atomic(target) as partial:
                 shutil.copytree(final, partial)
                 if not adapter:
-                    make_portable(partial)  # The first release kept its final weights in the form of transformers 5.
+                    make_portable(partial)  # They may be in the form that only transformers 5 reads.
             return max(run.ledger.steps(), default=0)
         checkpoint = _find_checkpoint(run, step)
         _convert(run, checkpoint, target, adapter)

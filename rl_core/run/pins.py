@@ -8,6 +8,7 @@ from rl_core.data.prepare import Datasets
 from rl_core.data.sampler import PromptSampler
 from rl_core.run.resume import ResumePlan
 from rl_core.store.folder import RunFolder
+from rl_core.store.migrations import unrecorded_schedule_length
 
 
 def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
@@ -43,9 +44,8 @@ def _pinned_datasets(datasets: Sequence[Dataset], split: str, run: RunFolder) ->
 def schedule_length(recipe: Recipe, datasets: Datasets, resume: ResumePlan) -> int:
     """Returns the number of updates over which the rate decays. A run that is made longer keeps its first one."""
     if resume.source and not resume.is_new:
-        if resume.source.manifest.schedule_updates:
-            return resume.source.manifest.schedule_updates
-        recipe = Recipe.model_validate(resume.source.settings)  # The first release did not record the length.
+        recorded = resume.source.manifest.schedule_updates
+        return recorded or unrecorded_schedule_length(resume.source.settings, datasets.train)
     return PromptSampler(datasets.train, recipe).total_steps * recipe.updates_per_step
 
 

@@ -82,7 +82,7 @@ def preflight(
     warnings = [*recipe.warnings(), *unmatchable]
     if plan:
         warnings += plan.layout.warnings
-    warnings += _recipe_warnings(recipe, prompts, servers)
+    warnings += _recipe_warnings(recipe, prompts)
     if plan:
         warnings += _machine_warnings(recipe, plan)
         warnings += _own_gate_warnings(recipe, environments.gates, datasets.train[0][0], plan.chat, loop)
@@ -118,7 +118,7 @@ def _own_gate_warnings(recipe: Recipe, gates: OwnGates, prompt: Prompt, chat: "C
             yield f"On a made-up reply to {prompt.id}, {result}"
 
 
-def _recipe_warnings(recipe: Recipe, prompts: PromptSampler, servers: bool) -> Iterator[str]:
+def _recipe_warnings(recipe: Recipe, prompts: PromptSampler) -> Iterator[str]:
     grpo = recipe.grpo
     if prompts.epoch < grpo.prompts_per_draw:
         yield f"A step takes {grpo.prompts_per_draw} prompts and there are {prompts.epoch}, so some appear in it twice."
@@ -127,9 +127,9 @@ def _recipe_warnings(recipe: Recipe, prompts: PromptSampler, servers: bool) -> I
     uses_group_baseline = grpo.adv_estimator.name != "reinforce_plus_plus" or grpo.adv_estimator.minus_baseline
     if grpo.num_generations_per_prompt == 1 and uses_group_baseline:
         yield "With grpo.num_generations_per_prompt at 1, a sample has no peers and its advantage is 0."
-    gym = recipe.env.nemo_gym
-    if not servers and "nemo_gym" in recipe.environments and not (gym.agents or gym.config_paths):
-        yield "To train, env_name: nemo_gym needs env.nemo_gym.agents or config_paths."
+    for section in recipe.env_sections:
+        if section.missing_setting:  # If its servers had been started, that would have refused it.
+            yield f"To train, {section.missing_setting}"
 
 
 def _machine_warnings(recipe: Recipe, plan: "Plan") -> Iterator[str]:

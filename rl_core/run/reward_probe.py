@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from rl_core.cluster.event_loop import EventLoop
-from rl_core.config.data import Env
+from rl_core.config.environments import Env
 from rl_core.config.secrets import scrub
 from rl_core.data.prepare import Datasets
 from rl_core.data.prompts import Prompt, PromptSet
@@ -57,7 +57,7 @@ def unmatchable_references(datasets: Datasets, env: Env) -> Iterator[str]:
     """Says of each dataset in which a built-in grader can never match some reference where the first one is."""
     sources = {(report.split, report.name): report.source for report in datasets.reports}
     for split, prompts in by_split(datasets):
-        for grader in env.graders(prompts.environment):
+        for grader in env.sections[prompts.environment].graders:
             for line, reference in prompts.references():
                 if problem := reference_problem(grader, reference):
                     yield f"{sources[split, prompts.task]}, line {line}: {problem}"

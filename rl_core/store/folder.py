@@ -2,7 +2,6 @@
 
 import fcntl
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import redact
@@ -95,14 +95,11 @@ class RunFolder:
 
         The lock is released however the process ends.
         """
-        with (self.path / "lock").open("ab") as file:
-            for _ in range(10):  # A reader of `status` holds the lock for an instant, so try several times.
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.1)
-            else:
-                raise BadInput(f"The run {self.path.name} is still going, on {self.manifest.host}.")
+        try:  # A reader of `status` holds the lock for an instant, so this waits a little.
+            lock = FileLock(self.path / "lock").acquire(timeout=1)
+        except Timeout:
+            raise BadInput(f"The run {self.path.name} is still going, on {self.manifest.host}.") from None
+        with lock:
             yield
 
 

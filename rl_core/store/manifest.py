@@ -3,23 +3,18 @@
 import json
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from rl_core.data.report import DatasetReport
 from rl_core.errors import BadInput
+from rl_core.store.migrations import with_grader_versions
 
 FORMAT_VERSION = 1
 REHEARSAL_TAG = "winnow.rehearsal"
 
 type Status = Literal["running", "finished", "failed", "cancelled", "interrupted"]
-
-# The first release recorded the built-in graders by the hashes of their files.
-_FIRST_GRADERS = (
-    "7aa3555a79a8dfbd9e07aad5bf1e793c4ad6f1c27217c3cc5a4db42225dde902",  # math
-    "10f6c8a9a9f7edf916a42042d6c9ab3c060850b5e383c6c261725a85c8658f3c",  # multiple_choice
-)
 
 
 class Manifest(BaseModel, frozen=True):
@@ -28,7 +23,7 @@ class Manifest(BaseModel, frozen=True):
     name: str
     """The name of the recipe that started the run."""
     run_name: str | None = None
-    """The name that the run has here, in MLflow and in Prefect. Runs of the first release have none."""
+    """The name that the run has here, in MLflow and in Prefect. It may be absent."""
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
     ended: datetime | None = None
     status: Status = "running"
@@ -43,7 +38,7 @@ class Manifest(BaseModel, frozen=True):
     backend: str
     versions: dict[str, str]
     datasets: list[DatasetReport]
-    reward_hashes: dict[str, str]
+    reward_hashes: Annotated[dict[str, str], AfterValidator(with_grader_versions)]
     """For each environment, the hash of the user's file, or `version N` for a built-in grader."""
     gate_hashes: dict[str, str] = {}
     """For each of the user's own gates, the hash of its file."""
@@ -63,11 +58,6 @@ class Manifest(BaseModel, frozen=True):
     """A hash of the Slurm job and the command, by which a requeued job finds its run."""
     prefect_run_id: str | None = None
     prefect_url: str | None = None
-
-    @field_validator("reward_hashes")
-    @classmethod
-    def _name_first_graders(cls, hashes: dict[str, str]) -> dict[str, str]:
-        return {name: "version 1" if digest in _FIRST_GRADERS else digest for name, digest in hashes.items()}
 
 
 class MlflowLink(BaseModel, frozen=True):

@@ -1,9 +1,8 @@
-"""Opens text files however they were saved: gzipped, with a byte-order mark, in UTF-16 or UTF-32."""
+"""Opens text files however they were saved: as a .gz, with a byte-order mark, in UTF-16 or UTF-32."""
 
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +10,6 @@ from pathlib import Path
 from rl_core.errors import BadInput
 
 MAX_ROW_CHARACTERS = 16 * 2**20
-# The "surrogateescape" error handler turns each byte that it cannot decode into one of these.
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_text(path: Path) -> str:
@@ -38,20 +34,22 @@ def read_lines(path: Path, *, split_long: bool = False) -> Iterator[str]:
                     raise BadInput(
                         f"{path}, line {number}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
                     )
-                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
-                    raise BadInput(f"{path}, line {number}: not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+                if "\0" in line:
+                    raise BadInput(f"{path}, line {number}: not text, because it holds a null character.")
                 yield line.removeprefix("\ufeff")  # files joined with `cat` have a mark in the middle
                 if line.endswith("\n"):
                     number += 1
     except FileNotFoundError:
         raise BadInput(f"{path}: no such file.") from None
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except UnicodeError:  # Text is decoded in blocks, so the line is not exact.
+        raise BadInput(
+            f"{path}, line {number} or later: not UTF-8 or UTF-16 text. Save the file as UTF-8, and end its name in "
+            ".gz if it is gzipped."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"{path}, line {number}: cannot be read: {error}.") from None
 
 
 def _open(path: Path) -> io.TextIOWrapper:
-    with path.open("rb") as file:
-        gzipped = file.read(2) == _GZIP_MAGIC
-    binary = gzip.GzipFile(path) if gzipped else path.open("rb")
-    encoding = json.detect_encoding(binary.peek(4)[:4])
-    return io.TextIOWrapper(binary, encoding=encoding, errors="surrogateescape")
+    binary = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    return io.TextIOWrapper(binary, encoding=json.detect_encoding(binary.peek(4)[:4]))

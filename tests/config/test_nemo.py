@@ -137,7 +137,7 @@ def test_the_other_trainer_and_engine_lose_no_setting_that_matters(convert):
     assert (policy.generation.top_p, policy.generation.top_k, policy.router_replay.enabled) == (0.9, 50, True)
     assert (policy.generation.backend, policy.generation.vllm_cfg.tensor_parallel_size) == ("vllm", 2)
     assert (policy.sequence_packing.train_mb_tokens, config.grpo.steps_ahead) == (1024, 3)
-    assert config.env.functions("math") == {"": "dapo_math"}
+    assert config.env.math.functions == {"": "dapo_math"}
 
 
 def test_a_variable_stays_a_reference_and_its_value_is_not_written(convert, monkeypatch):

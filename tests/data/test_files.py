@@ -103,7 +103,7 @@ REFUSED = {
     "comma.csv": (table() + "One, two?,3\n", "line 6: the header has 2 columns, and this row has 3"),
     "quote.csv": (table() + '"Open?,3\nNext?,4\n', "line 6: .*quotation mark"),
     "columns.csv": ("question,answer,Answer\na,1,2\n", "line 1: the column answer appears twice"),
-    "latin.csv": ("question,answer\nCafé?,1\n".encode("cp1252"), "line 2: not UTF-8"),
+    "latin.csv": ("question,answer\nCafé?,1\n".encode("cp1252"), "line 1 or later: not UTF-8"),
     "book.xlsx": (b"PK\x03\x04....", "is a workbook"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "empty.csv": ("\n", "is empty"),

@@ -40,30 +40,27 @@ def verl_file(folder):
 
 
 @pytest.mark.parametrize(
-    ("parameters", "columns", "form"),
+    ("parameters", "form"),
     [
-        ("completion, row", "", "winnow"),
-        ("completions, row, **kwargs", "", "winnow"),
-        ("completions, example", "answer", "winnow"),
-        ("solution_str, row", "reward_model.ground_truth", "winnow"),
-        ("solution_str, ground_truth", "answer", "winnow"),
-        ("text, extra_info, **kwargs", "", "winnow"),
-        ("*arguments, **kwargs", "", "winnow"),
-        ("completions, example=None", "", "winnow"),
-        ("completion_ids, **kwargs", "", "trl"),
-        ("completions", "", "trl"),
-        ("completions, answer", "answer", "trl"),
-        ("completions, scale=1, **kwargs", "", "trl"),
-        ("prompts, completions", "", "trl"),
-        ("*, completions, answer", "", "trl"),
-        ("data_source, solution_str, ground_truth, extra_info=None", "", "verl"),
-        ("solution_str, ground_truth, **kwargs", "", "verl"),
-        ("solution_str, ground_truth, method='strict'", "reward_model.ground_truth", "verl"),
+        ("completion, row", "winnow"),
+        ("text, extra_info, **kwargs", "winnow"),
+        ("*arguments, **kwargs", "winnow"),
+        ("completion_ids, **kwargs", "trl"),
+        ("completions", "trl"),
+        ("completions, answer", "trl"),
+        ("completions, row, **kwargs", "trl"),
+        ("completions, example=None", "trl"),
+        ("completions, scale=1, **kwargs", "trl"),
+        ("prompts, completions", "trl"),
+        ("*, completions, answer", "trl"),
+        ("data_source, solution_str, ground_truth, extra_info=None", "verl"),
+        ("solution_str, ground_truth", "verl"),
+        ("solution_str, ground_truth, **kwargs", "verl"),
+        ("solution_str, ground_truth, method='strict'", "verl"),
     ],
 )
-def test_parameter_names_tell_the_forms_apart(parameters, columns, form):
-    signature = Signature(**describe_function(eval(f"lambda {parameters}: 0")))
-    assert signature.form(dict.fromkeys(columns.split())) == form
+def test_parameter_names_tell_the_forms_apart(parameters, form):
+    assert Signature(**describe_function(eval(f"lambda {parameters}: 0"))).form == form
 
 
 @pytest.mark.parametrize(

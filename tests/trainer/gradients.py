@@ -11,11 +11,11 @@ from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
-from rl_core.step.passes import Passes
 from rl_core.step.schedule import choose_schedule
 from rl_core.step.updates import compute_gradient
 from tests.builders import NO_KL, hf_logprobs, local_trainer, recipe
 from tests.random_models import random_model
+from tests.step.scripted import ScriptedSource, up_to_the_update
 
 
 @dataclass
@@ -38,9 +38,8 @@ def published(trainer, gradient=False):
 
 def score(trainer, samples, config):
     """The stages before the update, as in the loop. Returns the masked batch and the held gradient."""
-    passes = Passes(lambda: trainer, choose_schedule(config, side_by_side=False), config)
-    scored, gradient = passes.finish(samples)
-    return mask_batch(scored, config), gradient
+    schedule = choose_schedule(config, side_by_side=False)
+    return up_to_the_update(trainer, ScriptedSource(samples), schedule, config)
 
 
 def through(trainer, samples, config):

@@ -237,13 +237,3 @@ def test_a_checkpoint_resumes_at_another_learning_rate(tmp_path, precision, dist
     with local_trainer(config_for(*settings, f"{OPTIMIZER}.lr=1e-3")) as trainer:
         trainer.load(tmp_path)
         assert trainer.step().lr == 1e-3
-
-
-def test_a_gradient_is_computed_again_if_scoring_takes_a_masked_sample_out_of_the_baseline(monkeypatch):
-    config = config_for("grpo.overlong_filtering=true", "grpo.exclude_from_baseline=[non_finite]", size=4)
-    samples = [sample(reward, reply=(8, 9 + row), policy_logprobs=None) for row, reward in enumerate([1, 0, 0, 1])]
-    samples[3] = replace(samples[3], truncated=True)
-    with local_trainer(config) as trainer:
-        expected = through(trainer, samples[:3], config)
-        monkeypatch.setattr(trainer, "score", lambda rows: {row: np.full(2, np.nan, np.float32) for row in rows})
-        assert_same(through(trainer, samples, config), expected)

@@ -42,8 +42,6 @@ class Endpoint:
     def __init__(self, token: str | None = None) -> None:
         self.token = token or secrets.token_urlsafe(32)
         """Gym sends it as its `policy_api_key`."""
-        self._authorization = f"Bearer {self.token}"
-        self._learns_token = token is None
         self.rollouts: dict[str, Rollout] = {}
         self.url = ""
         self.app = FastAPI(openapi_url=None)
@@ -102,15 +100,9 @@ class Endpoint:
         return error_response("Winnow has failed this rollout; its ledger has the cause.")
 
     def _admits(self, authorization: str, metadata: dict[str, Any]) -> bool:
-        """A request needs the token, or a running rollout's ticket, which is a secret too.
-
-        Agents that already run cannot know a random token. The key that comes with a ticket then takes its place.
-        """
-        if metadata.get(TICKET) not in self.rollouts:
-            return secrets.compare_digest(authorization.encode(), self._authorization.encode())
-        if self._learns_token and authorization:
-            self._authorization = authorization
-        return True
+        """A request needs the token, or a running rollout's ticket, which is a secret too."""
+        has_token = secrets.compare_digest(authorization.encode(), f"Bearer {self.token}".encode())
+        return has_token or metadata.get(TICKET) in self.rollouts
 
     def _rollout_for(self, metadata: dict[str, Any]) -> Rollout:
         """Returns the rollout that a request's ticket names, or a temporary one if it has no ticket."""

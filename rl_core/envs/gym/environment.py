@@ -12,7 +12,7 @@ import httpx
 
 from rl_core.algorithm.rewards import weighted_sum
 from rl_core.cluster.children import ProcessMonitor
-from rl_core.config.data import NemoGym
+from rl_core.config.environments import NemoGym
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
 from rl_core.envs.endpoint.server import TICKET, Endpoint
@@ -105,8 +105,8 @@ def choose_agent(name: str | None, agents: list[str]) -> str:
 @asynccontextmanager
 async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnvironment]:
     """Serves the policy while the block runs. It starts Gym's servers too, unless the recipe has running agents."""
-    if not (settings.agents or settings.config_paths):
-        raise BadInput("env_name: nemo_gym needs env.nemo_gym.agents or env.nemo_gym.config_paths.")
+    if settings.missing_setting:
+        raise BadInput(settings.missing_setting)
     endpoint = Endpoint(settings.token)
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with (
@@ -117,8 +117,7 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
             agents = settings.agents
             if not agents:
                 agents = await asyncio.to_thread(start_servers, settings, endpoint, logs, monitor)
-            weights = {name: part.weight for name, part in settings.rewards.items()}
-            yield GymEnvironment(agents, endpoint, client, monitor, weights)
+            yield GymEnvironment(agents, endpoint, client, monitor, settings.weights)
 
 
 def _row_with_ticket(prompt: Prompt, ticket: str) -> dict[str, Any]:

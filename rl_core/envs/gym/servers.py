@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
-from rl_core.config.data import NemoGym
+from rl_core.config.environments import NemoGym
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import literal
 from rl_core.envs.endpoint.openai import MODEL_NAME

@@ -63,8 +63,6 @@ def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     return {
         "names": [each.name for each in named],
-        "positional": [each.name for each in named if each.kind is not each.KEYWORD_ONLY],
-        "required": [each.name for each in named if each.default is each.empty],
         "takes_any": any(each.kind is each.VAR_KEYWORD for each in parameters),
         "is_async": inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
     }

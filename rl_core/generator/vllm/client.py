@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
+
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Sharding, Transfer
 from rl_core.generator.vllm.checksums import find_mismatches, read_sharding
@@ -233,11 +235,14 @@ class VllmGenerator(Generator):
     async def _call(self, server: Server, route: str, body: Any = None, method: str = "POST") -> Any:
         """Returns a server's reply to a control call. It tries again after a fault that may pass."""
         losses = server.losses
-        for attempt in range(self.pool.settings.max_retries):
-            try:
-                return await server.connection.call(route, body, method=method)
-            except ServerFault as fault:
-                if isinstance(fault, NoAnswer) or server.losses != losses:
-                    raise
-            await asyncio.sleep(RETRY_PAUSE_SECONDS * 2 ** min(attempt, 4))
-        return await server.connection.call(route, body, method=method)
+
+        def may_pass(error: BaseException) -> bool:
+            return isinstance(error, ServerFault) and not isinstance(error, NoAnswer) and server.losses == losses
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(may_pass),
+            stop=stop_after_attempt(self.pool.settings.max_retries + 1),
+            wait=wait_exponential(multiplier=RETRY_PAUSE_SECONDS, max=16 * RETRY_PAUSE_SECONDS),
+            reraise=True,
+        )
+        return await retrying(server.connection.call, route, body, method=method)

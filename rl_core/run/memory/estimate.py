@@ -6,7 +6,7 @@ from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.adapters import adapter_entries
 from rl_core.model.source import ModelSpec
-from rl_core.run.memory.server import bytes_saved_by_fp8, weight_bytes_per_gpu
+from rl_core.run.memory.server import bytes_saved_by_fp8
 from rl_core.run.memory.trainer import adam_bytes, largest_rank
 
 GIB = 2**30
@@ -16,7 +16,6 @@ GIB = 2**30
 class Estimate:
     parameters: int
     trainer_gib_per_gpu: float
-    generator_weights_gib_per_gpu: float
     checkpoint_gib: float
     disk_gib: float
     """It covers the checkpoints that are kept, one that is being written, and the final weights."""
@@ -42,7 +41,6 @@ def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate
     return Estimate(
         parameters=parameters,
         trainer_gib_per_gpu=trainer_bytes / GIB,
-        generator_weights_gib_per_gpu=weight_bytes_per_gpu(model, generation.vllm_cfg.tensor_parallel_size) / GIB,
         checkpoint_gib=checkpoint_bytes / GIB,
         disk_gib=(checkpoints * checkpoint_bytes + weight_bytes) / GIB,
         weight_transfer_gib=2 * sync_bytes / GIB if syncs_through_files else 0.0,

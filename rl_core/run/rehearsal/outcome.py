@@ -62,7 +62,7 @@ def conclude(run: RunFolder, recipe: Recipe, found: Rehearsal) -> None:
         found.proved.append("Validation ran after each step.")
     else:
         found.not_proved.append("Validation, for which the recipe has no data.")
-    if any(environment.tools for environment in recipe.env.custom.values()) or "nemo_gym" in recipe.environments:
+    if any(section.calls_tools for section in recipe.env_sections):
         found.not_proved.append("The tools' own code, because a random model calls none.")
     found.not_proved += _NEVER_PROVED
     found.warnings = list(dict.fromkeys(found.warnings))

@@ -40,9 +40,10 @@ def play(tmp_path_factory):
 
     data = gym_rows(tmp_path_factory.mktemp("rows"))
     shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 1}", "policy.generation.max_new_tokens=6"
+    gym = f"env.nemo_gym={{port: {port}, timeout_s: 2, token: theirs}}"
     with (
         serving(answer) as url,
-        stage(recipe(data, *shape, f"env.nemo_gym={{agents: {{a: '{url}'}}, port: {port}, timeout_s: 2}}")) as scene,
+        stage(recipe(data, *shape, gym, f"env.nemo_gym.agents.a={url}")) as scene,
     ):
 
         def play(agent, said="Yes"):
@@ -59,7 +60,7 @@ def test_a_request_without_a_ticket_needs_the_agents_key(play):
     judged = []
 
     def agent(ask, opening):
-        ask(opening, key="theirs")
+        ask(opening, key="a guess")
         judged.extend(ask([MORE], key=key, metadata={}) for key in (None, "a guess", "theirs"))
 
     assert len(play(agent).turns) == 1
@@ -122,6 +123,12 @@ def test_an_agent_that_hangs_or_never_asks_fails_its_rollout(play):
 
 
 def test_an_agent_that_is_not_there_is_found_by_the_preflight(tmp_path):
-    agents = f"env.nemo_gym={{agents: {{a: 'http://127.0.0.1:{free_port()}'}}, port: {free_port()}}}"
+    agents = f"env.nemo_gym={{agents: {{a: 'http://127.0.0.1:{free_port()}'}}, port: {free_port()}, token: x}}"
     with pytest.raises(BadInput, match="no agent answers"):
         stage(recipe(gym_rows(tmp_path), agents, "grpo.max_num_steps=1")).__enter__()
+
+
+def test_running_agents_need_their_token_to_train_but_not_to_load(tmp_path):
+    config = recipe(gym_rows(tmp_path), "env.nemo_gym={agents: {a: 'http://127.0.0.1:1'}, port: 2}")
+    with pytest.raises(BadInput, match=r"needs env\.nemo_gym\.token"):
+        stage(config).__enter__()

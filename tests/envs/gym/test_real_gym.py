@@ -10,7 +10,7 @@ import pytest
 
 from rl_core import BadInput
 from rl_core.cluster.children import ProcessMonitor, free_port
-from rl_core.config.data import NemoGym
+from rl_core.config.environments import NemoGym
 from rl_core.data.prepare import prepare_datasets
 from rl_core.envs.endpoint.server import Endpoint
 from rl_core.envs.gym.servers import load_config, start_servers
@@ -44,7 +44,7 @@ def agents(package, tmp_path_factory):
         endpoint = Endpoint()
         endpoint.url = f"http://127.0.0.1:{port}/v1"
         urls = start_servers(settings, endpoint, tmp_path_factory.mktemp("gym"), monitor)
-        yield f"env.nemo_gym={json.dumps({'agents': urls, 'port': port})}"
+        yield f"env.nemo_gym={json.dumps({'agents': urls, 'port': port, 'token': endpoint.token})}"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,256 @@
+"""The `env` section. Each kind of environment has a section that says what it does."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
+
+from rl_core.config.base import Section, require
+from rl_core.config.data import Dataset
+from rl_core.config.meaning import OnReplay, OnResume, PathKind
+from rl_core.config.user_code import (
+    BUILT_IN_GRADERS,
+    PartWeight,
+    RewardPart,
+    Scoring,
+    UserCalls,
+    require_location,
+    require_plain_names,
+)
+from rl_core.errors import nearest
+
+
+class EnvSection(Section):
+    """What the rest of Winnow may ask about an environment of any kind. The answers here are a single turn's."""
+
+    @property
+    def renders_prompts(self) -> bool:
+        """Whether Winnow makes the prompt from the row. Otherwise an agent does, which gets the row as it is."""
+        return True
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether the tool calls in a reply are run."""
+        return False
+
+    @property
+    def lists_all_parts(self) -> bool:
+        """Whether `weights` has every part of the reward. Otherwise the results name parts of their own."""
+        return True
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weights that the recipe gives the parts of the reward."""
+        return {}
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The reward functions, by the names of their parts. A lone one has the name ""."""
+        return {}
+
+    @property
+    def graders(self) -> tuple[str, ...]:
+        """The built-in graders among the functions."""
+        return tuple(function for function in self.functions.values() if function in BUILT_IN_GRADERS)
+
+    @property
+    def missing_setting(self) -> str | None:
+        """Says what must still be set before a rollout can run. Reading a stored run needs none of it."""
+        return None
+
+
+class MathScoring(Scoring, EnvSection):
+    """The built-in `math` environment."""
+
+    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
+    """Under NeMo-RL's names: Winnow's own grader, which compares values, or DAPO's, which compares text."""
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return {"": "dapo_math" if self.math_verify_impl == "dapo_math_verify" else "math"}
+
+
+class MultipleChoiceScoring(Scoring, EnvSection):
+    """The built-in `multiple_choice` environment."""
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return {"": "multiple_choice"}
+
+
+class CustomEnv(UserCalls, EnvSection):
+    """An environment that the user defines with one reward function, with several, or with a tool class."""
+
+    function: Annotated[str | None, PathKind.CODE] = None
+    """The reward function, as `file.py:name` or `module:name`. It may be written for Winnow, verl or TRL."""
+    rewards: dict[str, RewardPart] = Field(default_factory=dict)
+    """Several rewards by name, whose weighted sum is the reward."""
+    correctness: str | None = None
+    """The one of `rewards` that says whether a reply is correct. Null means those that state it, or else a guess."""
+    correct_at: float | None = None
+    """A function that does not say so itself calls a reply correct with this reward or more. Null means exactly 1."""
+    tools: Annotated[str | None, PathKind.CODE] = None
+    """The tool class, as `file.py:name` or `module:name`."""
+
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self.tools)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: part.weight for name, part in self.rewards.items()}
+
+    @property
+    def functions(self) -> dict[str, str]:
+        if self.function:
+            return {"": self.function}
+        return {name: part.function for name, part in self.rewards.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        for key in tree:
+            require(key in cls.model_fields, f"unknown key {key}.{nearest(str(key), cls.model_fields)}")
+        return tree
+
+    @field_validator("rewards")
+    @classmethod
+    def _plain_names(cls, rewards: dict[str, RewardPart]) -> dict[str, RewardPart]:
+        require_plain_names(rewards)
+        return rewards
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [kind for kind in (self.function, self.rewards, self.tools) if kind]
+        require(len(kinds) == 1, "give either `function`, `rewards` or `tools`.")
+        if self.function:
+            require_location(self.function, BUILT_IN_GRADERS)
+        if self.tools:
+            require_location(self.tools)
+        if self.correctness:
+            suggestion = nearest(self.correctness, self.rewards)
+            require(self.correctness in self.rewards, f"correctness names none of `rewards`.{suggestion}")
+        return self
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        reason = "with tools"
+        return self.unused_unless(not self.tools, reason, "num_workers", "max_concurrent_calls", "correct_at")
+
+
+class NemoGym(EnvSection):
+    """How Winnow starts or reaches NeMo Gym's servers."""
+
+    agents: dict[str, str] = Field(default_factory=dict)
+    """Gym agents that are already running, as `{name: url}`."""
+    config_paths: Annotated[list[str], PathKind.IF_FOUND] = Field(default_factory=list)
+    """Gym configuration files whose servers Winnow starts. Each is a local path, or one inside the Gym package."""
+    python: Annotated[str | None, OnResume.SAME_RUN, PathKind.IF_FOUND] = None
+    """The Python interpreter that has Gym installed."""
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    """Settings that are merged over Gym's configuration files."""
+    host: Annotated[str, OnResume.SAME_RUN] = "127.0.0.1"
+    """The address at which Winnow serves the policy to Gym."""
+    port: Annotated[int, OnResume.SAME_RUN] = Field(0, ge=0, le=65535)
+    """The port at which Winnow serves the policy. 0 takes a free port. Agents that already run need a fixed one."""
+    token: Annotated[str | None, OnResume.SAME_RUN] = None
+    """The `policy_api_key` that Gym's servers must send. `agents` needs it. With `config_paths`, null makes one."""
+    timeout_s: PositiveFloat = 1800.0
+    """The time limit for one Gym rollout, in seconds."""
+    rewards: dict[str, PartWeight] = Field(default_factory=dict)
+    """Weights for Gym's `reward_components`. With any, their weighted sum takes the place of Gym's own `reward`."""
+
+    @property
+    def renders_prompts(self) -> bool:
+        return False
+
+    @property
+    def calls_tools(self) -> bool:
+        return True
+
+    @property
+    def lists_all_parts(self) -> bool:
+        return False
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: part.weight for name, part in self.rewards.items()}
+
+    @property
+    def missing_setting(self) -> str | None:
+        if not (self.agents or self.config_paths):
+            return "env_name: nemo_gym needs env.nemo_gym.agents or env.nemo_gym.config_paths."
+        if self.agents and not self.token:
+            return "env.nemo_gym.agents needs env.nemo_gym.token, which is these agents' policy_api_key."
+        return None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(not (self.agents and self.config_paths), "give either agents or config_paths.")
+        require(self.python or not self.config_paths, "config_paths needs `python`, the interpreter that has Gym.")
+        require(self.port or not self.agents, "set `port` to the one at which these agents expect the policy.")
+        return self
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.config_paths, "without config_paths", "python", "overrides")
+
+
+class Env(Section):
+    """The built-in environments. Any further key defines an environment of the user's own."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, CustomEnv] = Field(init=False)
+
+    should_mask_flagged_samples: Annotated[bool, OnReplay.MASKS_OR_ADVANTAGES] = True
+    """Turn on the `env_flag` gate, which masks samples for which the environment set `mask_sample`."""
+    math: MathScoring = MathScoring()
+    multiple_choice: MultipleChoiceScoring = MultipleChoiceScoring()
+    """The settings of the built-in `multiple_choice` reward."""
+    nemo_gym: NemoGym = NemoGym()
+
+    @property
+    def custom(self) -> dict[str, CustomEnv]:
+        """The user's own environments, by name."""
+        return self.__pydantic_extra__
+
+    @property
+    def sections(self) -> dict[str, EnvSection]:
+        """All environments, built-in and custom, by name."""
+        built_in: dict[str, EnvSection]
+        built_in = {"math": self.math, "multiple_choice": self.multiple_choice, "nemo_gym": self.nemo_gym}
+        return built_in | self.custom
+
+    def name_for(self, dataset: Dataset) -> str:
+        """Returns the name of the environment that a dataset uses."""
+        if dataset.env_name:
+            return dataset.env_name
+        if len(self.custom) == 1:
+            return next(iter(self.custom))
+        return "math"
+
+    def weights(self, name: str | None) -> dict[str, float]:
+        """Returns the weights of an environment's parts. A stored sample may name no environment, or a removed one."""
+        section = self.sections.get(name or "")
+        return section.weights if section else {}
+
+    @field_validator("should_mask_flagged_samples", mode="before")
+    @classmethod
+    def _null_means_on(cls, value: Any) -> Any:
+        return True if value is None else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        for key, value in tree.items():
+            known = key in cls.model_fields or isinstance(value, dict)
+            require(known, f"unknown key env.{key}.{nearest(str(key), cls.model_fields)}")
+        return tree
