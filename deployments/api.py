@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from rl_core import BadInput, open_run
+from rl_core.config.references import conceal
 from rl_core.config.yaml_text import as_override
 from rl_core.envs.workers.pickled import pickle_function
 from rl_core.system.machine import home, turn_telemetry_off
@@ -45,7 +46,7 @@ def train(
 
     name = None if recipe is None else os.fspath(recipe)
     resumed = None if resume is None else find_run(str(getattr(resume, "path", resume)))
-    changes = _as_texts(overrides)
+    changes = conceal(_as_texts(overrides))
     data = recipe_for(name, changes, resumed).data  # This refuses a bad recipe before Prefect starts.
     if reward is not None:
         for split, datasets in (("train", data.train), ("validation", data.validation)):

@@ -62,7 +62,7 @@ def _key_rows(model: type[BaseModel], prefix: str) -> Iterator[str]:
     """Yields a table row for each key in a section and in the sections inside it."""
     for name, field in model.model_fields.items():
         key = f"{prefix}.{name}"
-        meaning = field.description or ""
+        meaning = " ".join((field.description or "").split())
         section = section_of(field.annotation)
         if section is None:
             default = "required" if field.is_required() else f"`{json.dumps(default_of(field))}`"

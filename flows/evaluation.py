@@ -20,6 +20,7 @@ def evaluate(
     samples: int | None = None,
     step: int | str | None = None,
     overrides: list[str] | None = None,
+    second_step: int | str | None = None,
 ) -> Evaluation:
     """Evaluates a model on a recipe's validation prompts.
 
@@ -30,10 +31,11 @@ def evaluate(
         samples: The number of samples for each prompt. The default is `grpo.val_num_generations_per_prompt`.
         step: The checkpoint to take from a run, as a number or `best`. The default is its last weights.
         overrides: Settings such as `data.validation=test.jsonl`.
+        second_step: The checkpoint of `second_model`, if it is another than `step`.
     """
     prepare_host()
-    settings = evaluation_recipe(recipe, overrides or [], samples)
-    candidates = find_candidates([model, second_model] if second_model else [model], step)
+    candidates = find_candidates(model, step, second_model, second_step)
+    settings = evaluation_recipe(recipe, overrides or [], samples, candidates)
     evaluation = Evaluation(id=f"eval-{new_id()}", recipe=recipe_label(recipe))
     replies = []
     for number, candidate in enumerate(candidates, start=1):
@@ -43,7 +45,7 @@ def evaluate(
         replies.append(own_replies)
         if result.failed == result.samples:
             raise RunFailed(f"No sample of {result.model} has a reward: {own_replies[0].failure or 'none is finite'}")
-    if second_model:
+    if len(candidates) == 2:
         evaluation.comparison = paired_test(replies[0], replies[1], settings.grpo.val_num_generations_per_prompt)
     publish_evaluation(evaluation, settings.logger.mlflow)
     return evaluation

@@ -12,7 +12,7 @@ from rl_core.store.checkpoints import Progress
 from tasks.checkpoints import save_final_weights
 from tasks.dataset import prepare_dataset, record_run_start
 from tasks.engines import start_engines
-from tasks.masking import mask_batch, measure_own_gates, write_ledger
+from tasks.masking import mask_batch, measure_own_gates, record_zeroed, write_ledger
 from tasks.metrics import lacks_validation, log_late_validation, log_start, log_step
 from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
@@ -46,9 +46,9 @@ def grpo(
         start = checkpoint.progress if checkpoint else Progress()
         savepoint = Savepoint(run, engines, source, start)
         with step_clock(), savepoint.guarding():  # A failure or a preemption saves the last finished step.
-            if start.step == 0 and run.recipe.validates_at_start:
-                log_start(run, validate(run, engines, source, 0))
-            if checkpoint and lacks_validation(run, start.step, last=not source.has_step_after(start)):
+            if run.recipe.validates_at_start and not run.folder.journal.history():
+                log_start(run, start.step, validate(run, engines, source, start.step))
+            elif checkpoint and lacks_validation(run, start.step, last=not source.has_step_after(start)):
                 log_late_validation(run, checkpoint, validate(run, engines, source, start.step))
             while source.has_step_after(savepoint.progress):
                 with naming_tasks_by_step(savepoint.progress.step + 1), forgetting_task_results():
@@ -72,8 +72,10 @@ def train_step(run: Run, engines: "Engines", source: SampleSource, savepoint: Sa
     write_ledger(run.folder, step, batch)  # It records each sample as trained, masked or dropped.
 
     savepoint.leave()
-    metrics = draw.metrics | train_policy(engines, batch, gradient, recipe)
+    trained = train_policy(engines, batch, gradient, recipe)
+    metrics = draw.metrics | trained.metrics
     with savepoint.postponing_errors():
+        record_zeroed(run.folder, step, trained.zeroed)
         sync_weights(engines, step, recipe)
         if recipe.validates_at(step, last=draw.last):
             metrics |= validate(run, engines, source, step)

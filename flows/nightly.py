@@ -14,6 +14,7 @@ from rl_core.cluster.project import commit_of
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
 from rl_core.errors import BadInput, RunFailed
+from rl_core.experiments.nightly.metric_names import check_metric_names
 from rl_core.experiments.nightly.regression import CheckResult, NightlyResult
 from rl_core.experiments.nightly.suite import Entry, load_suite
 from rl_core.store.night import Night, open_night
@@ -42,6 +43,7 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None, deployment
     """
     project_url = prepare_host(needs_gpus=deployment is None)
     entries = load_suite(suite, overrides or [])
+    check_metric_names(entries)
     settings = Mlflow()
     with suppress(BadInput):  # if the first recipe is bad, its own run reports that
         settings = load_recipe(entries[0].recipe, entries[0].overrides).logger.mlflow

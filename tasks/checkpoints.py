@@ -37,6 +37,6 @@ def save_final_weights(run: Run, engines: "Engines") -> None:
     """Writes the weights into the run's folder, as a Hugging Face model, and LoRA's adapter beside them."""
     write_model(engines.for_training(), engines.plan.model, run.recipe.policy.tokenizer, run.folder, run.folder.final)
     if run.recipe.policy.megatron_cfg.peft.enabled:
-        write_adapter(engines.for_training(), run.folder.final_adapter)
+        write_adapter(engines.for_training(), run.folder, run.folder.final_adapter)
         for warning in merge_warnings(run.folder):
             warn(warning)

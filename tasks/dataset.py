@@ -13,8 +13,9 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.project import commit_of
 from rl_core.config.loading import recipe_label
 from rl_core.config.secrets import scrub
+from rl_core.envs.registry import is_grader_version
 from rl_core.errors import BadInput
-from rl_core.run.pins import schedule_length, schedule_warnings
+from rl_core.run.pins import check_same_model, local_fingerprint, schedule_length, schedule_warnings
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
 from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed, rewind
@@ -46,10 +47,11 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
     resume = request.resume
     if resume.source:
         check_same_data(resume.source, data.datasets.reports)
-        if resume.source.manifest.reward_hashes != data.environments.code_versions:
-            warn("The reward code has changed since this run began.")
-        if not resume.is_new and resume.source.manifest.gate_hashes != data.environments.gates.hashes:
-            warn("The code of a gate has changed since this run began.")
+        check_same_model(resume.source, data.plan.model, run.recipe)
+        recorded = resume.source.manifest.reward_hashes
+        for name, version in data.environments.code_versions.items():
+            if is_grader_version(version) and recorded.get(name, version) != version:
+                warn(f"The built-in grader of env.{name} has changed since this run began.")
         if not resume.is_new and prompts_have_changed(resume.source, data.datasets.reports):
             warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")
     checkpoint = rewind(resume)
@@ -91,6 +93,8 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
         gate_hashes=data.environments.gates.hashes,
         model_commit=data.plan.model.repository.commit,
         tokenizer_commit=data.plan.tokenizer_source.commit,
+        model_fingerprint=local_fingerprint(data.plan.model, request.recipe),
+        total_steps=data.prompts.total_steps,
         schedule_updates=schedule_length(request.recipe, data.datasets, resume),
         parent=resume.source.manifest.run_id if resume.source else None,
         rehearsal=REHEARSAL_TAG in request.recipe.logger.mlflow.tags,

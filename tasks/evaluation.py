@@ -12,7 +12,7 @@ from rl_core.algorithm.metrics import subsets
 from rl_core.analysis.accuracy import measure_accuracy
 from rl_core.analysis.opened import with_texts
 from rl_core.config.recipe import Mlflow, Recipe
-from rl_core.errors import BadInput
+from rl_core.errors import BadInput, RunFailed
 from rl_core.reports.evaluation import accuracy_table, evaluation_lines
 from rl_core.reports.formatting import markdown
 from rl_core.run.evaluation import Candidate, sample_replies
@@ -27,18 +27,33 @@ from tasks.runtime.pools import pool_launcher
 from tasks.tracking.lookup import locate_run
 from tasks.tracking.parent_run import finish_parent, start_parent
 
+type Step = int | str | None
+
 _LIKE_A_RUN = re.compile(r"latest|\d{8}-[\da-f-]*")
 
 
-def find_candidates(models: list[str | None], step: int | str | None) -> list[Candidate]:
-    """Each name is a run if there is such a run, and otherwise a model. None is the recipe's own model."""
-    candidates = [_find_candidate(name, step) if name else Candidate() for name in models]
-    if step is not None and not any(candidate.run for candidate in candidates):
+def find_candidates(model: str | None, step: Step, second_model: str | None, second_step: Step) -> list[Candidate]:
+    """Each name is a run if there is such a run, and otherwise a model. None is the recipe's own model.
+
+    A lone step applies to each model that is a run.
+    """
+    wanted = [(model, step)]
+    if second_step is not None:
+        wanted.append((second_model or model, second_step))
+    elif second_model:
+        wanted.append((second_model, step))
+    candidates = [_find_candidate(name, own_step) if name else Candidate() for name, own_step in wanted]
+    takes_step = [candidate.run is not None for candidate in candidates]
+    if (step is not None and not any(takes_step)) or (second_step is not None and not takes_step[1]):
         raise BadInput("--step needs a --model that is a run.")
+    if step is not None and second_step is not None and not takes_step[0]:
+        raise BadInput(f"The first --step goes with {model}, which is no run.")
+    if len({candidate.weights for candidate in candidates}) < len(candidates):
+        raise BadInput("Both models have the same weights, so there is nothing to compare. Give each its own --step.")
     return candidates
 
 
-def _find_candidate(name: str, step: int | str | None) -> Candidate:
+def _find_candidate(name: str, step: Step) -> Candidate:
     try:
         return Candidate.of_run(locate_run(name), step)
     except NoSuchRun:
@@ -60,6 +75,11 @@ def evaluate_model(recipe: Recipe, candidate: Candidate, folder: Path) -> tuple[
         )
     for warning in replies.warnings:
         warn(warning)
+    if unscored := [sample for sample in samples if sample.had_outage]:
+        raise RunFailed(
+            f"An outage left {len(unscored)} of {len(samples)} samples unscored, so {replies.model} has no accuracy. "
+            f"Its replies are in {file}. The first cause: {unscored[0].failure}"
+        )
     if failed := [sample for sample in samples if not sample.has_reward]:
         cause = failed[0].failure or "its reward is not finite"
         warn(f"{len(failed)} of {len(samples)} samples have no reward, and count as wrong: {cause}")

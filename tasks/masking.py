@@ -1,9 +1,12 @@
 """The gates, and the record of what they did."""
 
+from collections.abc import Mapping
+
 from prefect import task
 
 from rl_core.algorithm import masking
 from rl_core.algorithm.masking import MaskedBatch
+from rl_core.algorithm.zeroed import Zeroed
 from rl_core.config.recipe import Recipe
 from rl_core.envs.own_gates import gate_failures
 from rl_core.samples.sample import Samples
@@ -38,3 +41,11 @@ def mask_batch(samples: Samples, recipe: Recipe) -> MaskedBatch:
 def write_ledger(folder: RunFolder, step: int, batch: MaskedBatch) -> None:
     """Records each sample's fate. This comes before training, so that a batch that breaks the trainer is on record."""
     folder.ledger.write(step, batch)
+
+
+@task(**SAFE_TO_REPEAT)
+@timed("timing/train/ledger")
+def record_zeroed(folder: RunFolder, step: int, zeroed: Mapping[int, Zeroed]) -> None:
+    """Adds to the step's ledger which advantages did not reach the gradient. Only the update can tell."""
+    if zeroed:
+        folder.ledger.record_zeroed(step, zeroed)

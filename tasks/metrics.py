@@ -20,9 +20,9 @@ _PROGRESS_LINE = {
 
 
 @task(**RUN_ONCE)
-def log_start(run: Run, validation: Metrics) -> None:
-    """Records the validation that comes before training, as step 0."""
-    _record(run, 0, validation)
+def log_start(run: Run, step: int, validation: Metrics) -> None:
+    """Records the validation that comes before training, under the step from which the run starts."""
+    _record(run, step, validation)
 
 
 @task(**RUN_ONCE)
@@ -48,8 +48,9 @@ def log_late_validation(run: Run, checkpoint: Checkpoint, validation: Metrics) -
         run.folder.checkpoints.rank(checkpoint, score, run.recipe.checkpointing)
     run.folder.journal.add_to_last(validation | lap())
     run.tracker.wake()
-    accuracy = validation["validation/accuracy"]
-    say(f"Step {checkpoint.progress.step} had not been validated. Its validation accuracy is {accuracy:.3f}.")
+    if "validation/accuracy" in validation:
+        accuracy = validation["validation/accuracy"]
+        say(f"Step {checkpoint.progress.step} had not been validated. Its validation accuracy is {accuracy:.3f}.")
 
 
 def _record(run: Run, step: int, metrics: Metrics) -> Metrics:

@@ -16,11 +16,12 @@ from tasks.runtime.options import RUN_ONCE
 
 @task(**RUN_ONCE)
 def check_outcome(folder: RunFolder) -> None:
-    """Fails a run in which no sample was trained on, with the commonest cause. It warns if none had a gradient."""
+    """Fails a run in which no sample was trained on, with the commonest cause. It warns if none had an advantage."""
     series = folder.journal.series()
     if not any(series.get("train/samples/trained", {}).values()):
         raise RunFailed(f"No sample of this run was trained on. {_commonest_cause(folder)}")
-    if not any(series["train/backward_samples"].values()):
+    advantages = [*series.get("train/advantages/min", {}).values(), *series.get("train/advantages/max", {}).values()]
+    if not any(advantages):
         warn(
             "No sample of this run had an advantage, because the rewards in every group were equal. It learned nothing."
         )

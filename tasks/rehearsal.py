@@ -21,17 +21,21 @@ def prepare_rehearsal(recipe: Recipe, card: str | None, twin_file: Path) -> Rehe
     """Checks the recipe at its full size, builds the twin, writes the twin's recipe, and checks data and rewards."""
     from rl_core.config.loading import load_recipe
     from rl_core.model.source import describe_model  # These load torch.
+    from rl_core.run.plan import fit_context
     from rl_core.run.rehearsal import checks
     from rl_core.run.rehearsal.twin_recipe import step_layouts, twin_settings
 
     found = Rehearsal()
     check_run_folder(found)
-    model = describe_model(recipe.policy)
+    model = fit_context(describe_model(recipe.policy), recipe, longest_prompt=0)
     found.layouts = step_layouts(recipe, checks.check_full_size(recipe, model, card, found))
     say(f"Building a twin of {recipe.policy.model_name}, and checking the data and the rewards.")
     settings = twin_settings(recipe, model, embedded_uri())
     twin_file.write_text(yaml.safe_dump(literal(settings), sort_keys=False), encoding="utf-8")
-    checks.check_data_and_rewards(recipe, load_recipe(settings), found)
+    longest_prompt = checks.check_data_and_rewards(recipe, load_recipe(settings), found)
+    fitted = fit_context(model, recipe, longest_prompt)
+    if card and fitted.context > model.context:
+        checks.check_full_size(recipe, fitted, card, found)
     return found
 
 

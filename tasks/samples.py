@@ -30,7 +30,12 @@ def validate(run: Run, engines: "Engines", source: SampleSource, step: int) -> M
     engines.for_generation(version=step)
     samples = source.validate()
     run.folder.validation.write_samples(step, samples)
-    if failed := [sample for sample in samples if not sample.has_reward]:
+    if unscored := [sample for sample in samples if sample.had_outage]:
+        warn(
+            f"An outage left {len(unscored)} of {len(samples)} validation samples unscored, so step {step} has no "
+            f"accuracy: {unscored[0].failure}"
+        )
+    elif failed := [sample for sample in samples if not sample.has_reward]:
         cause = failed[0].failure or "its reward is not finite"
         warn(f"{len(failed)} of {len(samples)} validation samples have no reward, and count as wrong: {cause}")
     return prefixed("validation", validation_metrics(samples, run.recipe.grpo.val_num_generations_per_prompt))

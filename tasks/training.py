@@ -1,16 +1,17 @@
 """The trainer's passes, the update of the weights, and their way to the generator."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from prefect import task
 
 from rl_core.algorithm.masking import MaskedBatch
-from rl_core.algorithm.metrics import Metrics, prefixed
+from rl_core.algorithm.metrics import prefixed
 from rl_core.config.recipe import Recipe
 from rl_core.samples.sample import Samples
 from rl_core.step.clock import timed
 from rl_core.step.passes import Passes
-from rl_core.step.updates import HeldGradient, train_batch
+from rl_core.step.updates import HeldGradient, Trained, train_batch
 from tasks.runtime.options import RUN_ONCE
 
 if TYPE_CHECKING:
@@ -26,9 +27,10 @@ def finish_passes(passes: Passes, samples: Samples) -> tuple[Samples, HeldGradie
 
 @task(**RUN_ONCE)
 @timed("timing/train/policy_training")
-def train_policy(engines: "Engines", batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Metrics:
+def train_policy(engines: "Engines", batch: MaskedBatch, gradient: HeldGradient | None, recipe: Recipe) -> Trained:
     """Takes one optimizer step for each global batch. It reuses the held gradient if that is still the batch's."""
-    return prefixed("train", train_batch(engines.for_training(), batch, gradient, recipe))
+    trained = train_batch(engines.for_training(), batch, gradient, recipe)
+    return replace(trained, metrics=prefixed("train", trained.metrics))
 
 
 @task(**RUN_ONCE)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from deployments.cli import (
+    checking,
     comparing,
     evaluating,
     experimenting,
@@ -18,14 +19,16 @@ from deployments.cli import (
     replaying,
     training,
 )
+from deployments.cli.arguments import SingleUseOptions
 from deployments.cli.output import fail
 from rl_core.errors import WinnowError
+from rl_core.system.files import reporting_full_disk
 from rl_core.system.machine import turn_telemetry_off
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS = (
     training.train,
-    training.check,
+    checking.check,
     rehearsing.rehearse,
     training.export,
     evaluating.evaluate,
@@ -43,7 +46,7 @@ _COMMANDS = (
     importing.import_recipe,
 )
 for command in _COMMANDS:
-    app.command("eval" if command is evaluating.evaluate else None)(command)
+    app.command("eval" if command is evaluating.evaluate else None, cls=SingleUseOptions)(command)
 
 
 def _show_version(requested: bool) -> None:
@@ -70,6 +73,7 @@ def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show
     try:
-        app(prog_name="winnow")
+        with reporting_full_disk():
+            app(prog_name="winnow")
     except WinnowError as error:
         fail(error, as_json="--json" in sys.argv)

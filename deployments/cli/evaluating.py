@@ -21,7 +21,9 @@ def evaluate(
         ),
     ] = None,
     samples: Annotated[int | None, typer.Option(metavar="K", help="The number of samples for each prompt.")] = None,
-    step: Annotated[str | None, step_option("Take this checkpoint of a run instead of its last weights.")] = None,
+    step: Annotated[
+        list[str] | None, step_option("Take this checkpoint of a run. Of two, each goes with the --model in its place.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Measure accuracy and pass@k on a recipe's validation prompts, without a trainer.
@@ -34,13 +36,18 @@ def evaluate(
     from rl_core.run.evaluation import evaluation_recipe
 
     models: list[str | None] = [*model] if model else [None]
-    if len(models) > 2:
-        raise BadInput(f"--model can be given once or twice, not {len(models)} times.")
+    steps = step or []
+    for option, values in (("--model", models), ("--step", steps)):
+        if len(values) > 2:
+            raise BadInput(f"{option} can be given once or twice, not {len(values)} times.")
+    if len(steps) > len(models):  # Two steps of one run are compared.
+        models *= 2
     evaluation_recipe(recipe, overrides or [], samples)  # refuses a bad recipe before Prefect starts
     with running_flows(meanwhile=lambda: import_for_good("flows.evaluation", "rl_core.run.generator")):
         from flows import evaluation as flow
 
         second_model = models[1] if len(models) == 2 else None
-        evaluation = flow.evaluate(recipe, models[0], second_model, samples, step, overrides)
+        first_step, second_step, *_ = *steps, None, None
+        evaluation = flow.evaluate(recipe, models[0], second_model, samples, first_step, overrides, second_step)
     result = evaluation.models[0].model_dump() | evaluation.model_dump(exclude={"format_version"})
     show(as_json, result, [table(*accuracy_table(evaluation)), *evaluation_lines(evaluation)])

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from deployments.cli.arguments import Json, Run, step_option
-from deployments.cli.output import show, table
+from deployments.cli.output import show, table, warn
 from rl_core.errors import BadInput
 from rl_core.reports.formatting import cell, shortened
 
@@ -35,6 +35,8 @@ def runs(as_json: Json = False) -> None:
     header = [name.replace("_", " ") for name in columns]
     cells = [[row[name] for name in columns] for row in rows]
     listing = table(header, cells) if rows else f"There are no runs in {home()} yet."
+    problems = [row["problem"] for row in rows if row["problem"]]
+    warn(problems)
     show(as_json, {"runs": rows}, [listing])
 
 
@@ -43,7 +45,7 @@ def explain(
     step: Annotated[str | None, step_option("Show only this step and its samples, masked samples first.")] = None,
     reason: Annotated[
         str | None,
-        typer.Option(help="Show the samples on which this gate fired. Also takes trained, masked or dropped."),
+        typer.Option(help="Show the samples on which this gate fired. Also takes a fate, no_gradient or reward_error."),
     ] = None,
     sample: Annotated[str | None, typer.Option(help="Show one sample, by id, or by row number with --step.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="The maximum number of samples to show.")] = 5,
@@ -71,25 +73,35 @@ def explain(
         steps = [samples[0].step]
     explanation = explain(folder.ledger, steps)
     parts: list[RenderableType] = [f"Run {folder.manifest.run_id} ({folder.status})"]
+    missing = folder.missing_steps() if step is None else []
+    if missing:
+        parts.append(f"The ledger files of these steps are missing, and are not counted: {_listed(missing)}.")
     if not sample:
         parts.extend(_describe_counts(explanation, by_step=not lists_samples))
     for detail in samples:
         parts.extend(_describe_sample(detail, full_text=bool(sample)))
     if reason and not samples:
         parts.append(f"No sample here has the reason {reason}.")
-    show(as_json, {"run_id": folder.manifest.run_id, **vars(explanation), "samples": samples}, parts)
+    result = {"run_id": folder.manifest.run_id, **vars(explanation), "missing_steps": missing, "samples": samples}
+    show(as_json, result, parts)
+
+
+def _listed(steps: list[int]) -> str:
+    return shortened(", ".join(map(str, steps)), 200)
 
 
 def _describe_counts(explanation: "Explanation", *, by_step: bool) -> Iterator[RenderableType]:
     """Yields the sample counts by gate, step and task, then the gates' biases and the causes of failures."""
-    from rl_core.reports.summary import BIAS_HEADER, balance, bias_notes, bias_rows
+    from rl_core.reports.summary import BIAS_HEADER, balance, bias_notes, bias_rows, no_gradient_lines
 
     total = explanation.total
     yield balance(total.trained, sum(total.masked.values()), sum(total.dropped.values()))
+    yield from no_gradient_lines(explanation.no_gradient)
     tokens = explanation.tokens
     yield (
         f"{tokens.share_without_gradient:.0%} of the {tokens.generated:,} generated tokens had no gradient from their "
-        f"reward: {tokens.masked_or_dropped:,} masked or dropped, and {tokens.without_advantage:,} with no advantage."
+        f"reward: {tokens.masked_or_dropped:,} masked or dropped, {tokens.without_advantage:,} with no advantage, and "
+        f"{tokens.zeroed:,} zeroed by the loss."
     )
     rows = [(gate.name, gate.enabled, gate.threshold or None, gate.fired, gate.masked) for gate in explanation.gates]
     yield table(["gate", "on", "threshold", "fired", "masked"], rows)
@@ -101,6 +113,8 @@ def _describe_counts(explanation: "Explanation", *, by_step: bool) -> Iterator[R
     yield from bias_notes(explanation)
     for cause, count in explanation.failures.items():
         yield f"{count:,} failed: {shortened(cause, 300)}"
+    for cause, count in explanation.penalised.items():
+        yield f"{count:,} were penalised because the reward failed on them: {shortened(cause, 300)}"
 
 
 def _describe_steps(steps: Mapping[int, "SampleCounts"], total: "SampleCounts") -> Iterator[RenderableType]:
@@ -135,6 +149,10 @@ def _describe_sample(sample: "SampleDetail", *, full_text: bool) -> Iterator[Ren
     )
     if sample.failure:
         yield f"It failed: {sample.failure}"
+    elif sample.reward_error:
+        yield f"Its reward is a penalty, because the reward failed on it: {sample.reward_error}"
+    if sample.zeroed_tokens:
+        yield f"{sample.zeroed_tokens:,} of its tokens had no policy gradient: {', '.join(sample.zeroed_by)}"
     for passage in sample.passages:
         text = passage.text if full_text else shortened(passage.text, _MAX_PASSAGE_CHARACTERS)
         marker = ">" if passage.generated else "|"

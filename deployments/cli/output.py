@@ -5,9 +5,11 @@ Text may come from a model or a data file, so none of it is interpreted as marku
 
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from pydantic import BaseModel
@@ -22,9 +24,28 @@ from rl_core.reports.formatting import cell, printable
 _PIPED_WIDTH = 160
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Goes on without a reader. By default, Rich would end the process."""
+        _discard(self.file)
+
+
+def _discard(file: IO[str]) -> None:
+    """Sends all further output nowhere, because nothing reads it."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), file.fileno())
+
+
+def _print(text: str, file: IO[str]) -> None:
+    try:
+        print(text, file=file, flush=True)
+    except BrokenPipeError:
+        _discard(file)
+
+
 def console(file: IO[str]) -> Console:
     width = None if file.isatty() else _PIPED_WIDTH
-    return Console(file=file, markup=False, highlight=False, emoji=False, width=width)
+    return _Console(file=file, markup=False, highlight=False, emoji=False, width=width)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
@@ -42,7 +63,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:
     """Prints a command's one result: `result` as JSON for programs, or else `parts` for people."""
     if as_json:
-        print(json.dumps(_to_json_value(result), allow_nan=False), flush=True)
+        _print(json.dumps(_to_json_value(result), allow_nan=False), sys.stdout)
         return
     output = console(sys.stdout)
     for part in parts:
@@ -54,13 +75,13 @@ def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(printable(f"Warning: {warning}"), file=sys.stderr)
+        _print(printable(f"Warning: {warning}"), sys.stderr)
 
 
 def fail(error: WinnowError, *, as_json: bool) -> NoReturn:
     """Prints the error with its secrets hidden, and exits with the error's status."""
     message = scrub(str(error))
-    print(printable(f"Error: {message}"), file=sys.stderr)
+    _print(printable(f"Error: {message}"), sys.stderr)
     show(as_json, {"error": message}, [])
     sys.exit(error.exit_status)
 

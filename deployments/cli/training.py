@@ -1,26 +1,20 @@
-"""The commands `winnow train`, `winnow check` and `winnow export`."""
+"""The commands `winnow train` and `winnow export`."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import RenderableType
 
-from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Recipe, Run, step_option
+from deployments.cli.arguments import RECIPE_HELP, Json, Overrides, Run, step_option
+from deployments.cli.checking import run_preflight
 from deployments.cli.output import show, table
 from deployments.process import import_for_good, tune_allocator
-from rl_core.errors import BadInput
-from rl_core.reports.formatting import shortened
 
 if TYPE_CHECKING:
     from rl_core.config import recipe as config
-    from rl_core.run.memory.fit import Fit
-    from rl_core.run.preflight import Preflight
     from rl_core.store.folder import RunFolder
-
-_MAX_PROMPT_CHARACTERS = 600
 
 
 def train(
@@ -39,15 +33,19 @@ def train(
     """
     tune_allocator()
     from deployments.cli.display import running_flows
+    from rl_core.cluster import slurm
+    from rl_core.config.references import conceal
     from rl_core.run.pins import pinned_recipe
-    from rl_core.run.resume import plan_changes, recipe_for
+    from rl_core.run.resume import plan_changes, recipe_for, requeued_run
     from rl_core.store.folder import RunFolder, find_run
 
     changes = overrides or []
     if recipe and _is_override(recipe):  # with --resume, the first argument need not be a recipe
-        changes.insert(0, recipe)
+        changes[:0] = conceal([recipe])
         recipe = None
-    resumed = find_run(resume) if resume else None
+    resumed = requeued_run(slurm.job_key(recipe, changes))  # By now, `latest` may be another job's run.
+    if resume and not resumed:
+        resumed = find_run(resume)
     settings = recipe_for(recipe, changes, resumed)
     if resumed:
         plan_changes(settings, resumed)
@@ -76,59 +74,10 @@ def _is_override(argument: str) -> bool:
 def warm_up(*recipes: "config.Recipe", resuming: bool = False) -> None:
     """Prepares the data, downloads the weights and imports the engines' code. This also finds bad input early."""
     for recipe in recipes:
-        plan = _preflight(recipe, model=True, servers=False, resuming=resuming).plan
+        plan = run_preflight(recipe, servers=False, resuming=resuming).plan
         assert plan
         plan.model.weights_folder()
     import_for_good("flows.grpo", "rl_core.run.engines")
-
-
-def check(
-    recipe: Recipe,
-    overrides: Overrides = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Skip the checks that need a model or a server.")] = False,
-    gpu: Annotated[
-        str | None, typer.Option(metavar="CARD", help="Estimate whether the recipe fits this card, such as h100-80gb.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Check a recipe, its data, its rewards and its gates, without loading weights.
-
-    With --gpu, the exit status is 1 if the recipe does not fit the card.
-
-    Example: winnow check demo data.train.data_path=mine.csv
-    """
-    from deployments.cli.display import quiet
-    from rl_core.config.loading import load_recipe
-    from rl_core.run.cards import card_gib
-    from tasks.tracking.mlflow_client import tracking_warnings
-
-    settings = load_recipe(recipe, overrides or [])
-    if gpu and offline:
-        raise BadInput("--gpu needs the model's config, so it cannot be combined with --offline.")
-    if gpu:
-        card_gib(gpu)  # An unknown card is refused before the data is prepared.
-    # NCCL is refused on a machine without GPUs. With --gpu, the estimate checks it on the recipe's own cluster instead.
-    here = load_recipe(recipe, [*(overrides or []), "policy.generation.weight_transport=folder"]) if gpu else settings
-    with quiet():
-        checked = _preflight(here, model=not offline, servers=not offline)
-        if not offline:
-            checked.warnings.extend(tracking_warnings(settings.logger.mlflow))
-        fit = None
-        if gpu and checked.plan:
-            from rl_core.run.memory.fit import check_fit
-
-            fit = check_fit(settings, checked.plan.model, gpu)
-    result = {"datasets": checked.datasets.reports, "gates": checked.gates, "warnings": checked.warnings}
-    plan = checked.plan
-    details = {
-        "examples": checked.reward_probes,
-        "steps": checked.prompts.total_steps,
-        "layout": plan.layout if plan else None,
-        "estimate": plan.estimate if plan else None,
-        "fit": fit,
-    }
-    show(as_json, result | details, _describe_preflight(checked, fit))
-    raise typer.Exit(1 if fit and not fit.fits else 0)
 
 
 def export(
@@ -154,72 +103,6 @@ def export(
     warnings = [] if adapter else merge_warnings(source, exported)
     lines = [f"The weights of step {exported} are in {target}.", *(f"Warning: {warning}" for warning in warnings)]
     show(as_json, {"path": target, "step": exported, "warnings": warnings}, lines)
-
-
-def _preflight(recipe: "config.Recipe", *, model: bool, servers: bool, resuming: bool = False) -> "Preflight":
-    from rl_core.cluster.event_loop import EventLoop
-    from rl_core.run.preflight import preflight
-    from rl_core.system.machine import home
-
-    with closing(EventLoop()) as loop:
-        return preflight(recipe, loop, home() / "logs", model=model, servers=servers, resuming=resuming)
-
-
-def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[RenderableType]:
-    for report in checked.datasets.reports:
-        yield report.summary()
-    for example in checked.reward_probes:
-        yield f"\nThe first prompt of {example.name} ({example.split}):"
-        prompt = shortened(example.prompt, _MAX_PROMPT_CHARACTERS)
-        yield "\n".join(f"  | {line}" for line in prompt.splitlines())
-        references = " or ".join(map(repr, example.references)) or "none"
-        yield f"Its reference: {shortened(references, _MAX_PROMPT_CHARACTERS)}"
-        if example.reward is not None:
-            yield f"That answer gets the reward {example.reward:g}."
-    rows = [
-        (gate.name, gate.key or "always on", gate.enabled, gate.threshold or None, gate.catches)
-        for gate in checked.gates
-    ]
-    yield table(["gate", "key", "on", "threshold", "masks a planted sample"], rows)
-    if plan := checked.plan:
-        estimate = plan.estimate
-        layout = plan.layout
-        servers = f" on {len(layout.servers)} servers" if layout.servers else ""
-        active = f", of which a token uses {estimate.active_parameters / 1e6:,.1f}M" if plan.model.experts else ""
-        yield f"{estimate.parameters / 1e6:,.1f}M parameters in {plan.model.precision}{active}."
-        yield f"Trainer ranks: {layout.ranks}. Generator: {layout.backend}{servers}."
-        yield (
-            f"Estimated: {estimate.trainer_gib_per_gpu:.1f} GiB of memory a rank, "
-            f"and {estimate.disk_gib:.1f} GiB of disk."
-        )
-        yield (
-            f"A weight sync moves {estimate.weight_sync_gib:,.1f} GiB, "
-            f"in tensors of up to {estimate.largest_tensor_gib:.1f} GiB."
-        )
-    for warning in checked.warnings:
-        yield f"Warning: {warning}"
-    if fit:
-        yield from _describe_fit(fit)
-    if fit is None or fit.fits:
-        yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
-
-
-def _describe_fit(fit: "Fit") -> Iterator[RenderableType]:
-    places = {
-        "a trainer's GPU": fit.training_gib,
-        "a vLLM GPU": fit.generation_gib,
-        "within vLLM's share": fit.vllm_gib,
-        "the host": fit.host_gib,
-    }
-    for place, parts in places.items():
-        if parts:
-            rows = [(part.replace("_", " "), round(gib, 1)) for part, gib in parts.items() if gib]
-            yield table([place, "GiB"], [*rows, ("total", round(sum(parts.values()), 1))])
-    verdict = "fits" if fit.fits else "does not fit"
-    yield f"By this estimate, the recipe {verdict} {fit.card}, which has {fit.card_gib} GiB."
-    yield from fit.problems
-    if fit.advice:
-        yield fit.advice
 
 
 def _describe_finished_run(run: "RunFolder") -> Iterator[RenderableType]:

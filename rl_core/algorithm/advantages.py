@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl_core.algorithm.rewards import group_rows
+from rl_core.algorithm.rewards import group_rows, shaped_rewards
 from rl_core.config.algorithm import Estimator, Grpo
 from rl_core.config.recipe import Algorithm
 from rl_core.errors import BadInput
@@ -91,6 +91,23 @@ def estimate_advantages(
     return Advantages(clipped, unclipped, lengths, offsets)
 
 
+def groups_with_advantage(samples: Sequence[Sample], config: Algorithm) -> list[bool]:
+    """Tells for each group whether its rewards or its penalties give any of its samples an advantage."""
+    grpo = config.grpo
+    estimator = grpo.adv_estimator
+    rewards = shaped_rewards(samples, grpo)
+    verdicts = []
+    for group in group_rows(samples):
+        rows = [row for row in group if not np.isnan(rewards[row])]
+        outcomes: set[object] = set(rewards[rows].tolist())
+        if estimator.name == "gdpo":
+            outcomes = {(rewards[row], *samples[row].reward_parts.values()) for row in rows}
+        is_penalised = any(not np.isnan(_penalty(turn, grpo)) for row in rows for turn in samples[row].turns)
+        has_no_baseline = estimator.name == "reinforce_plus_plus" and not estimator.minus_baseline
+        verdicts.append(len(outcomes) > 1 or is_penalised or has_no_baseline)
+    return verdicts
+
+
 def _against_groups(samples: Sequence[Sample], rewards: Floats, in_baseline: Flags, estimator: Estimator) -> Floats:
     advantages = np.zeros(len(samples))
     for group in group_rows(samples):
@@ -101,14 +118,16 @@ def _against_groups(samples: Sequence[Sample], rewards: Floats, in_baseline: Fla
 
 def _gdpo(samples: Sequence[Sample], in_baseline: Flags, config: Algorithm) -> Floats:
     """Compares each part of the reward within its group, sums the parts, and standardises the sums over the batch."""
-    parts = [sample.reward_parts or {_WHOLE_REWARD: sample.reward} for sample in samples]
+    parts = [{} if sample.reward_error else sample.reward_parts or {_WHOLE_REWARD: sample.reward} for sample in samples]
     names = sorted({name for own in parts for name in own})
     total = np.zeros(len(samples))
     for name in names:
         values = np.array([own.get(name) for own in parts], dtype=np.float64)  # None becomes NaN.
+        weights = _part_weights(name, samples, config)
+        _penalise_errors(values, weights, samples)
         applies = in_baseline & ~np.isnan(values)
         advantages = _against_groups(samples, values, applies, config.grpo.adv_estimator)
-        total += _part_weights(name, samples, config) * advantages
+        total += weights * advantages
     if in_baseline.sum() < 2:
         return total
     mean = total[in_baseline].mean()
@@ -116,6 +135,15 @@ def _gdpo(samples: Sequence[Sample], in_baseline: Flags, config: Algorithm) -> F
         total -= mean
     spread = float(total[in_baseline].std(ddof=1))
     return total / spread if spread > _ROUNDING else np.zeros(len(samples))
+
+
+def _penalise_errors(values: Floats, weights: Floats, samples: Sequence[Sample]) -> None:
+    """Gives each sample with a reward error the worse of 0 and its group's worst value of one part."""
+    for group in group_rows(samples):
+        known = [values[row] for row in group if not np.isnan(values[row])]
+        for row in group:
+            if known and samples[row].reward_error:
+                values[row] = min(0, *known) if weights[row] >= 0 else max(0, *known)
 
 
 def _part_weights(part: str, samples: Sequence[Sample], config: Algorithm) -> Floats:
@@ -139,13 +167,15 @@ def _against_group(rewards: Floats, estimator: Estimator) -> Floats:
     size = len(rewards)
     if size == 1:
         return np.zeros(1)
+    baselines = differences
     if estimator.use_leave_one_out_baseline:
-        differences = differences[~np.eye(size, dtype=bool)].reshape(size, size - 1)
-    advantages: Floats = differences.mean(axis=1)
-    if not estimator.normalize_rewards or differences.shape[1] < 2:
+        baselines = differences[~np.eye(size, dtype=bool)].reshape(size, size - 1)
+    advantages: Floats = baselines.mean(axis=1)
+    compared = baselines if estimator.std_of == "others" else differences
+    if not estimator.normalize_rewards or compared.shape[1] < 2:
         return advantages
-    has_spread = np.ptp(differences, axis=1) > 0
-    normalised = advantages / (differences.std(axis=1, ddof=1) + 1e-6)
+    has_spread = np.ptp(compared, axis=1) > 0
+    normalised = advantages / (compared.std(axis=1, ddof=1) + 1e-6)
     return np.where(has_spread, normalised, advantages)
 
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rl_core.algorithm.updates import Denominators, Row, Update, split_logprobs
+from rl_core.algorithm.zeroed import Zeroed
 from rl_core.config.algorithm import Loss
-from rl_core.samples.sample import Floats
+from rl_core.samples.sample import Floats, Ints
 
 _EPSILON = 1e-8
 
@@ -90,6 +91,26 @@ class PolicyLoss:
             metrics[f"{name}_min"] = ratio.min()
             metrics[f"{name}_max"] = ratio.max()
         return {name: value.item() for name, value in metrics.items()}
+
+    def zeroed_tokens(self) -> dict[str, Ints]:
+        """Counts, by reason and row, the tokens that have an advantage and get no gradient from it."""
+        config = self.config
+        causes = {}
+        if config.use_importance_sampling_correction:
+            weights, out_of_bounds = self._importance
+            if out_of_bounds is not None and config.truncated_importance_sampling_type != "tis":
+                causes[str(config.truncated_importance_sampling_type)] = out_of_bounds
+            causes["importance_weight"] = weights == 0  # It has overflowed or underflowed.
+        if not config.use_cispo:
+            ratio, _ = self._ratios
+            causes["ratio_clip"] = self._surrogate() != -self.advantages * ratio
+        remaining = (self.advantages != 0) & self.current.isfinite()
+        counts = {}
+        for reason, is_zeroed in causes.items():
+            rows = self.row_of_token[is_zeroed & remaining]
+            counts[reason] = rows.bincount(minlength=len(self.rows)).numpy()
+            remaining = remaining & ~is_zeroed
+        return counts
 
     @cached_property
     def _ratios(self) -> tuple[Tensor, Tensor]:
@@ -195,6 +216,20 @@ def update_metrics(update: Update, current: Sequence[Floats], config: Loss) -> d
         joined = torch.from_numpy(np.concatenate(current))
         metrics |= PolicyLoss(joined, list(update.rows.values()), update.denominators, config).metrics()
     return metrics
+
+
+def zeroed_rows(update: Update, current: Sequence[Floats], config: Loss) -> dict[int, Zeroed]:
+    """Returns the rows of which the loss zeroes some tokens, given the current logprobs of each row."""
+    if not update.rows:
+        return {}
+    rows = list(update.rows.values())
+    counts = PolicyLoss(torch.from_numpy(np.concatenate(current)), rows, update.denominators, config).zeroed_tokens()
+    zeroed = {}
+    for index, (number, row) in enumerate(update.rows.items()):
+        tokens = {reason: int(by_row[index]) for reason, by_row in counts.items() if by_row[index]}
+        if tokens:
+            zeroed[number] = Zeroed(tokens, is_whole=sum(tokens.values()) == np.count_nonzero(row.advantages))
+    return zeroed
 
 
 def _estimate_kl(gap: Tensor, kind: str) -> Tensor:

@@ -27,6 +27,7 @@ def batch_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     metrics |= _advantage_metrics(batch, config)
     metrics["num_mask_sample_filtered"] = int((batch.gates["env_flag"].masks & ~batch.dropped).sum())
     metrics["samples/with_rewritten_history"] = sum(len(sample.context_starts) > 1 for sample in batch.samples)
+    metrics["samples/penalised_for_error"] = sum(bool(one.reward_error and not one.failure) for one in batch.samples)
     if config.grpo.use_dynamic_sampling:
         metrics |= _mean_metric("filtered_reward", batch.rewards[~batch.dropped])
     if config.grpo.changed("invalid_tool_call_advantage", "malformed_thinking_advantage"):
@@ -76,7 +77,8 @@ def age_metrics(batch: MaskedBatch, weight_version: int) -> Metrics:
 def validation_metrics(samples: Sequence[Sample], generations: int) -> Metrics:
     """Returns the validation metrics: over all samples, for each task and for each data source.
 
-    Accuracy is the share of correct samples, so a failed rollout counts as wrong.
+    Accuracy is the share of correct samples, so a failed rollout counts as wrong. If an outage left a sample unscored,
+    accuracy and reward are left out, so that nothing is ranked or judged by them.
     """
     metrics = _validation_summary(samples, generations)
     for prefix, rows in subsets(samples).items():
@@ -88,11 +90,17 @@ def _validation_summary(samples: Sequence[Sample], generations: int) -> Metrics:
     solved: dict[str, bool] = defaultdict(bool)
     for sample in samples:
         solved[sample.group_id] |= sample.correct
-    return {
+    scores = {
         "accuracy": fmean(sample.correct for sample in samples),
         f"pass_at_{generations}": fmean(solved.values()),
         **_mean_metric("reward", [sample.reward for sample in samples if sample.has_reward]),
         **_reward_details(samples),
+    }
+    unscored = sum(sample.had_outage for sample in samples)
+    return {
+        **({} if unscored else scores),
+        "num_unscored": unscored,
+        "num_reward_errors": sum(bool(sample.reward_error) for sample in samples),
         "truncation_rate": fmean(sample.truncated for sample in samples),
         "mean_gen_tokens_per_sample": fmean(sample.length for sample in samples),
         "num_samples": len(samples),

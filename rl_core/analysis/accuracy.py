@@ -68,10 +68,12 @@ def paired_test(first: Sequence[Sample], second: Sequence[Sample], group_size: i
 
 
 def _correct_by_prompt(samples: Sequence[Sample]) -> dict[str, list[int]]:
-    """Counts the correct samples in each group of each prompt. A prompt has several groups if its set is repeated."""
+    """Counts the correct samples in each group of each prompt. Rows that ask the same are one prompt."""
     counts = defaultdict(list)
     for rows in group_rows(samples):
-        counts[samples[rows[0]].prompt_id].append(sum(samples[row].correct for row in rows))
+        first = samples[rows[0]]
+        prompt = first.prompt_id if first.prompt_key is None else str(first.prompt_key)
+        counts[prompt].append(sum(samples[row].correct for row in rows))
     return counts
 
 

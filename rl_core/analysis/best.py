@@ -1,6 +1,7 @@
 """Finds a run's best step, by the metric that ranks its checkpoints."""
 
 import math
+from collections.abc import Mapping
 
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput
@@ -26,7 +27,8 @@ def best_step(run: RunFolder) -> int:
     recipe = Recipe.model_validate(run.settings)
     metric = recipe.checkpoint_metric
     values = run.journal.series().get(metric_name(metric), {})
-    steps = {step for step, value in values.items() if step and math.isfinite(value)}
+    first_step = run.manifest.first_step
+    steps = {step for step, value in values.items() if step >= first_step and math.isfinite(value)}
     if not steps:
         raise BadInput(f"The run {run.path.name} has no best step, because no step of it has {metric}.")
     saved = {checkpoint.progress.step for checkpoint in run.checkpoints.all()}
@@ -34,3 +36,12 @@ def best_step(run: RunFolder) -> int:
         steps = (steps & saved) or steps
     sign = 1 if recipe.checkpointing.higher_is_better else -1
     return max(steps, key=lambda step: (sign * values[step], step in saved, step))
+
+
+def incomplete_validation(series: Mapping[str, Mapping[int, float]]) -> str | None:
+    """Says so if an outage spoiled a run's last validation. An earlier one must not be taken for its result."""
+    unscored = series.get("validation/num_unscored", {})
+    last = max(unscored, default=0)
+    if not unscored.get(last):
+        return None
+    return f"An outage left {unscored[last]:g} samples of its last validation unscored, at step {last}."

@@ -60,8 +60,15 @@ def inputs_of(run: RunFolder) -> dict[str, str]:
     """Returns the hashes of a run's data and reward code, each under a label for people."""
     manifest = run.manifest
     data = {f"{dataset.split} set {dataset.name}": dataset.content_hash[:12] for dataset in manifest.datasets}
-    data |= {f"code of grpo.gates.{name}": digest[:12] for name, digest in manifest.gate_hashes.items()}
-    return data | {f"code of env.{name}": digest[:12] for name, digest in manifest.reward_hashes.items()}
+    for dataset in manifest.datasets:
+        if dataset.prompt_files_hash:
+            data[f"prompt files of {dataset.split} set {dataset.name}"] = dataset.prompt_files_hash[:12]
+    data |= {f"code of grpo.gates.{name}": _shortened(digest) for name, digest in manifest.gate_hashes.items()}
+    return data | {f"code of env.{name}": _shortened(digest) for name, digest in manifest.reward_hashes.items()}
+
+
+def _shortened(hashes: str) -> str:
+    return "+".join(digest[:12] for digest in hashes.split("+"))
 
 
 def first_divergence(first: RunFolder, second: RunFolder) -> Divergence | None:

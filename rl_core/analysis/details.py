@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
+from rl_core.algorithm.zeroed import REASONS as ZEROING_REASONS
 from rl_core.analysis.stored import gate_names
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Sample
@@ -19,6 +20,9 @@ from rl_core.store.ledger import gate_settings, samples_of
 type Decode = Callable[[list[int]], str]
 
 FATES = ("trained", "masked", "dropped")
+_NAMING_COLUMNS = ("no_gradient", "reward_error")
+"""Each is a reason too, for the samples that have a value in it."""
+_OTHER_REASONS = (*FATES, *_NAMING_COLUMNS, *ZEROING_REASONS)
 _WORST_TOKENS = 3
 
 
@@ -68,6 +72,10 @@ class SampleDetail:
     passages: list[Passage]
     gates: list[GateValue]
     worst_tokens: list[TokenGap]
+    reward_error: str | None = None
+    zeroed_tokens: int = 0
+    zeroed_by: Sequence[str] = ()
+    no_gradient: str | None = None
 
     @property
     def reply(self) -> str:
@@ -79,9 +87,10 @@ def find_samples(
 ) -> Iterator[SampleDetail]:
     """Yields the matching samples of each step, with a step's masked samples first.
 
-    `reason` is a fate, or a gate that fired, whether or not it is on. `sample` is an id or a row number.
+    `reason` is a fate, a gate that fired, whether or not it is on, or what zeroed tokens or penalised a reply.
+    `sample` is an id or a row number.
     """
-    if reason and reason not in FATES:
+    if reason and reason not in _OTHER_REASONS:
         _check_gate(run, steps, reason)
     decode = _decoder(run)
     for step in steps:
@@ -99,20 +108,24 @@ def _check_gate(run: RunFolder, steps: Sequence[int], name: str) -> None:
         if name in recorded:
             return
     if steps:
-        reasons = [*FATES, *recorded]
+        reasons = [*FATES, *recorded, *_NAMING_COLUMNS]
         raise BadInput(f"There is no reason {name} here, only {', '.join(reasons)}.")
 
 
 def _matching_rows(run: RunFolder, step: int, reason: str | None, sample: str | None) -> list[int]:
     """Returns the numbers of a step's matching rows, masked ones first. It reads only a few small columns."""
     fired_columns = [f"{name}_fired" for name in gate_names(run.ledger, step)]
-    table = run.ledger.table(step, ["id", "row", "fate", *fired_columns])
+    table = run.ledger.table(step, ["id", "row", "fate", "zeroed_by", *_NAMING_COLUMNS, *fired_columns])
     fates = table["fate"].to_numpy()
     chosen = np.ones(len(table), dtype=bool)
     if reason in FATES:
         chosen &= fates == reason
     elif f"{reason}_fired" in fired_columns:
         chosen &= table[f"{reason}_fired"].to_numpy()
+    elif reason in _NAMING_COLUMNS and reason in table.column_names:
+        chosen &= table[reason].is_valid().to_numpy()
+    elif reason in ZEROING_REASONS and "zeroed_by" in table.column_names:
+        chosen &= [reason in reasons for reasons in table["zeroed_by"].to_pylist()]
     elif reason:
         return []
     if sample:

@@ -14,6 +14,7 @@ from rl_core.samples.sample import Flags, Floats
 from rl_core.store.ledger import Ledger, arrays_of, gate_settings
 
 _COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", "advantages"]
+_OPTIONAL_COLUMNS = ["reward_error", "zeroed_tokens", "no_gradient"]
 _STANDARD_ERRORS = 3
 """A bias is a difference of more standard errors than this. Samples of one group are alike, so 2 would be too few."""
 _CAUSES_KEPT = 1000
@@ -46,6 +47,8 @@ class TokenCounts:
     masked_or_dropped: int = 0
     without_advantage: int = 0
     """These are in trained samples. Only a KL penalty in the loss gives them a gradient."""
+    zeroed: int = 0
+    """These have an advantage, and the loss or a skipped update gave them no policy gradient."""
     share_without_gradient: float = 0.0
 
     def add(self, table: pa.Table) -> None:
@@ -55,7 +58,9 @@ class TokenCounts:
         self.generated += int(lengths.sum())
         self.masked_or_dropped += int(lengths[~is_trained].sum())
         self.without_advantage += int(lengths[is_trained & ~has_advantage].sum())
-        self.share_without_gradient = (self.masked_or_dropped + self.without_advantage) / (self.generated or 1)
+        self.zeroed += sum(_values(table, "zeroed_tokens"))
+        without_gradient = self.masked_or_dropped + self.without_advantage + self.zeroed
+        self.share_without_gradient = without_gradient / (self.generated or 1)
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,10 @@ class Explanation:
     failures: dict[str, int]
     """The commonest causes of `rollout_failed`."""
     tokens: TokenCounts
+    no_gradient: dict[str, int]
+    """The trained samples that had an advantage and no policy gradient, by reason."""
+    penalised: dict[str, int]
+    """The commonest errors of the reward for which replies were penalised."""
 
 
 @dataclass
@@ -143,12 +152,14 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
     by_step: dict[int, SampleCounts] = defaultdict(SampleCounts)
     by_task: dict[str, SampleCounts] = defaultdict(SampleCounts)
     failures = Counter[str]()
+    penalised = Counter[str]()
+    no_gradient = Counter[str]()
     settings: dict[str, dict[str, Any]] = {}
     lengths: dict[str, _SplitMoments] = defaultdict(_SplitMoments)
     correctness: dict[str, _SplitMoments] = defaultdict(_SplitMoments)
     for step in steps:
         fired_columns = [f"{name}_fired" for name in gate_names(ledger, step)]
-        table = ledger.table(step, _COLUMNS + fired_columns)
+        table = ledger.table(step, _COLUMNS + _OPTIONAL_COLUMNS + fired_columns)
         settings |= gate_settings(table)
         tokens.add(table)
         for (task, fate, cause), count in _count_rows(table).items():
@@ -156,6 +167,9 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
                 counts.add(fate, cause, count)
         failures.update(table["failure"].drop_null().to_pylist())
         failures = Counter(dict(failures.most_common(_CAUSES_KEPT)))
+        penalised.update(_values(table.filter(table["failure"].is_null()), "reward_error"))
+        penalised = Counter(dict(penalised.most_common(_CAUSES_KEPT)))
+        no_gradient.update(_values(table, "no_gradient"))
         _add_column(lengths, table, "length")
         _add_column(correctness, table, "correct")
     gates = [
@@ -169,7 +183,21 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
         )
         for name in settings
     ]
-    return Explanation(total, dict(by_step), dict(by_task), gates, dict(failures.most_common(5)), tokens)
+    return Explanation(
+        total=total,
+        steps=dict(by_step),
+        tasks=dict(by_task),
+        gates=gates,
+        failures=dict(failures.most_common(5)),
+        tokens=tokens,
+        no_gradient=dict(no_gradient),
+        penalised=dict(penalised.most_common(5)),
+    )
+
+
+def _values(table: pa.Table, column: str) -> list[Any]:
+    """Returns a column's values without its nulls. A file may lack the column."""
+    return list(table[column].drop_null().to_pylist()) if column in table.column_names else []
 
 
 def _count_rows(table: pa.Table) -> Counter[tuple[str, str, str]]:

@@ -41,7 +41,10 @@ class StoredRows:
             if source.content_hash != report.content_hash:
                 raise BadInput(f"{source.label} has changed since the run read it.")
             section = recipe.env.sections[report.environment]
-            table, _ = Preparation(dataset, source, report.environment, section, (), None, ANY_LENGTH).load()
+            # Only the rows are wanted, and the first rules refuse none that the run has read.
+            table, _ = Preparation(
+                dataset, source, report.environment, section, (), None, ANY_LENGTH, rules_version=1
+            ).load()
             prompts = PromptSet(report.name, report.environment, table, np.arange(len(table)))
             self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}
             self._has_shared_lines |= bool((prompts.column("place") > 1).any())
@@ -99,7 +102,8 @@ class GateReplay:
         if stored is None or (stored.function, stored.timeout_s) != (gate.function, gate.timeout_s):
             return False
         file = Path(gate.function.rpartition(":")[0])
-        if file.suffix == ".py" and file.is_file() and hash_content(file) != self.run.manifest.gate_hashes.get(name):
+        recorded = self.run.manifest.gate_hashes.get(name, "").split("+")
+        if file.suffix == ".py" and file.is_file() and hash_content(file) not in recorded:
             self.warnings.append(f"{file} has changed since the run, so the gate {name} measured the samples again.")
             return False
         return True

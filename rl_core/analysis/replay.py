@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.metrics import Metrics, batch_metrics, prefixed
+from rl_core.algorithm.reward_errors import settle_reward_errors
 from rl_core.algorithm.rewards import select_groups, weighted_sum
 from rl_core.analysis.best import resolve_step
 from rl_core.analysis.stored import StoredStep, dump_step, find_dumps, ledger_step
@@ -83,13 +84,15 @@ class RunSource:
     def samples_under(self, config: Algorithm, stored: StoredStep) -> Sequence[Sample]:
         """Returns a step's samples as they would have reached the gates, with these settings."""
         assert isinstance(config, Recipe)
+        _refuse_other_rewards(self.original, config)
         samples = stored.samples
         if config.grpo.gates:
             from rl_core.analysis.remeasure import GateReplay  # It loads the code of workers and datasets.
 
             self._gates = self._gates or GateReplay(self.run, self.original)
             samples = self._gates.measure(samples, config)
-        return _reselect(_reweigh(samples, self.original, config), self.original, config)
+        samples = settle_reward_errors(_reweigh(samples, self.original, config), config.env)
+        return _reselect(samples, self.original, config)
 
     def close(self) -> None:
         if self._gates:
@@ -113,13 +116,13 @@ class DumpSource:
 
     def __init__(self, path: Path) -> None:
         self.files = find_dumps(path)
-        self.original = Algorithm()
+        self.original = self.configure([])
         self.steps = list(self.files)
         self._uneven_files: dict[Path, int] = {}  # The row count of each file that does not divide into groups.
 
     def configure(self, overrides: Sequence[str]) -> Algorithm:
-        """Returns the default settings with the overrides applied."""
-        draft = Draft()
+        """Returns NeMo-RL's mathematics, and otherwise the default settings, with the overrides applied."""
+        draft = Draft({"grpo": {"adv_estimator": {"std_of": "others"}}})
         for override in overrides:
             draft.add_override(override, Path.cwd())
         config = draft.build(Algorithm)
@@ -186,6 +189,18 @@ def replay(source: Source, configs: Sequence[Algorithm], steps: Sequence[int]) -
             batch = mask_batch(samples, config, stored.masked_upstream)
             results.append(_compare(stored, batch, config))
         yield results
+
+
+def _refuse_other_rewards(original: Recipe, config: Recipe) -> None:
+    """A replay has only the stored rewards. It can weigh their parts otherwise, and leave parts out."""
+    for name, section in config.env.sections.items():
+        before = original.env.sections.get(name)
+        is_same_code = before and section.functions.items() <= before.functions.items()
+        if not is_same_code or getattr(section, "tools", None) != getattr(before, "tools", None):
+            raise BadInput(f"A replay cannot grade the replies again, so the code of env.{name} cannot change.")
+    for key in changed_keys(original.model_dump(), config.model_dump()):
+        if key.endswith((".env_name", ".output_key")):
+            raise BadInput(f"A replay cannot grade the replies again, so {key} cannot change.")
 
 
 def _reweigh(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:

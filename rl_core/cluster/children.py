@@ -5,7 +5,7 @@ import re
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -44,10 +44,15 @@ class Child:
         *,
         prefix: Sequence[str] = (),
         cwd: Path | None = None,
+        withheld: Collection[str] = (),
     ) -> None:
-        """Starts the command. A `prefix` such as ssh takes it to another host, and must pass standard input on."""
+        """Starts the command. A `prefix` such as ssh takes it to another host, and must pass standard input on.
+
+        The command inherits this process's environment, except for the variables in `withheld`.
+        """
         self.name = name
         self.log = log
+        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._log_start = output.tell()
@@ -58,7 +63,7 @@ class Child:
                     stdout=output,
                     stderr=output,
                     cwd=cwd,
-                    env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+                    env={**inherited, "PYTHONUNBUFFERED": "1", **(environment or {})},
                     start_new_session=True,  # a signal to the parent's group must not end the supervisor first
                 )
             except OSError as error:

@@ -85,7 +85,10 @@ class Estimator(Section):
     name: Literal["grpo", "reinforce_plus_plus", "gdpo"] = "grpo"
     """The estimator that turns rewards into advantages."""
     normalize_rewards: bool = True
-    """For `grpo` and `gdpo`: divide the advantage by the standard deviation of the rewards in the sample's baseline."""
+    """For `grpo` and `gdpo`: divide the advantage by a standard deviation of rewards."""
+    std_of: Literal["group", "others"] = "group"
+    """Whose rewards give that deviation under a leave-one-out baseline. NeMo-RL takes the `others`, and a sample whose
+    peers are nearly equal then gets a huge advantage."""
     use_leave_one_out_baseline: bool = True
     """For `grpo` and `gdpo`: leave each sample's own reward out of its baseline."""
     minus_baseline: bool = True

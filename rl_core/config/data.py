@@ -1,7 +1,7 @@
 """The `data` section."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -33,8 +33,11 @@ class DatasetOptions(Section):
     output_key: str | None = None
     """The column that holds the reference answer. Set it if the column does not have one of the usual names."""
     prefill: bool | None = None
-    """Have the model continue a chat's last assistant turn. Null does so if the row has a reference of its own and
-    the turn gives no answer."""
+    """Have the model continue a chat's last assistant turn. Null does so if the turn plainly breaks off, and refuses a
+    row on which that is in doubt."""
+    apply_chat_template: bool | None = None
+    """Put a prompt that is plain text into the chat template. Null does, except for a column `prompt` whose reward is
+    in TRL's form."""
     prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
     """A file with a template for the last user message. `{}` stands for that message, and `{column}` for a column."""
     system_prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
@@ -96,6 +99,10 @@ class Data(Section):
     """Take the training rows in a new order on each pass through them."""
     max_input_seq_length: PositiveInt | None = None
     """Prompts of this many tokens or more are left out. Null means the context length."""
+    allow_validation_overlap: bool = False
+    """Train on prompts that are validated on too. Otherwise they are left out of training, and counted."""
+    rules_version: Annotated[Literal[1, 2], OnResume.FIXED] = 2
+    """The rules by which rows are read, split and given to rewards. A resumed run keeps its own, so leave this out."""
 
     @property
     def has_validation(self) -> bool:

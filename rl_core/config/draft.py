@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rl_core.config.base import Key, default_of, validate
+from rl_core.config.environments import Env
 from rl_core.config.known_datasets import KNOWN_DATASETS
 from rl_core.config.paths import anchor_paths
 from rl_core.config.size import check_references
@@ -96,6 +97,17 @@ class Draft:
 
     def merge(self, tree: Mapping[str, Any]) -> None:
         self.tree = _merge(self.tree, dict(tree))
+
+    def set_defaults(self, values: Mapping[str, Any]) -> None:
+        """Gives values to the dotted keys that nothing has set. It defines no environment that the settings lack."""
+        for key, value in values.items():
+            *sections, name = key.split(".")
+            if sections[0] == "env" and sections[1] not in {*(self.tree.get("env") or {}), *Env.model_fields}:
+                continue
+            default = {name: value}
+            for section in reversed(sections):
+                default = {section: default}
+            self.tree = _merge(default, self.tree)
 
     def find(self, name: str, folder: Path, children: Sequence[Path] = ()) -> Path:
         """Returns the file that `name` refers to: a path relative to `folder`, or else a bundled name."""

@@ -40,6 +40,11 @@ class EnvSection(Section):
         return False
 
     @property
+    def penalises_errors(self) -> bool:
+        """Whether a reply that makes the environment's code fail loses to its peers, and is not masked."""
+        return False
+
+    @property
     def lists_all_parts(self) -> bool:
         """Whether `weights` has every part of the reward. Otherwise the results name parts of their own."""
         return True
@@ -65,7 +70,19 @@ class EnvSection(Section):
         return None
 
 
-class MathScoring(Scoring, EnvSection):
+class WorkerEnv(Scoring, EnvSection):
+    """An environment whose code runs in Winnow's own worker processes."""
+
+    on_error: Annotated[Literal["penalise", "mask"], OnReplay.MASKS_OR_ADVANTAGES] = "penalise"
+    """What becomes of a reply on which the code raises, crashes or times out. `penalise` gives it the lesser of 0 and
+    its group's lowest reward. An outage always masks."""
+
+    @property
+    def penalises_errors(self) -> bool:
+        return self.on_error == "penalise"
+
+
+class MathScoring(WorkerEnv):
     """The built-in `math` environment."""
 
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
@@ -76,7 +93,7 @@ class MathScoring(Scoring, EnvSection):
         return {"": "dapo_math" if self.math_verify_impl == "dapo_math_verify" else "math"}
 
 
-class MultipleChoiceScoring(Scoring, EnvSection):
+class MultipleChoiceScoring(WorkerEnv):
     """The built-in `multiple_choice` environment."""
 
     @property
@@ -84,7 +101,7 @@ class MultipleChoiceScoring(Scoring, EnvSection):
         return {"": "multiple_choice"}
 
 
-class CustomEnv(UserCalls, EnvSection):
+class CustomEnv(UserCalls, WorkerEnv):
     """An environment that the user defines with one reward function, with several, or with a tool class."""
 
     function: Annotated[str | None, PathKind.CODE] = None

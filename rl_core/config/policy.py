@@ -335,7 +335,8 @@ class Policy(Section):
     kernels: Annotated[Literal["auto", "fused", "plain"], OnResume.SAME_RUN] = "auto"
     """On a GPU, `auto` uses each fused kernel that passes its check at the start. `fused` fails if one does not."""
     max_total_sequence_length: PositiveInt | None = None
-    """The most tokens in a prompt and all its turns. Null means the model's context length, up to 4096."""
+    """The most tokens in a prompt and all its turns. Null means 4096, or more if the longest prompt and
+    `max_new_tokens` need it, up to the model's positions."""
     max_grad_norm: Annotated[PositiveFloat | None, OnReplay.NOT_MEASURED] = 1.0
     """A gradient with a larger norm is scaled down to this norm. Null means no clipping."""
     train_global_batch_size: PositiveInt | None = None

@@ -1,7 +1,7 @@
 """The whole recipe, and the rules that span its sections."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Annotated, Self
 
@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rl_core.config.algorithm import Grpo, Loss
-from rl_core.config.base import Section, require
+from rl_core.config.base import Key, Section, require
 from rl_core.config.data import Data
 from rl_core.config.environments import Env, EnvSection
 from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
@@ -26,7 +26,8 @@ class Checkpointing(Section):
     save_period: PositiveInt = 10
     """The number of steps between checkpoints. The last step is saved too."""
     keep_top_k: NonNegativeInt = 1
-    """How many of the best checkpoints to keep beside the latest. A validation that is among them is always saved."""
+    """How many checkpoints to keep beside the latest: the best, and then the most recent. A validation that is among
+    the best is always saved."""
     metric_name: str | None = None
     """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation."""
     higher_is_better: bool = True
@@ -129,6 +130,7 @@ class Recipe(Algorithm, BaseSettings):
     guards: Annotated[Guards, OnResume.SAME_RUN] = Guards()
     logger: Annotated[Logger, OnResume.SAME_RUN] = Logger()
     _import_notes: Sequence[str] = ()
+    _variables: Mapping[Key, Sequence[str]] = {}
 
     @classmethod
     def settings_customise_sources(
@@ -150,6 +152,16 @@ class Recipe(Algorithm, BaseSettings):
         copy = self.model_copy()
         copy._import_notes = notes
         return copy
+
+    def with_variables(self, variables: Mapping[Key, Sequence[str]]) -> Self:
+        copy = self.model_copy()
+        copy._variables = variables
+        return copy
+
+    @property
+    def variables(self) -> Mapping[Key, Sequence[str]]:
+        """For each key whose text came from environment variables, their names."""
+        return self._variables
 
     def warnings(self, prefix: str = "") -> Iterator[str]:
         yield from self._import_notes

@@ -2,38 +2,92 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 HIDDEN = "***"
+_MARKED = "WINNOW_HIDDEN_VARIABLES"
+"""It lists the variables that hold credentials although their names do not say so. Child processes inherit it."""
 _SECRET_NAME = re.compile(
     r"(^|[_.-])(password|passwd|secret|credentials?|token|(api|access|secret)_?key|auth_string)$", re.I
 )
+_MAYBE_SECRET_NAME = re.compile(r"_KEY$|(^|_)SECRET_")
 _NOT_SECRET = re.compile(r"(bos|eos|pad|unk|sep)_token$")
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_URL_PARAMETER = re.compile(r"([?&]\w*(?:token|key|password|secret)=)[^&\s]+", re.I)
+_URL_SECRET = re.compile(
+    r"(?<=://)(?P<password>[^/\s]+)(?=@)|(?P<parameter>[?&]\w*(?:token|key|password|secret)=)(?P<value>[^&\s]+)", re.I
+)
+_TRACKING_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS|PREFECT|WINNOW)_")
+_LOGIN_VARIABLE = re.compile(r"USERNAME|HEADERS|CERT")
 _MIN_SECRET_LENGTH = 8  # Hiding a shorter value wherever it occurs would garble ordinary text.
+_MIN_KEY_LENGTH = 16  # A variable such as SORT_KEY holds a word.
+
+type Secrets = Mapping[str, str]
+"""Each credential's value, by the name of its environment variable."""
 
 
-def redact(value: Any, name: str = "") -> Any:
-    """Returns the settings with every credential hidden. `name` is the key that holds `value`."""
+def known_secrets() -> dict[str, str]:
+    """Returns the credentials in this process's environment, longest first, because one may contain another."""
+    marked = os.environ.get(_MARKED, "").split()
+    least_lengths = {}
+    for name in os.environ:
+        if name in marked or is_secret(name):
+            least_lengths[name] = _MIN_SECRET_LENGTH
+        elif _MAYBE_SECRET_NAME.search(name) and "__" not in name:  # With `__`, it sets a key such as `input_key`.
+            least_lengths[name] = _MIN_KEY_LENGTH
+    names = [name for name, least in least_lengths.items() if len(os.environ[name]) >= least]
+    names.sort(key=lambda name: -len(os.environ[name]))
+    return {name: os.environ[name] for name in names}
+
+
+def mark_secret(variable: str) -> None:
+    """Makes an environment variable's value one of the known secrets."""
+    marked = {*os.environ.get(_MARKED, "").split(), variable}
+    os.environ[_MARKED] = " ".join(sorted(marked))
+
+
+def redact(value: Any, name: str = "", secrets: Secrets | None = None) -> Any:
+    """Returns JSON values with every credential hidden. `name` is the key that holds `value`."""
+    secrets = known_secrets() if secrets is None else secrets
     if isinstance(value, Mapping):
-        return {key: redact(item, str(key)) for key, item in value.items()}
+        return {key: redact(item, str(key), secrets) for key, item in value.items()}
     if isinstance(value, list):
-        return [redact(item, name) for item in value]
+        return [redact(item, name, secrets) for item in value]
     if isinstance(value, str):
-        return HIDDEN if _is_secret(name) else scrub(value)
+        return HIDDEN if is_secret(name) else scrub(value, secrets)
     return value
 
 
-def scrub(text: str) -> str:
-    """Hides the passwords in URLs, and the values of environment variables that are named like credentials."""
-    for name, value in os.environ.items():
-        if len(value) >= _MIN_SECRET_LENGTH and value in text and _is_secret(name):
-            text = text.replace(value, HIDDEN)
-    text = _URL_PASSWORD.sub(HIDDEN, text)
-    return _URL_PARAMETER.sub(rf"\1{HIDDEN}", text)
+def scrub(text: str, secrets: Secrets | None = None) -> str:
+    """Hides the known secrets, and the passwords in URLs."""
+    return replace_url_secrets(hide_known(text, secrets), lambda _: HIDDEN)
 
 
-def _is_secret(name: str) -> bool:
+def hide_known(text: str, secrets: Secrets | None = None) -> str:
+    for value in (known_secrets() if secrets is None else secrets).values():
+        text = text.replace(value, HIDDEN)
+    return text
+
+
+def replace_url_secrets(text: str, replacement: Callable[[str], str]) -> str:
+    """Replaces each URL's user and password, and each of its parameters that is named like a credential."""
+
+    def replace(found: re.Match[str]) -> str:
+        return (found["parameter"] or "") + replacement(found["password"] or found["value"])
+
+    return _URL_SECRET.sub(replace, text)
+
+
+def is_secret(name: str) -> bool:
+    """Tells whether a key or a variable is named like a credential."""
     return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET.search(name)
+
+
+def tracking_credentials() -> set[str]:
+    """Returns the variables by which this process logs in to MLflow and Prefect. Users' code does not get them."""
+    secrets = known_secrets()
+    credentials = set()
+    for name, value in os.environ.items():
+        is_login = _LOGIN_VARIABLE.search(name) or redact(value, name, secrets) != value
+        if is_login and _TRACKING_VARIABLE.match(name):
+            credentials.add(name)
+    return credentials

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rl_core.config.base import Section, require
 from rl_core.config.meaning import OnReplay, OnResume, PathKind
@@ -30,7 +30,7 @@ class Scoring(Section):
     num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
     """The number of processes that score replies."""
     timeout_s: PositiveFloat = 30.0
-    """The time limit for one call, in seconds. A slower call is killed, and its sample is `rollout_failed`."""
+    """The time limit for one call, in seconds. A slower call is killed, and counts as an error."""
 
 
 class UserCalls(Scoring):
@@ -38,6 +38,8 @@ class UserCalls(Scoring):
 
     max_concurrent_calls: Annotated[PositiveInt, OnResume.SAME_RUN] = 256
     """The most calls of one `async` function that are in flight at once, over all of its processes."""
+    inherit_env: Annotated[list[str], OnResume.SAME_RUN] = Field(default_factory=list)
+    """Variables with credentials for MLflow or Prefect that this code may see. It gets no other such variable."""
 
 
 class PartWeight(Section):

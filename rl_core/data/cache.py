@@ -15,7 +15,7 @@ import pyarrow as pa
 from filelock import FileLock
 from pydantic import BaseModel
 
-from rl_core.chat.messages import Message, Tool
+from rl_core.chat.messages import Tool
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS
@@ -28,14 +28,17 @@ from rl_core.system.machine import home
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
-_VERSION = 3  # raise it when the same input would give other rows
+_VERSION = 4  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**22
+_PIECE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
 _SCHEMA = pa.schema(
     {
         "line": pa.int64(),
         "place": pa.int32(),  # among the rows of its line, from 1
         "key": pa.int64(),  # equal for rows with the same prompt
+        "question": pa.int64(),  # equal for rows with the same question, whatever the prompt files add
         "length": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
         "answers": pa.list_(pa.string()),
@@ -62,6 +65,8 @@ class ReadStats(BaseModel):
     """For each warning, the first line that it applies to."""
     agents: set[str | None] = set()
     """The Gym agents that rows ask for, with None for a row that names none."""
+    columns: set[str] = set()
+    """Every column that some row has."""
 
     def leave_out(self, reason: str, line: int) -> None:
         self.left_out[reason] += 1
@@ -86,11 +91,20 @@ class Preparation:
     """The chat format. Without one, rows are read and checked but not tokenised."""
     token_limit: int
     """A prompt with this many tokens or more is left out."""
+    rules_version: int
+    for_trl: bool = False
+    """A reward of the environment is in TRL's form."""
     stats: ReadStats = field(default_factory=ReadStats)
 
     def load(self) -> tuple[pa.Table, ReadStats]:
         """Returns the prepared rows, mapped into memory, and their statistics. Fills the cache first if need be."""
-        columns = Columns(self.dataset, self.section, from_arrow=self.source.from_arrow)
+        columns = Columns(
+            self.dataset,
+            self.section,
+            from_arrow=self.source.from_arrow,
+            for_trl=self.for_trl,
+            rules_version=self.rules_version,
+        )
         folder = home() / "datasets" / self._cache_key(columns)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -104,8 +118,9 @@ class Preparation:
     def _cache_key(self, columns: Columns) -> str:
         dataset = self.dataset
         fingerprint = self.chat.fingerprint if self.chat else None
-        settings = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
-        settings += [columns.template, columns.system_prompt]
+        settings: list[Any] = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
+        settings += [dataset.apply_chat_template, columns.template, columns.system_prompt]
+        settings += [self.rules_version, columns.for_trl, columns.calls_tools]
         rendering = [self.environment, self.section.graders, self.tools, fingerprint, self.token_limit]
         return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 
@@ -121,12 +136,26 @@ class Preparation:
         texts = [row.pop("text") for row in batch]
         encoded = self.chat.encode(texts) if self.chat else [[]] * len(batch)
         kept = []
-        for row, token_ids in zip(batch, encoded, strict=True):
+        for row, text, token_ids in zip(batch, texts, encoded, strict=True):
+            if self.chat and not row.pop("is_templated"):  # No template has written its BOS.
+                token_ids = self.chat.tokenizer(text, verbose=False)["input_ids"]
             if len(token_ids) < self.token_limit:
                 kept.append(row | {"token_ids": token_ids, "length": len(token_ids)})
             else:
                 self.stats.leave_out("too_long", row["line"])
         return kept
+
+    def _is_far_too_long(self, text: str) -> bool:
+        """Counts a long text's tokens piece by piece, up to the limit. Tokenising all of it could take gigabytes."""
+        if not self.chat or len(text) <= _PIECE_CHARACTERS:
+            return False
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            (ids,) = self.chat.encode([text[start : start + _PIECE_CHARACTERS]])
+            tokens += len(ids) - _TOKENS_PER_CUT
+            if tokens >= self.token_limit:
+                return True
+        return False
 
     def _batches(self, columns: Columns) -> Iterator[list[dict[str, Any]]]:
         """Yields the prepared rows in batches, which are limited both in rows and in characters."""
@@ -153,6 +182,14 @@ class Preparation:
         if not isinstance(row, dict):
             raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
         reading = columns.read(row)
+        self.stats.columns.update(row)
+        if self.rules_version == 1:  # Such a run has begun with a guess.
+            reading.remarks += reading.doubts
+        elif reading.doubts:
+            raise BadInput(reading.doubts[0])
+        elif reading.is_summary:
+            self.stats.leave_out("spreadsheet_total", line)
+            return None
         if columns.for_grader and not reading.answers:
             raise BadInput(
                 f"the {self.environment} environment needs a reference answer, and none of the columns "
@@ -178,11 +215,22 @@ class Preparation:
         tools = list(self.tools) or reading.tools
         prompt_fields = {"messages": messages, "tools": tools, "row": reading.row, "agent": agent}
         prompt_fields["output_key"] = self.dataset.output_key
+        prompt_fields |= {name: getattr(reading, name) for name in ("prompt_column", "is_chat", "is_templated")}
         _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
+        text = ""
+        if self.chat and messages:
+            text = self.chat.render(messages, tools) if reading.is_templated else messages[0]["content"]
+        if self._is_far_too_long(text):
+            self.stats.leave_out("too_long", line)
+            return None
+        if self.rules_version == 1 and self.tools:
+            reading.identity[1] = list(self.tools)
         return {
             "line": line,
-            "key": _prompt_key(reading.question, list(self.tools) or reading.listed_tools, row),
-            "text": self.chat.render(messages, tools) if self.chat and messages else "",
+            "key": _hash(reading.identity),
+            "question": _hash(reading.question),
+            "text": text,
+            "is_templated": reading.is_templated,
             "answers": reading.answers,
             "facts": json.dumps(prompt_fields, default=str),
         }
@@ -201,13 +249,9 @@ def _agent_name(row: dict[str, Any]) -> Any:
     return reference.get("name") if isinstance(reference, dict) else None
 
 
-def _prompt_key(messages: list[Message], tools: list[Tool], row: dict[str, Any]) -> int:
-    """Hashes a prompt to 64 bits. A row without messages is hashed whole.
-
-    The keys choose the rows that are held out, so a resumed run relies on a row's key staying the same.
-    """
-    encoded = _encode([messages, tools] if messages else row)
-    return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), signed=True)
+def _hash(value: Any) -> int:
+    """Hashes to 64 bits. The hashes choose the rows that are held out, so a resumed run relies on them."""
+    return int.from_bytes(hashlib.blake2b(_encode(value), digest_size=8).digest(), signed=True)
 
 
 def _encode(value: Any) -> bytes:

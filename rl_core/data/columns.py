@@ -11,6 +11,7 @@ from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS, accepted_answers, final_answer, grader_reference, is_finished_reply
 from rl_core.data.cells import as_text, unpack
+from rl_core.data.doubts import CHOICE_COLUMNS, COMPANION_COLUMNS, is_plainly_unfinished, media_columns, unshown_columns
 from rl_core.data.names import first_column, lookup, normalise_name
 from rl_core.data.row_tools import restore_schema, tool_list, without_nulls
 from rl_core.data.template import apply_template, placeholders
@@ -22,7 +23,7 @@ VERL_REFERENCE = "reward_model.ground_truth"
 # Where a row has several, the first wins.
 PROMPT_COLUMNS = (GYM_COLUMN, "messages", "prompt", "question", "problem", "input", "query", "instruction")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-_COMPANION_COLUMNS = ("instruction", "input", "context", "passage", "choices", "options", "history")
+_ID_COLUMNS = ("id", "idx", "index", "uid", "uuid")
 _CHAT_AS_TEXT = re.compile(r"""\s*[\[{](?=.*["'](?:role|from)["']\s*:)(?=.*["'](?:content|value)["']\s*:)""", re.DOTALL)
 _SUMMARY_LABEL = re.compile(r"\s*((grand |sub-?)?totals?|sum|average)[:\s]*", re.IGNORECASE)
 
@@ -37,19 +38,35 @@ class Reading:
     tools: list[Tool] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)
     """The accepted answers. A row without a reference has none, and a blank reference is ""."""
-    question: list[Message] = field(default_factory=list)
-    """The messages without a prefill, a system column or details. Rows that ask the same are held out together."""
+    prompt_column: str | None = None
+    is_chat: bool = False
+    """The row holds its prompt as messages, and not as plain text."""
+    is_templated: bool = True
+    is_summary: bool = False
+    """The row is a spreadsheet's total."""
+    question: Any = None
+    """What the row asks, whatever the prompt files say. It decides whether the row is held out."""
+    identity: Any = None
+    """The question, and all else in the row that reaches the model. It is equal for rows that ask the same."""
     listed_tools: list[Tool] = field(default_factory=list)
-    """The tools exactly as the row lists them. They belong to the question."""
+    """The tools exactly as the row lists them."""
+    doubts: list[str] = field(default_factory=list)
+    """Why the row cannot be read without a guess."""
     remarks: list[str] = field(default_factory=list)
-    """Warnings about what may not reach the model as the row's author meant."""
+    """Warnings about a row that can be used."""
 
 
 class Columns:
     """Reads a dataset's rows for one environment. Rows for an agent get no template, system prompt or prefill."""
 
-    def __init__(self, dataset: Dataset, environment: EnvSection, *, from_arrow: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, environment: EnvSection, *, from_arrow: bool, for_trl: bool, rules_version: int
+    ) -> None:
+        """`for_trl` says that a reward is in TRL's form, so that rows are read as TRL reads them."""
         self.dataset = dataset
+        self.rules_version = rules_version
+        self.for_trl = for_trl and rules_version > 1
+        self.calls_tools = environment.calls_tools
         self.for_agent = not environment.renders_prompts
         self.for_grader = bool(environment.graders)
         """A built-in grader needs a reference in every row."""
@@ -64,6 +81,7 @@ class Columns:
         in_template = placeholders("{}" if self.template is None else self.template)
         if not in_template:
             raise BadInput(f"{dataset.prompt_file} has neither {{}} nor {{column}}, so every prompt would be the same.")
+        self.templated_columns = sorted(filter(None, set(in_template)))
         self.needs_prompt = "" in in_template
         """Whether a row needs a prompt column. It does not if the template names all of its columns."""
         self.named = {normalise_name(name) for name in (*in_template, dataset.input_key, dataset.output_key) if name}
@@ -79,35 +97,80 @@ class Columns:
         """The columns that a prompt may come from. Readers recognise a header or a row by them."""
 
     def read(self, row: dict[str, Any]) -> Reading:
-        column = self.dataset.input_key or _prompt_column(row)
+        column = self.dataset.input_key or _prompt_column(row, for_trl=self.for_trl)
         if column is None and self.needs_prompt:
             raise BadInput(
                 f"no prompt among the columns {', '.join(row) or '(none)'}. Name yours with input_key: rows without "
                 "one are not supported."
             )
         is_gym_request = normalise_name(column or "") == GYM_COLUMN
-        reading = Reading(row)
+        reading = Reading(row, prompt_column=column)
         self._read_prompt(reading, column)
         self._read_reference(reading)
         prefill = None if is_gym_request else self._take_last_reply(reading)
 
         messages = reading.messages
         if self.needs_prompt and not any(message["content"].strip() for message in messages):
-            return Reading(row, answers=reading.answers)
+            return Reading(row, answers=reading.answers, question=row, identity=row)
+        self._doubt_unshown_columns(reading)
+        self._identify(reading)
         if self.template is not None:
             apply_template(self.template, messages, row)
         has_system_turn = messages[0]["role"] == "system"
         if self.system_prompt and not has_system_turn:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
-        reading.question = [without_details(message) for message in messages]
+        if self.rules_version == 1:
+            self._read_by_first_rules(reading)
         if self.for_agent:
-            reading.messages = reading.question
+            reading.messages = [without_details(message) for message in messages]
             reading.row = self._row_for_gym(row)
         elif not is_gym_request:
             self._read_system_column(reading, has_system_turn)
         if prefill:
             messages.append(prefill | {PREFILL: True})
+        reading.is_templated = self._takes_chat_template(reading)
         return reading
+
+    def _identify(self, reading: Reading) -> None:
+        """Call it before the prompt files are applied, because an edit to them must not change what a row asks."""
+        row = reading.row
+        reading.question = [list(map(without_details, reading.messages)), reading.listed_tools]
+        if self.calls_tools:  # Tools and agents may show the model any column.
+            names = [name for name in row if normalise_name(name) not in _ID_COLUMNS]
+        else:
+            names = [*self.templated_columns, *(name for name in row if normalise_name(name) in _SYSTEM_COLUMNS)]
+        cells = {normalise_name(name): as_text(lookup(row, name)).strip() for name in names}
+        cells.pop(normalise_name(reading.prompt_column or ""), None)
+        reading.identity = [reading.question, sorted((name, text) for name, text in cells.items() if text)]
+
+    def _read_by_first_rules(self, reading: Reading) -> None:
+        """Such a run knows a row by its templated messages, and tells chat from text by the columns' names."""
+        reading.identity = [list(map(without_details, reading.messages)), reading.listed_tools]
+        reading.prompt_column = "prompt" if "prompt" in reading.row else None
+        reading.is_chat = isinstance(unpack(reading.row.get("prompt")), list) or "messages" in reading.row
+
+    def _takes_chat_template(self, reading: Reading) -> bool:
+        is_plain_text = not (reading.is_chat or reading.tools or self.calls_tools) and len(reading.messages) == 1
+        if self.dataset.apply_chat_template is None:
+            return not (self.for_trl and is_plain_text and normalise_name(reading.prompt_column or "") == "prompt")
+        if not (self.dataset.apply_chat_template or is_plain_text):
+            raise BadInput("apply_chat_template is false, but a chat, a system turn and tools need the template.")
+        return self.dataset.apply_chat_template
+
+    def _doubt_unshown_columns(self, reading: Reading) -> None:
+        if self.for_agent:
+            return
+        shown = "\n".join([*(message["content"] for message in reading.messages), self.template or ""])
+        for name in media_columns(reading.row, shown, self.named):
+            reading.doubts.append(f"the column {name} cannot reach the model, because Winnow trains on text only.")
+        if self.dataset.input_key or not self.needs_prompt:
+            return
+        companions = set(CHOICE_COLUMNS if reading.is_chat else COMPANION_COLUMNS) - self.named
+        for name in unshown_columns(reading.row, companions, shown):
+            reading.doubts.append(
+                f"the column {name} does not reach the model. If it should, write {{{name}}} in a prompt_file. "
+                f"If not, set input_key: {reading.prompt_column}."
+            )
 
     def _read_prompt(self, reading: Reading, column: str | None) -> None:
         """Reads the messages in the prompt column, and the tools that go with them."""
@@ -115,6 +178,7 @@ class Columns:
         cell = lookup(row, column) if column else ""
         prompt = _unpack_prompt(cell, column or "")
         items = without_nulls(prompt) if self.from_arrow and prompt is cell else prompt
+        reading.is_chat = isinstance(prompt, list | Mapping)
         tools = lookup(row, "tools") if first_column(row, ["tools"]) else None
         if isinstance(prompt, Mapping) and "input" in prompt:  # a request in OpenAI's Responses format
             tools = prompt.get("tools")
@@ -129,33 +193,25 @@ class Columns:
     def _read_plain_prompt(self, reading: Reading, column: str, text: str) -> str:
         """Returns a prompt that is plain text, after Alpaca's instruction if the row has one."""
         row = reading.row
-        if _CHAT_AS_TEXT.match(text):
-            reading.remarks.append(
+        if _CHAT_AS_TEXT.match(text) and not self.dataset.input_key:
+            reading.doubts.append(
                 "the prompt looks like a chat, but is not a whole list of messages with `role` and `content`. "
-                "The model sees it as text, brackets included."
+                f"Mend it, or set input_key: {column} to have the model see it as text, brackets included."
             )
-        if _SUMMARY_LABEL.fullmatch(text):
-            reading.remarks.append(
-                "the row looks like a spreadsheet's total. It is used as a prompt until you remove it."
-            )
+        reading.is_summary = bool(_SUMMARY_LABEL.fullmatch(text))
         if self.dataset.input_key or self.for_agent or not self.needs_prompt:
             return text
         if column == "input" and "instruction" not in self.named and first_column(row, ["instruction"]):
             parts = [as_text(lookup(row, "instruction")), text]
             text = "\n\n".join(part for part in parts if part.strip())
-        for name, value in row.items():
-            unused = normalise_name(name) in _COMPANION_COLUMNS and normalise_name(name) not in self.named
-            if unused and not _is_shown(value, text + (self.template or "")):
-                reading.remarks.append(
-                    f"the column {name} does not reach the model. If it should, write {{{name}}} in a prompt_file. "
-                    f"If not, set input_key: {column}."
-                )
         return text
 
     def _read_tools(self, reading: Reading, cell: Any) -> None:
         tools = tool_list(cell)
         if tools is None and as_text(cell).strip() and "tools" not in self.named:
-            reading.remarks.append("`tools` is not a list of tool definitions, so the model does not see it.")
+            is_meant_as_tools = re.search(r"""["']name["']\s*:""", as_text(cell))
+            notes = reading.doubts if is_meant_as_tools else reading.remarks
+            notes.append("`tools` is not a list of tool definitions, so the model does not see it.")
         reading.tools = chat_tools([restore_schema(tool, from_arrow=self.from_arrow) for tool in tools or []])
         reading.listed_tools = chat_tools(tools if isinstance(cell, list) else None)
 
@@ -168,11 +224,11 @@ class Columns:
             value = grader_reference(value, column)
         reading.answers = accepted_answers(value)
         if self.for_grader and value == []:
-            reading.remarks.append("the list of accepted answers is empty. Fill it in, or remove the row.")
+            reading.doubts.append("the list of accepted answers is empty. Fill it in, or remove the row.")
         if self.for_grader and len(reading.answers) > 1 and not any(isinstance(item, str) for item in value):
-            reading.remarks.append(
-                "the reference is a list of numbers, and any one of them is accepted. If it is one answer, such as "
-                'an interval, save it as text: "[1, 2]".'
+            reading.doubts.append(
+                "the reference is a list of numbers. If it is one answer, such as an interval, save it as text: "
+                '"[1, 2]". If any one of them is right, save each as text: ["1", "2"].'
             )
 
     def _take_last_reply(self, reading: Reading) -> Message | None:
@@ -200,10 +256,11 @@ class Columns:
                 "prefill: true to have the model continue it."
             )
             return None
-        reading.remarks.append(
-            "the model continues the last assistant turn. Set prefill: true to confirm that, or prefill: false if "
-            "the turn is a finished reply, which would give the answer away."
-        )
+        if not is_plainly_unfinished(text, reading.answers):
+            reading.doubts.append(
+                "the last assistant turn may be a finished reply, which would give the answer away. Set prefill: "
+                "false to leave it out, or prefill: true to have the model continue it."
+            )
         return reply
 
     def _read_system_column(self, reading: Reading, has_system_turn: bool) -> None:
@@ -218,7 +275,9 @@ class Columns:
                 has_system_turn = True
             elif text and text != reading.messages[0]["content"].strip():
                 cause = "the row has another system turn" if has_system_turn else "it is not text"
-                reading.remarks.append(f"the column {name} does not reach the model, because {cause}.")
+                advice = "Remove it, or set input_key to go on without it."
+                notes = reading.remarks if self.dataset.input_key else reading.doubts
+                notes.append(f"the column {name} does not reach the model, because {cause}. {advice}")
 
     def _row_for_gym(self, row: dict[str, Any]) -> dict[str, Any]:
         """Returns the row for a Gym agent, which shows the model the tools in the row's request."""
@@ -230,10 +289,11 @@ class Columns:
         return row | {GYM_COLUMN: request}
 
 
-def _prompt_column(row: Mapping[str, Any]) -> str | None:
-    """Beside a `prompt` that is a chat, as verl and TRL have it, `messages` is left over from supervised data."""
+def _prompt_column(row: Mapping[str, Any], *, for_trl: bool) -> str | None:
+    """Beside verl's chat or TRL's text in `prompt`, `messages` is left over from supervised data."""
     column = first_column(row, PROMPT_COLUMNS)
-    return "prompt" if column == "messages" and row.get("prompt") and isinstance(row["prompt"], list) else column
+    has_own_prompt = row.get("prompt") and (for_trl or isinstance(row["prompt"], list))
+    return "prompt" if column == "messages" and has_own_prompt else column
 
 
 def _reference_column(row: Mapping[str, Any]) -> str | None:
@@ -268,13 +328,3 @@ def _as_list(prompt: Any) -> list[Any]:
     if isinstance(prompt, list):
         return prompt
     return [{"role": "user", "content": as_text(prompt)}]
-
-
-def _is_shown(cell: Any, text: str) -> bool:
-    """Tells whether a text holds all that is in a cell."""
-    if as_text(cell).strip() in text:
-        return True
-    value = unpack(cell)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return isinstance(value, list) and all(_is_shown(item, text) for item in value)

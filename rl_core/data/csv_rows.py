@@ -58,12 +58,28 @@ def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str]:
                     with_one_column.append((number, delimiter))
                 else:
                     with_several_columns.append((number, delimiter))
+    if with_one_column:  # A quoted cell below that header may hold a line that looks like another header.
+        inside_cells = _lines_inside_cells(path, first=with_one_column[0][0])
+        with_several_columns = [found for found in with_several_columns if found[0] not in inside_cells]
     candidates = with_several_columns or with_one_column  # a lone word may be a title
     if not candidates:
         raise BadInput(
             f"{path}, line 1: found no header with a prompt column ({', '.join(wanted)}). Name yours with input_key."
         )
     return candidates[0]
+
+
+def _lines_inside_cells(path: Path, first: int) -> set[int]:
+    """Reads the table from its line `first`, and returns the early lines that continue a quoted cell."""
+    inside: set[int] = set()
+    reader = csv.reader(islice(read_lines(path), first, None), strict=True, skipinitialspace=True)
+    start = first
+    with suppress(csv.Error):
+        for _ in islice(reader, _HEADER_WITHIN_LINES):
+            end = first + reader.line_num
+            inside.update(range(start + 1, min(end, _HEADER_WITHIN_LINES)))
+            start = end
+    return inside
 
 
 def _check_header(cells: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Turns a recipe's datasets into sets of prompts, and reports what became of every row."""
 
-import math
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,11 +13,14 @@ from rl_core.chat.messages import Tool
 from rl_core.config.data import Dataset
 from rl_core.config.recipe import Recipe
 from rl_core.data.cache import Preparation, ReadStats
+from rl_core.data.held_out import choose_held_out, rows_to_leave_out, shared_rows
 from rl_core.data.prompts import Prompt, PromptSet
 from rl_core.data.report import DatasetReport
 from rl_core.data.sources import Source, open_source
 from rl_core.errors import BadInput
-from rl_core.samples.sample import Flags, Ints
+from rl_core.samples.sample import Flags
+from rl_core.system.files import hash_json
+from rl_core.system.text import read_text
 
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
@@ -35,6 +39,10 @@ class Datasets:
     agents: set[str | None] = field(default_factory=set)
     """The Gym agents that rows ask for; None for a row that names none."""
 
+    @property
+    def longest_prompt(self) -> int:
+        return max(report.prompt_tokens.get("max", 0) for report in self.reports)
+
     def validation_prompts(self, limit: int | None) -> list[Prompt]:
         """Returns up to `limit` validation prompts: the first of every set, then the second, and so on."""
         longest = max(map(len, self.validation), default=0)
@@ -47,63 +55,131 @@ class Datasets:
                     prompts.append(prompt_set[index])
         return prompts
 
-    def _add(self, split: str, prompts: PromptSet, source: Source, stats: ReadStats) -> None:
-        """Adds a set of prompts to a split, and reports on it."""
-        if split == "train":
-            self.train.append(prompts)
-            also_in_train = 0
-        else:
-            self.validation.append(prompts)
-            also_in_train = _count_overlap(prompts, self.train)
-        report = DatasetReport(
-            name=prompts.task,
-            split=split,
-            rows=len(prompts),
-            source=source.label,
-            content_hash=source.content_hash,
-            revision=source.revision,
-            environment=prompts.environment,
-            **stats.model_dump(exclude={"agents"}),
-            prompt_tokens=_length_summary(prompts),
-            also_in_train=also_in_train,
-        )
-        self.reports.append(report)
+
+@dataclass(frozen=True)
+class _ReadSet:
+    """A set of prompts before the splits are separated, with what its report needs."""
+
+    prompts: PromptSet
+    dataset: Dataset
+    source: Source
+    stats: ReadStats
+    repeat: int
+
+    def without(self, rows: Flags, reason: str) -> "_ReadSet":
+        stats = self.stats.model_copy(deep=True)
+        for line in self.prompts.column("line")[rows].tolist():
+            stats.leave_out(reason, line)
+        return replace(self, prompts=self.prompts.without(rows), stats=stats)
 
 
 def prepare_datasets(
-    recipe: Recipe, tools: Mapping[str, Sequence[Tool]], chat: "Chat | None", context: int
+    recipe: Recipe,
+    tools: Mapping[str, Sequence[Tool]],
+    chat: "Chat | None",
+    context: int,
+    for_trl: Collection[str] = (),
 ) -> Datasets:
-    """Reads every dataset of a recipe, holds out rows for validation, and repeats the other rows as asked.
+    """Reads every dataset of a recipe, keeps validation prompts out of training, and repeats rows as asked.
 
-    `tools` has each environment's tools, and `context` is the context length. Without `chat`, nothing is tokenised.
+    `tools` has each environment's tools, and `for_trl` names those with a reward in TRL's form. `context` is the
+    context length. Without `chat`, nothing is tokenised.
     """
     data = recipe.data
     token_limit = min(context, data.max_input_seq_length or context)
-    prepared = Datasets()
-    for split, datasets in [("train", data.train), ("validation", data.validation)]:
-        for dataset, task in zip(datasets, task_names(datasets), strict=True):
-            source = open_source(dataset)
-            environment = recipe.env.name_for(dataset)
-            section = recipe.env.sections[environment]
-            own_tools = tools.get(environment, ())
-            preparation = Preparation(dataset, source, environment, section, own_tools, chat, token_limit)
-            table, stats = preparation.load()
-            if len(table) == 0:
-                raise BadInput(_no_rows_message(source, stats, token_limit))
-            if not section.renders_prompts:
-                prepared.agents |= stats.agents
 
-            whole = PromptSet(task, environment, table, np.arange(len(table)), dataset.weight)
-            held_out = np.zeros(len(whole), dtype=bool)
-            if split == "train" and dataset.split_validation_size:
-                held_out = _choose_held_out(whole.column("key"), dataset.split_validation_size, dataset.seed, source)
+    def read(dataset: Dataset, task: str) -> _ReadSet:
+        source = open_source(dataset)
+        name = recipe.env.name_for(dataset)
+        section = recipe.env.sections[name]
+        own_tools = tools.get(name, ())
+        preparation = Preparation(
+            dataset, source, name, section, own_tools, chat, token_limit, data.rules_version, name in for_trl
+        )
+        table, stats = preparation.load()
+        if len(table) == 0:
+            raise BadInput(_no_rows_message(source, stats, token_limit))
+        prompts = PromptSet(task, name, table, np.arange(len(table)), dataset.weight)
+        return _ReadSet(prompts, dataset, source, stats, dataset.repeat)
 
-            kept_rows = np.tile(whole.rows[~held_out], dataset.repeat)
-            prepared._add(split, replace(whole, rows=kept_rows), source, stats)
-            if held_out.any():
-                validation = replace(whole, rows=whole.rows[held_out])
-                prepared._add("validation", validation, source, ReadStats(rows_read=len(validation)))
-    return prepared
+    train = []
+    validation = []
+    for whole in map(read, data.train, task_names(data.train)):
+        kept, held_out = _split(whole, data.rules_version)
+        train.append(kept)
+        validation += held_out
+    validation += map(read, data.validation, task_names(data.validation))
+    if not data.allow_validation_overlap:
+        train, validation = _separated(train, validation)
+    return _datasets(train, validation, recipe)
+
+
+def _split(whole: _ReadSet, rules_version: int) -> tuple[_ReadSet, list[_ReadSet]]:
+    """Returns the part of a training set to train on, and the part that it holds out, if any."""
+    size = whole.dataset.split_validation_size
+    if not size:
+        return whole, []
+    rows = choose_held_out(whole.prompts, size, whole.dataset.seed, rules_version)
+    if rows.all():
+        raise BadInput(
+            f"split_validation_size ({size:g}) leaves none of the {len(rows)} rows of {whole.source.label} to train on."
+        )
+    held_out = replace(
+        whole, prompts=whole.prompts.without(~rows), stats=ReadStats(rows_read=int(rows.sum())), repeat=1
+    )
+    return replace(whole, prompts=whole.prompts.without(rows)), [held_out]
+
+
+def _separated(train: list[_ReadSet], validation: list[_ReadSet]) -> tuple[list[_ReadSet], list[_ReadSet]]:
+    from_train, from_validation = rows_to_leave_out(_prompts_of(train), _prompts_of(validation))
+    return (
+        [read.without(rows, "in_validation") for read, rows in zip(train, from_train, strict=True)],
+        [read.without(rows, "in_training") for read, rows in zip(validation, from_validation, strict=True)],
+    )
+
+
+def _prompts_of(sets: Sequence[_ReadSet]) -> list[PromptSet]:
+    return [read.prompts for read in sets]
+
+
+def _datasets(train: list[_ReadSet], validation: list[_ReadSet], recipe: Recipe) -> Datasets:
+    """Repeats each set's rows as asked, and reports on it."""
+    datasets = Datasets()
+    columns: dict[str, set[str]] = defaultdict(set)
+    for read in train + validation:
+        columns[read.prompts.environment] |= read.stats.columns
+        if not recipe.env.sections[read.prompts.environment].renders_prompts:
+            datasets.agents |= read.stats.agents
+    for split, sets, prepared in [("train", train, datasets.train), ("validation", validation, datasets.validation)]:
+        for read in sets:
+            rows = np.tile(read.prompts.rows, read.repeat)
+            prompts = replace(read.prompts, rows=rows, columns=sorted(columns[read.prompts.environment]))
+            also_in_train = int(shared_rows(prompts, datasets.train).sum()) if split == "validation" else 0
+            prepared.append(prompts)
+            datasets.reports.append(_report(split, prompts, read, also_in_train))
+    return datasets
+
+
+def _report(split: str, prompts: PromptSet, read: _ReadSet, also_in_train: int) -> DatasetReport:
+    return DatasetReport(
+        name=prompts.task,
+        split=split,
+        rows=len(prompts),
+        source=read.source.label,
+        content_hash=read.source.content_hash,
+        revision=read.source.revision,
+        environment=prompts.environment,
+        **read.stats.model_dump(exclude={"agents", "columns"}),
+        prompt_tokens=_length_summary(prompts),
+        also_in_train=also_in_train,
+        rows_hash=hashlib.sha256(read.prompts.column("line").tobytes()).hexdigest(),
+        prompt_files_hash=prompt_files_hash(read.dataset),
+    )
+
+
+def prompt_files_hash(dataset: Dataset) -> str | None:
+    texts = [read_text(Path(file)) for file in (dataset.prompt_file, dataset.system_prompt_file) if file]
+    return hash_json(texts) if texts else None
 
 
 def task_names(datasets: Sequence[Dataset]) -> list[str]:
@@ -136,36 +212,11 @@ def _stem(path: Path) -> str:
     return path.name
 
 
-def _count_overlap(prompts: PromptSet, others: Sequence[PromptSet]) -> int:
-    """Counts the prompts that are also in one of the other sets."""
-    if not others:
-        return 0
-    other_keys = np.concatenate([other.column("key") for other in others])
-    return int(np.isin(prompts.column("key"), other_keys).sum())
-
-
 def _length_summary(prompts: PromptSet) -> dict[str, int]:
     lengths = prompts.column("length")
     if not lengths.any():  # the prompts were not tokenised
         return {}
     return {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
-
-
-def _choose_held_out(keys: Ints, size: float, seed: int, source: Source) -> Flags:
-    """Marks the rows to hold out for validation. `size` is a number of rows, or a fraction if it is below 1.
-
-    Rows with the same prompt stay on the same side, even if that holds out a few more than were asked for.
-    """
-    wanted_rows = int(size) if size >= 1 else math.ceil(round(size * len(keys), 6))
-    unique_keys, rows_per_key = np.unique(keys, return_counts=True)
-    order = np.random.default_rng(seed).permutation(len(unique_keys))
-    keys_needed = np.searchsorted(rows_per_key[order].cumsum(), wanted_rows) + 1
-    held_out = np.isin(keys, unique_keys[order[:keys_needed]])
-    if held_out.all():
-        raise BadInput(
-            f"split_validation_size ({size:g}) leaves none of the {len(keys)} rows of {source.label} to train on."
-        )
-    return held_out
 
 
 def _no_rows_message(source: Source, stats: ReadStats, token_limit: int) -> str:

@@ -1,8 +1,8 @@
 """Defines a prompt, and a set of prompts that stays on disk until one is asked for."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rl_core.chat.messages import Message, Tool
 from rl_core.data.cells import as_text
-from rl_core.samples.sample import Ints
+from rl_core.samples.sample import Flags, Ints
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,15 @@ class Prompt:
     """Every answer that the reference accepts. It is empty if the row has no reference."""
     output_key: str | None = None
     """The column that the recipe names for the reference, if it names one."""
+    prompt_column: str | None = None
+    is_chat: bool = False
+    """The row holds its prompt as messages, and not as plain text."""
+    is_templated: bool = True
+    """The token ids come from the chat template. Otherwise they are those of the one message's text."""
+    key: int | None = None
+    """It is equal for rows that ask the same."""
+    columns: Collection[str] = ()
+    """Every column that some row for this environment has."""
 
     @property
     def data_source(self) -> str | None:
@@ -53,6 +62,7 @@ class PromptSet:
     """Which of the table's rows belong to the set, repeats included."""
     weight: float | None = None
     """The set's share of each step, relative to the weights of the other sets."""
+    columns: Collection[str] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -63,7 +73,11 @@ class PromptSet:
         other_fields = json.loads(stored["facts"])
         answers = stored["answers"]
         other_fields |= {"answer": answers[0] if answers else None, "accepted_answers": answers}
+        other_fields |= {"key": stored["key"], "columns": self.columns}
         return Prompt(prompt_id, self.task, self.environment, stored["token_ids"], **other_fields)
+
+    def without(self, left_out: Flags) -> "PromptSet":
+        return replace(self, rows=self.rows[~left_out])
 
     def ids(self) -> list[str]:
         """Returns the id of each of the set's prompts."""

@@ -32,6 +32,10 @@ class DatasetReport(BaseModel, frozen=True):
     """For each warning, the first line that it applies to."""
     revision: str | None = None
     """The commit of a dataset from the hub."""
+    rows_hash: str | None = None
+    """A hash of the lines that are in use."""
+    prompt_files_hash: str | None = None
+    """A hash of the `prompt_file` and the `system_prompt_file`, if there is one."""
 
     def metrics(self) -> dict[str, float]:
         counts = {"rows": self.rows, "rows_read": self.rows_read, "rows_left_out": sum(self.left_out.values())}

@@ -20,6 +20,19 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """How far some weights have been trained, for the rewards that ask."""
+
+    step: int = 0
+    total_steps: int = 1
+    steps_per_epoch: float = 1.0
+
+    @property
+    def epoch(self) -> float:
+        return self.step / self.steps_per_epoch
+
+
+@dataclass(frozen=True)
 class SamplingContext:
     """A generator, and the recipe's settings for sampling from it."""
 
@@ -31,7 +44,11 @@ class SamplingContext:
     temperature: float
     truncation: Truncation = field(default_factory=Truncation)
     is_for_training: bool = True
-    total_steps: int = 1
+    first_state: TrainerState = field(default_factory=TrainerState)
+    """The state of the weights that the generator knows as version 0."""
+
+    def state_at(self, version: int) -> TrainerState:
+        return replace(self.first_state, step=self.first_state.step + version)
 
     def request(self, prompt: Sequence[int], max_tokens: int, seed: int, affinity: int) -> Request:
         reports_kept_tokens = self.is_for_training and bool(self.truncation)
@@ -53,6 +70,9 @@ class Outcome:
     info: Mapping[str, Any] = field(default_factory=dict)
     is_correctness_guessed: bool = False
     """Nothing says which of the parts is about correctness, so the first was taken."""
+    is_reward_error: bool = False
+    """The failure is one of the environment's code on this reply, so the reply may be penalised for it."""
+    had_outage: bool = False
 
     @property
     def is_correct(self) -> bool:
@@ -162,7 +182,10 @@ class Conversation:
             stated_correct=outcome.correct,
             reward_parts=outcome.parts,
             reward_info=outcome.info,
+            reward_error=outcome.failure if outcome.is_reward_error else None,
+            had_outage=outcome.had_outage,
             row=self.prompt.row,
+            prompt_key=self.prompt.key,
         )
 
     def _add_turn(self, completion: Completion, reply: Reply) -> None:

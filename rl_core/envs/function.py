@@ -8,7 +8,7 @@ from typing import Any
 from rl_core.algorithm.rewards import weighted_sum
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
-from rl_core.envs.forms import Answer, Signature, trl_arguments, verl_arguments
+from rl_core.envs.forms import Answer, Form, trl_arguments, verl_arguments, verl_batch_arguments
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.envs.workers.calls import FunctionCalls
 from rl_core.system.concurrency import gather
@@ -30,19 +30,22 @@ class Score:
 @dataclass(frozen=True)
 class RewardFunction:
     calls: FunctionCalls
-    signature: Signature
+    form: Form
     is_built_in: bool
     is_part: bool
+    rules_version: int
+
+    @property
+    def takes_groups(self) -> bool:
+        return self.form in ("trl", "verl_batch")
 
     async def score(self, answers: Sequence[Answer], prompt: Prompt) -> list[Score | RolloutFailed]:
-        """Scores a group's replies. If TRL's one call for all of them fails, each is tried alone."""
-        if self.signature.form != "trl":
+        """Scores a group's replies. If one call for all of them fails, each is tried alone."""
+        if not self.takes_groups:
             return await gather(self._score_one(answer, prompt) for answer in answers)
-        arguments = trl_arguments(answers, prompt)
+        arguments = trl_arguments(answers, prompt) if self.form == "trl" else verl_batch_arguments(answers, prompt)
         try:
-            results = await self.calls.call(
-                do="score_as_trl", arguments=arguments, completion=answers[0].plain, samples=len(answers)
-            )
+            results = await self._call(answers, do=f"score_as_{self.form}", arguments=arguments)
         except RolloutFailed as error:
             if len(set(map(id, answers))) == 1:
                 return [error] * len(answers)
@@ -53,15 +56,20 @@ class RewardFunction:
         request: dict[str, Any]
         if self.is_built_in:
             request = {"do": "score", "completion": answer.graded, "row": {"expected_answer": prompt.accepted_answers}}
-        elif self.signature.form == "verl":
-            request = {"do": "score_as_verl", "completion": answer.plain, "arguments": verl_arguments(answer, prompt)}
+        elif self.form == "verl":
+            request = {"do": "score_as_verl", "arguments": verl_arguments(answer, prompt)}
         else:
             request = {"do": "score", "completion": answer.text, "row": prompt.row}
         try:
-            score = Score(**await self.calls.call(**request, is_part=self.is_part))
+            score = Score(**await self._call([answer], **request))
         except RolloutFailed as error:
             return error
         return replace(score, correct=score.reward == 1) if self.is_built_in else score
+
+    async def _call(self, answers: Sequence[Answer], **request: Any) -> Any:
+        request.setdefault("completion", answers[0].plain)  # An error that quotes it is the reply's fault.
+        read_as = "winnow" if self.rules_version == 1 else self.form
+        return await self.calls.call(**request, samples=len(answers), read_as=read_as, is_part=self.is_part)
 
 
 @dataclass(frozen=True)
@@ -77,11 +85,11 @@ class FunctionEnvironment:
     async def roll_out_group(self, conversations: Sequence[Conversation]) -> list[Outcome]:
         answers = await gather(map(self._answer, conversations))
         results = await self._score(answers, conversations[0].prompt)
-        return [Outcome(failure=str(result)) if isinstance(result, RolloutFailed) else result for result in results]
+        return [result.outcome() if isinstance(result, RolloutFailed) else result for result in results]
 
     async def score_answer(self, prompt: Prompt, answer: str) -> Outcome:
-        """A function in TRL's form gets a whole group of this answer, because it may rely on a group's size."""
-        is_batched = any(function.signature.form == "trl" for function in self.functions.values())
+        """A function that takes groups gets a whole group of this answer, because it may rely on a group's size."""
+        is_batched = any(function.takes_groups for function in self.functions.values())
         given = Answer(answer, graded=f"Answer: \\boxed{{{answer}}}", plain=answer, token_ids=list(answer.encode()))
         result, *_ = await self._score([given] * (self.group_size if is_batched else 1), prompt)
         if isinstance(result, RolloutFailed):
@@ -93,9 +101,9 @@ class FunctionEnvironment:
         turn = conversation.turns[-1]
         ids = conversation.token_ids[turn.start : turn.end]
         plain = ""
-        if any(function.signature.form != "winnow" for function in self.functions.values()):
+        if any(function.form != "winnow" for function in self.functions.values()):
             plain = str(conversation.sampler.chat.tokenizer.decode(ids, skip_special_tokens=True))
-        return Answer(reply.text, reply.graded, plain, ids, turn.weight_version, conversation.sampler.total_steps)
+        return Answer(reply.text, reply.graded, plain, ids, conversation.sampler.state_at(turn.weight_version))
 
     async def _score(self, answers: Sequence[Answer], prompt: Prompt) -> list[Outcome | RolloutFailed]:
         by_function = await gather(function.score(answers, prompt) for function in self.functions.values())
@@ -103,11 +111,12 @@ class FunctionEnvironment:
         return [self._combine(dict(zip(self.functions, results, strict=True))) for results in by_answer]
 
     def _combine(self, results: Mapping[str, Score | RolloutFailed]) -> Outcome | RolloutFailed:
-        scores = {}
-        for name, result in results.items():
-            if isinstance(result, RolloutFailed):
-                return RolloutFailed(f"{name}: {result}", result.blame) if name else result
-            scores[name] = result
+        errors = {name: result for name, result in results.items() if isinstance(result, RolloutFailed)}
+        if errors:  # An outage of one part does not excuse a reply on which another part fails.
+            name = min(errors, key=lambda name: errors[name].blame == "outage")
+            error = errors[name]
+            return type(error)(f"{name}: {error}", error.blame) if name else error
+        scores = {name: result for name, result in results.items() if isinstance(result, Score)}
         if all(score.reward is None for score in scores.values()):
             return RolloutFailed("no reward applies to this sample: every function returned None", "reply")
         parts = {name: score.reward for name, score in scores.items()}

@@ -1,9 +1,10 @@
 """Defines what every environment must provide."""
 
-from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol, runtime_checkable
 
-from rl_core.config.secrets import scrub
+from rl_core.config.secrets import Secrets, known_secrets, redact, scrub
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
 from rl_core.envs.workers.failures import Blame
@@ -12,16 +13,51 @@ _LONGEST_CAUSE = 2000
 
 
 class RolloutFailed(Exception):
-    """One rollout failed. Its sample is masked as `rollout_failed`, with this message as the cause."""
+    """One rollout has no reward, with this message as the cause. Its sample is masked as `rollout_failed`."""
 
     def __init__(self, message: str, blame: Blame = "unknown") -> None:
         super().__init__(message)
         self.blame = blame
 
+    def outcome(self) -> Outcome:
+        return Outcome(failure=str(self), had_outage=self.blame == "outage")
+
+
+class CodeFailed(RolloutFailed):
+    """The user's code raised, crashed or timed out. Unless an outage explains that, the reply may be penalised."""
+
+    def outcome(self) -> Outcome:
+        return replace(super().outcome(), is_reward_error=self.blame != "outage")
+
 
 def clean_cause(cause: str) -> str:
     """Returns the cause of a failure as the ledger may keep it: short, without credentials, and as valid text."""
     return scrub(cause)[:_LONGEST_CAUSE].encode(errors="replace").decode()
+
+
+def clean_outcomes(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Returns outcomes as the ledger may keep them. Whatever the user's code has put into them becomes valid text."""
+    if not any(outcome.failure or outcome.info or outcome.parts for outcome in outcomes):
+        return list(outcomes)
+    secrets = known_secrets()
+    return [
+        replace(
+            outcome,
+            failure=outcome.failure and clean_cause(outcome.failure),
+            parts=_with_clean_keys(outcome.parts, secrets),
+            info=_with_clean_keys(redact(outcome.info, secrets=secrets), secrets),
+        )
+        for outcome in outcomes
+    ]
+
+
+def _with_clean_keys(value: Any, secrets: Secrets) -> Any:
+    if isinstance(value, list):
+        return [_with_clean_keys(item, secrets) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    keys = [scrub(key, secrets).encode(errors="backslashreplace").decode() for key in value]
+    return {key: _with_clean_keys(item, secrets) for key, item in zip(keys, value.values(), strict=True)}
 
 
 class SingleEnvironment(Protocol):

@@ -10,7 +10,7 @@ from rl_core.chat.messages import Tool
 from rl_core.config.environments import CustomEnv, EnvSection, NemoGym
 from rl_core.config.recipe import Recipe
 from rl_core.config.user_code import BUILT_IN_GRADERS, CustomGate, Scoring, UserCalls
-from rl_core.envs.forms import Signature
+from rl_core.envs.forms import form_of
 from rl_core.envs.function import FunctionEnvironment, RewardFunction
 from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.protocol import Environment
@@ -18,7 +18,6 @@ from rl_core.envs.tools import ToolEnvironment
 from rl_core.envs.workers.calls import FunctionCalls
 from rl_core.envs.workers.pool import WorkerPool
 from rl_core.errors import BadInput
-from rl_core.system.files import hash_content
 
 if TYPE_CHECKING:
     from rl_core.envs.gym.environment import GymEnvironment
@@ -31,8 +30,10 @@ GRADER_VERSIONS = {"math": 2, "multiple_choice": 2, "dapo_math": 1}
 class Environments:
     by_name: dict[str, Environment] = field(default_factory=dict)
     tools: dict[str, list[Tool]] = field(default_factory=dict)
+    for_trl: set[str] = field(default_factory=set)
+    """The environments that have a reward in TRL's form."""
     code_versions: dict[str, str] = field(default_factory=dict)
-    """For each environment or part of a reward, the version of its built-in grader or the hash of the user's file."""
+    """For each environment or part of a reward, its built-in grader's version or the hashes of its files."""
     gym: "GymEnvironment | None" = None
     gates: OwnGates = field(default_factory=OwnGates)
 
@@ -65,13 +66,16 @@ async def start_gates(settings: Mapping[str, CustomGate], logs: Path) -> AsyncIt
     async with AsyncExitStack() as stack:
         pools = {}
         for name, gate in settings.items():
-            pool = WorkerPool(f"grpo.gates.{name}", gate.function, gate.timeout_s, logs / f"gate-{name}.log")
+            pool = WorkerPool(f"grpo.gates.{name}", gate.function, gate, logs / f"gate-{name}.log")
             pools[name] = stack.enter_context(closing(pool))
         for name, pool in pools.items():
             gates.calls[name], description = await _open_function(pool, settings[name], stack)
-            if description["file"]:
-                gates.hashes[name] = hash_content(Path(description["file"]))
+            gates.hashes[name] = description["hash"]
         yield gates
+
+
+def is_grader_version(code_version: str) -> bool:
+    return code_version.startswith(("version ", "DAPO "))
 
 
 def _grader_version(grader: str) -> str:
@@ -89,7 +93,7 @@ def _start_pools(name: str, section: EnvSection, logs: Path, stack: AsyncExitSta
         key = f"env.{name}.rewards.{part}" if part else f"env.{name}"
         location = f"rl_core.envs.grading.{target}:reward" if target in BUILT_IN_GRADERS else target
         log = logs / f"{'-'.join(filter(None, ['env', name.replace('/', '_'), part]))}.log"
-        pools[part] = stack.enter_context(closing(WorkerPool(key, location, section.timeout_s, log)))
+        pools[part] = stack.enter_context(closing(WorkerPool(key, location, section, log)))
     return pools
 
 
@@ -115,13 +119,12 @@ async def _add_functions(
     for part, target in section.functions.items():
         calls, description = await _open_function(pools[part], section, stack)
         is_built_in = target in BUILT_IN_GRADERS
-        signature = Signature(**description["signature"])
-        functions[part] = RewardFunction(calls, signature, is_built_in, is_part=bool(part))
+        form = form_of(description["signature"]["names"])
+        functions[part] = RewardFunction(calls, form, is_built_in, bool(part), recipe.data.rules_version)
+        if form == "trl":
+            environments.for_trl.add(name)
         label = f"{name}.rewards.{part}" if part else name
-        if is_built_in:
-            environments.code_versions[label] = _grader_version(target)
-        elif description["file"]:
-            environments.code_versions[label] = hash_content(Path(description["file"]))
+        environments.code_versions[label] = _grader_version(target) if is_built_in else description["hash"]
     custom = recipe.env.custom.get(name)
     environments.by_name[name] = FunctionEnvironment(
         functions,
@@ -137,7 +140,7 @@ async def _add_tools(environments: Environments, name: str, pool: WorkerPool, re
     tools = description["tools"]
     if not tools:
         raise BadInput(f"{pool.key}: `function` takes a function, and `tools` a class.")
-    if description["file"]:
-        environments.code_versions[name] = hash_content(Path(description["file"]))
+    environments.code_versions[name] = description["hash"]
     environments.tools[name] = tools
-    environments.by_name[name] = ToolEnvironment(pool, tools, recipe.grpo.max_rollout_turns)
+    shows_errors = recipe.env.sections[name].penalises_errors
+    environments.by_name[name] = ToolEnvironment(pool, tools, recipe.grpo.max_rollout_turns, shows_errors)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from rl_core.chat.messages import Message, Tool, ToolCall
+from rl_core.config.secrets import hide_known
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
-from rl_core.envs.protocol import RolloutFailed
+from rl_core.envs.protocol import CodeFailed, RolloutFailed, clean_cause
 from rl_core.envs.workers.pool import WorkerClient, WorkerPool
 from rl_core.system.open_files import connected_rollouts
 
@@ -15,8 +16,10 @@ from rl_core.system.open_files import connected_rollouts
 class ToolEnvironment:
     """Runs the policy's tool calls. Each rollout has its own instance of the user's class, in its own process."""
 
-    def __init__(self, workers: WorkerPool, tools: Sequence[Tool], max_turns: int) -> None:
+    def __init__(self, workers: WorkerPool, tools: Sequence[Tool], max_turns: int, shows_errors: bool) -> None:
+        """With `shows_errors`, the model is told what a tool has raised, and the rollout goes on."""
         self.workers = workers
+        self.shows_errors = shows_errors
         self.max_turns = max_turns
         self.tool_names = [tool["function"]["name"] for tool in tools]
         self._connections = asyncio.Semaphore(connected_rollouts())
@@ -29,7 +32,10 @@ class ToolEnvironment:
         reply = await conversation.reply()
         seed = derive_seed(conversation.seed, 0)  # no turn is sampled with this one
         async with self._connections, self.workers.worker() as worker:
-            await worker.call(do="begin", row=conversation.prompt.row, seed=seed)
+            try:
+                await worker.call(do="begin", row=conversation.prompt.row, seed=seed)
+            except CodeFailed as error:  # The class has seen nothing of the reply yet.
+                raise RolloutFailed(str(error), error.blame) from None
             with suppress(ContextOverflow):
                 while reply.tool_calls and not conversation.truncated:
                     results = [await self._call_tool(worker, call) for call in reply.tool_calls]
@@ -54,10 +60,18 @@ class ToolEnvironment:
 
     async def _call_tool(self, worker: WorkerClient, call: ToolCall) -> Message:
         if call.name in self.tool_names:
-            output = await worker.call(do="tool", name=call.name, arguments=call.arguments)
+            output = hide_known(await self._output_of(worker, call))  # The ledger keeps what the model sees.
         else:
             output = f"Error: there is no such tool. The tools are {', '.join(self.tool_names)}."
         result = {"role": "tool", "name": call.name, "content": output}
         if call.id:
             result["tool_call_id"] = call.id
         return result
+
+    async def _output_of(self, worker: WorkerClient, call: ToolCall) -> str:
+        try:
+            return str(await worker.call(do="tool", name=call.name, arguments=call.arguments))
+        except CodeFailed as error:
+            if error.blame == "outage" or not (self.shows_errors and worker.usable):
+                raise
+            return f"Error: {clean_cause(str(error))}"

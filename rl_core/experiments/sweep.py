@@ -10,11 +10,12 @@ from typing import Any
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Recipe
+from rl_core.config.references import stored_settings
 from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput
 from rl_core.experiments.ab.paired import paired_difference
 from rl_core.experiments.ab.plan import default_metric
-from rl_core.store.folder import new_id, stored_settings
+from rl_core.store.folder import new_id
 from rl_core.store.sweep import Sweep, SweepRun
 from rl_core.system.files import hash_json
 

@@ -34,6 +34,8 @@ class ModelSpec:
 
     name: str
     """What the recipe calls it. The repository may be a changed copy, which has another name."""
+    commit: str | None
+    """The commit on the hub that `name` has. A folder has none."""
     repository: Repository
     settings: dict[str, Any]
     """The contents of its config.json as the engines must see it: with the overrides, and not quantised."""
@@ -109,6 +111,7 @@ def describe_model(policy: Policy) -> ModelSpec:
         )
     return ModelSpec(
         name=repository.name,
+        commit=repository.commit,
         repository=repository,
         settings=settings,
         whole_config=whole_config,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from rl_core.algorithm.zeroed import REASONS
 from rl_core.analysis.explain import Contrast, Explanation
 from rl_core.errors import BadInput
 from rl_core.store.folder import RunFolder
@@ -34,8 +35,14 @@ def gate_rows(series: Series) -> Iterator[tuple[Any, ...]]:
 def overview(run: RunFolder) -> dict[str, Any]:
     """Returns the facts that a list of runs shows about one run."""
     manifest = run.manifest
-    series = run.journal.series()
-    mlflow = run.mlflow
+    series: Series = {}
+    mlflow = None
+    problem = None
+    try:
+        series = run.journal.series()
+        mlflow = run.mlflow
+    except BadInput as error:  # One damaged run must not hide the others.
+        problem = str(error)
     last = {name: values[max(values)] for name, values in series.items()}
     generated = _total(series, "train/samples/generated")
     return {
@@ -43,6 +50,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "run_name": manifest.run_name or _run_name(run) or manifest.name,
         "status": run.status,
         "run_dir": run.path,
+        "problem": problem,
         "mlflow_run_id": mlflow.run_id if mlflow else None,
         "steps": max(series.get("train/samples/generated", {}), default=0),
         "reward": last.get("train/reward"),
@@ -64,6 +72,11 @@ def balance(trained: int, masked: int, dropped: int) -> str:
     return f"{trained + masked + dropped:,} samples = {trained:,} trained + {masked:,} masked + {dropped:,} dropped"
 
 
+def no_gradient_lines(counts: Mapping[str, int]) -> Iterator[str]:
+    for reason, count in counts.items():
+        yield f"{count:,} of the trained samples had an advantage and no policy gradient, because of {reason}."
+
+
 def outcome_lines(series: Series) -> Iterator[str]:
     """Yields a line with the sample counts, and one with the first and last validation accuracy."""
     yield balance(
@@ -71,6 +84,8 @@ def outcome_lines(series: Series) -> Iterator[str]:
         masked=_total(series, "train/samples/masked"),
         dropped=_total(series, "train/samples/dropped"),
     )
+    zeroed = {reason: _total(series, f"train/zeroed/{reason}/samples") for reason in REASONS}
+    yield from no_gradient_lines({reason: count for reason, count in zeroed.items() if count})
     if accuracy := series.get("validation/accuracy"):
         first_and_last = sorted({min(accuracy), max(accuracy)})
         yield "Validation accuracy: " + " → ".join(f"{accuracy[step]:.3f} at step {step}" for step in first_and_last)

@@ -8,13 +8,14 @@ from functools import partial
 from itertools import batched
 from random import Random
 
+from rl_core.algorithm.reward_errors import settle_reward_errors
 from rl_core.algorithm.rewards import select_groups
 from rl_core.algorithm.truncation import Truncation
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext, derive_seed
-from rl_core.envs.protocol import Environment, GroupEnvironment, RolloutFailed, SingleEnvironment, clean_cause
+from rl_core.envs.protocol import Environment, GroupEnvironment, RolloutFailed, SingleEnvironment, clean_outcomes
 from rl_core.errors import BadInput
 from rl_core.rollout.settled import SettledPrompts
 from rl_core.rollout.source import Draw, OnGroups
@@ -24,6 +25,7 @@ from rl_core.system.concurrency import gather
 # These go into each sample's seed, so that training and validation never share one.
 _TRAINING = 0
 _VALIDATION = 1
+RETRY_PAUSES_SECONDS = (1, 5)
 _SKIPPED = "train/prompts/skipped"
 
 
@@ -51,6 +53,7 @@ class Collector:
         settled: SettledPrompts | None = None,
     ) -> None:
         """`step` and `position` say where the run stands. Both are 0 unless it is resumed."""
+        self.recipe = recipe
         self.grpo = recipe.grpo
         self.sampler = sampler
         self.environments = environments
@@ -95,9 +98,22 @@ class Collector:
                 self._end_positions[step].set_result(position)
 
     async def validate(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        """Generates validation samples. The seeds are always the same, so a change comes from the weights."""
+        """Generates validation samples. The seeds are always the same, so a change comes from the weights.
+
+        The groups that an outage has left unscored are tried again.
+        """
         groups = [_Group(f"validation-{number}", prompt, _VALIDATION, number) for number, prompt in enumerate(prompts)]
-        return await self._roll_out(groups, self.grpo.val_num_generations_per_prompt, self.validation_sampler)
+        size = self.grpo.val_num_generations_per_prompt
+        samples = {sample.id: sample for sample in await self._roll_out(groups, size, self.validation_sampler)}
+        for pause in RETRY_PAUSES_SECONDS:
+            unscored = {sample.group_id for sample in samples.values() if sample.had_outage}
+            if not unscored:
+                break
+            await asyncio.sleep(pause)
+            repeated = [group for group in groups if group.id in unscored]
+            again = await self._roll_out(repeated, size, self.validation_sampler)
+            samples |= {sample.id: sample for sample in again if samples[sample.id].had_outage}
+        return list(samples.values())
 
     async def _start_of(self, step: int) -> int:
         """Returns the position at which a step's prompts begin, once the step before it has drawn its own."""
@@ -136,6 +152,7 @@ class Collector:
                     for _ in members:
                         await self._slots.acquire()
                 samples += await self._roll_out_members(group, dict(members), sampler)
+            samples = settle_reward_errors(samples, self.recipe.env)
             if on_groups:
                 on_groups(Samples(samples))
             return samples
@@ -164,8 +181,8 @@ class Collector:
         if self.grpo.random_rewards and sampler.is_for_training:
             outcomes = list(map(self._with_random_reward, outcomes, seeds.values()))
         return [
-            conversation.to_sample(f"{group.id}-{member}", group.id, _with_clean_failure(outcome))
-            for member, conversation, outcome in zip(seeds, conversations, outcomes, strict=True)
+            conversation.to_sample(f"{group.id}-{member}", group.id, outcome)
+            for member, conversation, outcome in zip(seeds, conversations, clean_outcomes(outcomes), strict=True)
         ]
 
     def _with_random_reward(self, outcome: Outcome, seed: int) -> Outcome:
@@ -185,11 +202,9 @@ class Collector:
     async def _roll_out_one(self, environment: SingleEnvironment, conversation: Conversation) -> Outcome:
         try:
             return await environment.roll_out(conversation)
-        except (RolloutFailed, BadInput) as error:  # The chat template may refuse what a tool returned.
+        except RolloutFailed as error:
+            return error.outcome()
+        except BadInput as error:  # The chat template may refuse what a tool returned.
             return Outcome(failure=str(error))
         finally:
             self._slots.release()
-
-
-def _with_clean_failure(outcome: Outcome) -> Outcome:
-    return replace(outcome, failure=clean_cause(outcome.failure)) if outcome.failure else outcome

@@ -52,7 +52,7 @@ class RolloutQueue:
         metrics = prefixed("train/generator", self._collector.sampler.generator.take_metrics())
         settled = self._collector.settled
         if self._grpo.skip_settled_prompts:
-            settled.record(draw.samples)
+            settled.record(draw.samples, self._collector.recipe)
             metrics |= draw.metrics | {"train/prompts/settled": len(settled.streaks)}
         state = MappingProxyType(dict(settled.streaks))  # Prefect would walk through a dict, prompt by prompt.
         return replace(draw, metrics=metrics, state=state)

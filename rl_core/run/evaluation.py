@@ -15,8 +15,9 @@ from rl_core.config.loading import load_recipe
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
 from rl_core.config.yaml_text import as_override
+from rl_core.envs.conversation import TrainerState
 from rl_core.errors import BadInput
-from rl_core.run.export import export_run, has_final_weights
+from rl_core.run.export import export_run, final_weights
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
 from rl_core.samples.sample import Sample
@@ -29,6 +30,7 @@ _WITHOUT_TRAINING = (
     "policy.router_replay.enabled=false",
     "policy.generation.weight_transport=folder",
     "grpo.async_grpo.enabled=false",
+    "data.allow_validation_overlap=true",
 )
 
 
@@ -44,6 +46,11 @@ class Candidate:
     def of_run(cls, run: RunFolder, step: int | str | None) -> "Candidate":
         return cls(run, run.manifest.run_id, None if step is None else resolve_step(run, step))
 
+    @property
+    def weights(self) -> tuple[str | None, int | None]:
+        """Is equal for two candidates that are one model."""
+        return self.name, self.run.last_step if self.run and self.step is None else self.step
+
 
 @dataclass(frozen=True)
 class Replies:
@@ -54,9 +61,17 @@ class Replies:
     warnings: list[str]
 
 
-def evaluation_recipe(source: str, overrides: Sequence[str], samples: int | None) -> Recipe:
-    """Loads a recipe, without the settings that only a trainer needs. The generator gets all of the cluster's GPUs."""
-    recipe = load_recipe(source, overrides)
+def evaluation_recipe(
+    source: str, overrides: Sequence[str], samples: int | None, candidates: Sequence[Candidate] = ()
+) -> Recipe:
+    """Loads a recipe, without the settings that only a trainer needs. The generator gets all of the cluster's GPUs.
+
+    Rows are read and held out by the rules of the candidates' runs, because other rules would hold out trained rows.
+    """
+    versions = {candidate.run.settings["data"]["rules_version"] for candidate in candidates if candidate.run}
+    recipe = load_recipe(source, overrides, {"data.rules_version": min(versions)} if versions else None)
+    if len(versions) > 1 and any(dataset.split_validation_size for dataset in recipe.data.train):
+        raise BadInput("These runs held out different rows. Compare them on a data.validation that neither trained on.")
     if not recipe.data.has_validation:
         raise BadInput("The recipe has no prompts to evaluate on. Name them, as in data.validation=FILE.")
     if samples is not None and not 0 < samples <= MAX_SAMPLES:
@@ -91,10 +106,18 @@ def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher:
             transport = FolderTransport(UntrainedWeights(plan.model), generator, plan.model, parent)
             stack.enter_context(closing(transport)).prepare(0)
             loop.run(partial(generator.update, 0, transport.transfer))
-        samples = data.rollouts(generator).validate()
+        samples = data.rollouts(generator, first_state=_trainer_state(data, candidate, step)).validate()
     reports = [report for report in data.datasets.reports if report.split == "validation"]
     warnings = [*layout.warnings, *(warning for report in reports for warning in report.warnings())]
     return Replies(candidate.name or recipe.policy.model_name, step, samples, plan.chat.replies, warnings)
+
+
+def _trainer_state(data: PreparedData, candidate: Candidate, step: int | None) -> TrainerState:
+    """Returns what a reward was told about these weights when their run validated them."""
+    state = data.trainer_state
+    if candidate.run is None or step is None:
+        return state
+    return replace(state, step=step, total_steps=candidate.run.manifest.total_steps or state.total_steps)
 
 
 def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tuple[Recipe, int | None]:
@@ -104,9 +127,9 @@ def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tu
         return recipe, None
     step = None
     policy = {"model_name": candidate.name, "revision": None}
-    if run and has_final_weights(run, candidate.step) and run.final.exists():
-        step = max(run.ledger.steps(), default=0)
-        policy["model_name"] = str(run.final)
+    if run and (final := final_weights(run, candidate.step)):
+        step, folder = final
+        policy["model_name"] = str(folder)
     elif run:
         step = export_run(run, export_folder, candidate.step)
         policy["model_name"] = str(export_folder)

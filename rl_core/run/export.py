@@ -5,11 +5,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from safetensors import SafetensorError, safe_open
+
 from rl_core.config.loading import load_recipe
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.policy import Tokenizer
 from rl_core.errors import BadInput
-from rl_core.run.pins import pinned_recipe
+from rl_core.run.pins import check_same_model, pinned_recipe
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
 from rl_core.system.files import atomic
@@ -42,9 +44,11 @@ def write_model(
         make_portable(partial)
 
 
-def write_adapter(trainer: "Trainer | StoredWeights", target: Path) -> None:
+def write_adapter(trainer: "Trainer | StoredWeights", run: RunFolder, target: Path) -> None:
+    """Writes LoRA's adapter, with the tokenizer and the chat template with which it was trained."""
     with atomic(target) as partial:
         trainer.publish_adapters(partial)
+        shutil.copytree(run.tokenizer, partial, dirs_exist_ok=True)
 
 
 def merge_warnings(run: RunFolder, step: int | None = None) -> list[str]:
@@ -68,14 +72,14 @@ def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter
         raise BadInput(f"{target} already exists and is not an empty folder.")
     if adapter and not run.settings["policy"].get("megatron_cfg", {}).get("peft", {}).get("enabled"):
         raise BadInput(f"The run {run.path.name} has no adapter, because policy.megatron_cfg.peft.enabled was off.")
-    final = run.final_adapter if adapter else run.final
     try:
-        if has_final_weights(run, step) and final.exists():
+        if final := final_weights(run, step, adapter=adapter):
+            final_step, folder = final
             with atomic(target) as partial:
-                shutil.copytree(final, partial)
+                shutil.copytree(folder, partial)
                 if not adapter:
                     make_portable(partial)  # They may be in the form that only transformers 5 reads.
-            return max(run.ledger.steps(), default=0)
+            return final_step
         checkpoint = _find_checkpoint(run, step)
         _convert(run, checkpoint, target, adapter)
     except OSError as error:
@@ -83,12 +87,32 @@ def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter
     return checkpoint.progress.step
 
 
-def has_final_weights(run: RunFolder, step: int | None) -> bool:
-    """Tells whether the run's final weights serve for a step. Its checkpoint is preferred if the step is named."""
-    if run.status != "finished":
-        return False
-    saved = [checkpoint.progress.step for checkpoint in run.checkpoints.all()] if step else []
-    return step is None or (step not in saved and [step] == run.ledger.steps()[-1:])
+def final_weights(run: RunFolder, step: int | None, *, adapter: bool = False) -> tuple[int, Path] | None:
+    """Returns the step and the folder of final weights that serve for a step, or without one for the newest weights.
+
+    The checkpoint of a step that is named is preferred.
+    """
+    final = run.final_adapter if adapter else run.final
+    folders = {int(kept.name.removeprefix("step-")): kept / final.name for kept in run.earlier_finals.glob("step-*")}
+    if run.status == "finished":
+        folders[run.last_step] = final
+    saved = [checkpoint.progress.step for checkpoint in run.checkpoints.all()]
+    wanted = max([*folders, *saved], default=0) if step is None else step
+    if step in saved or wanted not in folders or not folders[wanted].exists():
+        return None
+    _check_whole(folders[wanted])
+    return wanted, folders[wanted]
+
+
+def _check_whole(folder: Path) -> None:
+    """Refuses a folder of weights in which a file is missing or cut short."""
+    from rl_core.model.files import weight_files
+
+    for file in weight_files(folder) or [folder / "*.safetensors"]:
+        try:
+            safe_open(file, "pt")
+        except (SafetensorError, OSError) as error:
+            raise BadInput(f"{file} is damaged ({error}). With --step, a checkpoint serves instead.") from None
 
 
 def _find_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
@@ -103,13 +127,17 @@ def _find_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
 
 def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path, adapter: bool) -> None:
     """Writes the checkpoint's weights or its adapter, whatever layout saved it."""
+    from rl_core.model.source import describe_model
     from rl_core.trainer.protocol import TrainerSpec
+    from rl_core.trainer.state.checkpoint_checks import check_intact
     from rl_core.trainer.state.stored import StoredWeights
 
     recipe = pinned_recipe(load_recipe(run.settings, _ONE_RANK), run)
+    check_same_model(run, describe_model(recipe.policy), recipe)
+    check_intact(checkpoint.trainer_folder)
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=1)
     with closing(StoredWeights(spec, checkpoint.trainer_folder)) as stored:
         if adapter:
-            write_adapter(stored, target)
+            write_adapter(stored, run, target)
         else:
             write_model(stored, stored.model, recipe.policy.tokenizer, run, target)

@@ -1,14 +1,20 @@
 """Keeps a run to what it chose at its start: the commits of its model and data, its precision and its schedule."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rl_core.config.data import Dataset
 from rl_core.config.recipe import Recipe
 from rl_core.data.prepare import Datasets
 from rl_core.data.sampler import PromptSampler
+from rl_core.errors import BadInput
 from rl_core.run.resume import ResumePlan
 from rl_core.store.folder import RunFolder
 from rl_core.store.migrations import unrecorded_schedule_length
+
+if TYPE_CHECKING:
+    from rl_core.model.source import ModelSpec
 
 
 def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
@@ -16,7 +22,9 @@ def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
     manifest = run.manifest
     policy = recipe.policy
     engines_have_run = bool(run.ledger.steps() or run.checkpoints.all())  # Before that, the precision is a guess.
-    tokenizer = policy.tokenizer.model_copy(update={"revision": manifest.tokenizer_commit or policy.tokenizer.revision})
+    tokenizer = policy.tokenizer
+    if tokenizer.name and manifest.tokenizer_commit:  # Without a name of its own, it follows the model.
+        tokenizer = tokenizer.model_copy(update={"revision": manifest.tokenizer_commit})
     policy = policy.model_copy(
         update={
             "revision": manifest.model_commit or policy.revision,
@@ -26,6 +34,22 @@ def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
     )
     datasets = {split: _pinned_datasets(getattr(recipe.data, split), split, run) for split in ("train", "validation")}
     return recipe.model_copy(update={"policy": policy, "data": recipe.data.model_copy(update=datasets)})
+
+
+def local_fingerprint(model: "ModelSpec", recipe: Recipe) -> str | None:
+    """Returns the fingerprint of a model that the recipe names by its folder."""
+    from rl_core.model.fingerprint import fingerprint  # It loads torch.
+
+    return fingerprint(model.folder) if Path(recipe.policy.model_name).is_dir() else None
+
+
+def check_same_model(run: RunFolder, model: "ModelSpec", recipe: Recipe) -> None:
+    """Refuses a folder whose weights have been replaced. They are the run's reference policy, and LoRA's base."""
+    recorded = run.manifest.model_fingerprint
+    if recorded and recorded != local_fingerprint(model, recipe):
+        raise BadInput(
+            f"The weights in {model.folder} are not those with which the run {run.path.name} began. Restore them."
+        )
 
 
 def _pinned_datasets(datasets: Sequence[Dataset], split: str, run: RunFolder) -> list[Dataset]:

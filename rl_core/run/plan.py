@@ -1,6 +1,6 @@
 """Works out what a recipe means on this machine: the model, its chat format, the layout and the memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,10 +9,14 @@ from rl_core.chat.tokenizer import tokenizer_repository
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.checkpoint import check_weights
+from rl_core.model.files import weight_files
 from rl_core.model.hub import Repository
 from rl_core.model.source import ModelSpec, describe_model
 from rl_core.run.memory.estimate import Estimate, estimate_needs
 from rl_core.system.hardware import describe_hardware
+
+_LEAST_REPLY_TOKENS = 1024
+"""The room for a reply after the longest prompt, if the recipe does not limit replies."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,32 @@ class Plan:
     replays_routes: bool
     """The generator must return the experts that it chose."""
 
+    def fitted_to(self, recipe: Recipe, longest_prompt: int) -> "Plan":
+        model = fit_context(self.model, recipe, longest_prompt)
+        return replace(self, model=model, estimate=estimate_needs(recipe, model, self.layout))
 
-def plan_run(recipe: Recipe) -> Plan:
+
+def fit_context(model: ModelSpec, recipe: Recipe, longest_prompt: int) -> ModelSpec:
+    """Gives a model the context that the longest prompt and a whole reply need, as far as it has the positions."""
+    if not _context_may_grow(recipe):
+        return model
+    needed = longest_prompt + (recipe.policy.generation.max_new_tokens or _LEAST_REPLY_TOKENS)
+    return replace(model, context=max(model.context, min(needed, model.config.max_position_embeddings)))
+
+
+def largest_context(model: ModelSpec, recipe: Recipe) -> int:
+    return int(model.config.max_position_embeddings) if _context_may_grow(recipe) else model.context
+
+
+def _context_may_grow(recipe: Recipe) -> bool:
+    return recipe.policy.max_total_sequence_length is None and recipe.data.rules_version > 1
+
+
+def plan_run(recipe: Recipe, *, needs_weights: bool = True) -> Plan:
+    """Without `needs_weights`, the model may be a folder that has only its configs and its tokenizer."""
     model = describe_model(recipe.policy)
-    check_weights(model)
+    if needs_weights or weight_files(model.folder):
+        check_weights(model)
     gpus = torch.cuda.device_count()
     layout = plan_layout(recipe, model.split_limits, gpus)
     return Plan(

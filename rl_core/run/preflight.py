@@ -56,23 +56,33 @@ class Preflight:
 
 
 def preflight(
-    recipe: Recipe, loop: EventLoop, logs: Path, *, model: bool = True, servers: bool = True, resuming: bool = False
+    recipe: Recipe,
+    loop: EventLoop,
+    logs: Path,
+    *,
+    model: bool = True,
+    servers: bool = True,
+    resuming: bool = False,
+    needs_weights: bool = True,
 ) -> Preflight:
     """Prepares the data, and tries the rewards and the gates. The environments stay up until the loop is closed.
 
     Without `model`, prompts are neither rendered nor measured. Without `servers`, NeMo Gym is not started.
     """
     environments = loop.enter(start_environments(recipe, logs, gym=servers))
-    plan = None
     if model:
-        from rl_core.run.plan import plan_run  # It loads torch and transformers.
+        from rl_core.run.plan import largest_context, plan_run  # It loads torch and transformers.
 
-        plan = plan_run(recipe)
-    chat = plan.chat if plan else None
-    context = plan.model.context if plan else ANY_LENGTH
-    datasets = prepare_datasets(recipe, environments.tools, chat, context)
-    if chat:
+        plan = plan_run(recipe, needs_weights=needs_weights)
+        chat = plan.chat
+        context = largest_context(plan.model, recipe)
+        datasets = prepare_datasets(recipe, environments.tools, chat, context, environments.for_trl)
+        plan = plan.fitted_to(recipe, datasets.longest_prompt)
         check_tool_format(recipe, environments, datasets, chat)
+    else:
+        plan = None
+        chat = None
+        datasets = prepare_datasets(recipe, environments.tools, chat, ANY_LENGTH, environments.for_trl)
     unmatchable = list(unmatchable_references(datasets, recipe.env))
     if unmatchable and not resuming:  # A resumed run cannot change its data, so it is only warned.
         raise BadInput(unmatchable[0])

@@ -6,7 +6,7 @@ from functools import partial
 from rl_core.algorithm.truncation import Truncation
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.recipe import Recipe
-from rl_core.envs.conversation import SamplingContext
+from rl_core.envs.conversation import SamplingContext, TrainerState
 from rl_core.generator.protocol import Generator
 from rl_core.rollout.collector import Collector
 from rl_core.rollout.queue import RolloutQueue
@@ -29,8 +29,18 @@ class PreparedData:
         self.warnings = checked.warnings
         self.loop = loop
 
+    @property
+    def trainer_state(self) -> TrainerState:
+        """The state before the first step."""
+        steps_per_epoch = self.prompts.epoch / self.recipe.grpo.prompts_per_draw
+        return TrainerState(0, self.prompts.total_steps, steps_per_epoch)
+
     def rollouts(
-        self, generator: Generator, checkpoint: Checkpoint | None = None, check: Callable[[], None] = lambda: None
+        self,
+        generator: Generator,
+        checkpoint: Checkpoint | None = None,
+        check: Callable[[], None] = lambda: None,
+        first_state: TrainerState | None = None,
     ) -> RolloutQueue:
         """Returns the source of the steps after the checkpoint's. `check` may raise to end any wait for samples."""
         grpo = self.recipe.grpo
@@ -38,7 +48,7 @@ class PreparedData:
         streaks = checkpoint.settled_prompts() if checkpoint and grpo.skip_settled_prompts else {}
         collector = Collector(
             self.recipe,
-            self._sampling_context(generator),
+            self._sampling_context(generator, first_state or self.trainer_state),
             self.environments.by_name,
             self.prompts,
             step=progress.step,
@@ -51,7 +61,7 @@ class PreparedData:
         """Adds the results of the user's own gates to the samples."""
         return Samples(self.loop.run(partial(self.environments.gates.measure, samples, self.plan.chat.replies)))
 
-    def _sampling_context(self, generator: Generator) -> SamplingContext:
+    def _sampling_context(self, generator: Generator, first_state: TrainerState) -> SamplingContext:
         generation = self.recipe.policy.generation
         context = self.plan.model.context
         return SamplingContext(
@@ -61,5 +71,5 @@ class PreparedData:
             generation.max_new_tokens or context,
             generation.temperature,
             Truncation.for_training(generation),
-            total_steps=self.prompts.total_steps,
+            first_state=first_state,
         )

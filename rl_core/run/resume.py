@@ -2,19 +2,28 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
+from rl_core.cluster import slurm
+from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.base import changed_keys, flatten
 from rl_core.config.loading import load_recipe
 from rl_core.config.meaning import OnResume
 from rl_core.config.recipe import Recipe, on_resume
-from rl_core.config.secrets import HIDDEN
+from rl_core.config.references import REFERENCE
+from rl_core.config.secrets import HIDDEN, redact
+from rl_core.data.prepare import prompt_files_hash
 from rl_core.data.report import DatasetReport
+from rl_core.envs.registry import is_grader_version, start_environments
 from rl_core.errors import BadInput
 from rl_core.store.checkpoints import Checkpoint
-from rl_core.store.folder import RunFolder, new_id, new_run, stored_settings
+from rl_core.store.folder import RunFolder, all_runs, new_id, new_run
+from rl_core.store.migrations import is_same_code, rules_of
 from rl_core.system.files import atomic, remove_partials
+from rl_core.system.machine import home
 
 
 @dataclass(frozen=True)
@@ -23,9 +32,9 @@ class ResumePlan:
 
     folder: RunFolder
     source: RunFolder | None = None
-    """The run that is resumed. It is `folder` unless settings have changed."""
+    """The run that is resumed. It is `folder` unless something has changed."""
     changes: Sequence[str] = ()
-    """The changed keys that make this a new run."""
+    """The changed keys, code and prompt files that make this a new run."""
 
     @property
     def is_new(self) -> bool:
@@ -33,22 +42,33 @@ class ResumePlan:
 
 
 def recipe_for(name: str | None, overrides: Sequence[str], resumed: RunFolder | None) -> Recipe:
-    """Loads the named recipe, or else the one that the resumed run stored."""
+    """Loads the named recipe, or else the one that the resumed run stored. A resumed run keeps its rules."""
     if name:
-        return load_recipe(name, overrides)
+        return load_recipe(name, overrides, rules_of(resumed.settings) if resumed else None)
     if resumed is None:
         raise BadInput("Name a recipe, or a run to resume.")
     recipe = load_recipe(resumed.settings, overrides)
     for key, value in flatten(recipe.model_dump()).items():
-        if HIDDEN in str(value) and "template" not in key:  # A template may have asterisks of its own.
+        if "template" in key or key.startswith("logger.mlflow.tags."):  # A template may have asterisks of its own.
+            continue
+        if reference := REFERENCE.search(str(value)):
+            raise BadInput(f"The run did not store the credential in {key}. Set {reference[1]}, or set that key.")
+        if HIDDEN in str(value):
             raise BadInput(f"The run did not store the credential in {key}. Name the recipe again, or set that key.")
     return recipe
 
 
+def requeued_run(slurm_job: str | None) -> RunFolder | None:
+    """Finds the run that this Slurm job had begun before it was requeued."""
+    if not slurm.was_requeued():
+        return None
+    return next((run for run in reversed(all_runs()) if run.manifest.slurm_job == slurm_job), None)
+
+
 def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
     """Returns the changed keys that make the resumed run a new run. It refuses keys that cannot change at all."""
-    stored_recipe = Recipe.model_validate(resumed.settings)  # This fills in keys that are newer than the run.
-    changed = changed_keys(stored_settings(stored_recipe), stored_settings(recipe))
+    stored_recipe = load_recipe(resumed.settings)  # This fills in keys that are newer than the run.
+    changed = changed_keys(*(redact(each.model_dump(mode="json")) for each in (stored_recipe, recipe)))
     changes = [key for key in changed if on_resume(key) is not OnResume.SAME_RUN]
     fixed = [key for key in changes if on_resume(key) is OnResume.FIXED]
     if fixed:
@@ -61,34 +81,59 @@ def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
 def choose_start(recipe: Recipe, resumed: RunFolder | None) -> ResumePlan:
     """Chooses the run's folder: the resumed run's if it is still the same run, and otherwise a new one."""
     changes = plan_changes(recipe, resumed) if resumed else []
+    if resumed and not changes and resumed.checkpoints.all():  # Without a checkpoint, it starts again anyway.
+        changes = [*_edited_code(recipe, resumed), *_edited_prompt_files(recipe, resumed)]
     folder = resumed if resumed and not changes else new_run()
     return ResumePlan(folder, resumed, changes)
 
 
+def _edited_code(recipe: Recipe, resumed: RunFolder) -> Iterator[str]:
+    """Names the user's rewards, tools and enabled gates whose files have changed since the run began."""
+    if not (recipe.env.custom or recipe.grpo.gates):
+        return
+    with closing(EventLoop()) as loop:
+        environments = loop.enter(start_environments(recipe, home() / "logs", gym=False))
+    manifest = resumed.manifest
+    for name, current in environments.code_versions.items():
+        if not is_grader_version(current) and not is_same_code(manifest.reward_hashes.get(name), current):
+            yield f"code of env.{name}"
+    for name, current in environments.gates.hashes.items():
+        if recipe.grpo.gates[name].enabled and not is_same_code(manifest.gate_hashes.get(name), current):
+            yield f"code of grpo.gates.{name}"
+
+
+def _edited_prompt_files(recipe: Recipe, resumed: RunFolder) -> Iterator[str]:
+    reports = [report for report in resumed.manifest.datasets if report.split == "train"]
+    for dataset, report in zip(recipe.data.train, reports, strict=False):
+        if report.prompt_files_hash and report.prompt_files_hash != prompt_files_hash(dataset):
+            yield f"prompt file of {report.name}"
+
+
 def check_same_data(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> None:
     """Refuses to resume a run if the content or the order of its training sets has changed."""
-    old = [_fingerprint(dataset) for dataset in resumed.manifest.datasets if dataset.split == "train"]
-    training_sets = [dataset for dataset in datasets if dataset.split == "train"]
-    new = [_fingerprint(dataset) for dataset in training_sets]
-    if old != new:
-        changed = [dataset.source for dataset in training_sets if _fingerprint(dataset) not in old]
+    old = [dataset for dataset in resumed.manifest.datasets if dataset.split == "train"]
+    new = [dataset for dataset in datasets if dataset.split == "train"]
+    changed = [after.source for before, after in zip(old, new, strict=False) if not _has_same_rows(before, after)]
+    if changed or len(old) != len(new):
         raise BadInput(
             f"The training data has changed ({', '.join(changed) or 'its list of datasets'}), so the position of the "
-            f"run {resumed.path.name} in it means nothing. Restore the data, or start anew from the exported model."
+            f"run {resumed.path.name} in it means nothing. Restore the data, with any validation set that takes rows "
+            "from it, or start anew from the exported model."
         )
 
 
+def _has_same_rows(before: DatasetReport, after: DatasetReport) -> bool:
+    is_same_file = (before.content_hash, before.rows) == (after.content_hash, after.rows)
+    return is_same_file and before.rows_hash in (None, after.rows_hash)
+
+
 def prompts_have_changed(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> bool:
-    """Tells whether the same rows now give other prompts, as after an edit to a prompt file or an upgrade."""
+    """Tells whether the same rows now give other prompts, as they may after an upgrade."""
     old, new = (
         [dataset.prompt_tokens for dataset in reports if dataset.split == "train"]
         for reports in (resumed.manifest.datasets, datasets)
     )
     return old != new
-
-
-def _fingerprint(dataset: DatasetReport) -> tuple[str, int]:
-    return dataset.content_hash, dataset.rows
 
 
 def rewind(start: ResumePlan) -> Checkpoint | None:
@@ -99,10 +144,15 @@ def rewind(start: ResumePlan) -> Checkpoint | None:
     folder = start.folder
     checkpoints = start.source.checkpoints.all() if start.source else []
     latest = checkpoints[-1] if checkpoints else None
+    if latest:
+        from rl_core.trainer.state.checkpoint_checks import check_intact  # It loads torch.
+
+        check_intact(latest.trainer_folder)
     if start.is_new and latest:
-        with atomic(folder.checkpoints.folder / latest.path.name) as partial:
-            shutil.copytree(latest.path, partial, copy_function=_link_or_copy)
+        _share(latest.path, folder.checkpoints.folder / latest.path.name)
+        folder.checkpoints.all()[-1].set_score(None)  # It was measured under other settings.
     elif not start.is_new:
+        _keep_final_weights(folder)
         step = latest.progress.step if latest else -1
         remove_partials(folder.path)
         undone = folder.path / "undone" / new_id()
@@ -110,6 +160,21 @@ def rewind(start: ResumePlan) -> Checkpoint | None:
         folder.validation.set_aside_after(step, undone / "validation")
         folder.journal.forget_after(step)
     return folder.checkpoints.all()[-1] if latest else None
+
+
+def _keep_final_weights(run: RunFolder) -> None:
+    """Keeps a finished run's weights, because it will write others in their place."""
+    if run.manifest.status != "finished":
+        return
+    for final in (run.final, run.final_adapter):
+        if final.exists():
+            _share(final, run.earlier_finals / f"step-{run.last_step:06}" / final.name)
+
+
+def _share(source: Path, target: Path) -> None:
+    """Copies a folder. Where it can, it links the files, which Winnow only ever replaces whole."""
+    with atomic(target) as partial:
+        shutil.copytree(source, partial, copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:

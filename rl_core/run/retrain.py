@@ -24,7 +24,7 @@ from rl_core.errors import BadInput
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
 from rl_core.run.engines import start_trainer
-from rl_core.run.pins import pinned_recipe
+from rl_core.run.pins import check_same_model, pinned_recipe
 from rl_core.samples.sample import Sample
 from rl_core.step.passes import Passes
 from rl_core.step.schedule import choose_schedule
@@ -67,6 +67,7 @@ def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> GradientComp
     changed = pinned_recipe(load_recipe(run.settings, [no_nccl, *overrides]), run)
     if original.policy.model_name != changed.policy.model_name:
         raise BadInput("policy.model_name cannot change: the stored tokens and checkpoints are the run's model's.")
+    check_same_model(run, describe_model(original.policy), original)
     with closing(RunSource(run)) as source:
         stored = source.read(step, original)
         changed_samples = source.samples_under(changed, stored)
@@ -117,7 +118,7 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
             if batch.dropped.all():
                 raise BadInput("Dynamic sampling drops every sample of this step, so there is nothing to train on.")
             (update,) = plan_updates(batch, len(samples))
-            metrics = compute_gradient(trainer, update, recipe, held=gradient)
+            metrics = compute_gradient(trainer, update, recipe, held=gradient).metrics
             trainer.publish(folder, gradient=True)
     return BackwardPass(metrics["loss"], _norm(folder), list(update.rows))
 

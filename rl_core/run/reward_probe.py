@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
 HOW_TO_BE_CORRECT = "A correct reply has a reward of exactly 1, unless you set env.NAME.correct_at or return `correct`"
+_MAY_PASS = ("outage", "timeout")
 _ROWS_TRIED = 20
 _LONGEST_ERROR = 500
 _STAND_IN_ANSWER = "1"
@@ -102,7 +103,7 @@ async def _try_reward(scorer: Scorer, prompts: PromptSet) -> _Trial:
         outcome = await scorer.score_answer(first, first.answer or _STAND_IN_ANSWER)
     except RolloutFailed as error:
         rows = _rows_to_try(prompts)
-        lasting = None if error.blame == "outage" else await _lasting_failure(scorer, rows)
+        lasting = None if error.blame in _MAY_PASS else await _lasting_failure(scorer, rows)
         if lasting:
             where = f"every row of {prompts.task} that was tried ({len(rows)})"
             return _Trial(problem=f"{key} raises on {where}. On {first.id}: {_quote(lasting)}", broken=True)
@@ -130,7 +131,7 @@ async def grade_reference(scorer: Scorer, prompt: Prompt) -> Outcome | RolloutFa
         try:
             outcome = await scorer.score_answer(prompt, reply)
         except RolloutFailed as error:
-            if error.blame == "outage":
+            if error.blame in _MAY_PASS:
                 return error
             results.insert(0, error)
         else:
@@ -176,7 +177,7 @@ async def _failure_of_row(scorer: Scorer, prompt: Prompt) -> RolloutFailed | Non
         try:
             await scorer.score_answer(prompt, reply)
         except RolloutFailed as error:
-            if error.blame == "outage":
+            if error.blame in _MAY_PASS:
                 return None
             failures.append(error)
         else:
@@ -214,6 +215,8 @@ def _quote(error: RolloutFailed) -> str:
 
 
 def _prompt_text(prompt: Prompt, chat: "Chat | None") -> str:
+    if not prompt.is_templated:
+        return str(prompt.messages[0]["content"])
     if chat and prompt.messages:
         return chat.render(prompt.messages, prompt.tools)
     return "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)

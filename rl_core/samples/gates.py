@@ -112,7 +112,7 @@ def _count_non_finite(sample: Sample) -> int:
 GATES = (
     Gate(
         name="rollout_failed",
-        summary="The environment raised an error or timed out. The ledger keeps the cause.",
+        summary="The rollout has no reward, because of an outage or an error that is not penalised.",
         measure=lambda sample: sample.failure is not None,
         plant=lambda sample: replace(sample, failure="planted failure", reward=math.nan),
     ),

@@ -87,8 +87,14 @@ class Sample:
     """Whatever else the reward code returned."""
     gate_results: Mapping[str, GateResult] = field(default_factory=dict)
     """The results of the user's own gates, once they have measured the sample."""
+    reward_error: str | None = None
+    """How the reward's code failed on this reply, if no outage explains it. Any `reward` is then a penalty."""
+    had_outage: bool = False
+    """A service that the environment needs was down, so the failure says nothing about the reply."""
     row: Mapping[str, Any] | None = None
     """The dataset's row. The ledger does not keep it."""
+    prompt_key: int | None = None
+    """It is equal for samples whose rows ask the same. The ledger does not keep it."""
 
     def __post_init__(self) -> None:
         if self.arrays:

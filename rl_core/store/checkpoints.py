@@ -1,4 +1,4 @@
-"""Saves and lists a run's checkpoints. Each is written atomically, and only the latest and the best are kept."""
+"""Saves and lists a run's checkpoints. Each is written atomically, and only a few are kept."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -37,6 +37,9 @@ class Checkpoint:
     def trainer_folder(self) -> Path:
         return self.path / _TRAINER_FOLDER
 
+    def set_score(self, score: float | None) -> None:
+        write_text(self.path / "progress.json", self.progress.model_copy(update={"score": score}).model_dump_json())
+
     def settled_prompts(self) -> dict[str, int]:
         """Returns the streaks that `grpo.skip_settled_prompts` had counted."""
         file = self.path / _SETTLED_FILE
@@ -70,26 +73,29 @@ class Checkpoints:
         settings: Checkpointing,
         settled_prompts: Mapping[str, int] | None = None,
     ) -> None:
-        """Writes a checkpoint, and then removes the older ones that are not among the best."""
+        """Writes a checkpoint, and then removes the older ones that are not to be kept."""
         with atomic(self.folder / f"step-{progress.step:06}") as partial:
             partial.mkdir()
             write_trainer(partial / _TRAINER_FOLDER)
             (partial / "progress.json").write_text(progress.model_dump_json())
             if settled_prompts:
                 (partial / _SETTLED_FILE).write_bytes(_STREAKS.dump_json(dict(settled_prompts)))
-        self._keep_latest_and_best(settings)
+        self._remove_surplus(settings)
 
     def rank(self, checkpoint: Checkpoint, score: float, settings: Checkpointing) -> None:
         """Gives a score to a checkpoint that was saved before its step had been validated."""
-        progress = checkpoint.progress.model_copy(update={"score": score})
-        write_text(checkpoint.path / "progress.json", progress.model_dump_json())
-        self._keep_latest_and_best(settings)
+        checkpoint.set_score(score)
+        self._remove_surplus(settings)
 
-    def _keep_latest_and_best(self, settings: Checkpointing) -> None:
-        checkpoints = self.all()
-        best = _best_paths(checkpoints, settings)
-        for checkpoint in checkpoints[:-1]:
-            if checkpoint.path not in best:
+    def _remove_surplus(self, settings: Checkpointing) -> None:
+        """Keeps the latest checkpoint, the last one at which no guard had found a fault, and `keep_top_k` more."""
+        *earlier, latest = self.all()
+        kept = _best_paths([*earlier, latest], settings)
+        unranked = [checkpoint.path for checkpoint in reversed(earlier) if checkpoint.path not in kept]
+        kept += unranked[: settings.keep_top_k - len(kept)]
+        healthy = [checkpoint.path for checkpoint in [*earlier, latest] if not checkpoint.progress.streaks]
+        for checkpoint in earlier:
+            if checkpoint.path not in kept + healthy[-1:]:
                 remove(checkpoint.path)
 
 

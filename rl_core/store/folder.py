@@ -12,12 +12,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rl_core.config.recipe import Recipe
-from rl_core.config.secrets import redact
+from rl_core.config.references import stored_settings
 from rl_core.errors import BadInput, nearest
 from rl_core.store.checkpoints import Checkpoints
 from rl_core.store.journal import Journal
 from rl_core.store.ledger import Ledger
 from rl_core.store.manifest import Manifest, MlflowLink, read_versioned
+from rl_core.store.migrations import with_original_rules
 from rl_core.system.files import write_text
 from rl_core.system.machine import home
 
@@ -39,6 +40,8 @@ class RunFolder:
         self.report = path / "report.html"
         self.final = path / "final"
         self.final_adapter = path / "final-adapter"
+        self.earlier_finals = path / "earlier-finals"
+        """It has the final weights, by step, that the run had each time before it was made longer."""
         self.tokenizer = path / "tokenizer"
         self.logs = path / "logs"
         self.artifacts = path / "artifacts"
@@ -53,10 +56,10 @@ class RunFolder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The resolved recipe, with credentials hidden."""
+        """The resolved recipe. It has references in the place of variables' values, and no credentials."""
         try:
-            return dict(yaml.load(self.recipe_file.read_text(encoding="utf-8"), yaml.CSafeLoader))
-        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+            return with_original_rules(yaml.load(self.recipe_file.read_text(encoding="utf-8"), yaml.CSafeLoader))
+        except (OSError, ValueError, TypeError, LookupError, yaml.YAMLError) as error:
             raise BadInput(f"{self.recipe_file} cannot be read: {error}") from None
 
     def write_recipe(self, recipe: Recipe) -> None:
@@ -65,7 +68,10 @@ class RunFolder:
     @property
     def mlflow(self) -> MlflowLink | None:
         file = self.path / "mlflow.json"
-        return MlflowLink.model_validate_json(file.read_text()) if file.exists() else None
+        try:
+            return MlflowLink.model_validate_json(file.read_bytes()) if file.exists() else None
+        except (OSError, ValueError):
+            raise BadInput(f"{file} is damaged. Delete it to go on without the run's link to MLflow.") from None
 
     def write_mlflow(self, link: MlflowLink) -> None:
         write_text(self.path / "mlflow.json", link.model_dump_json(indent=1))
@@ -77,6 +83,16 @@ class RunFolder:
         if status == "running" and not self.has_writer():
             return "interrupted"
         return status
+
+    @property
+    def last_step(self) -> int:
+        """The last step that the journal or the ledger has."""
+        journaled = [entry["step"] for entry in self.journal.history()]
+        return int(max([*journaled, *self.ledger.steps()], default=0))
+
+    def missing_steps(self) -> list[int]:
+        """Returns the steps that the run trained, and whose ledger files are gone."""
+        return sorted(set(range(self.manifest.first_step, self.last_step + 1)) - set(self.ledger.steps()))
 
     def has_writer(self) -> bool:
         """Returns whether some process holds the run's lock for writing."""
@@ -101,11 +117,6 @@ class RunFolder:
             raise BadInput(f"The run {self.path.name} is still going, on {self.manifest.host}.") from None
         with lock:
             yield
-
-
-def stored_settings(recipe: Recipe) -> dict[str, Any]:
-    """Returns a recipe as a run folder stores it, with credentials hidden."""
-    return dict(redact(recipe.model_dump(mode="json")))
 
 
 def new_id() -> str:
@@ -151,4 +162,10 @@ def _matching_runs(name: str, paths: list[Path]) -> list[RunFolder]:
     runs = [RunFolder(path) for path in paths]
     if by_prefix := [run for run in runs if name and run.path.name.startswith(name)]:
         return by_prefix
-    return [run for run in runs if run.mlflow and run.mlflow.run_id == name]
+    return [run for run in runs if _mlflow_id(run) == name]
+
+
+def _mlflow_id(run: RunFolder) -> str | None:
+    with suppress(BadInput):  # One damaged run must not hide the others.
+        return run.mlflow.run_id if run.mlflow else None
+    return None

@@ -101,7 +101,7 @@ def _safe_part(part: str) -> str:
     empty_or_only_dots = not part.strip(".")
     if safe == part and not empty_or_only_dots:
         return part
-    digest = hashlib.sha256(part.encode()).hexdigest()[:6]
+    digest = hashlib.sha256(part.encode(errors="backslashreplace")).hexdigest()[:6]
     return f"{safe.lstrip('.')}_{digest}"
 
 

@@ -1,7 +1,7 @@
 """The ledger: a Parquet file for each step, with a row for every sample that was generated."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_core.algorithm.masking import MaskedBatch
+from rl_core.algorithm.zeroed import Zeroed
 from rl_core.errors import BadInput
 from rl_core.samples.arrays import TokenArrays, arrays_by_name
 from rl_core.samples.sample import Sample, Turn
@@ -30,10 +31,10 @@ _TURN = pa.struct(
 )
 # These columns hold the sample's attributes of the same names.
 _SAMPLE_COLUMNS = {
-    **dict.fromkeys(["id", "group_id", "task", "prompt_id", "failure", "dropped"], pa.string()),
+    **dict.fromkeys(["id", "group_id", "task", "prompt_id", "failure", "dropped", "reward_error"], pa.string()),
     **dict.fromkeys(["environment", "data_source"], pa.string()),
     **dict.fromkeys(["seed", "length", "weight_version"], pa.int64()),
-    **dict.fromkeys(["truncated", "flagged", "correct", "stated_correct"], pa.bool_()),
+    **dict.fromkeys(["truncated", "flagged", "correct", "stated_correct", "had_outage"], pa.bool_()),
     "reward": pa.float64(),
     "token_ids": pa.list_(pa.int32()),
     **dict.fromkeys(["generation_logprobs", "policy_logprobs", "reference_logprobs"], pa.list_(pa.float32())),
@@ -52,8 +53,16 @@ class Ledger:
     def write(self, step: int, batch: MaskedBatch) -> None:
         """Writes the step's file atomically, in the place of any earlier one."""
         columns = _sample_columns(step, batch.samples) | _masking_columns(batch)
+        columns |= _zeroed_columns({}, len(batch.samples))
         gates = {name: {"enabled": gate.enabled, "threshold": gate.threshold} for name, gate in batch.gates.items()}
         self._write(step, pa.table(columns, metadata={"gates": json.dumps(gates)}))
+
+    def record_zeroed(self, step: int, zeroed: Mapping[int, Zeroed]) -> None:
+        """Fills in, by row number, the columns that are known only after the step's update."""
+        table = self.table(step)
+        for name, column in _zeroed_columns(zeroed, len(table)).items():
+            table = table.set_column(table.column_names.index(name), name, column)
+        self._write(step, table)
 
     def write_samples(self, step: int, samples: Sequence[Sample]) -> None:
         """Writes samples that meet no gate and get no advantage, such as those of a validation."""
@@ -167,6 +176,16 @@ def _masking_columns(batch: MaskedBatch) -> dict[str, Any]:
         "advantage_clip_fired": advantages.clipped,
         "reasons": pa.array(batch.reasons, pa.list_(pa.string())),
         "fate": pa.array([batch.fate(row) for row in range(len(batch.samples))], pa.string()),
+    }
+
+
+def _zeroed_columns(zeroed: Mapping[int, Zeroed], rows: int) -> dict[str, Any]:
+    entries = [zeroed.get(row, Zeroed({}, is_whole=False)) for row in range(rows)]
+    first_reasons = [next(iter(entry.tokens)) if entry.is_whole else None for entry in entries]
+    return {
+        "zeroed_tokens": pa.array([sum(entry.tokens.values()) for entry in entries], pa.int64()),
+        "zeroed_by": pa.array([list(entry.tokens) for entry in entries], pa.list_(pa.string())),
+        "no_gradient": pa.array(first_reasons, pa.string()),
     }
 
 

@@ -45,6 +45,10 @@ class Manifest(BaseModel, frozen=True):
     model_commit: str | None = None
     """The commit on the hub that the model came from. A folder has none."""
     tokenizer_commit: str | None = None
+    model_fingerprint: str | None = None
+    """It recognises the weights of a model that is a folder."""
+    total_steps: int | None = None
+    """The number of steps that the run was last to have."""
     schedule_updates: int | None = None
     """The length of the learning-rate schedule. It stays the same when the run is made longer."""
     parent: str | None = None

@@ -1,24 +1,62 @@
 """Opens what earlier releases stored. `tests/store/formats/` has a run of each.
 
-Four readers serve old runs where they stand, because they treat new ones alike:
+Three readers serve old runs where they stand, because they treat new ones alike:
 
 - `store/ledger.py` gives a sample the default of each column that its file lacks.
 - `run/export.py` rewrites the configs of any final weights into their portable form.
 - `run/preflight.py` only warns a resumed run of references that a new run is refused for.
-- `data/columns.py` keeps a row's question as it was, because that chooses the held-out rows.
+
+A run with `data.rules_version: 1` keeps its rows, its split, its context and the way its rewards are called. Search
+for `rules_version` to find the code that does so.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from rl_core.config.base import flatten
+from rl_core.config.environments import Env
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import PromptSet
 from rl_core.data.sampler import PromptSampler
+from rl_core.system.files import hash_content
 
+_RULE_KEYS = ("data.rules_version", "data.allow_validation_overlap", "grpo.adv_estimator.std_of")
 _FIRST_GRADERS = (
     "7aa3555a79a8dfbd9e07aad5bf1e793c4ad6f1c27217c3cc5a4db42225dde902",  # math
     "10f6c8a9a9f7edf916a42042d6c9ab3c060850b5e383c6c261725a85c8658f3c",  # multiple_choice
 )
+
+
+def with_original_rules(settings: dict[str, Any]) -> dict[str, Any]:
+    """Writes out, in a stored recipe that has no `data.rules_version`, the rules under which its run began."""
+    data = settings["data"]
+    if "rules_version" in data:
+        return settings
+    data |= {"rules_version": 1, "allow_validation_overlap": True}
+    settings["grpo"]["adv_estimator"]["std_of"] = "others"
+    custom = [name for name in settings["env"] if name not in Env.model_fields]
+    unnamed = custom[0] if len(custom) == 1 else "math"
+    for name in {dataset.get("env_name") or unnamed for dataset in data["train"] + data["validation"]}:
+        if name in custom or "on_error" in type(Env().sections[name]).model_fields:
+            settings["env"].setdefault(name, {})["on_error"] = "mask"
+    return settings
+
+
+def rules_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns, by dotted key, the settings that a run keeps when it is resumed with a recipe that leaves them out."""
+    flat = flatten(settings)
+    masking = {key: "mask" for key, value in flat.items() if key.endswith(".on_error") and value == "mask"}
+    return masking | {key: flat[key] for key in _RULE_KEYS}
+
+
+def is_same_code(recorded: str | None, current: str) -> bool:
+    """Tells whether a manifest's hash is of the code as it is now. `current` joins the hashes of its files with `+`.
+
+    A manifest may record only one of those files, and for a `functools.partial` Python's own, which says nothing.
+    """
+    return recorded in (current, *current.split("+"), hash_content(Path(functools.__file__)))
 
 
 def with_grader_versions(reward_hashes: Mapping[str, str]) -> dict[str, str]:

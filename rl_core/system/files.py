@@ -15,6 +15,7 @@ from rl_core.errors import RunFailed
 
 PARTIAL = ".partial-"
 """The prefix of a file or folder that is still being written, or is being deleted."""
+_DISK_IS_FULL = "The disk is full"
 
 
 @contextmanager
@@ -39,15 +40,14 @@ def atomic(target: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 @contextmanager
-def reporting_full_disk(target: Path) -> Iterator[None]:
+def reporting_full_disk(target: Path | None = None) -> Iterator[None]:
     """Turns an error that a full disk caused into a `RunFailed` that names `target`."""
     try:
         yield
     except BaseException as error:  # torch's CheckpointException is not an Exception
-        if _is_disk_full(error):
-            raise RunFailed(
-                f"The disk is full: could not write {target}. What was written before is intact."
-            ) from error
+        if _is_disk_full(error) and not str(error).startswith(_DISK_IS_FULL):
+            what = f": could not write {target}" if target else ""
+            raise RunFailed(f"{_DISK_IS_FULL}{what}. What was written before is intact.") from error
         raise
 
 

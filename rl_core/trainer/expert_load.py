@@ -11,7 +11,7 @@ from rl_core.trainer.layers.router import Router
 
 
 class ExpertLoad:
-    """The load of the tokens in the held gradient. A shared prompt counts once, as it is computed once."""
+    """The load of the tokens in the held gradient. Each sequence counts whole, however it was packed."""
 
     def __init__(self, network: Any, model: ModelSpec, device: torch.device) -> None:
         self.routers = [module for module in network.modules() if isinstance(module, Router)]

@@ -32,6 +32,7 @@ class PackForward:
         self.has_kl_penalty = bool(spec.loss.reference_policy_kl_penalty)
         self.temperature = policy.generation.temperature / model.family.multipliers(model.config).logits
         self.replays_routes = policy.router_replay.enabled
+        self.has_experts = model.experts is not None
         self.device = device
         self.token_logprobs: Callable[..., Tensor] = kernels.fused.get("logprobs", token_logprobs)
         self.rotary_width = model.rotary_width
@@ -51,7 +52,11 @@ class PackForward:
         replayed = None
         if self.replays_routes and not is_reference and ROUTED_EXPERTS in pack.arrays:
             replayed = upload(pack.arrays[ROUTED_EXPERTS][routed.start : routed.stop], self.device)
-        routing = Routing(len(range(routed.start, min(routed.stop, real_tokens))), replayed, aux_loss_weight)
+        real = range(routed.start, min(routed.stop, real_tokens))
+        sequences = None
+        if self.has_experts:
+            sequences = upload(_sequences_of_tokens(pack)[real.start : real.stop], self.device)
+        routing = Routing(len(real), replayed, aux_loss_weight, sequences)
         layout = self._layout(pack, routing)
 
         def output_head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
@@ -115,6 +120,11 @@ class PackForward:
         none_reported = np.full((len(pack.targets), 1), NO_TOKEN, dtype=np.int32)
         reported = pack.arrays.get(KEPT_TOKENS, none_reported)[wanted]
         return KeptSets(self.truncation, reported, self.tensor_group, self.device)
+
+
+def _sequences_of_tokens(pack: Pack) -> Ints:
+    counts = np.array([segment.sequences for segment in pack.segments], dtype=np.int64)
+    return counts.repeat([len(segment.own) for segment in pack.segments])
 
 
 def _share(tokens: range, rank: int, ranks: int) -> range:

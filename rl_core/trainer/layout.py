@@ -23,6 +23,8 @@ class Routing:
     """The experts that the generator chose: [tokens, routers, top k]."""
     aux_loss_weight: float = 0.0
     """The auxiliary loss's coefficient, divided by the number of tokens in all packs of the update."""
+    sequences: Tensor | None = None
+    """For each real token, the number of sequences that share it. None means one for all."""
 
 
 class PackLayout(PackedSeqParams):  # type: ignore[misc]

@@ -16,6 +16,8 @@ class Segment:
 
     own: range
     parent: "Segment | None" = None
+    sequences: int = 1
+    """The number of the pack's sequences that hold these tokens."""
 
     @property
     def lineage(self) -> list[range]:

@@ -161,7 +161,7 @@ def _lay_out(block: _Block, sequences: Mapping[int, Tokens], capacity: int) -> P
     for branch in branches:
         own = range(length, length + branch.stop - branch.start)
         length = own.stop
-        segments[branch] = Segment(own, segments[branch.parent] if branch.parent else None)
+        segments[branch] = Segment(own, segments[branch.parent] if branch.parent else None, len(branch.members))
         last_segments |= {block.inputs[member]: segments[branch] for member in branch.members}
 
     pieces = [(block.inputs[branch.members.start], slice(branch.start, branch.stop)) for branch in branches]

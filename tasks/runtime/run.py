@@ -18,7 +18,7 @@ from rl_core.errors import RunFailed, describe
 from rl_core.run.naming import run_name
 from rl_core.run.pins import pinned_recipe
 from rl_core.run.prepared import PreparedData
-from rl_core.run.resume import ResumePlan, choose_start, recipe_for
+from rl_core.run.resume import ResumePlan, choose_start, recipe_for, requeued_run
 from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
 from rl_core.system.usage import Usage
@@ -94,9 +94,7 @@ def prepare_request(
 
 def _earlier_start(slurm_job: str | None) -> RunFolder | None:
     """Finds the run that this flow run or this Slurm job has begun, and waits while that is still saving."""
-    earlier = run_of(str(flow_run.id))
-    if not earlier and slurm.was_requeued():
-        earlier = next((run for run in reversed(all_runs()) if run.manifest.slurm_job == slurm_job), None)
+    earlier = run_of(str(flow_run.id)) or requeued_run(slurm_job)
     if earlier and earlier.has_writer():
         say("Waiting for the run's earlier process to end.")
         deadline = time.monotonic() + _HANDOVER_SECONDS

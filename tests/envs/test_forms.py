@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rl_core import BadInput, open_run
-from rl_core.envs.forms import Signature
+from rl_core.envs.forms import form_of
 from rl_core.envs.workers.invocations import describe_function
 from rl_core.envs.workers.results import read_reward
 from rl_core.model.tiny import tiny_model
@@ -55,12 +55,13 @@ def verl_file(folder):
         ("*, completions, answer", "trl"),
         ("data_source, solution_str, ground_truth, extra_info=None", "verl"),
         ("solution_str, ground_truth", "verl"),
+        ("data_sources, solution_strs, ground_truths, extra_infos", "verl_batch"),
         ("solution_str, ground_truth, **kwargs", "verl"),
         ("solution_str, ground_truth, method='strict'", "verl"),
     ],
 )
 def test_parameter_names_tell_the_forms_apart(parameters, form):
-    assert Signature(**describe_function(eval(f"lambda {parameters}: 0"))).form == form
+    assert form_of(describe_function(eval(f"lambda {parameters}: 0"))["names"]) == form
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from rl_core.rollout.settled import SettledPrompts
-from tests.builders import sample
+from tests.builders import recipe, sample
 from tests.running import ledger_text, reward, rows, weights, write_rows
 
 
@@ -21,15 +21,15 @@ def share_drawn(settled):
 def test_each_equal_group_halves_the_draws_down_to_an_eighth_and_one_unequal_group_restores_them():
     settled = SettledPrompts(0, {})
     for expected in (1 / 2, 1 / 4, 1 / 8, 1 / 8):
-        settled.record(group(1, 1, 1))
+        settled.record(group(1, 1, 1), recipe())
         assert share_drawn(settled) == pytest.approx(expected, abs=0.03)
-    settled.record(group(1, 0, 1))
+    settled.record(group(1, 0, 1), recipe())
     assert share_drawn(settled) == 1
 
 
 def test_failed_rollouts_settle_nothing():
     settled = SettledPrompts(0, {})
-    settled.record(group(1, math.nan, math.nan))
+    settled.record(group(1, math.nan, math.nan), recipe())
     assert share_drawn(settled) == 1
 
 

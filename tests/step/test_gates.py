@@ -43,7 +43,7 @@ def test_a_gate_does_what_its_setting_says(trainer, healthy, gate, side_by_side)
         assert batch.reasons == [[gate.name] if on and row in PLANTED else [] for row in range(12)]
         assert all(one.policy_logprobs is not None for one in batch.samples)
         (update,) = plan_updates(batch, len(samples))
-        assert compute_gradient(trainer, update, config, held=held)["num_valid_samples"] == 12 - 2 * on
+        assert compute_gradient(trainer, update, config, held=held).metrics["num_valid_samples"] == 12 - 2 * on
         return published(trainer, gradient=True)
 
     on = gradient(True)

@@ -53,7 +53,7 @@ def test_on_one_rank(architecture, name, monkeypatch):
         if name != "whitened over the step":
             monkeypatch.delattr(MegatronTrainer, "forward_backward")  # No pass may be left to do.
         (update,) = plan_updates(mask_batch(scored, config), len(scored))
-        loss = compute_gradient(trainer, update, config, held=gradient)["loss"]
+        loss = compute_gradient(trainer, update, config, held=gradient).metrics["loss"]
         logprobs = [one.policy_logprobs for one in scored]
         assert_same(Result(loss, logprobs, published(trainer, gradient=True)), expected)
     np.testing.assert_allclose(np.concatenate(logprobs), np.concatenate(expected.logprobs), atol=1e-5)

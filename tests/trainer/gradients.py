@@ -45,7 +45,7 @@ def score(trainer, samples, config):
 def through(trainer, samples, config):
     batch, gradient = score(trainer, samples, config)
     (update,) = plan_updates(batch, len(samples))
-    loss = compute_gradient(trainer, update, config, held=gradient)["loss"]
+    loss = compute_gradient(trainer, update, config, held=gradient).metrics["loss"]
     return Result(loss, [sample.policy_logprobs for sample in batch.samples], published(trainer, gradient=True))
 
 

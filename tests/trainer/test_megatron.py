@@ -31,7 +31,7 @@ OPTIMIZER = "policy.megatron_cfg.optimizer"
 
 
 def step(trainer, samples, config):
-    return train_batch(trainer, *score(trainer, samples, config), config)
+    return train_batch(trainer, *score(trainer, samples, config), config).metrics
 
 
 def test_logprobs_and_gradient_equal_transformers_over_several_turns():

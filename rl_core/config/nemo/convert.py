@@ -12,7 +12,7 @@ from rl_core.config.nemo.conversion import Conversion
 from rl_core.config.nemo.data import convert_datasets, convert_gym
 from rl_core.config.nemo.generation import convert_async, convert_generator, convert_model
 from rl_core.config.nemo.rules import UNSUPPORTED_SECTIONS
-from rl_core.config.nemo.trainer import convert_trainer
+from rl_core.config.nemo.trainer import convert_trainer, count_schedule_in_updates
 from rl_core.config.nemo.variables import hide_variables, is_decoded_variable, restore_variables
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, describe
@@ -53,6 +53,8 @@ def convert_draft(draft: Draft, file: str, project: Path) -> Conversion:
         if value != {}:
             conversion.drop_or_refuse(key, value)
     _remove_invalid_values(conversion)
+    conversion.put("grpo.adv_estimator.std_of", "others")
+    count_schedule_in_updates(conversion)
     if conversion.recipe.get("cluster", {}).get("num_nodes", 1) != 1:
         conversion.notes.append("Set cluster.launcher, for example to slurm, or work pools, to reach the other nodes.")
     conversion.notes = list(dict.fromkeys(conversion.notes))

@@ -1,14 +1,16 @@
 """Loads a NeMo-RL recipe where one of Winnow's own is expected."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rl_core.config.base import flatten, section_at
 from rl_core.config.draft import BUNDLED, Draft, Origin
 from rl_core.config.nemo.conversion import Conversion
 from rl_core.config.nemo.convert import convert_draft
 from rl_core.config.recipe import Recipe
+from rl_core.config.references import with_references
 from rl_core.errors import BadInput
 
 _ONLY_IN_NEMO = re.compile(
@@ -24,7 +26,9 @@ def is_nemo_recipe(draft: Draft) -> bool:
     return len(settings) > 1 and all(origin.folder != BUNDLED.resolve() for origin in draft.origins.values())
 
 
-def load_nemo_recipe(source: Draft, file: str, overrides: Sequence[str], project: Path) -> Recipe:
+def load_nemo_recipe(
+    source: Draft, file: str, overrides: Sequence[str], project: Path, defaults: Mapping[str, Any]
+) -> Recipe:
     """Converts a recipe and applies the overrides, which may have NeMo-RL's keys or Winnow's.
 
     One of NeMo-RL's is applied before the conversion, so that the values that refer to it follow.
@@ -47,7 +51,8 @@ def load_nemo_recipe(source: Draft, file: str, overrides: Sequence[str], project
             draft.add_override(override, project)
         elif key in conversion.dropped:
             conversion.notes.append(f"The override of {key} has no effect: {reasons[0]}.")
-    return draft.build(Recipe).with_import_notes(conversion.notes)
+    draft.set_defaults(defaults)
+    return with_references(draft.build(Recipe), draft.tree).with_import_notes(conversion.notes)
 
 
 def _is_for_nemo(key: str, source: Draft) -> bool:

@@ -1,5 +1,6 @@
 """Converts the settings of NeMo-RL's two trainers: their layout, optimizer, schedule, packing and LoRA."""
 
+from rl_core.config.algorithm import Grpo
 from rl_core.config.nemo.conversion import Conversion
 
 _MEGATRON = "policy.megatron_cfg"
@@ -32,6 +33,22 @@ def convert_trainer(conversion: Conversion) -> None:
         _convert_dtensor_trainer(conversion)
         _convert_lora(conversion, f"{_DTENSOR}.lora_cfg", init_key="lora_A_init")
     _convert_pack_size(conversion)
+
+
+def count_schedule_in_updates(conversion: Conversion) -> None:
+    """NeMo-RL moves its schedule once a step, and Winnow once an update. Call it when all keys are converted."""
+    converted = Conversion(source=conversion.recipe)
+    defaults = Grpo()
+    prompts = converted.peek("grpo.num_prompts_per_step", defaults.num_prompts_per_step)
+    generations = converted.peek("grpo.num_generations_per_prompt", defaults.num_generations_per_prompt)
+    samples_per_update = converted.peek("policy.train_global_batch_size")
+    if not all(isinstance(size, int) for size in (prompts, generations, samples_per_update)):
+        return
+    updates_per_step = max(1, prompts * generations // samples_per_update)
+    for key in (f"{_SCHEDULER}.lr_warmup_iters", f"{_SCHEDULER}.lr_decay_iters"):
+        steps = converted.peek(key)
+        if isinstance(steps, int):
+            conversion.put(key, steps * updates_per_step)
 
 
 def _convert_megatron_trainer(conversion: Conversion) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from rl_core.envs.protocol import RolloutFailed
-from rl_core.envs.workers.pool import WorkerClient, WorkerPool, timed_out
+from rl_core.envs.protocol import CodeFailed
+from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool, timed_out
 from rl_core.envs.workers.worker import BEAT_SECONDS
 
 
@@ -50,7 +50,7 @@ class _SharedWorker:
             if self.is_retired and not self.calls:
                 self.close()
         if "error" in reply:
-            raise RolloutFailed(reply["error"], reply["blame"])
+            raise CodeFailed(reply["error"], reply["blame"])
         return reply["result"]
 
     def close(self) -> None:
@@ -102,14 +102,20 @@ class FunctionCalls:
         self._choosing = asyncio.Lock()
 
     async def call(self, *, samples: int = 1, **request: Any) -> Any:
-        """Returns the call's result, or raises `RolloutFailed`. A call gets the time limit once for each sample."""
+        """Returns the call's result, or raises `CodeFailed`. A call gets the time limit once for each sample."""
         time_limit = self.pool.timeout * samples
         if self._in_flight:
             with suppress(_WorkerLost):  # The call is then repeated alone, so that only the one at fault fails.
                 async with self._in_flight:
                     return await (await self._least_busy()).call(time_limit, request)
-        async with self._own_workers, self.pool.worker(reuse=True) as worker:
-            return await worker.call(time_limit=time_limit, **request)
+        async with self._own_workers:
+            while True:
+                async with self.pool.worker(reuse=True) as worker:
+                    try:
+                        return await worker.call(time_limit=time_limit, **request)
+                    except WorkerDied:
+                        if worker.calls_made == 1:  # Otherwise something that an earlier call left may have ended it.
+                            raise
 
     def close(self) -> None:
         for worker in self._shared:

@@ -9,20 +9,23 @@ from typing import Any, Literal
 
 from rl_core.errors import BadInput
 
-type Blame = Literal["outage", "code", "reply", "unknown"]
-"""What explains a failure: a service that is down, a mistake that no reply avoids, or a reply in another form."""
+type Blame = Literal["outage", "timeout", "code", "reply", "unknown"]
+"""What explains a failure: a service that is down, work that took too long, a mistake that no reply avoids, or a
+reply in another form."""
 
 # Clients are recognised by the names of their exception classes, so that none of them has to be imported.
 _OUTAGE_CLASS = re.compile(
-    r"Connect(ion)?(Error|Closed|Failure)|Disconnected|Timeout|NetworkError|RemoteProtocolError|ProxyError"
-    r"|IncompleteRead|ChunkedEncodingError|gaierror|RateLimit|Throttl|Unavailable"
+    r"Connect(ion)?(Error|Closed|Failure)|Disconnected|(Read|Write|Connect|Pool|API|Server|Socket)Timeout"
+    r"|NetworkError|RemoteProtocolError|ProxyError|IncompleteRead|ChunkedEncodingError|gaierror|RateLimit|Throttl|Unavailable"
 )
 _OUTAGE_TEXT = re.compile(
-    r"connection (refused|reset|failed)|(could not|cannot|failed to) connect|timed out|rate limit|too many requests"
+    r"connection (refused|reset|failed)|(could not|cannot|failed to) connect|rate limit|too many requests"
     r"|service unavailable|(http|status|status.code|error.code|too many)\W{1,3}(429|5\d\d)\b"
     r"|StatusCode\.(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED)",
     re.IGNORECASE,
 )
+_TIMEOUT = re.compile(r"Time(d)?out|timed out", re.IGNORECASE)
+_NETWORK_MODULE = re.compile(r"(socket|ssl|http|urllib3?|requests|httpx|httpcore|aiohttp|grpc|asyncio\.streams)\b")
 _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _OUTAGE_STATUSES = {408, 429, *range(500, 600)}
 _REFUSAL_STATUSES = {401, 403, 404}
@@ -42,8 +45,11 @@ def blame(error: BaseException, completion: str = "") -> Blame:
         return "unknown"
     errors = list(_with_causes(error, set()))
     statuses = {status for each in errors for status in _http_statuses(each)}
-    if statuses & _OUTAGE_STATUSES or any(map(_is_outage, errors)):
+    if statuses & _OUTAGE_STATUSES or any(_is_outage(each, completion) for each in errors):
         return "outage"
+    if any(_has_class(each, _TIMEOUT) or _says(each, _TIMEOUT, completion) for each in errors):
+        # A judge that does not answer is an outage. A program from the reply that does not end is not.
+        return "outage" if any(map(_came_from_the_network, errors)) else "timeout"
     if statuses & _REFUSAL_STATUSES or _is_mistake_in_code(error):
         return "code"
     if any(_is_parsing_error(each, completion) for each in errors):
@@ -81,10 +87,20 @@ def _attribute(holder: object, name: str) -> Any:
     return None
 
 
-def _is_outage(error: BaseException) -> bool:
+def _is_outage(error: BaseException, completion: str) -> bool:
     if isinstance(error, OSError) and error.errno in _UNREACHABLE:
         return True
-    return _has_class(error, _OUTAGE_CLASS) or bool(_OUTAGE_TEXT.search(str(error)))
+    return _has_class(error, _OUTAGE_CLASS) or _says(error, _OUTAGE_TEXT, completion)
+
+
+def _says(error: BaseException, words: re.Pattern[str], completion: str) -> bool:
+    """Looks for words in an error's message. Those that it quotes from the reply do not count."""
+    return any(found[0].lower() not in completion.lower() for found in words.finditer(str(error)))
+
+
+def _came_from_the_network(error: BaseException) -> bool:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(_NETWORK_MODULE.match(module) for module in [type(error).__module__, *modules])
 
 
 def _is_mistake_in_code(error: BaseException) -> bool:

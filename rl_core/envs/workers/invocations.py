@@ -56,7 +56,7 @@ class Invocation:
 
 
 def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
-    """Returns the fields of a `Signature`."""
+    """Returns the names of a function's parameters, whether it has `**kwargs`, and whether it is asynchronous."""
     parameters: list[inspect.Parameter] = []
     with suppress(ValueError, TypeError):  # A function that is written in C may have no signature.
         parameters = list(inspect.signature(function).parameters.values())
@@ -69,20 +69,24 @@ def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def invocation(function: Callable[..., Any], request: dict[str, Any]) -> Invocation:
-    read = partial(read_reward, may_be_none=request.get("is_part", False))
+    form = request.get("read_as", "winnow")
+    read = partial(read_reward, form=form, may_be_none=request.get("is_part", False))
     match request:
         case {"do": "score", "completion": completion, "row": row}:
             return Invocation(partial(function, completion, Row(row)), read)
         case {"do": "score_as_verl", "arguments": arguments}:
             return Invocation(partial(_call_by_name, function, arguments), read)
         case {"do": "score_as_trl", "arguments": arguments}:
-            return _trl_invocation(function, arguments)
+            return _trl_invocation(function, arguments, form)
+        case {"do": "score_as_verl_batch", "arguments": arguments}:
+            read_all = partial(read_batch, size=len(arguments["solution_strs"]), form=form)
+            return Invocation(partial(_call_by_name, function, arguments), read_all)
         case {"do": "measure", "sample": fields}:
             return Invocation(partial(function, GateSample(**fields)), read_measure)
     raise ValueError(f"unknown request {request}")
 
 
-def _trl_invocation(function: Callable[..., Any], arguments: dict[str, Any]) -> Invocation:
+def _trl_invocation(function: Callable[..., Any], arguments: dict[str, Any], form: str) -> Invocation:
     """Adds TRL's two logging functions to the arguments. What they log becomes part of each sample's `info`."""
     size = len(arguments["completions"])
     logged: list[dict[str, Any]] = [{} for _ in range(size)]
@@ -95,7 +99,7 @@ def _trl_invocation(function: Callable[..., Any], arguments: dict[str, Any]) -> 
         log_extra(name, [value] * size)
 
     def read(result: Any) -> list[dict[str, Any]]:
-        scores = read_batch(result, size)
+        scores = read_batch(result, size, form)
         return [score | {"info": as_json(info) | score["info"]} for score, info in zip(scores, logged, strict=True)]
 
     trainer_state = SimpleNamespace(**arguments["trainer_state"])

@@ -28,6 +28,7 @@ def pickle_function(function: Callable[..., Any], folder: Path) -> str:
         ) from None
     file = folder / f"{hashlib.sha256(content).hexdigest()[:16]}{PICKLED}"
     with atomic(file) as partial:
+        partial.touch(0o600)  # It holds any key that the function refers to.
         partial.write_bytes(content)
     return f"{file}:{name}"
 

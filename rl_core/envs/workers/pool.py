@@ -12,18 +12,26 @@ from typing import Any
 import psutil
 
 from rl_core.cluster.children import Child, ProcessMonitor
-from rl_core.envs.protocol import RolloutFailed
+from rl_core.config.secrets import tracking_credentials
+from rl_core.config.user_code import Scoring, UserCalls
+from rl_core.envs.protocol import CodeFailed, RolloutFailed
 from rl_core.envs.workers.pickled import PICKLED
 from rl_core.envs.workers.process_tree import kill_tree
 from rl_core.errors import BadInput, RunFailed
+from rl_core.system.files import hash_content
 from rl_core.system.machine import Places, python_module
 
 _IMPORT_TIMEOUT_SECONDS = 600
 _MAX_REPLY_BYTES = 2**26
+_DIED = f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2**20} MiB"
 
 
-def timed_out(seconds: float) -> RolloutFailed:
-    return RolloutFailed(f"timed out after {seconds:g} s", "outage")
+class WorkerDied(CodeFailed):
+    """A worker ended without a reply."""
+
+
+def timed_out(seconds: float) -> CodeFailed:
+    return CodeFailed(f"timed out after {seconds:g} s", "timeout")
 
 
 class WorkerClient:
@@ -34,37 +42,42 @@ class WorkerClient:
         self.writer = writer
         self.timeout = timeout
         self.process: psutil.Process | None = None
+        self.calls_made = 0
 
     @property
     def usable(self) -> bool:
         return not self.writer.is_closing()
 
     async def call(self, *, time_limit: float | None = None, **request: Any) -> Any:
-        """Sends a request and returns its result. Raises `RolloutFailed` if the user's code or the worker fails.
+        """Sends a request and returns its result. Raises `CodeFailed` if the user's code or the worker fails.
 
         A worker that gives no reply is killed with the programs that it started, also when the call is cancelled.
         """
         time_limit = time_limit or self.timeout
+        self.calls_made += 1
         reply = None
         try:
             async with asyncio.timeout(time_limit):
-                self.writer.write(json.dumps(request).encode() + b"\n")
+                self.writer.write(json.dumps(request | {"number": self.calls_made}).encode() + b"\n")
                 if self.process is None:  # a new worker sends its process id first
                     greeting = json.loads(await self.reader.readline())
                     self.process = psutil.Process(greeting["result"])
-                reply = json.loads(await self.reader.readline())
+                reply = self._checked(json.loads(await self.reader.readline()))
         except TimeoutError:
             raise timed_out(time_limit) from None
         except (OSError, ValueError, psutil.Error):
-            raise RolloutFailed(
-                f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2**20} MiB"
-            ) from None
+            raise WorkerDied(_DIED) from None
         finally:
             if reply is None:
                 self.kill()
         if "error" in reply:
-            raise RolloutFailed(reply["error"], reply["blame"])
+            raise CodeFailed(reply["error"], reply["blame"])
         return reply["result"]
+
+    def _checked(self, reply: Any) -> dict[str, Any]:
+        if not isinstance(reply, dict) or reply.get("number") != self.calls_made:
+            raise ValueError("the reply is to another request")
+        return reply
 
     def kill(self) -> None:
         if self.process:
@@ -75,25 +88,25 @@ class WorkerClient:
 class WorkerPool:
     """Manages the processes that run one environment's code."""
 
-    def __init__(self, key: str, target: str, timeout: float, log: Path) -> None:
+    def __init__(self, key: str, target: str, settings: Scoring, log: Path) -> None:
         """Starts to import `target`, and returns at once. `describe` waits for the import.
 
         `key` is the environment's key in the recipe, for messages.
         """
         self.key = key
-        self.timeout = timeout
+        self.timeout = settings.timeout_s
         location, _, _ = target.rpartition(":")
-        self._named_file = Path(location) if location.endswith((".py", PICKLED)) else None
-        if self._named_file and not self._named_file.is_file():
+        if location.endswith((".py", PICKLED)) and not Path(location).is_file():
             raise BadInput(f"{key}: there is no file {location}.")
         self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
         command = [*python_module("rl_core.envs.workers.worker"), target, str(self._socket)]
         self._monitor = ProcessMonitor()
-        self._monitor.add(Child(f"The process of {key}", command, log, cwd=Places().project))
+        withheld = tracking_credentials() - set(settings.inherit_env if isinstance(settings, UserCalls) else ())
+        self._monitor.add(Child(f"The process of {key}", command, log, cwd=Places().project, withheld=withheld))
         self._idle: list[WorkerClient] = []
 
     async def describe(self) -> dict[str, Any]:
-        """Waits for the import, and returns the code's `file`, its `signature` and the schemas of its `tools`."""
+        """Waits for the import, and returns the code's `hash`, its `signature` and the schemas of its `tools`."""
         try:
             await asyncio.to_thread(self._monitor.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
             await asyncio.sleep(0.01)  # the socket exists an instant before it listens
@@ -101,8 +114,8 @@ class WorkerPool:
                 description = dict(await worker.call(do="describe"))
         except (RunFailed, RolloutFailed) as error:
             raise BadInput(f"{self.key} cannot be loaded. {error}") from None
-        if self._named_file and self._named_file.suffix == PICKLED:
-            description["file"] = self._named_file
+        files = dict.fromkeys(Path(file).resolve() for file in description.pop("files") if Path(file).is_file())
+        description["hash"] = "+".join(map(hash_content, files))
         return description
 
     @asynccontextmanager

@@ -12,12 +12,18 @@ from rl_core.errors import BadInput
 _MISSPELT_MASK = re.compile(r"mask(ed)?([ _-]?samples?)?", re.IGNORECASE)
 
 
-def read_reward(result: Any, *, may_be_none: bool = False) -> dict[str, Any]:
-    """Returns the fields of a `Score`. With `may_be_none`, a reward of None means that the function does not apply."""
+def read_reward(result: Any, form: str = "winnow", *, may_be_none: bool = False) -> dict[str, Any]:
+    """Returns the fields of a `Score`. With `may_be_none`, a reward of None means that the function does not apply.
+
+    As in their own trainers, verl's functions are trained on `score`, and TRL's mean None by NaN.
+    """
     fields = {str(key): _plain(value) for key, value in result.items()} if isinstance(result, Mapping) else None
     if fields is None:
         fields = {"reward": _plain(result)}
-    reward = fields.pop("reward" if "reward" in fields else "score", "missing")
+    keys = ("score", "reward") if form.startswith("verl") else ("reward", "score")
+    reward = fields.pop(keys[0] if keys[0] in fields else keys[1], "missing")
+    if form == "trl" and isinstance(reward, float) and math.isnan(reward):
+        reward = None
     mask_sample = fields.pop("mask_sample", None)
     has_reward = isinstance(reward, numbers.Number) or (reward is None and may_be_none)
     if not has_reward or not isinstance(mask_sample, bool | None) or any(map(_MISSPELT_MASK.fullmatch, fields)):
@@ -33,12 +39,12 @@ def read_reward(result: Any, *, may_be_none: bool = False) -> dict[str, Any]:
     }
 
 
-def read_batch(result: Any, size: int) -> list[dict[str, Any]]:
-    """Reads the list that a function in TRL's form returns."""
+def read_batch(result: Any, size: int, form: str) -> list[dict[str, Any]]:
+    """Reads the list that a function for whole groups returns."""
     rewards = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(rewards, list | tuple) or len(rewards) != size:
         raise BadInput(f"expected a list with a reward for each of the {size} completions, but got {result!r:.200}")
-    return [read_reward(reward, may_be_none=True) for reward in rewards]
+    return [read_reward(reward, form, may_be_none=True) for reward in rewards]
 
 
 def read_measure(result: Any) -> float | bool:

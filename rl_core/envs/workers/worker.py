@@ -1,7 +1,8 @@
 """Hosts reward or tool code: `python -m rl_core.envs.workers.worker TARGET SOCKET`.
 
 The code is imported once, and each connection gets a fork of its own. So a worker starts in milliseconds, runs
-the code on its main thread, and can be killed alone. Requests and replies are lines of JSON.
+the code on its main thread, and can be killed alone. Requests and replies are lines of JSON. A reply has
+its request's number, and only the worker itself sends one, even if the user's code forks.
 """
 
 import asyncio
@@ -10,11 +11,13 @@ import importlib.util
 import inspect
 import json
 import os
+import signal
 import socketserver
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -38,6 +41,9 @@ class Worker(socketserver.StreamRequestHandler):
 
     target: Any
     """The reward function or the tool class."""
+    files: list[str]
+    """The files that define it."""
+    pid: int
     instance: Any
     """This rollout's instance of the tool class."""
     loop: asyncio.AbstractEventLoop | None = None
@@ -45,17 +51,40 @@ class Worker(socketserver.StreamRequestHandler):
 
     def handle(self) -> None:
         become_root()
+        self.pid = os.getpid()
+        os.register_at_fork(after_in_child=self._let_go_of_connection)
         self._send({"result": os.getpid()})
         while request := self._receive():
             if request["do"] == "share":
-                self._send({"result": None})
+                self._send({"result": None, "number": request["number"]})
                 asyncio.run(self._serve_side_by_side())
                 return
             try:
-                reply = {"result": self._dispatch(request)}
+                with self._ending_forks():
+                    reply = {"result": self._dispatch(request)}
             except (Exception, SystemExit) as error:
                 reply = _failure(error, request)
-            self._send(reply)
+            signal.alarm(0)  # One that the user's code has left would go off in another sample's call.
+            self._send(reply | {"number": request["number"]})
+
+    def _let_go_of_connection(self) -> None:
+        """Runs in each fork of the user's. A fork that kept the connection would hide the worker's death."""
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), self.connection.fileno(), inheritable=False)
+
+    @contextmanager
+    def _ending_forks(self) -> Iterator[None]:
+        """Ends a fork that comes back from the user's code, with the status that a script would have had."""
+        status = 0
+        try:
+            yield
+        except BaseException as error:
+            code = error.code if isinstance(error, SystemExit) else 1
+            status = code if isinstance(code, int) else int(code is not None)
+            raise
+        finally:
+            if os.getpid() != self.pid:
+                os._exit(status)
 
     async def _serve_side_by_side(self) -> None:
         """Runs many calls of an asynchronous function at once. Each reply has the `number` of its request."""
@@ -65,7 +94,8 @@ class Worker(socketserver.StreamRequestHandler):
         async def answer(request: dict[str, Any]) -> None:
             try:
                 invoked = invocation(type(self).target, request)
-                reply = {"result": invoked.read(await invoked.call())}
+                with self._ending_forks():
+                    reply = {"result": invoked.read(await invoked.call())}
             except (Exception, SystemExit) as error:
                 reply = _failure(error, request)
             writer.write(_line(reply | {"number": request["number"]}))
@@ -88,7 +118,7 @@ class Worker(socketserver.StreamRequestHandler):
         match request:
             case {"do": "describe"}:
                 return {
-                    "file": _source_file(target),
+                    "files": self.files,
                     "tools": tool_schemas(target) if inspect.isclass(target) else None,
                     "signature": describe_function(target),
                 }
@@ -125,7 +155,11 @@ class Worker(socketserver.StreamRequestHandler):
         if not inspect.iscoroutine(result):
             return result
         self.loop = self.loop or asyncio.new_event_loop()
-        return self.loop.run_until_complete(result)
+        return self.loop.run_until_complete(self._await(result))
+
+    async def _await(self, coroutine: Awaitable[Any]) -> Any:
+        with self._ending_forks():  # A fork must not go back into the event loop, which it shares with the worker.
+            return await coroutine
 
     def _receive(self) -> Any:
         """Waits for the next request. Returns None when the connection is closed."""
@@ -148,16 +182,16 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
     request_queue_size = 4096
 
 
-def load(target: str) -> Any:
-    """Imports the function or class that `target` names, as `file.py:name` or `module:name`."""
+def load(target: str) -> tuple[Any, str]:
+    """Imports the function or class that `file.py:name` or `module:name` names. Returns it with the named file."""
     location, _, name = target.rpartition(":")
     if location.endswith(PICKLED):
-        return unpickle_function(Path(location))
+        return unpickle_function(Path(location)), location
     module = _import(location)
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise BadInput(f"{location} defines no function or class {name}.{nearest(name, defined)}")
-    return getattr(module, name)
+    return getattr(module, name), getattr(module, "__file__", None) or ""
 
 
 def _import(location: str) -> ModuleType:
@@ -176,20 +210,29 @@ def _import(location: str) -> ModuleType:
 
 def _failure(error: BaseException, request: dict[str, Any]) -> dict[str, Any]:
     traceback.print_exception(error)
-    return {"error": describe(error), "blame": blame(error, request.get("completion", ""))}
+    return {
+        "error": describe(error),
+        "blame": blame(error, request.get("completion") or json.dumps(request.get("arguments"))),
+    }
 
 
 def _line(reply: dict[str, Any]) -> bytes:
     return json.dumps(reply).encode() + b"\n"
 
 
-def _source_file(target: Any) -> str | None:
-    module = inspect.getmodule(inspect.unwrap(target))
-    return getattr(module, "__file__", None)
+def _source_files(target: Any) -> list[str]:
+    """Returns the file that defines a function or a class, and that of each function that it wraps."""
+    files = []
+    while target is not None:
+        if not isinstance(target, partial):
+            files.append(getattr(inspect.getmodule(target), "__file__", None))
+        target = target.func if isinstance(target, partial) else getattr(target, "__wrapped__", None)
+    return [file for file in files if file]
 
 
 if __name__ == "__main__":
-    Worker.target = load(sys.argv[1])
+    Worker.target, named_file = load(sys.argv[1])
+    Worker.files = [named_file] if named_file.endswith(PICKLED) else [named_file, *_source_files(Worker.target)]
     if inspect.isclass(Worker.target):
         with suppress(Exception):  # `describe` reports it
             tool_schemas(Worker.target)  # Every fork inherits the validators that this builds.

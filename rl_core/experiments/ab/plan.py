@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow, Recipe
+from rl_core.config.references import stored_settings
 from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput
 from rl_core.store.experiment import Experiment, Trial
-from rl_core.store.folder import new_id, stored_settings
+from rl_core.store.folder import new_id
 from rl_core.system.files import hash_json
 
 

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
+from rl_core.analysis.best import incomplete_validation
 from rl_core.analysis.compare import Divergence, first_divergence, inputs_of
 from rl_core.errors import nearest
 from rl_core.experiments.ab.collapse import SMOOTHING_STEPS, has_collapsed, largest_fall
@@ -13,6 +15,7 @@ from rl_core.store.experiment import ARMS, Experiment, Outcome, Trial, Verdict
 from rl_core.store.folder import RunFolder
 
 _STAGES_BEFORE_MASKING = ("prompts", "tokens", "rewards")
+_NAMES_INPUTS = re.compile(r"(data|env|grpo\.gates)\b.*(?<!weight)(?<!enabled)(?<!threshold)(?<!flagged_samples)")
 
 
 def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: Experiment) -> Trial:
@@ -34,6 +37,9 @@ def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: 
 
 def final_score(series: dict[str, dict[int, float]], metric: str) -> tuple[float | None, str | None]:
     """Returns a run's score and None, or None and the reason why the run has no score."""
+    problem = incomplete_validation(series)
+    if problem and metric.startswith("validation/"):
+        return None, problem
     if metric not in series:
         return None, f"It has no metric {metric}.{nearest(metric, series)[:200]}"
     score = final_value(series[metric])
@@ -46,6 +52,7 @@ def judge(experiment: Experiment) -> Verdict:
     """Compares the arms, seed by seed.
 
     It names a winner only if every run has a score, because the runs that fail are seldom a fair sample of their arm.
+    Nor does it name one if the data or the code changed between the runs.
     """
     pairs = []
     differences = []
@@ -59,7 +66,7 @@ def judge(experiment: Experiment) -> Verdict:
             divergences[trial_a.seed] = divergence
     difference = paired_difference(differences) if pairs else None
     verdict: Outcome = "inconclusive"
-    if difference and len(pairs) == len(experiment.seeds):
+    if difference and len(pairs) == len(experiment.seeds) and not _inputs_have_changed(experiment):
         identical = not any(differences) and not divergences
         verdict = "identical" if identical else _better_arm(difference, experiment.higher_is_better)
     return Verdict(
@@ -85,10 +92,20 @@ def _trial_warnings(experiment: Experiment) -> Iterator[str]:
     for trial in experiment.trials:
         if trial.error:
             yield f"Arm {trial.arm} failed with seed {trial.seed}. {trial.error}"
-    runs_of_arm_a = [trial.run for trial in experiment.trials if trial.run_dir and trial.arm == "a"]
-    distinct_inputs = {frozenset(inputs_of(run).values()) for run in runs_of_arm_a}
-    if len(distinct_inputs) > 1:
-        yield "The data or the reward code changed between this experiment's runs."
+    if _inputs_have_changed(experiment):
+        yield "The data or the reward code changed between this experiment's runs. Run the command again to repeat all."
+
+
+def _inputs_have_changed(experiment: Experiment) -> bool:
+    """Compares all runs, or those of each arm if the varied setting may itself choose other data or other code."""
+    varies_inputs = _NAMES_INPUTS.fullmatch(experiment.key)
+    inputs = defaultdict(set)
+    for trial in experiment.trials:
+        if trial.run_dir and trial.run.manifest.parent:  # It was resumed after an edit.
+            return True
+        if trial.run_dir:
+            inputs[trial.arm if varies_inputs else None].add(frozenset(inputs_of(trial.run).values()))
+    return any(len(found) > 1 for found in inputs.values())
 
 
 def _gate_warnings(key: str, pairs: list[tuple[Trial, Trial]], divergences: dict[int, Divergence]) -> Iterator[str]:

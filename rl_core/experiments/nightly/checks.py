@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from rl_core.analysis.best import incomplete_validation
 from rl_core.errors import BadInput, describe, nearest
 
 type Values = Mapping[int, float]
@@ -133,6 +134,9 @@ def run_check(text: str, series: Mapping[str, Values]) -> CheckOutcome:
 
 def finite_values(series: Mapping[str, Values], metric: str) -> Values:
     """Returns a metric's values. It raises `ValueError` if there are none, or if one is not finite."""
+    problem = incomplete_validation(series)
+    if problem and metric.startswith("validation/"):
+        raise ValueError(problem)
     if not series.get(metric):
         raise ValueError(f"the run has no metric {metric}.{nearest(metric, series)[:120]}")
     for step, value in series[metric].items():

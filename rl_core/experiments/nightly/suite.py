@@ -70,6 +70,13 @@ class Suite(Section):
         return self
 
 
+def is_suite(name: str) -> bool:
+    """Tells a suite's file from a recipe's. A bundled name is always a recipe's."""
+    draft = Draft(library=BUNDLED)
+    draft.add_file(name, Places().project)
+    return "recipes" in draft.tree
+
+
 def load_suite(name: str, overrides: Sequence[str] = (), project: Path | None = None) -> list[Entry]:
     """Reads a suite and returns its entries.
 

@@ -54,8 +54,11 @@ def check_full_size(recipe: Recipe, model: ModelSpec, card: str | None, found: R
     return layout
 
 
-def check_data_and_rewards(recipe: Recipe, twin: Recipe, found: Rehearsal) -> None:
-    """Renders every prompt, and grades the references. The twin has the recipe's tokenizer, context and data."""
+def check_data_and_rewards(recipe: Recipe, twin: Recipe, found: Rehearsal) -> int:
+    """Renders every prompt, grades the references, and returns the longest prompt's length.
+
+    The twin has the recipe's tokenizer, positions and data.
+    """
     with closing(EventLoop()) as loop:
         checked = preflight(twin, loop, home() / "logs", servers=False)
         assert checked.plan
@@ -72,6 +75,7 @@ def check_data_and_rewards(recipe: Recipe, twin: Recipe, found: Rehearsal) -> No
         found.proved.append(f"The {report.summary()}.")
         found.warnings += report.warnings()
     found.warnings += [f"In {probe.name}, {probe.problem}." for probe in checked.reward_probes if probe.problem]
+    return checked.datasets.longest_prompt
 
 
 def _check_prompt_lengths(recipe: Recipe, checked: Preflight, context: int) -> None:

@@ -65,7 +65,6 @@ def _twin_policy(recipe: Recipe, model: ModelSpec) -> dict[str, Any]:
         "hf_config_overrides": {},
         "precision": "float32",
         "kernels": "auto",
-        "max_total_sequence_length": model.context,
         "tokenizer": policy["tokenizer"] | {"name": str(tokenizer_folder), "revision": None},
         "sequence_packing": packing | {"train_mb_tokens": min(_PACK_TOKENS, packing["train_mb_tokens"])},
         "megatron_cfg": policy["megatron_cfg"] | Parallelism().settings | even_stages,

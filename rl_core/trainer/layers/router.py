@@ -32,9 +32,9 @@ class Router(megatron_router.Router):  # type: ignore[misc]
         chosen = own_choice if routing.replayed is None else routing.replayed[:, self.number].long()
         weights = self._weigh(logits, scores, chosen)
         if torch.is_grad_enabled():  # This holds once for each pack of an update, with activation checkpointing too.
-            counts = self._count(chosen, own_choice, routing)
+            self._count(chosen, own_choice, routing)
             if routing.aux_loss_weight:
-                weights = MoEAuxLossAutoScaler.apply(weights, self._aux_loss(scores, counts, routing))
+                weights = MoEAuxLossAutoScaler.apply(weights, self._aux_loss(scores, chosen, routing))
         return chosen, weights
 
     def routing(self, scores: Tensor) -> Tensor:
@@ -60,18 +60,20 @@ class Router(megatron_router.Router):  # type: ignore[misc]
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights * self.experts.scale
 
-    def _count(self, chosen: Tensor, own_choice: Tensor, routing: Routing) -> Tensor:
-        """Adds the pack's real tokens to the tally, and returns each expert's count."""
+    def _count(self, chosen: Tensor, own_choice: Tensor, routing: Routing) -> None:
+        """Adds the pack's real tokens to the tally. A shared token counts for each of its sequences."""
         real = slice(routing.real_tokens)
-        counts = count_choices(chosen[real], self.experts.count)
-        replayed = counts.new_full((1,), 0 if routing.replayed is None else routing.real_tokens)
-        rerouted = (chosen[real].sort().values != own_choice[real]).any(-1).sum(0, keepdim=True)
-        tally = torch.cat([counts, replayed, rerouted])
+        times = torch.ones_like(chosen[real, 0]) if routing.sequences is None else routing.sequences
+        counts = times.new_zeros(self.experts.count)
+        counts.index_add_(0, chosen[real].flatten(), times[:, None].expand_as(chosen[real]).flatten())
+        replayed = times.sum(0, keepdim=True) * (routing.replayed is not None)
+        is_rerouted = (chosen[real].sort().values != own_choice[real]).any(-1)
+        tally = torch.cat([counts, replayed, (times * is_rerouted).sum(0, keepdim=True)])
         self.tally = tally if self.tally is None else self.tally + tally
-        return counts
 
-    def _aux_loss(self, scores: Tensor, counts: Tensor, routing: Routing) -> Tensor:
+    def _aux_loss(self, scores: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
         """Returns these tokens' part of: experts × Σ (an expert's share of the pack's choices × its mean score)."""
+        counts = count_choices(chosen[: routing.real_tokens], self.experts.count)
         dist.all_reduce(counts, group=self.tp_cp_group)
         load = counts / counts.sum().clamp(min=1)
         real_scores = scores[: routing.real_tokens]

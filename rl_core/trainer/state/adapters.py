@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from rl_core.config.policy import Peft
 from rl_core.model.adapters import adapted_parts
@@ -108,14 +109,22 @@ class Adapters:
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         settings = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            **self._model_class(),
             "base_model_name_or_path": self.model.name,
+            "revision": self.model.commit,
             "r": self.peft.dim,
             "lora_alpha": self.peft.alpha,
             "target_modules": [name for _, (modules, _) in by_stage for name in modules],
             "target_parameters": [name for _, (_, parameters) in by_stage for name in parameters] or None,
         }
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+    def _model_class(self) -> dict[str, Any]:
+        """Tells peft how to load the base. As a causal LM, a model with a vision tower would have other names."""
+        if self.model.config is self.model.whole_config:
+            return {"task_type": "CAUSAL_LM"}
+        loaded: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.model.whole_config)]
+        return {"auto_mapping": {"base_model_class": loaded.__name__, "parent_library": loaded.__module__}}
 
     def _targets(self) -> tuple[list[str], list[str]]:
         """Returns the modules and the stacked tensors that this rank adapts, by their names in transformers."""

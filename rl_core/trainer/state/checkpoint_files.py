@@ -36,6 +36,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from rl_core.errors import BadInput
+from rl_core.system.files import reporting_full_disk
+from rl_core.trainer.state.checkpoint_checks import read_metadata
 from rl_core.trainer.state.checkpoint_pieces import Piece
 
 PIECE_BYTES = 64 * 2**20
@@ -65,7 +67,7 @@ class StoredCheckpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._reader = FileSystemReader(folder)
-        self._metadata = self._reader.read_metadata()
+        self._metadata = read_metadata(folder)
         self._reader.set_up_storage_reader(self._metadata, is_coordinator=False)
 
     def fill(self, pieces: Iterable[Piece]) -> None:
@@ -138,7 +140,8 @@ class _Writer(FileSystemWriter):
         results = []
         for number, items in enumerate(_group_into_files(plan.items)):
             name = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
-            results += super().write_data(replace(plan, items=items, storage_data=name), planner).wait()
+            with reporting_full_disk(Path(self.path)):  # Only here does torch's error still have its cause.
+                results += super().write_data(replace(plan, items=items, storage_data=name), planner).wait()
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done

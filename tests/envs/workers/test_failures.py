@@ -65,7 +65,7 @@ def test_a_status_that_the_code_never_checked_is_found():
 @pytest.mark.parametrize(
     ("error", "expected"),
     [
-        (subprocess.TimeoutExpired("tests", 1), "outage"),
+        (subprocess.TimeoutExpired("tests", 1), "timeout"),
         (RuntimeError("the judge answered HTTP 503"), "outage"),
         (ValueError("expected 503 items"), "unknown"),
         (FileNotFoundError(2, "No such file"), "unknown"),

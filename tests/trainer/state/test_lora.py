@@ -123,7 +123,7 @@ def test_they_do_on_two_ranks(on_two_ranks, key):
 
 
 def step(trainer, seed, config):
-    return train_batch(trainer, *score(trainer, random_samples(seed), config), config)
+    return train_batch(trainer, *score(trainer, random_samples(seed), config), config).metrics
 
 
 def test_only_adapters_have_training_state_and_a_resumed_run_equals_an_unbroken_one(tmp_path):
