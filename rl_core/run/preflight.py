@@ -87,7 +87,7 @@ def preflight(
     if unmatchable and not resuming:  # A resumed run cannot change its data, so it is only warned.
         raise BadInput(unmatchable[0])
     prompts = PromptSampler(datasets.train, recipe)
-    reward_probes = probe_rewards(datasets, environments, chat, loop)
+    reward_probes = probe_rewards(datasets, environments, chat, loop, resuming=resuming)
 
     warnings = [*recipe.warnings(), *unmatchable]
     if plan:

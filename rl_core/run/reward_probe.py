@@ -66,14 +66,14 @@ def unmatchable_references(datasets: Datasets, env: Env) -> Iterator[str]:
 
 
 def probe_rewards(
-    datasets: Datasets, environments: Environments, chat: "Chat | None", loop: EventLoop
+    datasets: Datasets, environments: Environments, chat: "Chat | None", loop: EventLoop, *, resuming: bool
 ) -> list[RewardProbe]:
     """Returns a probe for each dataset. Raises `BadInput` if a reward is broken, or a Gym agent cannot be reached."""
     if environments.gym:
         for agent in datasets.agents:
             loop.run(partial(environments.gym.reach, agent))
     probes = []
-    deciding_trials: dict[str, list[_Trial]] = {}
+    deciding_trials: dict[tuple[str, str | None], list[_Trial]] = {}
     trained_environments = {prompts.environment for prompts in datasets.train}
     for split, prompts in by_split(datasets):
         scorer = environments.by_name.get(prompts.environment)
@@ -82,7 +82,9 @@ def probe_rewards(
         text = _prompt_text(first, chat)
         probes.append(RewardProbe(prompts.task, split, text, first.accepted_answers, trial.reward, trial.problem))
         if split == "train" or prompts.environment not in trained_environments:
-            deciding_trials.setdefault(prompts.environment, []).append(trial)
+            deciding_trials.setdefault((prompts.environment, None), []).append(trial)
+        elif not resuming:  # Its accuracy would be 0, whatever the model does.
+            deciding_trials[prompts.environment, prompts.task] = [trial]
     for trials in deciding_trials.values():
         if all(trial.broken for trial in trials):
             raise BadInput(f"{trials[0].problem}. It must return a reward, also for a reply that it cannot read.")

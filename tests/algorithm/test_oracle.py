@@ -1,6 +1,7 @@
 """Whole steps, against the values that NeMo-RL (commit 7ea279abf) computes for them."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,9 @@ def assert_close(actual, expected, name):
 
 @pytest.mark.parametrize("case", ORACLE["cases"], ids=lambda case: case["input"]["name"])
 def test_case_matches(case):
-    result = replay_samples(case["input"]["samples"], case["input"]["config"])
+    config = deepcopy(case["input"]["config"])
+    config.setdefault("grpo", {}).setdefault("adv_estimator", {})["std_of"] = "others"
+    result = replay_samples(case["input"]["samples"], config)
     expected = case["expected"]
     assert result.sample_mask == expected["sample_mask"]
     assert [not reasons for reasons in result.reasons] == [bool(kept) for kept in expected["sample_mask"]]

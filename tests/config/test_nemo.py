@@ -69,6 +69,14 @@ def test_gates_loss_and_optimizer_carry_over_into_a_recipe_that_loads(convert, t
     assert (config.loss_fn.reference_policy_kl_penalty, config.checkpoint_metric) == (0.05, "validation/accuracy")
 
 
+@pytest.mark.parametrize(("trainer", "warmup"), [("{}", 7), ("{megatron_cfg: {enabled: false}}", 20)])
+def test_nemos_mathematics_is_written_out_and_its_schedule_counts_updates(convert, trainer, warmup):
+    child = yaml.safe_dump({"policy": yaml.safe_load(trainer) | {"train_global_batch_size": 2}})
+    written = flatten(yaml.safe_load(convert(child).out))
+    assert written["policy.megatron_cfg.scheduler.lr_warmup_iters"] == 4 * warmup
+    assert written["grpo.adv_estimator.std_of"] == "others"
+
+
 def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
     done = convert("policy: {dtensor_cfg: {enabled: true}, megatron_cfg: {enabled: false}}", "--json")
     megatron = load_recipe(done.json["recipe"]).policy.megatron_cfg

@@ -1,0 +1,146 @@
+"""Which rows train, which validate and which are refused, through `winnow check`."""
+
+import json
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rl_core.chat.template import Chat
+from rl_core.config.loading import load_recipe
+from rl_core.data.prepare import prepare_datasets
+from rl_core.model.tiny import tiny_model
+from tests.running import write_rows
+
+SOLVED = [{"role": "user", "content": "6 + 6?"}, {"role": "assistant", "content": "Six and six make twelve, I think."}]
+
+
+@pytest.fixture
+def check(cli, project):
+    def check(train, *others):
+        return cli("check", "smoke", f"data.train={train}", "data.validation=null", *others, "--json")
+
+    return check
+
+
+def numbered(path, numbers):
+    return write_rows(path, [{"question": f"Say {number}", "answer": number} for number in numbers])
+
+
+def counts(done):
+    return {(each["split"], each["name"]): (each["rows"], each["left_out"]) for each in done.json["datasets"]}
+
+
+def test_validation_prompts_are_never_trained_on(check, project, tmp_path):
+    for name, numbers in {"all": range(10), "few": range(4), "mixed": range(2, 14)}.items():
+        numbered(tmp_path / f"{name}.jsonl", numbers)
+    project("system.txt", "Be brief.")
+    mixed = "data.validation={data_path: mixed.jsonl, system_prompt_file: system.txt}", "--offline"
+    assert counts(check("all.jsonl", *mixed))["train", "all"] == (2, {"in_validation": 8})
+
+    found = counts(check("few.jsonl", "data.validation=all.jsonl", "--offline"))
+    assert found == {("train", "few"): (4, {}), ("validation", "all"): (6, {"in_training": 4})}
+
+    found = counts(check("[{data_path: few.jsonl, split_validation_size: 2}, all.jsonl]", "--offline"))
+    assert (found["train", "few"], found["train", "all"]) == ((2, {}), (8, {"in_validation": 2}))
+
+    same = "all.jsonl", "data.validation=all.jsonl", "--offline"
+    assert (done := check(*same)).status == 2 and "data.allow_validation_overlap=true" in done.err
+    assert check(*same, "data.allow_validation_overlap=true").json["datasets"][1]["also_in_train"] == 10
+
+
+def test_editing_the_prompt_files_or_adding_rows_moves_no_held_out_row(check, project, tmp_path):
+    def held_out(rows, template, system):
+        numbered(tmp_path / "rows.jsonl", range(rows))
+        files = f"prompt_file: {project('user.txt', template)}, system_prompt_file: {project('system.txt', system)}"
+        train = f"{{data_path: rows.jsonl, split_validation_size: 0.25, {files}}}"
+        recipe = load_recipe("smoke", [f"data.train={train}", "data.validation=null"])
+        lines = set(prepare_datasets(recipe, {}, None, 4096).validation[0].column("line"))
+        return lines, check(train, "--offline").json["datasets"][1]["rows_hash"]
+
+    before = held_out(200, "{}", "Be brief.")
+    assert held_out(200, "Please: {}", "Be very brief.") == before and len(before[0]) == 50
+    assert len(held_out(204, "{}", "Be brief.")[0] & before[0]) >= 46
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"question": "<image>How many?", "images": ["cats"]}, "the column images cannot reach the model"),
+        ({"question": "How many?", "image": "photos/1.JPG"}, "the column image cannot reach the model"),
+        ({"question": "Who speaks?", "audio": {"path": "a.wav", "bytes": None}}, "the column audio cannot reach"),
+        ({"question": "What moves?", "videos": ["https://example.com/1"]}, "the column videos cannot reach"),
+        ({"question": "Which is red?", "options": ["sky", "rose"]}, "the column options does not reach the model"),
+        ({"prompt": [{"role": "user", "content": "Which?"}], "choices": ["sky"]}, "the column choices does not reach"),
+        ({"question": "Which interval?", "answer": [2, 5]}, "the reference is a list of numbers"),
+        ({"messages": SOLVED}, "may be a finished reply"),
+    ],
+)
+def test_a_row_that_would_need_a_guess_is_refused_with_its_line(check, tmp_path, row, cause):
+    write_rows(tmp_path / "rows.jsonl", [{"question": "Say 1", "answer": "1"}, {"answer": "12"} | row])
+    done = check("rows.jsonl", "--offline")
+    assert done.status == 2 and "rows.jsonl, line 2: " in done.err and cause in done.err
+
+
+def test_an_image_as_bytes_is_refused_and_a_column_that_only_has_its_name_is_not(check, tmp_path):
+    row = {"question": "Say 1", "answer": "1"}
+    pq.write_table(pa.Table.from_pylist([row | {"images": [{"bytes": b"\x89PNG"}]}]), tmp_path / "rows.parquet")
+    assert "row 1: the column images cannot reach" in check("rows.parquet", "--offline").err
+    write_rows(tmp_path / "rows.jsonl", [row | {"image": "python:3.12", "images": [], "audio": None}])
+    assert check("rows.jsonl", "--offline").status == 0
+
+
+def test_a_quoted_cell_may_hold_a_line_that_looks_like_a_header(check, project):
+    project("rows.csv", 'question\n"Fill in:\n| input | output |\n| 1 | 2 |"\nSay 1\n')
+    project("score.py", "def reward(completion, row):\n    return 0\n")
+    result = check("rows.csv", "env.own.function=score.py:reward", "--offline").json
+    assert result["datasets"][0]["rows"] == 2 and "| input | output |" in result["examples"][0]["prompt"]
+
+
+@pytest.fixture
+def roomy_model(tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 32768}))
+    return model
+
+
+def test_the_context_fits_the_prompts_and_the_replies_and_a_huge_prompt_is_not_tokenised(
+    check, tmp_path, roomy_model, monkeypatch
+):
+    def encode(chat, texts, real=Chat.encode):
+        encoded.extend(map(len, texts))
+        return real(chat, texts)
+
+    encoded = []
+    monkeypatch.setattr(Chat, "encode", encode)
+    write_rows(tmp_path / "rows.jsonl", [{"question": "x" * size, "answer": 1} for size in (5997, 16_000_000)])
+    done = check("rows.jsonl", f"policy.model_name={roomy_model}", "policy.generation.max_new_tokens=8000")
+    assert done.json["context"] == 14000 and counts(done) == {("train", "rows"): (1, {"too_long": 1})}
+    assert sum(encoded) < 200_000
+
+
+@pytest.mark.slow
+def test_a_prompt_of_6000_tokens_trains(trained, tmp_path, roomy_model):
+    write_rows(tmp_path / "rows.jsonl", [{"question": "x" * 5997, "answer": 1}])
+    shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2, max_num_steps: 1}"
+    run = trained("smoke", "data.train=rows.jsonl", "data.validation=null", shape, f"policy.model_name={roomy_model}")
+    assert run.ledger.table(1)["turns"].to_pylist()[0][0]["start"] == 6000
+
+
+def test_memory_is_estimated_for_a_folder_without_weights(cli, roomy_model):
+    for file in roomy_model.glob("*.safetensors*"):
+        file.unlink()
+    assert cli("check", "smoke", f"policy.model_name={roomy_model}", "--gpu", "h100-80gb", "--json").json["fit"]["fits"]
+    assert "has no .safetensors weights" in cli("check", "smoke", f"policy.model_name={roomy_model}").err
+
+
+def test_a_suite_is_checked_and_its_misspelt_metric_is_named(cli, project):
+    def check_suite(metric):
+        entry = {"recipe": "smoke", "checks": [f'max(data["{metric}"]) > 0']}
+        return cli("check", project("suite.yaml", json.dumps({"recipes": [entry]})), "--offline", "--json")
+
+    assert check_suite("train/reward").json["recipes"]["smoke"]["steps"] == 15
+    done = check_suite("train/rewad")
+    assert done.status == 2 and "no metric train/rewad. Did you mean train/reward?" in done.err

@@ -1,0 +1,41 @@
+"""Samples whose advantage does not reach the gradient."""
+
+import subprocess
+
+import pytest
+
+from tests.running import ASYNC, SHORT, WINNOW, reward, rows
+
+pytestmark = pytest.mark.slow
+
+FAST = (*SHORT, reward("by_length"), "policy.megatron_cfg.optimizer.lr=2e-3", "guards.max_logprob_error=null")
+BOUNDS = "truncated_importance_sampling_ratio_min: 0.95, truncated_importance_sampling_ratio: 1.05"
+
+
+def test_samples_that_the_loss_zeroes_are_named_and_counted(trained, cli):
+    run = trained("smoke", *FAST, *ASYNC, f"loss_fn={{truncated_importance_sampling_type: seq-mask-tis, {BOUNDS}}}")
+    expected = []
+    for row in rows(run):
+        gap = (sum(row["policy_logprobs"]) - sum(row["generation_logprobs"])) / row["length"]
+        if row["advantages"][0] and not 0.95 <= 2.718281828**gap <= 1.05:
+            expected.append(row["id"])
+    assert expected and [row["id"] for row in rows(run) if row["no_gradient"] == "seq-mask-tis"] == expected
+    assert sum(run.journal.series()["train/zeroed/seq-mask-tis/samples"].values()) == len(expected)
+    explained = cli("explain", run.path, "--reason", "no_gradient", "--limit", 999, "--json").json
+    assert explained["no_gradient"] == {"seq-mask-tis": len(expected)}
+    assert [sample["id"] for sample in explained["samples"]] == expected
+    assert f"{len(expected)} of the trained samples had an advantage and no policy" in cli("explain", run.path).out
+
+
+def test_clipped_tokens_are_counted(trained, cli):
+    run = trained("smoke", *FAST, "grpo.max_num_steps=1", "policy.train_global_batch_size=16")
+    tokens = [row["zeroed_tokens"] for row in rows(run)]
+    assert not any(tokens[:16]) and 0 < sum(tokens) == run.journal.series()["train/zeroed/ratio_clip/tokens"][1]
+    assert cli("explain", run.path, "--json").json["tokens"]["zeroed"] == sum(tokens)
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_closed_pipe_leaves_the_commands_own_status(gated_run, form):
+    with subprocess.Popen([WINNOW, "explain", gated_run.path, *form], stdout=-1, stderr=-1) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
