@@ -27,6 +27,21 @@ _HEDGE = re.compile(
 _LABEL_PART = re.compile(r"^ {0,8}\d+[.)] |\\[A-Za-z]+|(\([a-z]\)|\w+|[=+*/→⇒])", re.MULTILINE)
 _ARROW = re.compile(r"\\(?:[Rr]ightarrow|implies|to|approx)\b")
 _NAMING = re.compile(r"(?:[A-Za-z]\w* =)?")
+# The "x =" that ends the text before a box, or that begins the box.
+_NAME_BEFORE = re.compile(r"(?<![\w\\])([A-Za-z](?:_\w|_\{\w+\})?) ?=[ $]*\Z")
+_NAME_INSIDE = re.compile(r" ?[A-Za-z](?:_\w|_\{\w+\})? ?=")
+# Joins the parts of one answer. A LaTeX space is no comma.
+_JOINER = re.compile(r"\b(?:and|while|whereas)\b|(?<!\\)[,;]")
+# Shows that what follows is worked out from what came before.
+_CONSEQUENCE = re.compile(
+    r"""\b(?: so|then|thus|therefore|hence|consequently|finally|which|giving|leaving|because|since
+            | step|total|altogether|sum|answer )\b
+        | (?<![\^_{])\d | [+*→⇒] | \\(?:times|cdot|[Rr]ightarrow|implies)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# The letter of a question's part, at the start of a line or after punctuation: "(b)", "b)", "Part (b)".
+_PART_LETTER = re.compile(r"(?:^[ *]{0,4}\(?|(?:[.,;:$}] |\{|\band |\b[Pp]art )\*{0,2}\()([a-h])\)", re.MULTILINE)
+_SINGULAR = {"are": "is", "were": "was", "have": "has"}
 _LEAD_IN_LENGTH = 80
 _MAX_HEDGE_LENGTH = 200
 _MAX_BOXES = 200
@@ -123,13 +138,82 @@ def _is_next_step(lead_in: str, earlier: Claim, gap: str, later: Claim) -> bool:
 
 def listed_with(text: str, claims: list[Claim], chosen: Claim, are_rivals: _Test = are_listed) -> list[str]:
     """Returns the texts of the chosen claim and of those that are listed with it, without repeats."""
+    listed = _run_around(text, claims, chosen, are_rivals)
+    equations = _equations(text, listed) if len(listed) > 3 else []
+    if _hold_several_solutions(equations):  # Two solutions may share a value.
+        return equations
+    return list(dict.fromkeys(claim.text for claim in listed))
+
+
+def answer_parts(text: str, boxes: list[Claim]) -> list[str]:
+    r"""Returns the last boxes if each holds a part of one answer, as in `\boxed{5} goats and \boxed{8} ducks`.
+
+    Returns nothing if the last box stands alone, or only in a plain list.
+    """
+    first = len(boxes) - 1
+    is_plain_list = True
+    while first > 0:
+        if not are_listed(text, boxes[first - 1], boxes[first]):
+            if not _is_next_part(text, boxes, first):
+                break
+            is_plain_list = False
+        first -= 1
+    parts = [box.text for box in boxes[first:]]
+    if is_plain_list or len(set(parts)) == 1:
+        return []
+    return _equations(text, boxes[first:]) or parts
+
+
+def _is_next_part(text: str, boxes: list[Claim], index: int) -> bool:
+    """Says whether a box and the one before it are lettered parts, or stand in like clauses of one sentence."""
+    earlier = boxes[index - 1]
+    before = text[boxes[index - 2].end if index > 1 else 0 : earlier.start]
+    gap = text[earlier.end : boxes[index].start]
+    if any(chr(ord(letter) - 1) in _PART_LETTER.findall(before) for letter in set(_PART_LETTER.findall(gap))):
+        return True
+    if len(gap) > _LEAD_IN_LENGTH or _SENTENCE_BREAK.search(gap) or _CONSEQUENCE.search(gap) or is_correction(gap):
+        return False
+    joiners = list(_JOINER.finditer(gap))
+    if not joiners:
+        return False
+    verb = _last_word(gap[joiners[-1].end() :])
+    if not verb:
+        return True
+    ends_with_comma = index == len(boxes) - 1 and joiners[-1][0] == ","  # "If n is 3, the area is 9"
+    return not ends_with_comma and verb == _last_word(before[-_LEAD_IN_LENGTH:])
+
+
+def _last_word(text: str) -> str:
+    word = "".join(words_in(text)[-1:])
+    return _SINGULAR.get(word, word)
+
+
+def _equations(text: str, claims: list[Claim]) -> list[str]:
+    r"""Returns the values of `x = \boxed{1}, y = \boxed{2}` with their names, or nothing unless each has one."""
+    equations = []
+    for claim in claims:
+        if _NAME_INSIDE.match(claim.text):
+            equations.append(claim.text.strip())
+        elif name := _NAME_BEFORE.search(text, max(0, claim.start - 20), claim.start):
+            equations.append(f"{name[1]} = {claim.text}")
+        else:
+            return []
+    return equations
+
+
+def _hold_several_solutions(equations: list[str]) -> bool:
+    names = {equation.partition("=")[0].strip() for equation in equations}
+    return 1 < len(names) <= len(equations) / 2
+
+
+def _run_around(text: str, claims: list[Claim], chosen: Claim, are_rivals: _Test) -> list[Claim]:
     first = claims.index(chosen)
     last = first
     while first > 0 and are_rivals(text, claims[first - 1], claims[first]):
         first -= 1
     while last + 1 < len(claims) and are_rivals(text, claims[last], claims[last + 1]):
         last += 1
-    return list(dict.fromkeys(claim.text for claim in claims[first : last + 1]))
+    return claims[first : last + 1]
 
 
 def _label(lead_in: str, box: Claim) -> str:

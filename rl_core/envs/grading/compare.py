@@ -8,7 +8,16 @@ from rl_core.envs.grading.arithmetic import Number, close, distance, inexact
 from rl_core.envs.grading.formulas import paired_values, values_of
 from rl_core.envs.grading.numerals import Numeral, read_numeral
 from rl_core.envs.grading.spelling import MAX_ANSWER_LENGTH, text_key
-from rl_core.envs.grading.structure import UNORDERED, Answer, Group, Relation, read_structure
+from rl_core.envs.grading.structure import (
+    UNORDERED,
+    Answer,
+    Group,
+    Relation,
+    bounded_interval,
+    by_solution,
+    name_of,
+    read_structure,
+)
 from rl_core.envs.grading.units import PERCENT, same_unit, split_unit
 
 _MIN_ROUNDED_DIGITS = 5
@@ -17,8 +26,6 @@ _FLOAT_DIGITS = range(15, 18)
 _WORDS = re.compile(r"[A-Za-z ]+")
 # Letters that are a product of variables rather than a word: xy, ab, mgh.
 _PRODUCT = re.compile(r"(?:[abcxyz] ?){2,3}|(?:[b-df-hj-np-tv-z] ?){2,3}")
-# What an equation's left side is when it only names the value: x, a_1, AB, f(x), \angle A, |AB|, a:b, (x, y).
-_NAME = re.compile(r"(?:\\?[A-Za-z]++|_\w|_\{[^{}]*\}|[|:{} ]|\([\w, ]+\))++")
 
 
 def any_reading_matches(reference: str, readings: Sequence[str]) -> bool:
@@ -41,7 +48,13 @@ def _same_answer(reference: str, answer: str) -> bool:
         return False
     expected = _read(reference)
     is_set_for_tuple = answer.startswith(r"\{") and isinstance(expected, Group) and expected.brackets == "()"
-    return not is_set_for_tuple and _same(expected, _read(answer))
+    if is_set_for_tuple:
+        return False
+    given = _read(answer)
+    if _same(expected, given):
+        return True
+    regrouped = (by_solution(expected), by_solution(given))
+    return regrouped != (expected, given) and _same(*regrouped)
 
 
 def _read(text: str) -> Answer:
@@ -54,6 +67,12 @@ def _same(reference: Answer, answer: Answer) -> bool:
             return _same_value(reference, answer)
         case Group(), Group() if len(reference.items) == len(answer.items):
             return _same_group(reference, answer)
+        case Group(), Group() if _may_repeat(reference, answer):
+            return _same_members(reference.items, answer.items)
+        case Relation(), Group(is_inequality=False) if interval := bounded_interval(reference):
+            return _same(interval, answer)
+        case Group(is_inequality=False), Relation() if interval := bounded_interval(answer):
+            return _same(reference, interval)
         case Relation(), Relation():
             return _same_relation(reference, answer)
         case _, Relation():
@@ -61,7 +80,7 @@ def _same(reference: Answer, answer: Answer) -> bool:
         case _, Group() if answer.brackets == UNORDERED and answer.items:
             return _is_restated(reference, answer.items)
         case Relation(), _:
-            return _name(reference) is not None and _same(_read(reference.sides[-1]), answer)
+            return name_of(reference) is not None and _same(_read(reference.sides[-1]), answer)
         case Group(), str():
             return reference.brackets == UNORDERED and len(reference.items) == 1 and _same(reference.items[0], answer)
     return False
@@ -69,7 +88,7 @@ def _same(reference: Answer, answer: Answer) -> bool:
 
 def _is_restated(reference: Answer, items: Sequence[Answer]) -> bool:
     """Says whether every item of a list is the reference. One must be worked out, and the others may round it."""
-    if _name(reference) and isinstance(reference, Relation) and isinstance(_read(reference.sides[-1]), Group):
+    if name_of(reference) and isinstance(reference, Relation) and isinstance(_read(reference.sides[-1]), Group):
         return _same(_read(reference.sides[-1]), Group(UNORDERED, tuple(items)))
     others = [item for item in items if not _same(reference, item)]
     return len(others) < len(items) and all(_is_working(item, reference) for item in others)
@@ -97,11 +116,32 @@ def _same_group(reference: Group, answer: Group) -> bool:
     if reference.brackets == answer.brackets == UNORDERED:
         if not _names_differ(expected) or _names_differ(given):
             return _same_in_any_order(expected, given)
-    elif (reference.brackets, answer.brackets) == ("()", UNORDERED):  # 1, 2 or x = 1, y = 2 for (1, 2)
-        given = tuple(sorted(given, key=lambda item: _name(item) or ""))
+    elif _is_solution(reference) and _is_solution(answer):
+        return _same_in_any_order(expected, given)
+    elif reference.brackets == "()" and (answer.brackets == UNORDERED or _is_solution(answer)):
+        given = tuple(sorted(given, key=lambda item: name_of(item) or ""))  # 1, 2 or x = 1, y = 2 for (1, 2)
     elif reference.brackets != answer.brackets and not (_names_differ(expected) and answer.brackets == "()"):
         return False
     return all(map(_same, expected, given))
+
+
+def _is_solution(group: Group) -> bool:
+    """Says whether every item gives the value of a variable of its own, so that their order does not matter."""
+    names = {name_of(item) for item in group.items} - {None}
+    return group.brackets in ("()", UNORDERED) and len(names) == len(group.items)
+
+
+def _may_repeat(reference: Group, answer: Group) -> bool:
+    """Says whether the answer may name a member twice. A reference that does so itself counts its members."""
+    if not reference.brackets == answer.brackets == UNORDERED or _names_differ(reference.items):
+        return False
+    has_repeats = len(set(reference.items)) < len(reference.items)
+    return (reference.is_set or answer.is_set) and not has_repeats and len(answer.items) > len(reference.items)
+
+
+def _same_members(expected: Sequence[Answer], given: Sequence[Answer]) -> bool:
+    has_no_other = all(any(_same(item, other) for item in expected) for other in dict.fromkeys(given))
+    return has_no_other and _same_in_any_order(expected, given)
 
 
 def _same_in_any_order(expected: Sequence[Answer], given: Sequence[Answer]) -> bool:
@@ -114,15 +154,8 @@ def _same_in_any_order(expected: Sequence[Answer], given: Sequence[Answer]) -> b
     return True
 
 
-def _name(answer: Answer) -> str | None:
-    """Returns the x of `x = 5`."""
-    if isinstance(answer, Relation) and set(answer.signs) == {"="} and _NAME.fullmatch(answer.sides[0]):
-        return text_key(answer.sides[0])
-    return None
-
-
 def _names_differ(items: Sequence[Answer]) -> bool:
-    return len({_name(item) for item in items} - {None}) > 1
+    return len({name_of(item) for item in items} - {None}) > 1
 
 
 def _results(equation: Relation) -> list[str]:
@@ -134,8 +167,8 @@ def _results(equation: Relation) -> list[str]:
 
 
 def _same_relation(reference: Relation, answer: Relation) -> bool:
-    name = _name(reference)
-    if name and name == _name(answer):
+    name = name_of(reference)
+    if name and name == name_of(answer):
         return _same(_read(reference.sides[-1]), answer)
     if reference.signs != answer.signs:
         return False

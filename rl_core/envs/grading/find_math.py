@@ -3,12 +3,21 @@
 import re
 from bisect import bisect_left
 
-from rl_core.envs.grading.claims import Claim, are_listed, find_boxes, is_correction, is_hedge, listed_with, words_in
+from rl_core.envs.grading.claims import (
+    Claim,
+    answer_parts,
+    are_listed,
+    find_boxes,
+    is_correction,
+    is_hedge,
+    listed_with,
+    words_in,
+)
 from rl_core.envs.grading.mentions import find_mentions, has_value
 from rl_core.envs.grading.reply import answering_part
 
 # Announces the answer: "the answer is", "**Final Answer:**", a heading "Answer", GSM8K's "####" on the last line.
-_STATEMENT = re.compile(
+STATEMENT = re.compile(
     r"""(?: \banswer[*"]{0,2}[ ]?(?:(?:is|would[ ]be|should[ ]be|must[ ]be)\b|[:=：])
           | \banswer[ ]to[ ][^.!?\n]{1,60}?[ ]is\b
           | \bfinal[ ]answer\b(?:[ ]is\b)?
@@ -55,7 +64,7 @@ def find_answer(completion: str) -> list[str]:
         if stated := _mentions_in(phrase, mentions):
             return _stated_answer(text, phrase, stated, mentions)
     if boxes:
-        return _boxed_answer(text, boxes, mentions)
+        return _boxed_readings(text, boxes, mentions)
     words = phrases[-1].text if phrases else text
     results = _without_problems(text, [mention for mention in mentions if has_value(mention.text)])
     return [*_with_rivals(text, results, results[-1]), words] if results else [words]
@@ -64,7 +73,7 @@ def find_answer(completion: str) -> list[str]:
 def _stated_phrases(text: str, boxes: list[Claim]) -> list[Claim]:
     """Returns what each "the answer is" announces, or nothing if a box outranks them."""
     after_boxes = boxes[-1].end if boxes else 0
-    statements = list(_STATEMENT.finditer(text, after_boxes))
+    statements = list(STATEMENT.finditer(text, after_boxes))
     if boxes and statements:
         lead_up = text[after_boxes : statements[-1].end()]
         if not is_correction(lead_up) and "final answer is" not in lead_up:
@@ -92,6 +101,17 @@ def _mentions_in(phrase: Claim, mentions: list[Claim]) -> list[Claim]:
     first = bisect_left(mentions, phrase.start, key=lambda mention: mention.start)
     last = bisect_left(mentions, phrase.end, key=lambda mention: mention.start)
     return mentions[first:last]
+
+
+def _boxed_readings(text: str, boxes: list[Claim], mentions: list[Claim]) -> list[str]:
+    """Returns the boxed answer. If the last boxes may be the parts of one answer, their list is a second reading."""
+    answer = _boxed_answer(text, boxes, mentions)
+    parts = answer_parts(text, boxes)
+    if not parts:
+        return answer
+    only_boxes = ", ".join(listed_with(text, boxes, boxes[-1]))
+    has_unboxed_rival = answer != [only_boxes]
+    return answer if has_unboxed_rival else [*answer, ", ".join(parts)]
 
 
 def _boxed_answer(text: str, boxes: list[Claim], mentions: list[Claim]) -> list[str]:

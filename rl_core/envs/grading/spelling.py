@@ -111,8 +111,14 @@ _REWRITES = [
         (r"^(?i:about|approximately|roughly|exactly) ", ""),
     ]
 ]
-# LaTeX's thousands separators: 1{,}200, 1,\!200 and 1\,200.
-_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))")
+# LaTeX's thousands separators: 1{,}200, 1,\!200 and 1\,200. LaTeX ignores the spaces in and around them.
+_LATEX_THOUSANDS = re.compile(r"(?<=\d) ?(?:\{ ?, ?\}(?: ?\\!)?|\\text\{,\}|, ?\\!|\\,) ?(?=\d{3}(?!\d))")
+# The backslashes of a command that was escaped once or twice too often: \\frac, \\%.
+_DOUBLED = re.compile(r"(?<!\\)(?:\\\\){1,2}(?=[A-Za-z]{2}|[{}()%$,;!\]]|\[(?!\d+[a-z]{2}\]))")
+_ENVIRONMENT = re.compile(r"(?<!\\)\\begin")
+_BACKSLASHES = re.compile(r"\\+")
+# What follows the end of a matrix's row, unlike the name of a command.
+_NEXT_ROW = re.compile(r"[-\s\d]|[A-Za-z](?![A-Za-z])")
 # What text comparison ignores: spaces, except between digits, and the braces around one character.
 _INSIGNIFICANT = re.compile(r"(?<!\d) | (?!\d)|\{(?=\w\})|(?<=\{\w)\}")
 # The zero in 09:15 or 01/05/2024.
@@ -125,6 +131,7 @@ def normalise(answer: str) -> str:
     text = answer.strip()
     if len(text) > MAX_ANSWER_LENGTH:
         return text
+    text = _undouble(text)
     text = _SPACE_BEFORE_VARIABLE.sub(lambda space: space[1] or "*", text)
     text = _MARKED_UNIT.sub(lambda unit: f" unit{unit[unit.lastindex or 0]}", text)
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", text)
@@ -142,6 +149,23 @@ def text_key(text: str) -> str:
     """Returns what two normalised answers must share to be equal as text."""
     text = _LEADING_ZERO.sub("", _INSIGNIFICANT.sub("", text))
     return text if _FORMULA_SIGN.search(text) else text.casefold()
+
+
+def _undouble(text: str) -> str:
+    r"""Turns `\\frac` into `\frac`. The `\\` that ends a matrix's row is kept."""
+    if "\\\\" not in text or _ENVIRONMENT.search(text):
+        return text
+    width = min(map(len, _DOUBLED.findall(text)), default=0)
+    if not width:
+        return text
+    has_plain_row_ends = "\\begin" in text and "\\" * (2 * width) not in text
+
+    def shorten(run: re.Match[str]) -> str:
+        count, rest = divmod(len(run[0]), width)
+        ends_row = has_plain_row_ends and _NEXT_ROW.match(text, run.end())
+        return run[0] if rest or ends_row else "\\" * count
+
+    return _BACKSLASHES.sub(shorten, text)
 
 
 def _unwrap(text: str) -> str:

@@ -130,6 +130,9 @@ SLOW = {
     "open delimiters": r"\(\[$" * 30_000,
     "open tags": "<answer>" * 20_000 + "</answer>",
     "spaces": "answer" + " " * 150_000 + "?",
+    "parts": ("(a) " * 200 + r"\boxed{1} goats and (b) ") * 199,
+    "solutions": "x=1, y=2; " * 99,
+    "backslashes": "\\\\" * 90_000 + "frac",
     "statements": "The answer is 1, " * 10_000,
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rl_core.envs.grading import dapo_math, math, multiple_choice
-from rl_core.envs.grading.references import reference_problem
+from rl_core.envs.grading.references import choice_reference, math_reference, reference_problem
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/graders.md").read_text()
@@ -46,6 +46,20 @@ def test_every_example_on_the_page_is_run():
 @pytest.mark.parametrize(("grader", "reference", "why"), rows_under("| Grader | Reference | Why |", PAGE))
 def test_a_reference_that_can_never_match_is_explained(grader, reference, why):
     assert why in reference_problem(grader, reference)
+
+
+@pytest.mark.parametrize(("reference", "answer"), rows_under("| Reference | Is read as |", PAGE))
+def test_a_reference_that_is_written_as_a_reply_stands_for_its_answer(reference, answer):
+    assert (math_reference(reference), reference_problem("math", reference)) == (answer, None)
+    assert math.reward(f"\\boxed{{{answer}}}", {"expected_answer": reference}) == 1
+    assert math.reward("\\boxed{8}", {"expected_answer": reference}) == 0
+
+
+@pytest.mark.parametrize(
+    "reference", ["<think>A?</think>B", "A is too small.\nThe answer is (B).", "B) The answer is unknown"]
+)
+def test_a_choice_that_is_written_as_a_reply_stands_for_its_letter(reference):
+    assert choice_reference(reference) == "B"
 
 
 def test_a_reference_that_can_match_has_no_problem_and_matches_itself():
