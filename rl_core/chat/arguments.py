@@ -1,12 +1,16 @@
 """Gives an argument its type, for the call formats that write every value as plain text."""
 
+import ast
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from rl_core.chat.messages import Tool
+from rl_core.chat.schemas import resolve
 
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # Jinja's `string` filter writes these.
+_PYTHON_CONSTANTS = ("True", "False", "None")
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _JSON_TYPES = {
     str: "string",
     int: "integer",
@@ -30,17 +34,30 @@ def parameter_types(tools: Sequence[Tool], name: str) -> dict[str, set[str]]:
 
 def typed_value(text: str, allowed: set[str]) -> Any:
     """Returns the value that a text stands for. Where a string is allowed too, another allowed type comes first."""
-    if text.strip() in _PYTHON_CONSTANTS:
-        value = _PYTHON_CONSTANTS[text.strip()]
-    else:
-        try:
-            value = json.loads(text, parse_constant=_refuse_constant)
-        except (ValueError, RecursionError):
-            return text
+    if allowed == {"string"}:
+        return text
+    try:
+        value = _read_value(text.strip())
+    except _UNREADABLE:
+        return text
     if isinstance(value, str):  # These formats do not quote a string, so the quotes are part of it.
         return text
     if "string" in allowed and _JSON_TYPES[type(value)] not in allowed:
         return text
+    return value
+
+
+def _read_value(text: str) -> Any:
+    """Reads a JSON value, spelt in JSON or in Python. Jinja's `string` filter writes Python's spelling."""
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except ValueError:
+        if text not in _PYTHON_CONSTANTS and not text.startswith(("[", "{")):
+            raise
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        value = ast.literal_eval(text)
+    if json.loads(json.dumps(value, allow_nan=False)) != value:
+        raise ValueError("JSON has no tuples, and only strings as keys")
     return value
 
 
@@ -60,19 +77,11 @@ def _allowed_types(schema: Any, root: Any, followed: tuple[str, ...]) -> set[str
             types |= _allowed_types(choice, root, followed)
     reference = schema.get("$ref")
     if isinstance(reference, str) and reference not in followed:
-        types |= _allowed_types(_resolve(reference, root), root, (*followed, reference))
+        types |= _allowed_types(resolve(reference, root), root, (*followed, reference))
     defaults_to_null = "default" in schema and schema["default"] is None
     if types and (schema.get("nullable") or defaults_to_null):
         types.add("null")
     return types
-
-
-def _resolve(reference: str, root: Any) -> Any:
-    """Returns the part of a schema that a reference such as `#/$defs/Point` names, or None."""
-    part = root
-    for key in reference.split("/")[1:]:
-        part = part.get(key) if isinstance(part, Mapping) else None
-    return part
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Turns messages into token ids, with the model's own chat template."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from rl_core.chat.harmony import MESSAGE_END
 from rl_core.chat.history import ArgumentForm, calling_message, fit_messages
 from rl_core.chat.messages import PREFILL, Message, Tool, ToolCall
 from rl_core.chat.replies import ReplyParser
+from rl_core.chat.schemas import fit_tool
 from rl_core.chat.tokenizer import load_tokenizer, stop_token_ids
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
@@ -23,10 +25,13 @@ from rl_core.system.files import hash_json
 _PLACEHOLDER = "winnow-5d1c9e-reply"
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
+_MAX_FITTED_TOOLS = 4096
 
 # A short conversation, which shows how a template writes a call and its result.
 _PROBE_QUESTION: Message = {"role": "user", "content": "winnow-5d1c9e-question"}
-_PROBE_CALL = ToolCall("winnow_probe", {"text": _PLACEHOLDER, "digits": "12", "count": 3})
+_PROBE_CALL = ToolCall(
+    "winnow_probe", {"text": _PLACEHOLDER, "digits": "12", "count": 3, "words": ["a", "b"], "place": {"row": 1}}
+)
 _PROBE_RESULT: Message = {"role": "tool", "name": _PROBE_CALL.name, "content": "winnow-5d1c9e-result"}
 _PROBE_TOOL: Tool = {
     "type": "function",
@@ -39,8 +44,10 @@ _PROBE_TOOL: Tool = {
                 "text": {"type": "string", "description": "Any text."},
                 "digits": {"type": "string", "description": "Any digits."},
                 "count": {"type": "integer", "description": "Any number."},
+                "words": {"type": "array", "items": {"type": "string"}, "description": "Any words."},
+                "place": {"type": "object", "description": "Any object."},
             },
-            "required": ["text", "digits", "count"],
+            "required": ["text", "digits", "count", "words", "place"],
         },
     },
 }
@@ -55,6 +62,7 @@ class Chat:
         self.stop_ids = stop_token_ids(policy, model, self.tokenizer)
         self.replies = ReplyParser(self.tokenizer)
         self.format = self.replies.format
+        self._fitted_tools: dict[str, Tool] = {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,7 +87,7 @@ class Chat:
             return opening + prefill
         ending = {"add_generation_prompt": not prefill, "continue_final_message": bool(prefill)}
         text = self._apply_template(messages, tools, form=None, **ending)
-        if tools and tools[0]["function"]["name"] not in text:
+        if any(tool["function"]["name"] not in text for tool in tools):
             raise BadInput(
                 "the chat template leaves tools out. Set a policy.tokenizer.chat_template that shows them, "
                 "or describe them in the system prompt."
@@ -196,15 +204,32 @@ class Chat:
         except MalformedCall:
             raise BadInput("the chat template writes earlier tool calls in a form that Winnow cannot parse.") from None
 
+    def _fitted_tool(self, tool: Tool) -> Tool:
+        """Returns a tool in a form of which the template shows every field and choice."""
+        key = json.dumps(tool, default=str)
+        fitted = self._fitted_tools.get(key) or fit_tool(tool, self._write_tool)
+        if len(self._fitted_tools) >= _MAX_FITTED_TOOLS:
+            self._fitted_tools.clear()
+        self._fitted_tools[key] = fitted
+        return fitted
+
+    def _write_tool(self, tool: Tool) -> str | None:
+        with suppress(BadInput):
+            return self._run_template([_PROBE_QUESTION], [tool], add_generation_prompt=True)
+        return None
+
     def _apply_template(
         self, messages: Sequence[Message], tools: Sequence[Tool], form: ArgumentForm | None = None, **ending: Any
     ) -> str:
         if form is None and any(message.get("tool_calls") for message in messages):
             form = self._argument_form
         fitted = fit_messages(messages, self.format, form)
+        return self._run_template(fitted, [self._fitted_tool(tool) for tool in tools], **ending)
+
+    def _run_template(self, messages: Sequence[Message], tools: list[Tool], **ending: Any) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
-                fitted, tools=list(tools) or None, tokenize=False, **ending, **self.template_options
+                messages, tools=tools or None, tokenize=False, **ending, **self.template_options
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise BadInput(f"the chat template refuses these messages: {error}") from None

@@ -7,6 +7,7 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ValidationError, create_model
 
+from rl_core.chat.schemas import Schema, inline_definitions, rewrite
 from rl_core.errors import BadInput
 
 
@@ -42,11 +43,13 @@ def _tool_schema(name: str, method: Any) -> dict[str, Any]:
 
 
 def _parameters_schema(method: Any) -> dict[str, Any]:
-    """Returns the JSON schema of a method's arguments, without the titles that pydantic adds."""
+    """Returns the JSON schema of a method's arguments, with its definitions in place and without pydantic's titles."""
     schema = _arguments_model(method).model_json_schema()
-    for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
-    return schema
+    return inline_definitions(rewrite(schema, _without_title))
+
+
+def _without_title(schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if key != "title"}
 
 
 @cache
