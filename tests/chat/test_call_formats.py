@@ -13,6 +13,7 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.envs.conversation import Conversation, SamplingContext
 from rl_core.envs.endpoint.server import Rollout, _next_turn
 from rl_core.envs.grading.math import reward
+from rl_core.envs.workers.schemas import tool_schemas
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion
 from rl_core.run.preflight import preflight
@@ -20,6 +21,7 @@ from tests.builders import recipe
 from tests.chat.call_formats import DIALECTS, chat_with, model_with
 from tests.rollout.scripted import stage
 from tests.running import USER_CODE, write_rows
+from tests.user_code import Counter
 
 # Granite's template writes no calls, and Gemma 3 has no format for them. The first DeepSeek-V3's writes them only for
 # a message whose content is None, and transformers removes such content.
@@ -368,8 +370,14 @@ def test_a_built_in_grader_reads_the_final_channel(tmp_path):
     ],
 )
 def test_check_refuses_tools_that_the_template_cannot_carry(tmp_path, name, message):
-    with pytest.raises(BadInput, match=message), stage(recipe_for(name, tmp_path, COUNTER)):
+    question = " ".join(tool["function"]["name"] for tool in tool_schemas(Counter))  # Gemma 3 shows no tools itself.
+    with pytest.raises(BadInput, match=message), stage(recipe_for(name, tmp_path, COUNTER, question=question)):
         pass
+
+
+def test_a_prompt_that_names_only_the_first_tool_is_refused():
+    with pytest.raises(BadInput, match="leaves tools out"):
+        chat_with("gemma3").render([{"role": "user", "content": "You can save."}], TOOLS)
 
 
 def test_such_a_template_is_refused_for_gym_but_not_for_a_reward_that_reads_the_text(tmp_path):
