@@ -117,7 +117,9 @@ class Peft(Section):
     target_modules: list[str] | None = None
     """The matrices to adapt, such as `q_proj` or `linear_qkv`. Null means all attention, MLP and expert projections."""
     exclude_modules: list[str] = Field(default_factory=list)
-    """Patterns of matrices that get no adapter, such as `*out_proj*`."""
+    """Patterns of matrices that get no adapter, such as `*out_proj*` or `*.layers.0.*`. Each must match a matrix."""
+    match_paths: bool = True
+    """If false, `exclude_modules` matches only last names, and may match none. A resumed run keeps its own value."""
     lora_A_init_method: Literal["kaiming", "xavier"] = "kaiming"
     """How an adapter's first matrix is drawn: uniformly as in peft, or from Xavier's normal as in NeMo-RL."""
 

@@ -22,7 +22,7 @@ from rl_core.errors import BadInput
 if TYPE_CHECKING:
     from rl_core.envs.gym.environment import GymEnvironment
 
-GRADER_VERSIONS = {"math": 2, "multiple_choice": 2, "dapo_math": 1}
+GRADER_VERSIONS = {"math": 3, "multiple_choice": 3, "dapo_math": 1}
 """Raise a built-in grader's version whenever some reply would get another reward. A resumed run then warns."""
 
 

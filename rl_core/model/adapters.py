@@ -22,18 +22,14 @@ _EXPERT_NAMES = {
 }
 
 
-def adapted_parts(family: Family, config: Any, peft: Peft) -> dict[WeightRule, list[int]]:
-    """Returns what `parts_by_layer` gives for any layer."""
-    return {rule: parts for layer in parts_by_layer(family, config, peft) for rule, parts in layer.items()}
-
-
 def parts_by_layer(family: Family, config: Any, peft: Peft) -> list[dict[WeightRule, list[int]]]:
     """Returns each layer's adapted rules, with the indices in `rule.hf` that get an adapter each.
 
     A routed expert's fused matrix has one adapter, as in peft.
     """
     targeted = _targeted_parts(family, config, peft)
-    excluded = _excluded_parts(family, config, peft.exclude_modules)
+    exclude = _excluded_parts if peft.match_paths else _excluded_by_last_name
+    excluded = exclude(family, config, peft.exclude_modules)
     layers = []
     for layer, symbols in enumerate(family.layers(config)):
         chosen = {
@@ -94,6 +90,15 @@ def _excluded_parts(family: Family, config: Any, patterns: list[str]) -> set[_Pa
                 f"remove it. The last layer has {', '.join(examples)}."
             )
         excluded |= matched
+    return excluded
+
+
+def _excluded_by_last_name(family: Family, config: Any, patterns: list[str]) -> set[_Part]:
+    excluded: set[_Part] = set()
+    for layer, rule in product(range(len(family.layers(config))), family.weights):
+        for part, names in enumerate(_names_by_part(rule)):
+            if any(fnmatchcase(name, pattern) for name, pattern in product(names, patterns)):
+                excluded.add((layer, rule, part))
     return excluded
 
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig
 from rl_core.config.parallelism import SplitLimits
 from rl_core.config.policy import Policy, Precision
 from rl_core.errors import BadInput
-from rl_core.model.adapters import adapted_parts
+from rl_core.model.adapters import parts_by_layer
 from rl_core.model.dequantise import METHODS
 from rl_core.model.families import families
 from rl_core.model.families.family import Experts, Family, head_size
@@ -99,7 +99,7 @@ def describe_model(policy: Policy) -> ModelSpec:
     if problem := next(chain(_unsupported_features(whole_config), _idle_settings(policy, whole_config)), None):
         raise BadInput(f"{_KEY}: {policy.model_name} {problem}.")
     if policy.megatron_cfg.peft.enabled:  # This refuses a target that the model does not have.
-        adapted_parts(families()[whole_config.model_type], config, policy.megatron_cfg.peft)
+        parts_by_layer(families()[whole_config.model_type], config, policy.megatron_cfg.peft)
     if policy.generates_in_fp8:
         _check_fp8(policy, whole_config)
     limit = config.max_position_embeddings

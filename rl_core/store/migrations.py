@@ -22,7 +22,12 @@ from rl_core.data.prompts import PromptSet
 from rl_core.data.sampler import PromptSampler
 from rl_core.system.files import hash_content
 
-_RULE_KEYS = ("data.rules_version", "data.allow_validation_overlap", "grpo.adv_estimator.std_of")
+_RULE_KEYS = (
+    "data.rules_version",
+    "data.allow_validation_overlap",
+    "grpo.adv_estimator.std_of",
+    "policy.megatron_cfg.peft.match_paths",
+)
 _FIRST_GRADERS = (
     "7aa3555a79a8dfbd9e07aad5bf1e793c4ad6f1c27217c3cc5a4db42225dde902",  # math
     "10f6c8a9a9f7edf916a42042d6c9ab3c060850b5e383c6c261725a85c8658f3c",  # multiple_choice
@@ -36,6 +41,9 @@ def with_original_rules(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     data |= {"rules_version": 1, "allow_validation_overlap": True}
     settings["grpo"]["adv_estimator"]["std_of"] = "others"
+    peft = settings["policy"].get("megatron_cfg", {}).get("peft", {})
+    if peft.get("exclude_modules"):
+        peft["match_paths"] = False
     custom = [name for name in settings["env"] if name not in Env.model_fields]
     unnamed = custom[0] if len(custom) == 1 else "math"
     for name in {dataset.get("env_name") or unnamed for dataset in data["train"] + data["validation"]}:
@@ -48,7 +56,7 @@ def rules_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns, by dotted key, the settings that a run keeps when it is resumed with a recipe that leaves them out."""
     flat = flatten(settings)
     masking = {key: "mask" for key, value in flat.items() if key.endswith(".on_error") and value == "mask"}
-    return masking | {key: flat[key] for key in _RULE_KEYS}
+    return masking | {key: flat[key] for key in _RULE_KEYS if key in flat}
 
 
 def is_same_code(recorded: str | None, current: str) -> bool:

@@ -18,6 +18,7 @@ from rl_core.samples.sample import MAX_REWARD, Turn
 from tests.builders import recipe, sample
 
 ALL_ON = {"overlong_filtering": True, "seq_logprob_error_threshold": 2.0}
+NEMOS_RULE = {"std_of": "others"}
 NO_KL = {"reference_policy_kl_penalty": 0.0}
 
 
@@ -73,14 +74,14 @@ def test_the_largest_reward_trains_with_a_gradient_whose_square_fits_float32(est
 
 def test_a_masked_sample_stays_in_the_baseline_unless_its_gate_is_excluded():
     samples = [plain(1), plain(1), plain(1), plain(0, mask_sample=True)]
-    assert advantages(samples) == pytest.approx([0.57735] * 3 + [-1], abs=1e-5)
+    assert advantages(samples) == pytest.approx([2 / 3] * 3 + [-2], abs=1e-5)
     assert advantages(samples, exclude_from_baseline=["env_flag"], advantage_clip_low=0.5)[3] == 0
     assert advantages(samples, exclude_from_baseline=["env_flag"]) == [0, 0, 0, 0]
 
 
 def test_masked_tokens_leave_the_denominator():
     samples = [plain(0, tokens=2), plain(1, tokens=8, mask_sample=True)]  # the kept row's advantage is -1
-    assert replay_samples(samples, {"loss_fn": NO_KL}).loss == pytest.approx(1.0)
+    assert replay_samples(samples, {"grpo": {"adv_estimator": NEMOS_RULE}, "loss_fn": NO_KL}).loss == pytest.approx(1.0)
 
 
 def test_shares_of_an_update_add_up_and_are_not_averaged():
@@ -99,7 +100,7 @@ def test_groups_come_from_ids_and_not_from_position():
 
 
 def test_equal_peers_have_no_spread():
-    assert advantages([plain(1), *[plain(0.3)] * 7])[0] == pytest.approx(0.7)
+    assert advantages([plain(1), *[plain(0.3)] * 7], adv_estimator=NEMOS_RULE)[0] == pytest.approx(0.7)
 
 
 def test_a_gap_of_ln_3_is_masked_at_threshold_2_and_equality_stays():
@@ -210,7 +211,7 @@ def test_a_malformed_turn_alone_gets_the_penalty_and_then_the_clip():
         "grpo={invalid_tool_call_advantage: -5.0, malformed_thinking_advantage: -2.0, advantage_clip_low: -3.0}"
     )
     batch = mask_batch([sample(1.0, reply=(1, 2, 3), turns=turns), sample(0.0)], config)
-    assert batch.advantages.per_token(0).tolist() == [-3, -2, 1]
+    assert batch.advantages.per_token(0).tolist() == [-3, -2, pytest.approx(math.sqrt(2), abs=1e-5)]
     assert batch_metrics(batch, config)["invalid_tool_call_rate"] == 1 / 4
 
 

@@ -29,7 +29,7 @@ def test_the_share_of_tokens_without_a_gradient(cli, gated_run, tmp_path):
     teaching = [sample(0, "a", reply=[1] * 4), sample(1, "a", reply=[1] * 6), sample(1, "a", flagged=True)]
     run = with_samples(gated_run, tmp_path, [*teaching, *[sample(1, "b", reply=[1] * 4)] * 2])
     expected = {"generated": 20, "masked_or_dropped": 2, "without_advantage": 8, "share_without_gradient": 0.5}
-    assert cli("explain", run.path, "--json").json["tokens"] == expected
+    assert cli("explain", run.path, "--json").json["tokens"] == expected | {"zeroed": 0}
     assert "50% of the 20 generated tokens" in cli("explain", run.path).out
 
 

@@ -44,9 +44,9 @@ def test_every_row_is_accounted_for(tmp_path):
     validation = numbered(tmp_path / "validation.jsonl", 2)
     _, data = prepare(f"data={{train: {train}, validation: {validation}, max_input_seq_length: 50}}", tokenise=True)
     first, second = data.reports
-    assert (first.rows_read, first.rows, second.also_in_train) == (5, 2, 1)
-    assert first.first_left_out == {"too_long": 2, "blank_prompt": 3, "blank_answer": 4}
-    assert (first.prompt_tokens["min"], first.prompt_tokens["max"]) == (5, 8)
+    assert (first.rows_read, first.rows, second.also_in_train) == (5, 1, 0)
+    assert first.first_left_out == {"too_long": 2, "blank_prompt": 3, "blank_answer": 4, "in_validation": 1}
+    assert (first.prompt_tokens["min"], second.prompt_tokens["max"]) == (5, 8)
 
 
 def test_preparation_is_cached_by_content_and_settings(tmp_path, monkeypatch):

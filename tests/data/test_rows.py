@@ -156,13 +156,8 @@ def test_a_rows_system_prompt_beats_the_file_and_a_template_places_its_own_colum
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
-        ({"question": "Total", "answer": ""}, "the reference is blank"),
-        ({"question": "Grand total:", "answer": 78}, "the row looks like a spreadsheet's total"),
-        ({"question": "Which?", "choices": ["12", "13"]}, "the column choices does not reach the model"),
-        ({"question": "6, 6", "instruction": "Add."}, "the column instruction does not reach the model"),
-        ({"messages": [said("system", "A"), ASK], "system": "B"}, "the column system does not reach the model"),
+        ({"question": "Why?", "answer": ""}, "the reference is blank"),
         ({"question": "Build it.", "tools": "hammer, saw"}, "`tools` is not a list of tool definitions"),
-        ({"messages": json.dumps([ASK])[:-9]}, "the prompt looks like a chat"),
         ({"messages": [ASK, called("add")], "answer": 12}, "the last assistant turn is left out"),
     ],
 )
@@ -173,10 +168,37 @@ def test_a_doubtful_row_stays_in_use_and_is_named(read, row, warning):
 
 
 @pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"question": "Which?", "choices": ["12", "13"]}, "the column choices does not reach the model"),
+        ({"question": "6, 6", "instruction": "Add."}, "the column instruction does not reach the model"),
+        ({"messages": [said("system", "A"), ASK], "system": "B"}, "the column system does not reach the model"),
+        ({"messages": json.dumps([ASK])[:-9]}, "the prompt looks like a chat"),
+        ({"question": "Go", "tools": json.dumps([tool("add")])[:-9]}, "`tools` is not a list of tool definitions"),
+        ({"messages": [ASK, said("assistant", "First, 12 is even")]}, "the last assistant turn may be a finished"),
+        ({"question": "?", "answer": [1, 2]}, "the reference is a list of numbers"),
+        ({"question": "?", "answer": []}, "the list of accepted answers is empty"),
+    ],
+)
+def test_an_ambiguous_row_is_refused_unless_a_stored_run_has_begun_with_it(read, row, cause):
+    rows = [{"question": "Fine?", "answer": 1}, {"answer": 12} | row]
+    with pytest.raises(BadInput, match=f"line 2: {cause}"):
+        read(rows)
+    prompt, warnings = read(rows, "data.rules_version=1")
+    assert prompt.id == "rows:2" and f"line 2: {cause}" in warnings
+
+
+@pytest.mark.parametrize("row", [{"question": "Total", "answer": ""}, {"question": "Grand total:", "answer": 78}])
+def test_a_spreadsheets_total_is_left_out_and_counted(read, row):
+    prompt, warnings = read([{"question": "Fine?", "answer": 1}, row], OWN_REWARD)
+    assert prompt.id == "rows:1" and "1 rows are left out (spreadsheet total), the first at line 2" in warnings
+
+
+@pytest.mark.parametrize(
     ("last_turn", "reference", "setting", "continues", "warning"),
     [
-        ("The answer is \\boxed{", {"answer": 12}, "null", True, "the model continues"),
-        ("First, 12 is even", {"answer": 12}, "null", True, "the model continues"),
+        ("The answer is \\boxed{", {"answer": 12}, "null", True, ""),
+        ("First, 12 is even", {"answer": 12}, "true", True, ""),
         ("12", {"answer": 12}, "null", False, "gives an answer"),
         ("So the answer is **12**.", {"answer": 12}, "null", False, "gives an answer"),
         ("So \\boxed{12.0}, I think", {"answer": 12}, "null", False, "gives an answer"),
@@ -204,8 +226,6 @@ def test_a_last_assistant_turn_is_continued_unless_it_answers(read, last_turn, r
         ("{1, 2}", ["{1, 2}"], ""),
         ("{}", ["{}"], ""),
         ([[1, 2], [3, 4]], ["[[1, 2], [3, 4]]"], ""),
-        ([1, 2], ["1", "2"], "any one of them is accepted"),
-        ([], ["[]"], "accepted answers is empty"),
     ],
 )
 def test_a_list_of_accepted_answers_is_told_from_an_interval(read, cell, answers, warning):
@@ -251,5 +271,6 @@ def test_a_stored_run_holds_out_the_same_rows(tmp_path):
         messages = [*HISTORY, said("user", f"Say {number}"), said("assistant", "It is")]
         tools = [tool("add", amount={"type": "integer"}, seconds=None)]
         rows.append({"messages": messages, "tools": tools, "system": "Be brief.", "answer": number})
-    (held_out,) = prepare(write_rows(tmp_path / "rows.jsonl", rows), "data.train.split_validation_size=4").validation
+    settings = "data.train.split_validation_size=4", "data.rules_version=1"
+    (held_out,) = prepare(write_rows(tmp_path / "rows.jsonl", rows), *settings).validation
     assert held_out.column("line").tolist() == [13, 14, 15, 19]

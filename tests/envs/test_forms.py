@@ -84,7 +84,10 @@ def test_a_result_that_is_no_reward(result):
 
 def test_verls_file_and_function_train_as_they_are(train, tmp_path):
     file = verl_file(tmp_path)
-    settings = f"data={{train: {file}, validation: {file}}}", f"env.own.function={BROUGHT}:compute_score"
+    settings = (
+        f"data={{train: {file}, validation: {file}, allow_validation_overlap: true}}",
+        f"env.own.function={BROUGHT}:compute_score",
+    )
     run = train(*settings, "grpo.val_at_start=false")
     samples = open_run(run.path).samples(step=1).to_pylist()
     for sample in samples:
@@ -182,7 +185,7 @@ def test_plain_prompts_give_plain_completions_and_a_batch_that_fails_costs_only_
     whole = play(tmp_path, ["a", "bb"], f"env.own.function={BROUGHT}:logs")
     assert [sample.reward_info for sample in whole] == [{"group": 2, "shouted": "A"}, {"group": 2, "shouted": "BB"}]
     fine, broken = play(tmp_path, ["a", []], f"env.own.function={BROUGHT}:logs")
-    assert (fine.reward, broken.failure) == (1, "ZeroDivisionError: division by zero")
+    assert (fine.reward, broken.reward, broken.reward_error) == (1, 0, "ZeroDivisionError: division by zero")
 
 
 def test_a_sample_to_which_nothing_applies_has_no_reward_and_a_short_list_is_refused(tmp_path):
@@ -237,7 +240,7 @@ def test_a_judge_has_many_calls_in_flight_but_no_more_than_its_limit(tmp_path, l
 def test_a_call_that_misbehaves_spares_the_calls_beside_it(tmp_path, fault, failure):
     record = tmp_path / "pid"
     said = iter(["fine", fault, "fine", "fine"])
-    settings = f"env.own={{function: '{BROUGHT}:moody_judge', timeout_s: 2, num_workers: 1}}"
+    settings = f"env.own={{function: '{BROUGHT}:moody_judge', timeout_s: 2, num_workers: 1, on_error: mask}}"
     with stage(one_group(tmp_path, 4, settings, path=str(record))) as scene:
         samples = scene.play(lambda *_: next(said))
         assert failure in samples[1].failure and [sample.failure is None for sample in samples] == [1, 0, 1, 1]

@@ -25,7 +25,7 @@ def one_group(tmp_path, size, *overrides, **columns):
 
 def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):
     faults = ["hang", "raise", "exit", "nan", "text", "misspelt", "flag", "fine"]
-    config = one_group(tmp_path, len(faults), reward("as_told"), "env.own.timeout_s=2", bonus=2)
+    config = one_group(tmp_path, len(faults), reward("as_told"), "env.own={timeout_s: 2, on_error: mask}", bonus=2)
     replies = iter(faults)
     with stage(config) as scene:
         samples = dict(zip(faults, scene.play(lambda *_: next(replies)), strict=True))
@@ -35,6 +35,16 @@ def test_a_reward_that_misbehaves_costs_only_its_own_sample(tmp_path):
     assert math.isnan(samples["nan"].reward) and (samples["flag"].reward, samples["fine"].reward) == (0.5, 2)
     reasons = [found[:1] for found in mask_batch(list(samples.values()), config).reasons]
     assert reasons == [*[["rollout_failed"]] * 3, ["non_finite"], *[["rollout_failed"]] * 2, ["env_flag"], []]
+
+
+def test_a_reply_that_hangs_or_crashes_the_reward_gets_its_groups_lowest_reward(tmp_path):
+    replies = iter(["hang", "exit", "text", "fine"])
+    with stage(one_group(tmp_path, 4, reward("as_told"), "env.own.timeout_s=1", bonus=-2)) as scene:
+        samples = scene.play(lambda *_: next(replies))
+    assert [(one.reward, one.failure, bool(one.reward_error)) for one in samples] == [
+        *[(-2, None, True)] * 3,
+        (-2, None, False),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +68,9 @@ def test_the_event_loop_runs_between_calls(tmp_path):
         assert until(touched.exists, timeout=30)
 
 
-@pytest.mark.parametrize(("said", "failure", "programs"), [("hang", "timed out", 4), ("crash", "died", 2)])
+@pytest.mark.parametrize(("said", "failure", "programs"), [("hang", "timed out", 4), ("crash", "died", 4)])
 def test_a_call_that_is_cut_short_takes_its_programs_with_it(tmp_path, said, failure, programs):
+    """A crash is tried once more in a new worker, so it starts its two programs twice."""
     record = tmp_path / "pids"
     settings = f"env.own={{function: '{WORKER_CODE}:start_programs', timeout_s: 3}}"
     with stage(one_group(tmp_path, 1, settings, path=str(record))) as scene:

@@ -189,7 +189,8 @@ def test_a_run_whose_rewards_never_differ_says_that_it_learned_nothing(train, ca
 
 
 def test_a_validation_that_fails_says_why_its_accuracy_is_zero(train, tmp_path, caplog):
-    held_out = write_rows(tmp_path / "held-out.jsonl", [{"question": "Say 1", "target": "1"}])
+    rows = [{"question": "Say one", "target": "1"}, {"question": "Say two", "answer": "never"}]
+    held_out = write_rows(tmp_path / "held-out.jsonl", rows)
     run = train(f"data.validation={{data_path: {held_out}}}", "grpo={max_num_steps: 1, val_at_start: false}")
     assert logged(run, "validation/accuracy") == [(1, 0)]
     assert any("validation samples have no reward" in line and "KeyError" in line for line in caplog.messages)

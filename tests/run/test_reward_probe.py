@@ -71,12 +71,12 @@ def test_rows_without_a_reference_are_tried_with_a_reply_that_is_not_empty(check
         check(function="return judge(completion) if completion else 0", rows=rows)
 
 
-@pytest.mark.parametrize("key", ["validation", "train"])
-def test_one_dataset_that_lacks_a_column_gets_a_warning_if_another_trains(check, tmp_path, key):
-    other = write_rows(tmp_path / "other.jsonl", [{"question": "Say 1", "target": "1"}])
-    datasets = [other, tmp_path / "rows.jsonl"] if key == "train" else [other]
-    listed = ", ".join(f"{{data_path: {path}}}" for path in datasets)
-    warnings = check(f"data.{key}=[{listed}]", function="return completion == row['answer']").warnings
+def test_a_set_that_lacks_a_column_is_refused_for_validation_and_warned_of_if_another_trains(check, tmp_path):
+    other = write_rows(tmp_path / "other.jsonl", [{"question": "Say one", "target": "1"}])
+    function = "return completion == row['answer']"
+    with pytest.raises(BadInput, match=r"raises on every row of other.*KeyError"):
+        check(f"data.validation={other}", function=function)
+    warnings = check(f"data.train=[{other}, {tmp_path}/rows.jsonl]", function=function).warnings
     assert any("raises on every row of other" in warning and "KeyError" in warning for warning in warnings)
 
 

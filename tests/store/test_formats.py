@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+from rl_core.config.loading import load_recipe
 from rl_core.envs.registry import GRADER_VERSIONS
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import FORMAT_VERSION
@@ -68,7 +69,19 @@ def test_a_run_of_the_first_release_warns_once_that_its_grader_has_changed(train
     run = unpack(FORMATS / "1-9cced9c.tar.xz", tmp_path)
     for steps in (3, 4):
         resume(train, run, steps)
-    assert warnings_in(caplog) == ["The reward code has changed since this run began."]
+    assert warnings_in(caplog) == ["The built-in grader of env.math has changed since this run began."]
+
+
+def test_it_keeps_its_rules_when_it_is_resumed_with_a_recipe_that_leaves_them_out(train, tmp_path):
+    run = unpack(FORMATS / "1-2e14cdc.tar.xz", tmp_path)
+    settings = (
+        f"data={{train: {tmp_path}/rows.csv, validation: null}}",
+        "grpo={overlong_filtering: true, max_num_steps: 3}",
+    )
+    assert train(*settings, recipe="smoke", resume=run).path == run.path
+    recipe = load_recipe(run.settings)
+    assert (recipe.data.rules_version, recipe.env.math.on_error) == (1, "mask")
+    assert recipe.grpo.adv_estimator.std_of == "others" and run.ledger.steps() == [1, 2, 3]
 
 
 def test_it_is_explained_replayed_and_reported(cli, stored):

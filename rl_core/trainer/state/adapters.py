@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from rl_core.config.policy import Peft
-from rl_core.model.adapters import adapted_parts
+from rl_core.model.adapters import parts_by_layer
 from rl_core.model.naming import full_name
 from rl_core.model.source import ModelSpec
 from rl_core.trainer.layers.lora import Adapter, ExpertAdapter, LinearAdapter
@@ -36,8 +36,9 @@ class Adapters:
         network.requires_grad_(False)
         if network.pre_process:  # Megatron recomputes a layer for the backward pass only if its input needs a gradient.
             network.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded.requires_grad_())
-        parts = adapted_parts(model.family, model.config, peft)
+        layers = parts_by_layer(model.family, model.config, peft)
         for weight in weights:
+            parts = {} if weight.layer is None else layers[weight.layer]
             if weight.rule in parts and weight.suffix != ".bias":
                 self.by_weight[weight] = self._attach(network, weight, parts[weight.rule])
 

@@ -75,3 +75,7 @@ def test_a_status_that_the_code_never_checked_is_found():
 )
 def test_other_errors(error, expected):
     assert blame(error) == expected
+
+
+def test_a_reply_cannot_pass_its_error_off_as_an_outage():
+    assert blame(ValueError("invalid literal: 'connection refused'"), "connection refused") == "reply"

@@ -30,13 +30,15 @@ LORA = f"{MEGATRON}.peft={{enabled: true, dim: 4, alpha: 6}}"
 TP = f"{MEGATRON}.tensor_model_parallel_size=2"
 RECOMPUTE = f"{MEGATRON}.activation_checkpointing=true"
 SOME_TARGETS = f"{MEGATRON}.peft.target_modules=[q_proj, v_proj, linear_fc2]"
-QUICK = [("qwen2", ()), ("qwen3_moe", (SOME_TARGETS, RECOMPUTE)), ("qwen3_5_moe", ())]
+NOT_LAYER_0 = f"{MEGATRON}.peft.exclude_modules=['*.layers.0.*']"
+QUICK = [("qwen2", ()), ("qwen3_moe", (SOME_TARGETS, RECOMPUTE)), ("qwen3_5_moe", ()), ("qwen3_moe", (NOT_LAYER_0,))]
 TWO_RANKS = [
     ("qwen2", (TP,)),
     ("qwen3_5_text", (TP, f"{MEGATRON}.sequence_parallel=true")),
     ("deepseek_v3", (TP, f"{MEGATRON}.optimizer.use_distributed_optimizer=true")),
     ("granitemoe", (f"{MEGATRON}.expert_model_parallel_size=2",)),
     ("llama", (f"{MEGATRON}.pipeline_model_parallel_size=2", RECOMPUTE)),
+    ("qwen3", (f"{MEGATRON}.pipeline_model_parallel_size=2", NOT_LAYER_0)),
 ]
 
 
@@ -201,6 +203,14 @@ def test_vllms_loader_reads_the_adapter(architecture, tmp_path, monkeypatch):
     for name, lora in loaded.loras.items():
         assert lora.scaling == 6 / 4
         assert torch.equal(lora.lora_b, tensors[f"base_model.model.{name}.lora_B.weight"])
+
+
+def test_an_excluded_layer_and_excluded_experts_are_not_in_the_adapter(tmp_path):
+    settings = f"{MEGATRON}.peft.exclude_modules=['*.layers.0.*', '*experts*']"
+    with local_trainer(recipe(LORA, settings, model="builtin:tiny-moe")) as trainer:
+        trainer.publish_adapters(tmp_path)
+    modules = {name.rsplit(".", 3)[0] for name in dict(TensorFolder(tmp_path))}
+    assert modules == {"base_model.model.model.layers.1.self_attn"}
 
 
 def test_excluded_matrices_get_no_adapter_and_xavier_draws_the_first_matrix_by_both_of_its_sides():
