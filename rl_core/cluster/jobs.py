@@ -16,10 +16,14 @@ from pydantic import BaseModel
 
 from rl_core.cluster import slurm
 from rl_core.cluster.children import Child, Process, ProcessMonitor, free_port
+from rl_core.cluster.supervisor import outlasting_sigterm
 from rl_core.config.policy import Cluster
 from rl_core.config.recipe import Recipe
 from rl_core.system.files import write_text
 from rl_core.system.machine import NO_TELEMETRY, python_module
+
+TERMINATED_FILE = "terminated"
+"""A trainer's node that gets SIGTERM creates this file in the run's folder."""
 
 
 class Job(BaseModel, frozen=True):
@@ -34,6 +38,8 @@ class Job(BaseModel, frozen=True):
     command: list[str]
     """The command. The host that runs it fills in `{python}`, `{host}`, `{port}` and `{second_port}`."""
     environment: dict[str, str] = {}
+    python_path: Path | None = None
+    """A folder that goes first on the command's `PYTHONPATH`."""
 
 
 class _JobFile(BaseModel):
@@ -104,7 +110,12 @@ def read_job(file: Path) -> Job:
 
 
 def job_command(file: Path) -> list[str]:
-    return [*python_module("rl_core.cluster.jobs"), str(file)]
+    """Returns the command for a job's `Child`. A trainer outlasts SIGTERM, because the run needs it to save."""
+    command = [*python_module("rl_core.cluster.jobs"), str(file)]
+    if read_job(file).role != "trainer":
+        return command
+    run_folder = file.parents[1]
+    return outlasting_sigterm(command, notice=run_folder / TERMINATED_FILE)
 
 
 def visible_gpus(gpus: tuple[int, ...]) -> str:
@@ -127,7 +138,11 @@ def _environment(job: Job, host: str) -> dict[str, str]:
     defaults = {**NO_TELEMETRY, "VLLM_HOST_IP": host}
     if ipaddress.ip_address(host).is_loopback and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    return {**defaults, **os.environ, **job.environment, "CUDA_VISIBLE_DEVICES": visible_gpus(job.gpus)}
+    environment = {**defaults, **os.environ, **job.environment, "CUDA_VISIBLE_DEVICES": visible_gpus(job.gpus)}
+    if job.python_path:
+        folders = [str(job.python_path), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return environment
 
 
 def _run(file: Path) -> None:

@@ -30,7 +30,10 @@ def job_key(*command: object) -> str | None:
 
 def requeue() -> None:
     """Asks Slurm to end this job and start it again."""
-    _scontrol("requeue", os.environ["SLURM_JOB_ID"])
+    job = os.environ["SLURM_JOB_ID"]
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task has the array's own id, which names every task.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    _scontrol("requeue", job)
 
 
 def in_allocation(cluster: Cluster) -> Cluster:

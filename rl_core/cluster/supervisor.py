@@ -12,26 +12,39 @@ import sys
 import threading
 from contextlib import suppress
 from io import BufferedReader
+from pathlib import Path
 
 import psutil
 
 from rl_core.config.secrets import scrub
 
 GRACE_SECONDS = 5
+TERMINATED_STATUS = 128 + signal.SIGTERM
+_OUTLAST = "--outlast-sigterm"
 _SET_CHILD_SUBREAPER = 36
 
 
-def supervise(command: list[str]) -> int:
+def outlasting_sigterm(command: list[str], notice: Path = Path(os.devnull)) -> list[str]:
+    """Returns the supervisor's arguments for a command that a run needs while it saves.
+
+    Slurm sends SIGTERM to every process of a job. This command and its descendants never get that signal, and are
+    stopped with SIGINT. The supervisor creates the file `notice` instead, for a flow that was not signalled itself.
+    """
+    return [_OUTLAST, str(notice), *command]
+
+
+def supervise(command: list[str], notice: Path | None = None) -> int:
     """Runs a command until it ends, input closes or SIGTERM arrives. Returns the exit status as a shell would.
 
-    The status is 0 if the command was still running when the supervisor was asked to stop.
+    The status is 0 if the command was still running when the input closed. With `notice`, it outlasts SIGTERM.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants, and can be found
     stop_requested = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: _leave_notice(notice) if notice else terminated.set())
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        child = _start(command, blocked={signal.SIGTERM} if notice else set())
     except OSError as error:
         print(f"Error: cannot start {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
@@ -40,11 +53,13 @@ def supervise(command: list[str]) -> int:
     copier = threading.Thread(target=_copy_without_secrets, args=[child.stdout], daemon=True)
     copier.start()
     status = child.poll()
-    while status is None and not stop_requested.wait(0.1):
+    while status is None and not terminated.is_set() and not stop_requested.wait(0.1):
         status = child.poll()
-    _end_descendants()
+    _end_descendants(signal.SIGINT if notice else signal.SIGTERM)
     copier.join(GRACE_SECONDS)
 
+    if terminated.is_set():
+        status = -signal.SIGTERM
     if status is None:
         return 0
     if status < 0:
@@ -54,15 +69,29 @@ def supervise(command: list[str]) -> int:
     return status
 
 
+def _start(command: list[str], blocked: set[signal.Signals]) -> subprocess.Popen[bytes]:
+    """Starts the command with these signals blocked. Its descendants inherit that, whatever handlers they set."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    try:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def _leave_notice(notice: Path) -> None:
+    with suppress(OSError):
+        notice.write_bytes(b"")
+
+
 def _stop_when_input_closes(stop_requested: threading.Event) -> None:
     while os.read(0, 1024):
         pass
     stop_requested.set()
 
 
-def _end_descendants() -> None:
+def _end_descendants(request: signal.Signals) -> None:
     """Asks every descendant to end, and kills those that outlast the grace period."""
-    for signal_number in (signal.SIGTERM, signal.SIGKILL):
+    for signal_number in (request, signal.SIGKILL):
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:
             with suppress(psutil.Error):
@@ -79,4 +108,6 @@ def _copy_without_secrets(output: BufferedReader) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == _OUTLAST:
+        sys.exit(supervise(sys.argv[3:], notice=Path(sys.argv[2])))
     sys.exit(supervise(sys.argv[1:]))

@@ -22,6 +22,7 @@ from prefect.exceptions import Abort, PrefectException
 from prefect.runtime import flow_run, task_run
 from prefect.states import AwaitingRetry, Cancelled
 
+from rl_core.cluster.jobs import TERMINATED_FILE
 from rl_core.system.machine import PID_FILE_VARIABLE
 from tasks.runtime.events import RUN_INTERRUPTED, emit
 
@@ -52,6 +53,7 @@ class Interruption:
 
     def __init__(self, folder: Path, time_limit: timedelta | None) -> None:
         self._preempted_file = folder / PREEMPTED_FILE
+        self._terminated_file = folder / TERMINATED_FILE
         self._deadline = time.monotonic() + (time_limit.total_seconds() if time_limit else float("inf"))
         self._heard: Cause | None = None
         self._is_suspended: Callable[[], bool] = lambda: False
@@ -65,6 +67,7 @@ class Interruption:
     @contextmanager
     def listening(self) -> Iterator[None]:
         self._preempted_file.unlink(missing_ok=True)
+        self._terminated_file.unlink(missing_ok=True)
         state = _deployed_state()
         self._own_state = state.id if state and state.is_running() else None
         with (
@@ -92,6 +95,8 @@ class Interruption:
             return Cause.SUSPENDED
         if self._preempted_file.exists():
             return Cause.PREEMPTED
+        if self._terminated_file.exists():
+            return Cause.TERMINATED
         has_made_progress = self._longest_step > 0  # A run that stopped before that would be restarted for ever.
         return Cause.OUT_OF_TIME if has_made_progress and time.monotonic() > self._deadline else None
 

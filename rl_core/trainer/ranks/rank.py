@@ -4,6 +4,7 @@ A rank connects to the flow with the token in the folder, and runs the flow's co
 """
 
 import os
+import signal
 import sys
 import traceback
 from dataclasses import asdict
@@ -21,6 +22,7 @@ from rl_core.trainer.ranks.watched import start_watcher
 
 
 def serve(folder: Path, address: str) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A rank is stopped with it, and may then be in native code.
     host, port = address.rsplit(":", 1)
     rank = int(os.environ["RANK"])
     connect = partial(Client, (host, int(port)), authkey=(folder / "token").read_bytes())

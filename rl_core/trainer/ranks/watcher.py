@@ -83,5 +83,5 @@ def _signal_main_thread(rank: psutil.Process) -> None:
 
 if __name__ == "__main__":
     pid, flow_fd, rank_fd, dump_fd = map(int, sys.argv[1:])
-    with suppress(EOFError, ConnectionError, psutil.NoSuchProcess):
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt, psutil.NoSuchProcess):
         watch(psutil.Process(pid), Connection(flow_fd), Connection(rank_fd), dump_fd)
