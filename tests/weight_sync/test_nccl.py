@@ -16,7 +16,7 @@ from rl_core.run.plan import plan_run
 from rl_core.trainer.ranks import remote
 from rl_core.weight_sync import nccl
 from tests.builders import smoke
-from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
+from tests.generator.vllm.real_vllm import AUTHORIZED, ON_CPU, attached, vllm_server
 from tests.generator.vllm.test_vllm import LARGE_UPDATES, error_on, proxy, update
 from tests.random_models import random_model
 from tests.running import ROOT
@@ -93,7 +93,8 @@ def test_tensor_and_pipeline_ranks_reach_unequal_servers(url, tmp_path):
 
 def test_a_restarted_server_joins_a_new_group_and_one_wrong_bit_is_caught(url, tmp_path):
     with engines_on([url], tmp_path) as engines:
-        httpx.post(f"{url}/update_weight_version", json={"new_version": "default"})  # So says a restarted server.
+        # So says a restarted server.
+        httpx.post(f"{url}/update_weight_version", json={"new_version": "default"}, headers=AUTHORIZED)
         update(engines)
         engines.sync(1)
         assert error_on(engines, Request((5, 6), 12, 1.0, seed=1), 1) < 1.001
@@ -122,7 +123,7 @@ def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without
             engines.sync(2)
     paths = [path for path, _ in calls]
     assert (paths.count("/init_weight_transfer_engine"), paths.count("/start_weight_update")) == (1, 3)
-    httpx.post(f"{url}/resume")
+    httpx.post(f"{url}/resume", headers=AUTHORIZED)
 
 
 @pytest.mark.verify

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from rl_core.config.policy import Policy
+from rl_core.generator.vllm.access import CHECK_FLAGS
 from rl_core.model.source import ModelSpec
 
 
@@ -14,7 +15,7 @@ def serve_command(policy: Policy, model: ModelSpec, *, sleeps: bool) -> list[str
     arguments = {"host": "{host}", "port": "{port}", "disable_uvicorn_access_log": True}
     for name, value in (arguments | engine_arguments(policy, model, sleeps=sleeps)).items():
         command += _as_flag(name.replace("_", "-"), value)
-    return command
+    return command + CHECK_FLAGS  # The last middleware sees each request first.
 
 
 def engine_arguments(policy: Policy, model: ModelSpec, *, sleeps: bool) -> dict[str, Any]:

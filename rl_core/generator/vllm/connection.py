@@ -9,6 +9,7 @@ import aiohttp
 
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
+from rl_core.generator.vllm.access import authorization
 
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2
@@ -25,8 +26,9 @@ class NoAnswer(ServerFault):
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, token: str | None, timeout: float) -> None:
         self.url = url
+        self._headers = _JSON | authorization(token)
         self.timeout = timeout
         self._session: aiohttp.ClientSession | None = None
 
@@ -72,12 +74,14 @@ class Connection:
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
             timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS)
-            self._session = aiohttp.ClientSession(connector=connector, timeout=timeout, headers=_JSON)
+            self._session = aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers)
         return self._session
 
 
 def _describe_refusal(status: int, text: str) -> str:
     problem = f"HTTP {status}: {text[:400]}"
+    if status == HTTPStatus.UNAUTHORIZED:
+        problem += " Set VLLM_API_KEY to the server's token."
     if status == HTTPStatus.NOT_FOUND:
         problem += " Start the server with VLLM_SERVER_DEV_MODE=1."
     if "weight_transfer_config" in text:

@@ -30,7 +30,7 @@ class Server:
 
     def __init__(self, process: ServerProcess, timeout: float) -> None:
         self.process = process
-        self.connection = Connection(process.url, timeout)
+        self.connection = Connection(process.url, process.token, timeout)
         self.is_serving = True
         self.fault = ""
         """Why it was last left out."""

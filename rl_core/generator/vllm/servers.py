@@ -5,16 +5,20 @@ from collections.abc import Callable
 from contextvars import copy_context
 from dataclasses import asdict
 from functools import partial
+from http import HTTPStatus
 from typing import Protocol
 
+import httpx
 import torch
 
-from rl_core.cluster.children import ProcessMonitor, answers, last_error
+from rl_core.cluster.children import Child, ProcessMonitor, last_error
 from rl_core.cluster.jobs import Job, Jobs
 from rl_core.cluster.layout import Layout
+from rl_core.cluster.supervisor import TERMINATED_STATUS
 from rl_core.config.policy import Policy
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
+from rl_core.generator.vllm import access
 from rl_core.generator.vllm.command import serve_command
 from rl_core.model.copies import fp8_copy
 from rl_core.model.source import ModelSpec
@@ -24,6 +28,7 @@ _ATTACH_TIMEOUT_SECONDS = 10
 
 class ServerProcess(Protocol):
     url: str
+    token: str | None
     can_restart: bool
 
     def await_ready(self, monitor: ProcessMonitor) -> None:
@@ -51,9 +56,10 @@ class AttachedServer:
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")  # Users often give the address of a server's OpenAI routes.
+        self.token = access.attached_token(url)
 
     def await_ready(self, monitor: ProcessMonitor) -> None:
-        _await_answer(self.url, monitor, _ATTACH_TIMEOUT_SECONDS)
+        _await_answer(self, monitor, _ATTACH_TIMEOUT_SECONDS)
 
     def why_ended(self) -> None:
         return None
@@ -77,7 +83,10 @@ class LaunchedServer:
     can_restart = True
 
     def __init__(self, first_job: Job, nodes: int, jobs: Jobs, startup_timeout: float) -> None:
-        self.first_job = first_job
+        token = access.new_token()
+        environment = first_job.environment | access.check_environment(token)
+        self.token: str | None = token
+        self.first_job = first_job.model_copy(update={"environment": environment})
         self.nodes = nodes
         self.startup_timeout = startup_timeout
         self.url = ""
@@ -103,7 +112,7 @@ class LaunchedServer:
             self._jobs.monitor.check()
 
     def await_ready(self, monitor: ProcessMonitor) -> None:
-        _await_answer(self.url, monitor, self.startup_timeout)
+        _await_answer(self, monitor, self.startup_timeout)
         self._is_ready = True
 
     def why_ended(self) -> str | None:
@@ -112,6 +121,8 @@ class LaunchedServer:
         try:
             self._in_context(self._jobs.monitor.check)
         except RunFailed as error:
+            if self._was_terminated():  # A restart would hold up the run's last checkpoint.
+                self.can_restart = False
             return str(error)
         return None
 
@@ -138,6 +149,11 @@ class LaunchedServer:
         self._is_retired = True
         self.stop()
 
+    def _was_terminated(self) -> bool:
+        """Tells whether all of the server's processes got SIGTERM, as they do when Slurm takes a node away."""
+        children = [process for process in self._jobs.monitor.processes if isinstance(process, Child)]
+        return any(child.process.returncode == TERMINATED_STATUS for child in children)
+
     def _in_context(self, work: Callable[[], None]) -> None:
         """A job on a work pool needs the context of the task that started it, and other threads lack that."""
         self._context.copy().run(work)
@@ -145,7 +161,7 @@ class LaunchedServer:
     def _answers_again(self) -> bool:
         if self._is_stopped:
             raise RunFailed("The run has ended.")
-        return answers(f"{self.url}/health")
+        return _is_healthy(self)
 
     def _start_node(self, job: Job, node_rank: int, rendezvous: str) -> None:
         flags = _node_flags(self.nodes, node_rank, rendezvous)
@@ -159,9 +175,12 @@ def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) 
     environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
     if model.generates_in_fp8:
         environment["VLLM_USE_DEEP_GEMM"] = "0"  # It would quantise the weights again, which checksums see.
+    has_own_python = bool(policy.generation.vllm_cfg.command)
+    python_path = access.copy_plugin(jobs.folder / "plugin") if has_own_python else None
+    common = {"command": command, "environment": environment, "python_path": python_path}
     servers = []
     for number, slot in enumerate(layout.servers):
-        job = Job(name=f"vllm-{number}", role="generator", **asdict(slot), command=command, environment=environment)
+        job = Job(name=f"vllm-{number}", role="generator", **(asdict(slot) | common))
         timeout = policy.generation.vllm_cfg.startup_timeout_s
         servers.append(jobs.monitor.add(LaunchedServer(job, layout.nodes_per_server, jobs, timeout)))
         servers[-1].start_first_node()
@@ -170,8 +189,19 @@ def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) 
     return list(servers)
 
 
-def _await_answer(url: str, monitor: ProcessMonitor, timeout: float) -> None:
-    monitor.wait_for(partial(answers, f"{url}/health"), timeout, f"vLLM at {scrub(url)} to answer")
+def _await_answer(server: ServerProcess, monitor: ProcessMonitor, timeout: float) -> None:
+    monitor.wait_for(partial(_is_healthy, server), timeout, f"vLLM at {scrub(server.url)} to answer")
+
+
+def _is_healthy(server: ServerProcess) -> bool:
+    headers = access.authorization(server.token)
+    try:
+        response = httpx.get(f"{server.url}/health", headers=headers, timeout=5, verify=server.url.startswith("https"))
+    except httpx.HTTPError:
+        return False
+    if response.status_code == HTTPStatus.UNAUTHORIZED:
+        raise RunFailed(f"vLLM at {scrub(server.url)} answers 401. Set VLLM_API_KEY to the server's token.")
+    return response.is_success
 
 
 def _node_flags(nodes: int, node_rank: int, rendezvous: str) -> list[str]:

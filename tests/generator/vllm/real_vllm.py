@@ -2,11 +2,14 @@
 
 import sys
 from contextlib import closing, contextmanager
+from unittest import mock
 
+import pytest
 import torch
 
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
+from rl_core.generator.vllm import access
 from rl_core.generator.vllm.servers import start_servers
 from rl_core.model.files import TensorFolder, write_index, write_tensors
 from rl_core.model.naming import locate
@@ -25,6 +28,8 @@ ON_CPU = (
     "policy.generation.vllm_cfg.gpu_memory_utilization=0.05",
     "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 268435456, max_num_seqs: 64}",
 )
+TOKEN = access.new_token()
+AUTHORIZED = access.authorization(TOKEN)
 
 
 def attached(*urls):
@@ -33,11 +38,14 @@ def attached(*urls):
 
 @contextmanager
 def vllm_server(config, folder, plan=None):
+    """Starts a server as a run does. Runs in the block can attach to it, because `VLLM_API_KEY` has its token."""
     assert (BUILD / "libvllm-cpu.so").exists(), "The CPU build of vLLM is missing: run `make test-all`."
     plan = plan or plan_run(config)
-    with closing(ProcessMonitor()) as monitor:
+    with closing(ProcessMonitor()) as monitor, pytest.MonkeyPatch.context() as patch:
         jobs = Jobs(folder, folder, config.cluster, monitor)
-        (server,) = start_servers(config.policy, plan.model, plan.layout, jobs)
+        with mock.patch.object(access, "new_token", return_value=TOKEN):
+            (server,) = start_servers(config.policy, plan.model, plan.layout, jobs)
+        patch.setenv("VLLM_API_KEY", TOKEN)
         server.await_ready(monitor)
         yield server.url
 

@@ -29,7 +29,8 @@ from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
 from rl_core.step.passes import Passes
 from tasks.runtime.interruption import RunInterrupted
 from tests.builders import hf_logprobs, random_samples, smoke
-from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server
+from tests.generator.vllm.real_vllm import AUTHORIZED, ON_CPU, TOKEN, attached, vllm_server
+from tests.listeners import open_routes
 from tests.random_models import random_model
 from tests.running import ASYNC, alive, logged, named_run, rows
 from tests.serving import serving
@@ -52,7 +53,7 @@ def server(exported, tmp_path_factory):
     """It starts on an exported model. Yields its address, and what it made of a prompt before any sync."""
     with vllm_server(smoke(*ON_CPU, f"policy.model_name={exported}"), tmp_path_factory.mktemp("vllm")) as url:
         body = {"prompt": [5, 6, 7], "max_tokens": 6, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
-        yield url, httpx.post(f"{url}/v1/completions", json=body, timeout=120).json()["choices"][0]
+        yield url, httpx.post(f"{url}/v1/completions", json=body, headers=AUTHORIZED, timeout=120).json()["choices"][0]
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def proxy(url, interfere=lambda path, body, forward: forward()):
 
     def answer(method, path, body):
         def forward():
-            response = httpx.request(method, url + path, json=body, timeout=120, verify=False)
+            response = httpx.request(method, url + path, json=body, headers=AUTHORIZED, timeout=120, verify=False)
             return response.status_code, response.json() if response.content else {}
 
         calls.append((path, body))
@@ -106,6 +107,23 @@ def test_an_exported_model_loads_in_vllm(server, exported):
     choice, model = server[1], AutoModelForCausalLM.from_pretrained(exported)
     expected = hf_logprobs(model, [5, 6, 7, *choice["token_ids"]], range(3, 9)).detach()
     np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-4)
+
+
+def test_every_route_needs_the_token_which_no_file_or_process_shows(url, tmp_path_factory):
+    schema = httpx.get(f"{url}/openapi.json", headers=AUTHORIZED).json()
+    assert {"/collective_rpc", "/update_weights", "/health"} <= schema["paths"].keys()
+    assert open_routes(url, schema) == open_routes(url, schema, Authorization="Bearer wrong") == set()
+    files = [file for file in tmp_path_factory.getbasetemp().glob("vllm*/**/*") if file.is_file()]
+    assert files and not [file for file in files if TOKEN.encode() in file.read_bytes()]
+    family = alive(psutil.Process().children(recursive=True))
+    (server,) = [process for process in family if urlsplit(url).port in listening_ports(process)]
+    assert TOKEN not in str([server.cmdline(), server.environ()])
+
+
+def test_an_attached_server_that_refuses_the_token_is_named_at_once(url, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY")
+    with pytest.raises(RunFailed, match=r"answers 401\. Set VLLM_API_KEY"):
+        engines_on(url, tmp_path).__enter__()
 
 
 @pytest.mark.verify
@@ -284,7 +302,7 @@ def test_a_refused_cache_reset_stops_the_run(url, tmp_path):
 
     with proxy(url, refuse) as (address, _), pytest.raises(RunFailed, match="refused to reset its prefix cache"):
         engines_on(address, tmp_path).__enter__()
-    httpx.post(f"{url}/resume")
+    httpx.post(f"{url}/resume", headers=AUTHORIZED)
 
 
 def test_another_tokens_logprob_is_an_error(url, tmp_path):
