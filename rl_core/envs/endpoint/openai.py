@@ -17,11 +17,10 @@ _MIN_LOGPROB = -1e4
 def max_tokens(body: dict[str, Any]) -> int | None:
     """Returns the lower of a request's two token limits, or None if it sets neither."""
     limits = [body.get("max_tokens"), body.get("max_completion_tokens")]
-    valid_limits = [limit for limit in limits if isinstance(limit, int) and limit > 0]
-    return min(valid_limits, default=None)
+    return min(filter(None, limits), default=None)
 
 
-def chat_completion(conversation: Conversation, reply: Reply) -> dict[str, Any]:
+def chat_completion(conversation: Conversation, reply: Reply, *, parallel_calls: bool = True) -> dict[str, Any]:
     """Formats the last turn as OpenAI's chat completion, with the token ids and logprobs that Gym expects."""
     turn = conversation.turns[-1]
     reply_length = turn.end - turn.start
@@ -36,7 +35,8 @@ def chat_completion(conversation: Conversation, reply: Reply) -> dict[str, Any]:
     }
     finish_reason: str = turn.finish_reason
     if reply.tool_calls:
-        message["tool_calls"] = _tool_calls(reply, conversation.turn_count)
+        calls = _tool_calls(reply, conversation.turn_count)
+        message["tool_calls"] = calls if parallel_calls else calls[:1]  # vLLM also keeps only the first.
         if finish_reason == "stop":
             finish_reason = "tool_calls"
     return {

@@ -15,6 +15,7 @@ from fastapi.responses import JSONResponse
 from rl_core.chat.messages import Message, chat_messages, chat_tools
 from rl_core.envs.conversation import ContextOverflow, Conversation, derive_seed
 from rl_core.envs.endpoint.openai import MODEL_NAME, chat_completion, error_response, max_tokens
+from rl_core.envs.endpoint.options import check_options
 from rl_core.errors import BadInput
 
 TICKET = "winnow_rollout"
@@ -78,13 +79,15 @@ class Endpoint:
 
     async def _complete(self, request: Request) -> JSONResponse:
         """Handles one chat request. A failure is recorded on the rollout, and the agent gets HTTP 400."""
+        body = await _read_object(request)
+        metadata = body.get("metadata")
+        if not isinstance(metadata, dict):
+            metadata = {}
+        if not self._admits(request.headers.get("authorization", ""), metadata):
+            return error_response("Winnow needs env.nemo_gym.token as the request's API key.", 401)
         try:
-            body = await request.json()
-            metadata = body.get("metadata") or {}
-            if not self._admits(request.headers.get("authorization", ""), metadata):
-                return error_response("Winnow needs env.nemo_gym.token as the request's API key.", 401)
             rollout = self._rollout_for(metadata)
-        except (ValueError, AttributeError, TypeError) as error:
+        except ValueError as error:
             return error_response(f"Winnow cannot take this request: {error}")
         async with rollout.lock:
             try:
@@ -95,6 +98,7 @@ class Endpoint:
                 )
             except BadInput as error:
                 rollout.failure = rollout.failure or str(error)
+                return error_response(f"Winnow cannot take this request: {error}")
             except Exception as error:  # as a 500, it would pass for the agent's fault
                 rollout.fatal = error
         return error_response("Winnow has failed this rollout; its ledger has the cause.")
@@ -102,11 +106,11 @@ class Endpoint:
     def _admits(self, authorization: str, metadata: dict[str, Any]) -> bool:
         """A request needs the token, or a running rollout's ticket, which is a secret too."""
         has_token = secrets.compare_digest(authorization.encode(), f"Bearer {self.token}".encode())
-        return has_token or metadata.get(TICKET) in self.rollouts
+        return has_token or str(metadata.get(TICKET)) in self.rollouts
 
     def _rollout_for(self, metadata: dict[str, Any]) -> Rollout:
         """Returns the rollout that a request's ticket names, or a temporary one if it has no ticket."""
-        if metadata.get(TICKET) in self.rollouts:
+        if str(metadata.get(TICKET)) in self.rollouts:
             return self.rollouts[metadata[TICKET]]
         if TICKET in metadata or not self.rollouts:
             raise ValueError("it belongs to no running rollout")
@@ -115,8 +119,18 @@ class Endpoint:
         return Rollout(Conversation(other.sampler, other.prompt, derive_seed(secrets.randbits(32))))
 
 
+async def _read_object(request: Request) -> dict[str, Any]:
+    """Returns the request's JSON object, or an empty one if its body is anything else."""
+    try:
+        body = await request.json()
+    except ValueError:
+        return {}
+    return body if isinstance(body, dict) else {}
+
+
 async def _next_turn(rollout: Rollout, body: dict[str, Any]) -> dict[str, Any]:
     """Adds a request's new messages to the conversation, and returns the policy's reply as a chat completion."""
+    check_options(body)
     conversation = rollout.conversation
     messages = body.get("messages")
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
@@ -130,7 +144,7 @@ async def _next_turn(rollout: Rollout, body: dict[str, Any]) -> dict[str, Any]:
     else:
         conversation.restart(chat_messages(messages), tools)
     reply = await conversation.reply(max_tokens(body))
-    response = chat_completion(conversation, reply)
+    response = chat_completion(conversation, reply, parallel_calls=body.get("parallel_tool_calls") is not False)
     rollout.last_messages = messages
     rollout.last_response = response
     return response

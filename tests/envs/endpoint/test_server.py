@@ -1,14 +1,17 @@
 """Agents that misbehave, against the real policy endpoint."""
 
+import json
 import time
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 
 from rl_core import BadInput
 from rl_core.cluster.children import free_port
+from rl_core.envs.endpoint.server import Endpoint
 from tests.builders import recipe
-from tests.rollout.scripted import stage
+from tests.rollout.scripted import call, stage
 from tests.running import write_rows
 from tests.serving import serving
 
@@ -39,7 +42,7 @@ def play(tmp_path_factory):
         return 200, {"reward": 1.0}
 
     data = gym_rows(tmp_path_factory.mktemp("rows"))
-    shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 1}", "policy.generation.max_new_tokens=6"
+    shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 1}", "policy.generation.max_new_tokens=200"
     gym = f"env.nemo_gym={{port: {port}, timeout_s: 2, token: theirs}}"
     with (
         serving(answer) as url,
@@ -65,6 +68,46 @@ def test_a_request_without_a_ticket_needs_the_agents_key(play):
 
     assert len(play(agent).turns) == 1
     assert [reply.get("error", {}).get("code") for reply in judged] == [401, 401, None]
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"metadata": 1}', b'{"metadata": {"winnow_rollout": []}}'])
+def test_a_malformed_request_without_the_key_gets_401(body):
+    assert TestClient(Endpoint().app).post("/v1/chat/completions", content=body).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("stream", True),
+        ("n", 2),
+        ("stop", ["."]),
+        ("tool_choice", "required"),
+        ("response_format", {"type": "json_object"}),
+        ("top_logprobs", 5),
+        ("max_tokens", 0),
+        ("an_option_of_tomorrow", 1),
+    ],
+)
+def test_an_option_that_is_not_served_gets_400_and_the_samples_failure_names_it(play, name, value):
+    replies = []
+    sample = play(lambda ask, opening: replies.append(ask(opening, **{name: value})))
+    error = replies[0]["error"]
+    assert error["code"] == 400 and sample.failure in error["message"]
+    assert f"{name}: {json.dumps(value)}" in sample.failure
+
+
+def test_options_that_ask_for_what_is_served_anyway_are_taken(play):
+    options = {"stream": False, "n": 1, "stop": None, "tool_choice": "none", "temperature": 0.1, "top_logprobs": 0}
+    assert play(lambda ask, opening: ask(opening, **options)).failure is None
+
+
+@pytest.mark.parametrize(("parallel", "names"), [(True, ["a", "b"]), (False, ["a"])])
+def test_an_agent_that_wants_one_call_gets_the_first(play, parallel, names):
+    replies = []
+    tools = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in "ab"]
+    options = {"tools": tools, "parallel_tool_calls": parallel}
+    play(lambda ask, opening: replies.append(ask(opening, **options)), said=call("a") + call("b"))
+    assert [each["function"]["name"] for each in replies[0]["tool_calls"]] == names
 
 
 def test_a_repeated_request_is_one_turn_and_turns_join(play):
@@ -111,9 +154,9 @@ def test_a_rewritten_history_that_is_too_long_keeps_the_turns_before_it(play):
     )
 
 
-@pytest.mark.parametrize(("asked", "length"), [(2, 2), (99, 6)])
+@pytest.mark.parametrize(("asked", "length"), [(2, 2), (999, 200)])
 def test_the_smaller_token_limit_wins(play, asked, length):
-    sample = play(lambda ask, opening: ask(opening, max_tokens=asked), said="A long answer")
+    sample = play(lambda ask, opening: ask(opening, max_tokens=asked), said="A long answer" * 20)
     assert (sample.length, sample.truncated) == (length, True)
 
 
