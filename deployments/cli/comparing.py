@@ -9,7 +9,7 @@ import typer
 from rich.console import RenderableType
 
 from deployments.cli.arguments import Json, Run
-from deployments.cli.output import show, table
+from deployments.cli.output import show, table, warn
 from rl_core.errors import BadInput
 from rl_core.reports.formatting import shortened
 
@@ -28,14 +28,17 @@ def compare(first: Run, second: Run, as_json: Json = False) -> None:
     Example: winnow compare 20260114-0931 latest
     """
     from rl_core.analysis.compare import compare
+    from tasks.tracking.links import link_damage, readable_link
     from tasks.tracking.lookup import locate_run
     from tasks.tracking.mlflow_client import comparison_address, curves_address
 
     folders = [locate_run(first), locate_run(second)]
     comparison = compare(*folders)
     names = [folder.path.name for folder in folders]
-    page = comparison_address([folder.mlflow for folder in folders])
-    curves = curves_address([folder.mlflow for folder in folders])
+    warn(filter(None, map(link_damage, folders)))
+    links = [readable_link(folder) for folder in folders]
+    page = comparison_address(links)
+    curves = curves_address(links)
     parts = [*_differences(comparison, names), _describe_divergence(comparison), _metrics_table(comparison)]
     if page:
         parts += [f"Reward and masking in MLflow: {curves}", f"Settings and all metrics in MLflow: {page}"]

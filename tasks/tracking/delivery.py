@@ -14,8 +14,19 @@ from rl_core.errors import RunFailed, describe
 from rl_core.store.folder import RunFolder, all_runs
 from rl_core.store.journal import Entry, metric_name, short_enough
 from rl_core.store.manifest import Manifest, MlflowLink
-from tasks.tracking.description import RUN_TAG, log_datasets, log_model, log_params_and_tags, own_tags
-from tasks.tracking.mlflow_client import connect, experiment_id
+from tasks.tracking.description import (
+    NAME_TAG,
+    RUN_TAG,
+    SENT_NAME_TAG,
+    editable_tags,
+    log_datasets,
+    log_model,
+    log_name_and_description,
+    log_params_and_tags,
+    own_tags,
+)
+from tasks.tracking.links import link_damage, readable_link
+from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
 from tasks.tracking.traces import Traces
 
 if TYPE_CHECKING:
@@ -44,6 +55,8 @@ class Delivery:
         self._sent_steps: dict[int, dict[str, float]] | None = None
         """The fingerprint of each step that MLflow has."""
         self._sent_tags: dict[str, str] = {}
+        self._inherited_tags: dict[str, str] = {}
+        """The name and the description of the MLflow run that was set aside."""
         self._has_sent_recipe = False
         self._has_sent_row_counts = False
         self._journal_offset = 0
@@ -116,16 +129,16 @@ class Delivery:
         return has_ended and not sent.keys() <= {entry["step"] for entry in self.folder.journal.history()}
 
     def _set_run_aside(self) -> None:
-        """MLflow cannot take a value back, so a new MLflow run gets the steps that counted."""
+        """MLflow cannot take a value back, so a new MLflow run gets the steps that counted.
+
+        The old run's traces stay, because people may have assessed them and MLflow could not restore them.
+        """
         from mlflow import MlflowException
 
+        self._inherited_tags = editable_tags(self.client, self._run_id)
         self.client.set_tag(self._run_id, RUN_TAG, f"{self.folder.path.name} (superseded)")
         self.client.set_terminated(self._run_id, "KILLED")
         with suppress(MlflowException):  # This user may not be allowed to. A deleted run can be restored.
-            experiment = str(self.link.experiment_id)
-            while traces := self.client.search_traces(locations=[experiment], run_id=self._run_id, include_spans=False):
-                if not self.client.delete_traces(experiment, trace_ids=[trace.info.trace_id for trace in traces]):
-                    break
             self.client.delete_run(self._run_id)
         self._update_link(run_id=None, traced_step=0)
         self._sent_steps = None
@@ -140,7 +153,8 @@ class Delivery:
         # The logger's settings are not sent as parameters, because they differ between runs that are otherwise alike.
         mlflow_settings = settings.pop("logger")["mlflow"]
         self._find_or_create(manifest, mlflow_settings)
-        self.client.update_run(self._run_id, status="RUNNING", name=manifest.run_name)
+        self.client.update_run(self._run_id, status="RUNNING")
+        log_name_and_description(self.client, self._run_id, manifest)
         user_tags = {metric_name(key): value for key, value in mlflow_settings["tags"].items()}
         log_params_and_tags(self.client, self._run_id, settings, self._sent_tags | user_tags)
         log_datasets(self.client, self._run_id, manifest.datasets)
@@ -154,7 +168,7 @@ class Delivery:
 
     def _find_or_create(self, manifest: Manifest, mlflow_settings: Mapping[str, Any]) -> None:
         """Points `link` at the run's MLflow run, and creates that run if it does not exist."""
-        stored = self.folder.mlflow
+        stored = readable_link(self.folder)
         if stored and stored.run_id and stored.tracking_uri == self.link.tracking_uri:
             self.link = stored.model_copy(update={"delivered": False})
             if _is_deleted(self.client, self._run_id):
@@ -169,7 +183,8 @@ class Delivery:
         else:
             start_ms = int(manifest.created.timestamp() * 1000)
             name = manifest.run_name or mlflow_settings["run_name"] or manifest.run_id
-            run = self.client.create_run(experiment, start_ms, {RUN_TAG: manifest.run_id}, name)
+            tags = {RUN_TAG: manifest.run_id, NAME_TAG: name, SENT_NAME_TAG: name} | self._inherited_tags
+            run = self.client.create_run(experiment, start_ms, tags)
         self._update_link(run_id=run.info.run_id, experiment_id=experiment)
 
     def _close(self, status: str) -> None:
@@ -235,10 +250,17 @@ def send_anew(folder: RunFolder, uri: str) -> None:
     Delivery(folder, uri).send(folder.status)
 
 
+def mend_link(folder: RunFolder) -> None:
+    """Replaces a link that cannot be read. The next delivery finds the MLflow run by its tag."""
+    if link_damage(folder):
+        uri = tracking_uri(folder.settings["logger"]["mlflow"]["tracking_uri"])
+        folder.write_mlflow(MlflowLink(tracking_uri=scrub(uri)))
+
+
 def undelivered() -> Iterator[tuple[RunFolder, MlflowLink]]:
     """Yields the runs that have ended and that MLflow does not have in full."""
     for folder in all_runs():
-        link = folder.mlflow
+        link = readable_link(folder)
         if link and not link.delivered and folder.status != "running":
             yield folder, link
 

@@ -11,6 +11,8 @@ from rl_core.data.report import DatasetReport
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import metric_name, short_enough
 from rl_core.store.manifest import Manifest
+from rl_core.system.files import hash_json
+from tasks.tracking.links import readable_link
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -20,9 +22,12 @@ FOLDER_TAG = "winnow.run_dir"
 HOST_TAG = "winnow.host"
 HARDWARE_TAG = "winnow.hardware"
 PARENT_TAG = "mlflow.parentRunId"
+NAME_TAG = "mlflow.runName"
+SENT_NAME_TAG = "winnow.run_name"
+"""The name that Winnow last gave the run. Somebody may have renamed it in MLflow since."""
+_DESCRIPTION_TAG = "mlflow.note.content"
 _MANIFEST_TAGS = ("name", "precision", "backend", "parent", "model_commit", "tokenizer_commit", "project_commit")
 _MODEL_METRICS = ("validation/accuracy", "validation/reward", "train/reward", "train/masked_fraction")
-_DIGEST_LENGTH = 32
 
 
 def own_tags(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
@@ -36,13 +41,28 @@ def own_tags(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
     tags |= {f"version.{name}": version for name, version in manifest.versions.items()}
     tags |= {f"data_hash.{dataset.split}.{dataset.name}": dataset.content_hash for dataset in manifest.datasets}
     tags |= {f"reward_hash.{name}": digest for name, digest in manifest.reward_hashes.items()}
-    if manifest.prefect_url:
-        tags["mlflow.note.content"] = f"[The Prefect flow run]({manifest.prefect_url})"
     if manifest.parent:
         parent = RunFolder(folder.path.with_name(manifest.parent))
-        if parent_link := parent.mlflow:
+        if parent_link := readable_link(parent):
             tags[PARENT_TAG] = parent_link.run_id or ""
     return {metric_name(key): value for key, value in tags.items() if value}
+
+
+def editable_tags(client: "MlflowClient", run_id: str) -> dict[str, str]:
+    """Returns the tags behind the run's name and description, which people edit on its page."""
+    tags = client.get_run(run_id).data.tags
+    return {key: tags[key] for key in (NAME_TAG, SENT_NAME_TAG, _DESCRIPTION_TAG) if key in tags}
+
+
+def log_name_and_description(client: "MlflowClient", run_id: str, manifest: Manifest) -> None:
+    """Writes the description once, and the name only when a resume has changed it. So people's edits stay."""
+    tags = editable_tags(client, run_id)
+    if manifest.prefect_url and _DESCRIPTION_TAG not in tags:
+        client.set_tag(run_id, _DESCRIPTION_TAG, f"[The Prefect flow run]({manifest.prefect_url})")
+    if manifest.run_name and tags.get(SENT_NAME_TAG) != manifest.run_name:
+        if SENT_NAME_TAG in tags:  # Without it, the name in MLflow may be an edit.
+            client.update_run(run_id, name=manifest.run_name)
+        client.set_tag(run_id, SENT_NAME_TAG, manifest.run_name)
 
 
 def log_params_and_tags(client: "MlflowClient", run_id: str, settings: dict[str, Any], tags: Mapping[str, str]) -> None:
@@ -75,13 +95,18 @@ def log_datasets(client: "MlflowClient", run_id: str, reports: list[DatasetRepor
     for report in reports:
         dataset = Dataset(
             name=report.name[:500],
-            digest=report.content_hash[:_DIGEST_LENGTH],
+            digest=_digest(report),
             source_type="local",
             source=json.dumps({"uri": scrub(report.source)}),
             profile=json.dumps({"num_rows": report.rows}),
         )
         inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", report.split)]))
     client.log_inputs(run_id, inputs)
+
+
+def _digest(report: DatasetReport) -> str:
+    """MLflow keeps one dataset for each name and digest, and a held-out set has its training set's name and file."""
+    return report.content_hash[:16] + hash_json([report.split, report.rows])[:16]
 
 
 def log_model(client: "MlflowClient", run_id: str, folder: RunFolder) -> None:

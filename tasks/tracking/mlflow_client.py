@@ -11,11 +11,13 @@ from urllib.parse import quote, urlsplit, urlunsplit
 
 from filelock import FileLock
 
+from rl_core.cluster.children import answers
 from rl_core.config.recipe import Mlflow
 from rl_core.config.secrets import HIDDEN, scrub
 from rl_core.errors import BadInput, RunFailed, WinnowError, describe
 from rl_core.store.manifest import MlflowLink
 from rl_core.system.machine import home, program
+from tasks.runtime.up import running_address
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -60,6 +62,8 @@ def uri_of(link: MlflowLink) -> str:
 
     A run folder holds no password, so an address that needs one must come from the environment again.
     """
+    if link.tracking_uri.startswith("http://127.0.0.1:"):  # `winnow up` may have another port by now.
+        return _server_of(link) or link.tracking_uri
     if HIDDEN not in link.tracking_uri:
         return link.tracking_uri
     if scrub(tracking_uri()) != link.tracking_uri:
@@ -149,7 +153,7 @@ def tracking_warnings(settings: Mlflow) -> list[str]:
 
 def run_url(link: MlflowLink) -> str | None:
     """Returns the address of the run's MLflow page, or None if there is no server or no MLflow run yet."""
-    base = _web_address(link.tracking_uri)
+    base = _server_of(link)
     if not base or not link.run_id:
         return None
     return f"{base}/#/experiments/{link.experiment_id}/runs/{link.run_id}?{TRAINING_VIEW}"
@@ -171,14 +175,14 @@ def curves_address(links: Sequence[MlflowLink | None]) -> str | None:
 def _page_of_runs(page: str, links: Sequence[MlflowLink | None]) -> str | None:
     """Returns the address of a page about several runs, or None if one of them is not in MLflow.
 
-    For runs in a database, the address is the one at which `mlflow ui` and `winnow up` serve it by default.
+    For runs in a database that nothing serves, the address is the default one of `mlflow ui` and `winnow up`.
     """
     known = [link for link in links if link and link.run_id]
     if len(known) < len(links):
         return None
     base = "http://127.0.0.1:5000"
     for link in known:
-        if address := _web_address(link.tracking_uri):
+        if address := _server_of(link):
             base = address
             break
     runs = [link.run_id for link in known]
@@ -189,9 +193,18 @@ def _page_of_runs(page: str, links: Sequence[MlflowLink | None]) -> str | None:
 
 def how_to_open(link: MlflowLink) -> str:
     """Returns the run's address on an MLflow server, or else the command that serves its database."""
-    if base := _web_address(link.tracking_uri):
+    if base := _server_of(link):
         return run_url(link) or base
     return shlex.join([program("mlflow"), "ui", "--backend-store-uri", link.tracking_uri])
+
+
+def _server_of(link: MlflowLink) -> str | None:
+    """Returns the server that shows a run. `winnow up` also shows those made without it, or on an earlier port."""
+    stored = _web_address(link.tracking_uri)
+    running = running_address("mlflow")
+    if running and running != stored and answers(f"{running}/api/2.0/mlflow/runs/get?run_id={link.run_id}"):
+        return running
+    return stored
 
 
 def _web_address(uri: str) -> str | None:

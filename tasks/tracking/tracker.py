@@ -10,6 +10,7 @@ from prefect.artifacts import create_link_artifact
 from rl_core.store.folder import RunFolder
 from tasks.runtime.messages import warn
 from tasks.tracking.delivery import Delivery, undelivered
+from tasks.tracking.links import readable_link
 from tasks.tracking.mlflow_client import explain_failure, run_url, tracking_uri
 
 _RETRY_SECONDS = 5
@@ -33,7 +34,7 @@ class Tracker:
     def start(self) -> None:
         """Starts to deliver the run, whose manifest must exist. A resumed run keeps its MLflow run."""
         link = self.delivery.link
-        stored = self.folder.mlflow
+        stored = readable_link(self.folder)
         if stored and stored.tracking_uri == link.tracking_uri:
             link = stored.model_copy(update={"delivered": False})
         self.folder.write_mlflow(link)
