@@ -10,9 +10,9 @@ from prefect.exceptions import ObjectNotFound
 
 from rl_core.errors import BadInput
 from tasks.runtime.events import RUN_INTERRUPTED
-from tasks.runtime.pools import TAG
+from tasks.runtime.pools import HEARTBEAT_SECONDS, TAG
 
-SILENCE = timedelta(seconds=120)
+SILENCE = timedelta(seconds=4 * HEARTBEAT_SECONDS)
 """A run counts as crashed after this long without a heartbeat, which is four missed heartbeats."""
 LATENESS = timedelta(minutes=30)
 """How long a nightly run may be late before a notification is sent."""
@@ -73,10 +73,11 @@ def _absence_trigger(after: list[str], expected: list[str], within: timedelta) -
 
 
 def _save(client: SyncPrefectClient, name: str, trigger: dict[str, Any], action: dict[str, Any]) -> None:
-    """Creates the automation, or updates the one that has this name."""
+    """Creates the automation, or updates the one that has this name. One that was turned off stays off."""
     trigger = {"type": "event", "match": {"prefect.resource.id": "prefect.flow-run.*"}, "threshold": 1} | trigger
     automation = AutomationCore.model_validate({"name": name, "trigger": trigger, "actions": [action]})
     if existing := client.read_automations_by_name(name):
+        automation.enabled = existing[0].enabled
         client.update_automation(existing[0].id, automation)
     else:
         client.create_automation(automation)

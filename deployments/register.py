@@ -2,55 +2,27 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
-from uuid import UUID
 
 import yaml
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentScheduleCreate
-from prefect.client.schemas.schedules import CronSchedule
-from prefect.exceptions import ObjectNotFound
+from prefect.client.schemas.actions import DeploymentUpdate
 
 from deployments import automations
+from deployments.nightly_schedule import CPU_NIGHTLY, Nightly, set_up_nightly
 from deployments.work_pools import CPU_POOL, GPU_POOL, cpu_template, engine_variables, ensure_pool, template
 from rl_core.cluster.project import is_git_url
 from rl_core.config.secrets import scrub
 from rl_core.errors import BadInput
-from rl_core.experiments.nightly.suite import load_suite
-from tasks.runtime.pools import register_engine
+from tasks.runtime.pools import find_deployment, register_engine
 from tasks.tracking.mlflow_client import EXPECTED_SERVER_VARIABLE
 
 DEFINITION = Path(__file__).with_name("prefect.yaml")
 _SITE_VARIABLES = ("WINNOW_HOME", "WINNOW_PROJECT", "MLFLOW_TRACKING_URI", EXPECTED_SERVER_VARIABLE)
-
-
-@dataclass(frozen=True)
-class Nightly:
-    """The options of the nightly deployment. A suite or a schedule that is None stays as in `prefect.yaml`."""
-
-    suite: str | None = None
-    cron: str | None = None
-    on_gpu: bool = False
-    notify: str | None = None
-
-    @property
-    def deployment(self) -> str:
-        return "nightly/gpu" if self.on_gpu or self.suite == "gpu" else "nightly/cpu"
-
-    def check(self, project: str | None) -> None:
-        """Refuses a bad schedule or suite. A suite in a git project is not checked, because it is not fetched here."""
-        if self.cron:
-            try:
-                CronSchedule(cron=self.cron)
-            except ValueError:
-                raise BadInput(f"--cron: {self.cron!r} is not a cron schedule, such as '0 2 * * *'.") from None
-        if self.suite and not (project and is_git_url(project)):
-            load_suite(self.suite, project=Path(project or "."))
 
 
 @dataclass(frozen=True)
@@ -121,27 +93,21 @@ def locate_project(project: str | None) -> str | None:
 def register(site: Site) -> list[str]:
     """Registers the pools, deployments and automations, and returns the deployments' names.
 
-    A repeated call updates only what has changed.
+    A repeated call keeps what people have added or changed, except where the site's options say otherwise.
     """
     nightly = site.nightly
-    names = []
     with get_client(sync_client=True) as client:
         block = automations.find_block(client, nightly.notify) if nightly.notify else None
         _ensure_pools(client, site)
-        definitions, schedule = _read_definitions()
-        for definition in definitions:
-            flow = resolve_name(definition["entrypoint"])
-            name = f"{flow.name}/{definition['name']}"
-            names.append(name)
-            is_scheduled = name == nightly.deployment
-            if is_scheduled:
-                definition["schedule"] = schedule | {"cron": nightly.cron or schedule["cron"]}
-                definition["parameters"]["suite"] = nightly.suite or definition["parameters"]["suite"]
-            deployment = _create_deployment(client, definition, site)
-            if block and is_scheduled:
-                automations.notify_of_bad_nights(client, deployment, block)
+        definitions, default_cron = _read_definitions()
+        is_first = find_deployment(client, CPU_NIGHTLY) is None
+        for name, definition in definitions.items():
+            _save_deployment(client, name, definition, site)
+        scheduled = set_up_nightly(client, nightly, default_cron, is_first=is_first)
+        if block:
+            automations.notify_of_bad_nights(client, scheduled, block)
         automations.mark_silent_runs_crashed(client)
-    return names
+    return list(definitions)
 
 
 def _ensure_pools(client: SyncPrefectClient, site: Site) -> None:
@@ -153,40 +119,48 @@ def _ensure_pools(client: SyncPrefectClient, site: Site) -> None:
     ensure_pool(client, CPU_POOL, "process", cpu_template(), {})
 
 
-def _read_definitions() -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Returns the deployments in `prefect.yaml` without their schedules, and the file's only schedule."""
-    definitions = yaml.safe_load(DEFINITION.read_text())["deployments"]
+def _read_definitions() -> tuple[dict[str, dict[str, Any]], str]:
+    """Returns the deployments in `prefect.yaml` by their full names, and the cron of the file's only schedule."""
+    definitions = {}
     schedules = []
-    for definition in definitions:
-        schedules.extend(definition.pop("schedules", []))
+    for definition in yaml.safe_load(DEFINITION.read_text())["deployments"]:
+        flow = resolve_name(definition["entrypoint"])
+        definitions[f"{flow.name}/{definition['name']}"] = definition
+        schedules.extend(definition.get("schedules", []))
     (schedule,) = schedules
-    return definitions, schedule
+    return definitions, schedule["cron"]
 
 
-def _create_deployment(client: SyncPrefectClient, definition: dict[str, Any], site: Site) -> UUID:
-    """Creates or updates a deployment. Job variables that were set by hand stay, and so does a pause."""
+def _save_deployment(client: SyncPrefectClient, name: str, definition: dict[str, Any], site: Site) -> None:
+    """Creates a deployment, or updates what Winnow owns of it. Creating it again would reset all the rest."""
     flow = resolve_name(definition["entrypoint"])
-    earlier = None
-    with suppress(ObjectNotFound):
-        earlier = client.read_deployment_by_name(f"{flow.name}/{definition['name']}")
-    job_variables = earlier.job_variables if earlier else {}
-    by_hand = {name: value for name, value in job_variables.get("env", {}).items() if name not in _SITE_VARIABLES}
-    schedules = []
-    if schedule := definition.get("schedule"):
-        cron = CronSchedule(cron=schedule["cron"])
-        is_active = all(each.active for each in earlier.schedules) if earlier else True
-        schedules.append(DeploymentScheduleCreate(schedule=cron, slug=schedule["slug"], active=is_active))
-    return client.create_deployment(
-        client.create_flow(flow),
-        name=definition["name"],
-        description=flow.description.partition("\n")[0],
-        entrypoint=definition["entrypoint"],
-        pull_steps=[],
-        work_pool_name=definition["work_pool"]["name"],
-        job_variables=job_variables | {"env": by_hand | site.environment()},
-        paused=earlier.paused if earlier else None,
-        parameters=definition.get("parameters", {}),
-        parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
-        schedules=schedules,
-        tags=definition["tags"],
-    )
+    pool = definition["work_pool"]["name"]
+    parameters = definition.get("parameters", {})
+    fields = {
+        "description": flow.description.partition("\n")[0],
+        "entrypoint": definition["entrypoint"],
+        "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+    }
+    earlier = find_deployment(client, name)
+    if earlier is None:
+        client.create_deployment(
+            client.create_flow(flow),
+            name=definition["name"],
+            pull_steps=[],
+            work_pool_name=pool,
+            job_variables={"env": site.environment()},
+            parameters=parameters,
+            tags=definition["tags"],
+            **fields,
+        )
+        return
+    variables = earlier.job_variables.get("env", {})
+    by_hand = {variable: value for variable, value in variables.items() if variable not in _SITE_VARIABLES}
+    fields["job_variables"] = earlier.job_variables | {"env": by_hand | site.environment()}
+    fields["tags"] = sorted({*earlier.tags, *definition["tags"]})
+    if not parameters.keys() <= earlier.parameters.keys():
+        fields["parameters"] = parameters | earlier.parameters
+    is_on_teams_pool = earlier.work_pool_name not in (None, CPU_POOL, GPU_POOL)
+    if earlier.work_pool_name != pool and not is_on_teams_pool:  # Naming the pool also resets the queue.
+        fields["work_pool_name"] = pool
+    client.update_deployment(earlier.id, DeploymentUpdate(**fields))

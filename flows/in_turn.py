@@ -2,8 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import TimeoutExpired
@@ -11,6 +11,7 @@ from typing import Any
 
 import prefect
 from prefect.context import FlowRunContext
+from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, get_current_settings, temporary_settings
 
 from flows.children import ChildRun
 from flows.grpo import grpo
@@ -19,7 +20,7 @@ from rl_core.config.secrets import scrub
 from rl_core.errors import describe
 from rl_core.system.machine import PID_FILE_VARIABLE, python_module
 from tasks.runtime.messages import say
-from tasks.runtime.pools import TAG
+from tasks.runtime.pools import HEARTBEAT_SECONDS, TAG
 from tasks.runtime.run import Attempt, run_of
 
 
@@ -49,13 +50,22 @@ def attempt(name: str, parameters: dict[str, Any]) -> Attempt:
     flow_run_name = name.replace("{", "{{").replace("}", "}}")  # Prefect reads the name as a format string
     subflow = grpo.with_options(flow_run_name=flow_run_name)
     _forget_call_order()
-    with prefect.tags(TAG):  # The automation that watches heartbeats looks for this tag.
+    with _watched_for_crashes():
         state = subflow(**parameters, return_state=True)
     error = None
     if not state.is_completed():
         cause = state.result(raise_on_failure=False)
         error = scrub(describe(cause) if isinstance(cause, BaseException) else str(state.message))
     return Attempt(run_of(str(state.state_details.flow_run_id)), error)
+
+
+@contextmanager
+def _watched_for_crashes() -> Iterator[None]:
+    """Gives a subflow the tag that the automation looks for, and as many heartbeats as that expects."""
+    are_turned_off = get_current_settings().flows.heartbeat_frequency is None  # Then the automation ignores the run.
+    frequency = None if are_turned_off else HEARTBEAT_SECONDS
+    with prefect.tags(TAG), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: frequency}):
+        yield
 
 
 def in_own_process(child: ChildRun, log: Path) -> Attempt:

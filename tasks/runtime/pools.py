@@ -6,13 +6,14 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
@@ -27,6 +28,8 @@ from rl_core.system.machine import home
 ENGINE_FLOW = "engine"
 TAG = "winnow"
 """The tag on every deployment, so that automations can tell Winnow's runs from others."""
+HEARTBEAT_SECONDS = 30
+"""A run with that tag must send heartbeats this often, or it is marked as crashed. Prefect's default is 180."""
 _POLL_SECONDS = 2
 
 
@@ -163,11 +166,21 @@ def _engine_deployment(pool: str, key: str) -> uuid.UUID:
         return register_engine(client, pool, {})
 
 
+def find_deployment(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
+    try:
+        return client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        return None
+
+
 def register_engine(client: SyncPrefectClient, pool: str, job_variables: Mapping[str, Any]) -> uuid.UUID:
-    """A deployment belongs to one pool, so each pool gets its own. It keeps the job variables that it already has."""
-    earlier = {}
-    with suppress(ObjectNotFound):
-        earlier = client.read_deployment_by_name(f"{ENGINE_FLOW}/{pool}").job_variables
+    """A deployment belongs to one pool, so each pool gets its own. One that exists only gains these job variables."""
+    earlier = find_deployment(client, f"{ENGINE_FLOW}/{pool}")
+    if earlier and earlier.work_pool_name == pool:
+        if job_variables:
+            merged = earlier.job_variables | dict(job_variables)
+            client.update_deployment(earlier.id, DeploymentUpdate(job_variables=merged))
+        return earlier.id
     return client.create_deployment(
         client.create_flow_from_name(ENGINE_FLOW),
         name=pool,
@@ -175,7 +188,7 @@ def register_engine(client: SyncPrefectClient, pool: str, job_variables: Mapping
         entrypoint="flows.engine.engine",
         pull_steps=[],
         tags=[TAG],
-        job_variables=earlier | dict(job_variables),
+        job_variables=dict(job_variables),
         enforce_parameter_schema=False,
         description="Hosts a vLLM server or a trainer node for a run. The run starts it; do not run it by hand.",
     )

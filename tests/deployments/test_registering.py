@@ -9,10 +9,13 @@ import pytest
 from prefect import get_client
 from prefect.client.schemas import FlowRun
 from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.schedules import CronSchedule
 
+from deployments.nightly_schedule import Nightly
 from deployments.register import Site, register
 from deployments.work_pools import GPU_POOL, ensure_pool, template
 from rl_core import BadInput
+from tasks.runtime.pools import register_engine
 
 pytestmark = pytest.mark.deployed
 
@@ -101,3 +104,32 @@ def test_deploying_again_keeps_job_variables_and_a_pause(client):
     training, nightly = (client.read_deployment_by_name(name) for name in ("grpo/gpu", "nightly/cpu"))
     assert training.job_variables == {"gpus": 4, "env": {"WINNOW_HOME": "/shared", "NCCL_DEBUG": "INFO"}}
     assert training.paused and [schedule.active for schedule in nightly.schedules] == [False]
+
+
+def schedules_of(client, name):
+    return {(each.schedule.cron, each.active) for each in client.read_deployment_by_name(name).schedules}
+
+
+def test_deploying_again_keeps_schedules_parameters_limits_queues_and_tags(client, cli):
+    container = "--pool-type=kubernetes", "--image=winnow:1", "--volume-claim=home"
+    assert cli("deploy", *container, "--suite=gpu", "--cron=0 3 29 2 *").status == 0
+    names = ["eval/cpu", "nightly/gpu", f"engine/{GPU_POOL}"]
+    register_engine(client, GPU_POOL, {})
+    for earlier in map(client.read_deployment_by_name, names):
+        changes = {"parameters": earlier.parameters | {"overrides": ["grpo.seed=1"]}, "tags": ["ours", "winnow"]}
+        changes |= {"concurrency_limit": 2, "work_pool_name": earlier.work_pool_name, "work_queue_name": "urgent"}
+        client.update_deployment(earlier.id, DeploymentUpdate(**changes))
+        client.create_deployment_schedules(earlier.id, [(CronSchedule(cron="0 4 29 2 *"), True)])
+
+    assert cli("deploy", *container).status == 0
+    register_engine(client, GPU_POOL, {"gpus": 2})
+    for kept in map(client.read_deployment_by_name, names):
+        assert kept.parameters["overrides"] == ["grpo.seed=1"] and kept.global_concurrency_limit.limit == 2
+        assert (sorted(kept.tags), kept.work_queue_name) == (["ours", "winnow"], "urgent")
+    assert schedules_of(client, "eval/cpu") == {("0 4 29 2 *", True)} and not schedules_of(client, "nightly/cpu")
+    assert schedules_of(client, "nightly/gpu") == {("0 3 29 2 *", True), ("0 4 29 2 *", True)}
+
+    register(Site(**SITE, nightly=Nightly(suite="mine.yaml")))
+    assert schedules_of(client, "nightly/cpu") == {("0 3 29 2 *", True)}
+    assert schedules_of(client, "nightly/gpu") == {("0 4 29 2 *", True)}
+    assert client.read_deployment_by_name("nightly/cpu").parameters == {"suite": "mine.yaml", "deployment": "grpo/cpu"}

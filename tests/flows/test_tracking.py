@@ -9,9 +9,14 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from prefect import get_client
+from mlflow.entities import Feedback
+from mlflow.tracing.client import TracingClient
+from prefect import flow, get_client
+from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, get_current_settings, temporary_settings
 
+from deployments.automations import SILENCE
 from deployments.register import DEFINITION
+from flows import in_turn
 from rl_core.run.naming import run_name
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import metric_name, short_enough
@@ -84,7 +89,7 @@ def test_the_run_form_describes_every_parameter():
 def test_mlflow_has_the_datasets_the_model_and_the_hosts_load(gated_run):
     client, record = mlflow_of(gated_run)
     (dataset,) = [each.dataset for each in record.inputs.dataset_inputs]
-    assert gated_run.manifest.datasets[0].content_hash.startswith(dataset.digest)
+    assert gated_run.manifest.datasets[0].content_hash.startswith(dataset.digest[:16])
     (output,) = record.outputs.model_outputs
     model = client.get_logged_model(output.model_id)
     assert (model.status, model.tags["winnow.path"]) == ("READY", str(gated_run.final))
@@ -154,6 +159,9 @@ def test_a_deleted_run_or_experiment_has_a_way_out(copy, cli):
 def test_after_a_resume_the_curves_show_the_steps_that_counted(copy, cli):
     assert cli("deliver").status == 0
     client, first = mlflow_of(copy)
+    client.set_tag(first.info.run_id, "mlflow.note.content", "Our notes")
+    assessed = traces_of(copy)[0].info.trace_id
+    TracingClient(copy.mlflow.tracking_uri).log_assessment(assessed, Feedback(name="read", value=True))
     last = copy.journal.history()[-1]
     copy.journal.forget_after(2)
     time.sleep(0.01)
@@ -161,7 +169,46 @@ def test_after_a_resume_the_curves_show_the_steps_that_counted(copy, cli):
     Delivery(copy, copy.mlflow.tracking_uri).send("finished")
     assert logged(copy, "train/reward") == list(copy.journal.series()["train/reward"].items())
     assert [run.info.run_id for run in client.search_runs([first.info.experiment_id])] == [copy.mlflow.run_id]
-    assert len(client.search_traces(locations=[first.info.experiment_id])) == 3 * 4
+    assert len(traces_of(copy)) == 3 * 4 and len(client.search_traces(locations=[first.info.experiment_id])) == 2 * 12
+    assert [each.name for each in client.get_trace(assessed).info.assessments] == ["read"]
+    assert mlflow_of(copy)[1].data.tags["mlflow.note.content"] == "Our notes"
+
+
+def test_edits_in_mlflow_and_a_held_out_set_survive_and_an_empty_link_is_named_and_mended(copy, cli):
+    (training,) = copy.manifest.datasets
+    held_out = training.model_copy(update={"split": "validation"})
+    copy.write_manifest(copy.manifest.model_copy(update={"datasets": [training, held_out], "prefect_url": "http://a"}))
+    change_logger(copy, tracking_uri=copy.mlflow.tracking_uri, traces_per_step=0)
+    damaged = RunFolder(shutil.copytree(copy.path, copy.path.with_name("damaged")))
+    (damaged.path / "mlflow.json").write_text("")
+    done = cli("deliver", "--json")
+    assert done.json["delivered"] == [copy.path.name] and "the run damaged cannot be read" in done.err
+    done = cli("compare", copy.path, damaged.path, "--json")
+    assert done.json["mlflow_curves"] is None and "the run damaged cannot be read" in done.err
+
+    client, record = mlflow_of(copy)
+    assert sorted(each.tags[0].value for each in record.inputs.dataset_inputs) == ["train", "validation"]
+    assert "http://a" in record.data.tags["mlflow.note.content"]
+    client.set_tag(record.info.run_id, "mlflow.note.content", "Our notes")
+    client.update_run(record.info.run_id, name="Our name")
+    (copy.path / "mlflow.json").write_text("")
+    assert cli("deliver", copy.path.name).status == 0 and copy.mlflow.run_id == record.info.run_id
+    record = mlflow_of(copy)[1]
+    assert (record.info.run_name, record.data.tags["mlflow.note.content"]) == ("Our name", "Our notes")
+
+
+def test_a_subflow_sends_as_many_heartbeats_as_the_server_expects(prefect_server, monkeypatch):
+    frequencies = []
+    trial = flow(lambda: frequencies.append(get_current_settings().flows.heartbeat_frequency), name="trial")
+    monkeypatch.setattr(in_turn, "grpo", trial)
+
+    @flow
+    def experiment():
+        with temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: 180}):  # This is Prefect's default.
+            in_turn.attempt("trial", {})
+
+    experiment()
+    assert frequencies == [30] and timedelta(seconds=4 * 30) <= SILENCE
 
 
 def test_refused_credentials_are_named(cli, monkeypatch):
