@@ -13,11 +13,12 @@ import httpx
 from rl_core.algorithm.rewards import weighted_sum
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.config.environments import NemoGym
+from rl_core.config.secrets import HIDDEN
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
 from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.envs.function import NAMED_FOR_CORRECTNESS
-from rl_core.envs.gym.servers import start_servers
+from rl_core.envs.gym.servers import servers_token, start_servers
 from rl_core.envs.protocol import RolloutFailed
 from rl_core.errors import BadInput, describe, nearest
 from rl_core.system.open_files import connected_rollouts
@@ -83,7 +84,8 @@ class GymEnvironment:
             async with self._connections:
                 response = await self.client.post(f"{self.agent_url(prompt.agent)}/run", json=row)
             if not response.is_success:
-                raise RolloutFailed(f"the agent answered HTTP {response.status_code}: {response.text[:1000]}")
+                text = response.text.replace(servers_token(self.endpoint), HIDDEN)  # It may quote a server's address.
+                raise RolloutFailed(f"the agent answered HTTP {response.status_code}: {text[:1000]}")
             return dict(response.json())
         except httpx.TimeoutException:
             raise RolloutFailed(f"the agent timed out after {self.client.timeout.read:g} s") from None
@@ -109,9 +111,10 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
         raise BadInput(settings.missing_setting)
     endpoint = Endpoint(settings.token)
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    headers = {"Authorization": f"Bearer {servers_token(endpoint)}"}
     async with (
         endpoint.serving(settings.host, settings.port),
-        httpx.AsyncClient(timeout=settings.timeout_s, limits=limits) as client,
+        httpx.AsyncClient(timeout=settings.timeout_s, limits=limits, headers=headers) as client,
     ):
         with closing(ProcessMonitor()) as monitor:
             agents = settings.agents

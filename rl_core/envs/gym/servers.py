@@ -7,13 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
+import httpx
+
+from rl_core.cluster.children import Child, ProcessMonitor, free_port
 from rl_core.config.environments import NemoGym
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import literal
 from rl_core.envs.endpoint.openai import MODEL_NAME
 from rl_core.envs.endpoint.server import Endpoint
+from rl_core.envs.gym.token_check import TOKEN_VARIABLE
 from rl_core.errors import BadInput
+from rl_core.system.files import hash_json
 from rl_core.system.machine import Places
 
 _KINDS = ("responses_api_models", "resources_servers", "responses_api_agents")
@@ -37,6 +41,7 @@ def start_servers(settings: NemoGym, endpoint: Endpoint, logs: Path, monitor: Pr
     assert settings.python
     config, roots = load_config(settings, endpoint.url, endpoint.token)
     servers = _assign_ports(config)
+    token = servers_token(endpoint)
     launcher = Path(__file__).with_name("without_ray.py")
     for server in servers:
         root = _find_root(roots, server.entrypoint)
@@ -47,15 +52,29 @@ def start_servers(settings: NemoGym, endpoint: Endpoint, logs: Path, monitor: Pr
             )
         command = [settings.python, "-P", str(launcher), str(root), str(server.entrypoint)]
         environment = {"NEMO_GYM_CONFIG_DICT": json.dumps(literal(config)), "NEMO_GYM_CONFIG_PATH": server.name}
+        environment[TOKEN_VARIABLE] = token
         log = logs / f"gym-{server.name}.log"
         folder = root / server.entrypoint.parent
         monitor.add(Child(f"The Gym server {server.name}", command, log, environment, cwd=folder))
     for server in servers:
-        monitor.wait_for(partial(answers, server.url), _STARTUP_SECONDS, f"the Gym server {server.name} to answer")
+        what = f"the Gym server {server.name} to answer"
+        monitor.wait_for(partial(_answers, server, token), _STARTUP_SECONDS, what)
     agents = {server.name: server.url for server in servers if server.kind == "responses_api_agents"}
     if not agents:
         raise BadInput("env.nemo_gym.config_paths define no agent.")
     return agents
+
+
+def servers_token(endpoint: Endpoint) -> str:
+    """Returns the token that Gym's servers ask for. It follows from the endpoint's, and can be part of an address."""
+    return hash_json(["gym", endpoint.token])
+
+
+def _answers(server: _Server, token: str) -> bool:
+    try:
+        return httpx.get(server.url, headers={"Authorization": f"Bearer {token}"}, timeout=5, verify=False).is_success
+    except httpx.HTTPError:
+        return False
 
 
 def _assign_ports(config: dict[str, Any]) -> list[_Server]:

@@ -18,6 +18,7 @@ if __name__ == "__main__":
     from nemo_gym import server_utils
 
     server_utils.initialize_ray = lambda: None
+    runpy.run_path(str(Path(__file__).with_name("token_check.py")))["install"]()  # Winnow is not installed here.
     try:
         runpy.run_path(str(root / entrypoint), run_name="__main__")
     except ModuleNotFoundError as error:

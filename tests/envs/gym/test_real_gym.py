@@ -6,6 +6,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import httpx
+import psutil
 import pytest
 
 from rl_core import BadInput
@@ -13,11 +15,12 @@ from rl_core.cluster.children import ProcessMonitor, free_port
 from rl_core.config.environments import NemoGym
 from rl_core.data.prepare import prepare_datasets
 from rl_core.envs.endpoint.server import Endpoint
-from rl_core.envs.gym.servers import load_config, start_servers
+from rl_core.envs.gym.servers import load_config, servers_token, start_servers
 from tests.builders import recipe, smoke
 from tests.envs.test_tools import FORGETFUL
+from tests.listeners import open_routes
 from tests.rollout.scripted import call, stage
-from tests.running import ASYNC, ROOT, logged, rows, write_rows
+from tests.running import ASYNC, ROOT, alive, logged, rows, write_rows
 
 pytestmark = pytest.mark.gym
 
@@ -83,6 +86,20 @@ def test_a_training_step_on_multiple_choice_with_servers_that_winnow_starts(trai
     )
     assert [(row["fate"], row["failure"], row["reward"]) for row in rows(run)] == [("trained", None, 0)] * 16
     assert logged(run, "train/token_mult_prob_error")[0][1] < 1.001 and logged(run, "train/lr")
+
+
+def test_every_route_of_every_server_needs_the_token(agents):
+    token = servers_token(Endpoint(json.loads(agents.partition("=")[2])["token"]))
+    servers = [
+        process
+        for process in alive(psutil.Process().children(recursive=True))
+        if "without_ray" in str(process.cmdline())
+    ]
+    ports = [each.laddr.port for process in servers for each in process.net_connections() if each.status == "LISTEN"]
+    assert len(ports) == 5
+    for url in (f"http://127.0.0.1:{port}" for port in ports):
+        schema = httpx.get(f"{url}/{token}/openapi.json", timeout=60).json()
+        assert schema["paths"] and open_routes(url, schema) == open_routes(f"{url}/{'0' * 64}", schema) == set()
 
 
 def test_the_right_calls_score_1_and_concurrent_twins_keep_their_own_tokens(workplace):
