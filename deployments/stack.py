@@ -1,21 +1,22 @@
 """Runs Prefect, MLflow and workers on loopback for `winnow up`, and keeps their history in `WINNOW_HOME`."""
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from filelock import FileLock, Timeout
 from prefect import get_client
 
-from deployments.prefect_server import start_prefect, using_api
+from deployments.prefect_server import PrefectApi, start_prefect, using_api
 from deployments.register import Site, register
 from deployments.work_pools import CPU_POOL, GPU_POOL
 from rl_core.cluster.children import Child, ProcessMonitor, answers
 from rl_core.config.recipe import Mlflow
 from rl_core.errors import BadInput, RunFailed
 from rl_core.system.machine import home, python_module
+from tasks.runtime.up import being_up, publish_address
 from tasks.tracking.mlflow_client import TRAINING_VIEW, connect, embedded_folder, embedded_uri, experiment_id
 
 _STARTUP_SECONDS = 300
@@ -25,7 +26,7 @@ _STARTUP_SECONDS = 300
 class Stack:
     """The addresses, deployments and processes of a running `winnow up`."""
 
-    prefect_api_url: str
+    prefect: PrefectApi
     mlflow_url: str
     deployments: list[str]
     monitor: ProcessMonitor
@@ -45,12 +46,7 @@ def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Sta
 
     A port of 0 picks a free port. Workers stop before the servers, so that their runs can still report their end.
     """
-    home().mkdir(parents=True, exist_ok=True)
-    with ExitStack() as cleanup:
-        try:
-            cleanup.enter_context(FileLock(home() / "up.lock", timeout=0))
-        except Timeout:
-            raise BadInput(f"`winnow up` is already running on {home()}.") from None
+    with being_up(), ExitStack() as cleanup:
         prefect_port, mlflow_port = _choose_ports({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
         monitor = cleanup.enter_context(closing(ProcessMonitor()))
         mlflow_url = f"http://127.0.0.1:{mlflow_port}"
@@ -63,6 +59,7 @@ def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Sta
             for pool in pools:
                 monitor.add(start_worker(pool, api))
             monitor.wait_for(partial(answers, f"{mlflow_url}/health"), _STARTUP_SECONDS, "the MLflow server")
+            publish_address("mlflow", mlflow_url)
             for pool in pools:
                 monitor.wait_for(partial(_has_worker, pool), _STARTUP_SECONDS, f"the worker of {pool}")
         yield Stack(api, mlflow_url, names, monitor)
@@ -71,17 +68,15 @@ def local_stack(site: Site, prefect_port: int, mlflow_port: int) -> Iterator[Sta
 def start_mlflow(port: int) -> Child:
     """Starts an MLflow server on the embedded database, so that it also shows the runs made without a server."""
     connect(embedded_uri())  # creates the tables under the lock that runs use
-    command = [*python_module("mlflow"), "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", embedded_uri(), "--no-serve-artifacts"]
-    command += ["--default-artifact-root", (embedded_folder() / "artifacts").as_uri()]
-    # Job execution starts several processes, for features that runs never use.
-    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [*python_module("deployments.mlflow_server"), str(port)]
+    environment = {"WINNOW_HOME": str(home())}
     return Child("The MLflow server", command, home() / "logs" / "mlflow.log", environment, cwd=embedded_folder())
 
 
-def start_worker(pool: str, api: str) -> Child:
+def start_worker(pool: str, api: PrefectApi) -> Child:
     command = [*python_module("prefect"), "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
-    environment = {"PREFECT_API_URL": api, "PREFECT_WORKER_QUERY_SECONDS": "5", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
+    environment = api.environment() | {"PREFECT_WORKER_PREFETCH_SECONDS": "0"}
+    environment["PREFECT_WORKER_QUERY_SECONDS"] = os.environ.get("PREFECT_WORKER_QUERY_SECONDS", "5")
     return Child(f"The worker of {pool}", command, home() / "logs" / f"worker-{pool}.log", environment, cwd=home())
 
 

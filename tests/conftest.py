@@ -95,10 +95,10 @@ def prefect_server(home):
         with pytest.MonkeyPatch.context() as patch:
             for service in UNREAD_SERVICES:
                 patch.setenv(f"PREFECT_SERVER_SERVICES_{service}_ENABLED", "false")
-            url = start_prefect(monitor, free_port(), lasting=False, meanwhile=import_engines)
+            api = start_prefect(monitor, free_port(), lasting=False, meanwhile=import_engines)
         # Nothing watches for heartbeats here, and a flow that sends them waits up to a second for their thread.
-        with using_api(url), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: None}):
-            yield url
+        with using_api(api), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: None}):
+            yield api.url
             for worker in ("prefect.events.worker.EventsWorker", "prefect.logging.handlers.APILogWorker"):
                 resolve_name(worker).drain_all(timeout=10)
 

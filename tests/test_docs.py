@@ -87,7 +87,8 @@ def test_the_readmes_commands(own_home, tmp_path):
     assert "Trained tokens:" in shell(own_data, tmp_path, own_home) and start == "winnow up\n"
     assert re.search(r"(?s)Verdict: .*The suite smoke passed all", shell(experiments, tmp_path, own_home))
     with winnow_up(own_home, tmp_path) as up:
-        assert "Completed" in shell(deployment.replace("http://127.0.0.1:4200/api", up.api), tmp_path, own_home)
+        exports = "".join(f"export {name}={value}\n" for name, value in up.exports.items())
+        assert "Completed" in shell(exports + deployment, tmp_path, own_home)
 
 
 @pytest.mark.verify

@@ -51,7 +51,8 @@ def up(
     Example: winnow up --prefect-port 4300
     """
     from deployments.cli.display import quiet
-    from deployments.register import Nightly, Site, locate_project
+    from deployments.nightly_schedule import Nightly
+    from deployments.register import Site, locate_project
     from deployments.stack import local_stack
     from rl_core.system.machine import home, program
 
@@ -62,18 +63,19 @@ def up(
     with suppress(KeyboardInterrupt), ExitStack() as running:
         with quiet():
             stack = running.enter_context(local_stack(site, prefect_port, mlflow_port))
-        api = stack.prefect_api_url
+        api = stack.prefect.url
+        variables = stack.prefect.environment()
         command = _EXAMPLE_COMMAND.replace("prefect", shlex.quote(program("prefect")), 1)
         lines = [
-            f"Prefect: {api.removesuffix('/api')}",
+            f"Prefect: {api.removesuffix('/api')} (its password is PREFECT_API_AUTH_STRING, below)",
             f"MLflow:  {stack.runs_page()}",
             "In another terminal, try:",
-            f"  export PREFECT_API_URL={api}",
-            f"  {command}",
+            *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+            command,
             "Ctrl-C stops all of it.",
         ]
         result = {"prefect_api_url": api, "mlflow_url": stack.mlflow_url, "deployments": stack.deployments}
-        show(as_json, result, lines)
+        show(as_json, result | {"env": variables}, lines)
         sys.stdout.flush()
         while True:
             stack.monitor.check()
@@ -106,14 +108,15 @@ def deploy(
     Example: WINNOW_HOME=/shared/winnow winnow deploy --project /shared/project --suite suite.yaml
     """
     from deployments.cli.display import quiet
-    from deployments.prefect_server import configured_api, stack_api, using_api
-    from deployments.register import Nightly, Site, locate_project, register
+    from deployments.nightly_schedule import Nightly
+    from deployments.prefect_server import find_api, using_api
+    from deployments.register import Site, locate_project, register
     from deployments.work_pools import CPU_POOL, GPU_POOL
 
     home = Path(os.environ.get("WINNOW_HOME", "")).expanduser()
     if not home.is_absolute():
         raise BadInput("Set WINNOW_HOME to an absolute path that lasts, and that is the same on every worker.")
-    api = configured_api() or stack_api()
+    api = find_api()
     if not api:
         raise BadInput("Set PREFECT_API_URL, or choose a Prefect profile. `winnow up` starts a server of its own.")
     if suite and not project and Path(suite).is_file():
@@ -152,13 +155,19 @@ def deliver(
     Example: winnow deliver
     """
     from deployments.cli.display import quiet
-    from rl_core.store.folder import find_run
-    from tasks.tracking.delivery import DeletedInMlflow, Delivery, send_anew, undelivered
+    from rl_core.store.folder import all_runs, find_run
+    from tasks.tracking.delivery import DeletedInMlflow, Delivery, mend_link, send_anew, undelivered
+    from tasks.tracking.links import link_damage
     from tasks.tracking.mlflow_client import explain_failure, uri_of
 
-    folders = [find_run(run)] if run else [folder for folder, _ in undelivered()]
+    if run:
+        folders = [find_run(run)]
+        mend_link(folders[0])
+        warnings = []
+    else:
+        folders = [folder for folder, _ in undelivered()]
+        warnings = list(filter(None, map(link_damage, all_runs())))
     delivered = []
-    warnings = []
     problems = []
     with quiet():
         for folder in folders:

@@ -22,9 +22,11 @@ class Up:
         self.process, self.home, self.project = process, home, project
         ready = json.loads(process.stdout.readline())
         self.api, self.mlflow_url = ready["prefect_api_url"], ready["mlflow_url"]
-        self.client = SyncPrefectClient(self.api)
+        self.exports = ready["env"]
+        self.password = self.exports["PREFECT_API_AUTH_STRING"]
+        self.client = SyncPrefectClient(self.api, auth_string=self.password)
         self.environment = {
-            "PREFECT_API_URL": self.api,
+            **self.exports,
             "WINNOW_HOME": str(home),
             "MLFLOW_TRACKING_URI": self.mlflow_url,
         }
@@ -42,7 +44,7 @@ class Up:
         ).id
 
     def ending(self, flow_run, timeout=400):
-        return until(lambda: (state := self.client.read_flow_run(flow_run).state).is_final() and state, timeout, 1)
+        return until(lambda: (state := self.client.read_flow_run(flow_run).state).is_final() and state, timeout, 0.5)
 
     def folder_of(self, flow_run):
         from rl_core.store.folder import RunFolder
@@ -64,6 +66,7 @@ class Up:
 def winnow_up(home, project, *arguments, program=WINNOW):
     """On leaving, Ctrl-C must end every process that it started."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_API")} | {"WINNOW_HOME": str(home)}
+    environment["PREFECT_WORKER_QUERY_SECONDS"] = "2"
     start = [program, "up", "--prefect-port=0", "--mlflow-port=0", "--json", *arguments]
     with subprocess.Popen(start, cwd=project, env=environment, stdout=subprocess.PIPE) as process:
         try:

@@ -1,27 +1,38 @@
 """Real servers, real workers, and the commands that people type."""
 
 import json
+import os
 import re
+import socket
 import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
+from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling, Crashed, Late, Scheduled, Suspended
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from deployments import automations
-from deployments.prefect_server import using_api
+from deployments.prefect_server import PrefectApi, find_api, using_api
 from deployments.register import DEFINITION
 from deployments.stack import start_mlflow
 from rl_core.cluster.children import ProcessMonitor, answers, free_port
+from rl_core.store.folder import all_runs
 from tasks import training
+from tasks.tracking.mlflow_client import embedded_uri
 from tests.deployments.stack import winnow_up
 from tests.generator.vllm.real_vllm import ON_CPU
+from tests.listeners import open_routes
 from tests.running import ASYNC, SHORT, alive, artifacts_of, logged, mlflow_of, reward, rows, until
 from tests.serving import serving
 
@@ -35,6 +46,10 @@ ON_POOLS = [*ON_CPU, "cluster={trainer_pool: trainers, generator_pool: generator
 def runs_of(up, name):
     deployment = up.client.read_deployment_by_name(name).id
     return up.client.read_flow_runs(flow_run_filter=FlowRunFilter(deployment_id={"any_": [deployment]}))
+
+
+def finished_runs():
+    return [run for run in all_runs() if run.status == "finished"]
 
 
 def training_of(up, flow_run):
@@ -62,6 +77,71 @@ def test_the_advertised_command_fills_mlflow_and_each_side_links_to_the_other(up
         f"{up.mlflow_url}/#/experiments/{run.mlflow.experiment_id}/runs/{run.mlflow.run_id}" in str(link)
         for link in links
     )
+
+
+def test_beside_the_servers_only_the_workers_listen_and_they_hang_up_on_a_wrong_token(up):
+    family = alive(psutil.Process(up.process.pid).children(recursive=True))
+    idle = [process for process in family if "PREFECT__FLOW_RUN_ID" not in process.environ()]
+    listening = {each.laddr for process in idle for each in process.net_connections() if each.status == "LISTEN"}
+    workers = listening - {("127.0.0.1", urlsplit(url).port) for url in (up.api, up.mlflow_url)}
+    assert {address.ip for address in listening} == {"127.0.0.1"} and len(workers) <= 4
+    for address in workers:
+        with socket.create_connection(address, timeout=60) as connection:
+            connection.sendall(b"wrong\n")
+            assert connection.recv(1) == b""
+
+
+def test_prefect_needs_its_password_and_answers_only_its_own_pages(up):
+    schema = up.client._client.get("/openapi.json").json()
+    assert len(schema["paths"]) > 100 and open_routes(up.api, schema) == {"GET /health", "GET /ready"}
+    with connect(f"{up.api.replace('http', 'ws')}/events/in", subprotocols=["prefect"]) as events:
+        events.send(json.dumps({"type": "auth", "token": None}))
+        with pytest.raises(ConnectionClosed, match="Auth required"):
+            events.recv(60)
+    for origin, status in ((up.api.removesuffix("/api"), 200), ("https://example.com", 400)):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        assert httpx.options(f"{up.api}/flow_runs/", headers=headers).status_code == status
+
+
+def test_commands_find_the_password_and_send_it_to_no_other_server(up, monkeypatch):
+    monkeypatch.setenv("WINNOW_HOME", str(up.home))
+    for configured in (None, up.api, up.api.replace("127.0.0.1", "localhost")):
+        with temporary_settings({PREFECT_API_URL: configured}):
+            assert find_api() == PrefectApi(up.api, up.password)
+    with temporary_settings({PREFECT_API_URL: up.mlflow_url}):
+        assert find_api() == PrefectApi(up.mlflow_url, None)
+
+
+def test_mlflow_answers_only_its_own_pages_and_runs_no_commands(up):
+    def search(**headers):
+        url = f"{up.mlflow_url}/api/2.0/mlflow/experiments/search"
+        return httpx.post(url, json={"max_results": 1}, headers=headers).status_code
+
+    assert search() == search(Origin=up.mlflow_url) == search(Host="localhost:8", Origin="http://localhost:8") == 200
+    assert search(Origin="https://example.com") == search(Origin="http://127.0.0.1:8") == 403
+    assert search(Host="example.com") == search(Host="10.0.0.1") == 403
+    assert httpx.post(f"{up.mlflow_url}/ajax-api/3.0/mlflow/assistant/message", json={}).status_code == 403
+
+
+def test_compare_and_deliver_use_the_running_mlflow_for_runs_that_it_has(up, cli, monkeypatch):
+    monkeypatch.setenv("WINNOW_HOME", str(up.home))
+    if not finished_runs():
+        assert up.ending(up.start("grpo/cpu", recipe="smoke", overrides=list(SHORT))).is_completed()
+    run = finished_runs()[0]
+    link = run.mlflow
+    cases = [
+        ({"tracking_uri": embedded_uri()}, up.mlflow_url),
+        ({"tracking_uri": "http://127.0.0.1:1"}, up.mlflow_url),
+        ({"tracking_uri": "http://127.0.0.1:1", "run_id": "a" * 32}, "http://127.0.0.1:1"),
+    ]
+    try:
+        for changes, server in cases:
+            run.write_mlflow(link.model_copy(update=changes))
+            assert cli("compare", run.path, run.path, "--json").json["mlflow_curves"].startswith(f"{server}/#/")
+        run.write_mlflow(link.model_copy(update={"tracking_uri": "http://127.0.0.1:1", "delivered": False}))
+        assert cli("deliver").status == 0 and run.mlflow == link
+    finally:
+        run.write_mlflow(link)
 
 
 @pytest.mark.parametrize("release", RELEASED, ids=lambda file: file.stem)
@@ -231,6 +311,14 @@ def test_a_dead_child_run_fails_its_parent(up):
     until(lambda: not alive(processes), 40)
 
 
+def test_only_a_private_file_holds_the_password(up):
+    """It comes after the runs and child runs, whose folders, logs and rows in Prefect's database it searches."""
+    secret = up.password.partition(":")[2].encode()
+    files = [file for file in up.home.rglob("*") if file.is_file() and not file.is_relative_to(up.home / "prefect/ui")]
+    (holder,) = [file for file in files if secret in file.read_bytes()]
+    assert holder == up.home / "prefect/password" and holder.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.verify
 def test_a_schedule_really_starts_a_nightly(up):
     suite = {"recipes": [{"recipe": "smoke", "overrides": SHORT, "checks": ['min(data["train/reward"]) > 2']}]}
@@ -259,7 +347,11 @@ def test_the_server_notifies_of_a_nightly_that_crashes_or_never_starts(up, monke
             up.client.delete_flow_run(run.id)
 
     heard, far = [], datetime.now(UTC) + timedelta(days=30)
-    with serving(lambda method, path, body: (200, heard.append(body["subject"]))) as url, using_api(up.api):
+    with (
+        serving(lambda method, path, body: (200, heard.append(body["subject"]))) as url,
+        mock.patch.dict(os.environ),
+        using_api(PrefectApi(up.api, up.password)),
+    ):
         CustomWebhookNotificationBlock(name="team", url=url, json_data={"subject": "{{subject}}"}).save("team")
         for _ in range(2):
             assert up.winnow("deploy", "--cron", "0 0 29 2 *", "--notify", "custom-webhook/team").status == 0
@@ -314,6 +406,7 @@ def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(
 
     with winnow_up(tmp_path / "home", tmp_path) as up:
         ours = registered(up)
+        password = up.password
         assert up.winnow("up").status == 2
         assert (done := up.prefect("deploy", "--all", "--prefect-file", DEFINITION)).status == 0, done.out + done.err
         assert registered(up) == ours and len(ours) == 11
@@ -321,7 +414,7 @@ def test_prefect_deploy_registers_the_same_and_a_second_start_keeps_the_history(
             state := up.ending(up.start("grpo/cpu", recipe="absent"))
         ).is_failed() and "absent is not a file" in state.message
     with winnow_up(tmp_path / "home", tmp_path) as up:
-        assert registered(up) == ours and len(runs_of(up, "grpo/cpu")) > 0
+        assert registered(up) == ours and len(runs_of(up, "grpo/cpu")) > 0 and up.password == password
 
 
 @pytest.mark.verify

@@ -110,7 +110,7 @@ def test_an_exported_model_loads_in_vllm(server, exported):
 
 
 def test_every_route_needs_the_token_which_no_file_or_process_shows(url, tmp_path_factory):
-    schema = httpx.get(f"{url}/openapi.json", headers=AUTHORIZED).json()
+    schema = httpx.get(f"{url}/openapi.json", headers=AUTHORIZED, timeout=120).json()
     assert {"/collective_rpc", "/update_weights", "/health"} <= schema["paths"].keys()
     assert open_routes(url, schema) == open_routes(url, schema, Authorization="Bearer wrong") == set()
     files = [file for file in tmp_path_factory.getbasetemp().glob("vllm*/**/*") if file.is_file()]
