@@ -101,7 +101,6 @@ def test_a_masked_samples_trace_is_found_by_its_gate_and_its_text_stays_text(tra
     page.get_by_role("button", name="Close", exact=True).click()
 
     page.goto(f"{experiment}/traces?tag=gate.overlong%3Dmasked")
-    page.get_by_role("button", name="Got it").click()
     page.get_by_text("Repeat <img").first.click()
     page.get_by_text("masked by overlong", exact=True).wait_for()
     page.screenshot(path=SCREENSHOTS / "mlflow-trace.png")
