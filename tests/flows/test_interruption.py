@@ -15,6 +15,7 @@ from rl_core.errors import GeneratorLost
 from rl_core.rollout.collector import Collector
 from rl_core.run.engines import Engines
 from tasks.runtime.interruption import RunInterrupted
+from tests.deployments.test_preemption import terminate_all
 from tests.running import (
     SHORT,
     UNRELIABLE,
@@ -179,7 +180,7 @@ def test_the_command_listens_only_on_loopback_and_exits_with_75_on_sigterm(prefe
             family = [process, *process.children(recursive=True)]
             sockets = [each for member in family for each in member.net_connections() if each.status == "LISTEN"]
         finally:
-            process.terminate()
+            terminate_all([*process.children(recursive=True), process])  # Slurm signals them all.
     assert process.wait() == 75 and saved_steps(run) == [run.journal.history()[-1]["step"]] and not alive(family)
     assert len(sockets) > 2 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
 
