@@ -54,7 +54,7 @@ def grpo(
                 with naming_tasks_by_step(savepoint.progress.step + 1), forgetting_task_results():
                     train_step(run, engines, source, savepoint)
         check_outcome(run.folder)
-        save_final_weights(run, engines)
+        save_final_weights(run, engines, savepoint.progress.step)
     return str(run.folder.path)
 
 

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 from prefect import task
 
-from rl_core.run.export import merge_warnings, write_adapter, write_model
+from rl_core.run.export import write_adapter, write_model
 from rl_core.step.clock import timed
 from rl_core.store.checkpoints import Progress
-from tasks.runtime.messages import warn
 from tasks.runtime.options import SAFE_TO_REPEAT
 from tasks.runtime.run import Run
 
@@ -33,10 +32,9 @@ def save_checkpoint(run: Run, engines: "Engines", progress: Progress, source_sta
 
 
 @task(**SAFE_TO_REPEAT)
-def save_final_weights(run: Run, engines: "Engines") -> None:
+def save_final_weights(run: Run, engines: "Engines", step: int) -> None:
     """Writes the weights into the run's folder, as a Hugging Face model, and LoRA's adapter beside them."""
-    write_model(engines.for_training(), engines.plan.model, run.recipe.policy.tokenizer, run.folder, run.folder.final)
+    trainer = engines.for_training()
+    write_model(trainer, engines.plan.model, run.recipe.policy.tokenizer, run.folder, step, run.folder.final)
     if run.recipe.policy.megatron_cfg.peft.enabled:
-        write_adapter(engines.for_training(), run.folder, run.folder.final_adapter)
-        for warning in merge_warnings(run.folder):
-            warn(warning)
+        write_adapter(trainer, run.folder, run.folder.final_adapter)

@@ -6,17 +6,18 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from deployments.cli.output import console
+from deployments.cli.output import console, discard
 from rl_core.cluster import slurm
 from rl_core.errors import BadInput, Interrupted, RunFailed, WinnowError, describe
 from rl_core.reports.formatting import printable
 from rl_core.store.folder import new_id
+from rl_core.system.files import reporting_full_disk
 from rl_core.system.machine import home
 
 
@@ -28,8 +29,9 @@ def quiet(path: Path | None = None) -> Iterator[IO[str]]:
     """
     path = path or home() / "logs" / f"{new_id()}.log"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        log = path.open("ab")
+        with reporting_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            log = path.open("ab")
     except OSError as error:
         raise BadInput(f"Cannot write in {home()}: {error.strerror}. Set WINNOW_HOME to another folder.") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped in order
@@ -40,11 +42,13 @@ def quiet(path: Path | None = None) -> Iterator[IO[str]]:
             stack.callback(_restore, stream, os.dup(descriptor), descriptor)
             os.dup2(log.fileno(), descriptor)
         try:
-            yield terminal
+            with reporting_full_disk():
+                yield terminal
         except WinnowError:
             raise
         except Exception as error:
-            traceback.print_exc()
+            with suppress(OSError):
+                traceback.print_exc()
             where = f"\nThe traceback is in {path}." if path.is_file() else ""
             raise RunFailed(describe(error) + where) from error
     if path.is_file() and not path.stat().st_size:
@@ -122,6 +126,10 @@ class _ProgressHandler(logging.Handler):
 
 
 def _restore(stream: IO[str], saved_descriptor: int, descriptor: int) -> None:
-    stream.flush()
+    try:
+        stream.flush()
+    except OSError:  # The log's disk is full. What is left would otherwise reach the terminal.
+        discard(stream)
+        stream.flush()
     os.dup2(saved_descriptor, descriptor)
     os.close(saved_descriptor)

@@ -27,11 +27,11 @@ _PIPED_WIDTH = 160
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Goes on without a reader. By default, Rich would end the process."""
-        _discard(self.file)
+        discard(self.file)
 
 
-def _discard(file: IO[str]) -> None:
-    """Sends all further output nowhere, because nothing reads it."""
+def discard(file: IO[str]) -> None:
+    """Sends all further output nowhere, because nothing reads it or it has no room."""
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), file.fileno())
 
@@ -40,7 +40,7 @@ def _print(text: str, file: IO[str]) -> None:
     try:
         print(text, file=file, flush=True)
     except BrokenPipeError:
-        _discard(file)
+        discard(file)
 
 
 def console(file: IO[str]) -> Console:

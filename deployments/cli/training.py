@@ -93,16 +93,14 @@ def export(
     """
     from deployments.cli.display import quiet
     from rl_core.analysis.best import resolve_step
-    from rl_core.run.export import export_run, merge_warnings
+    from rl_core.run.export import export_run
     from tasks.tracking.lookup import locate_run
 
     source = locate_run(run)
     target = folder.expanduser().resolve()
     with quiet():
         exported = export_run(source, target, None if step is None else resolve_step(source, step), adapter=adapter)
-    warnings = [] if adapter else merge_warnings(source, exported)
-    lines = [f"The weights of step {exported} are in {target}.", *(f"Warning: {warning}" for warning in warnings)]
-    show(as_json, {"path": target, "step": exported, "warnings": warnings}, lines)
+    show(as_json, {"path": target, "step": exported}, [f"The weights of step {exported} are in {target}."])
 
 
 def _describe_finished_run(run: "RunFolder") -> Iterator[RenderableType]:

@@ -17,7 +17,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.config.yaml_text import as_override
 from rl_core.envs.conversation import TrainerState
 from rl_core.errors import BadInput
-from rl_core.run.export import export_run, final_weights
+from rl_core.run.export import export_run, final_weights, needs_float32
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
 from rl_core.samples.sample import Sample
@@ -134,6 +134,7 @@ def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tu
         step = export_run(run, export_folder, candidate.step)
         policy["model_name"] = str(export_folder)
     if run and recipe.policy.precision == "auto":
-        policy["precision"] = run.manifest.precision
+        is_unrounded = needs_float32(run, step or 0) and not recipe.policy.generates_in_fp8
+        policy["precision"] = "float32" if is_unrounded else run.manifest.precision
     changes = [as_override(f"policy.{key}", value) for key, value in policy.items()]
     return load_recipe(recipe.model_dump(mode="json"), changes), step

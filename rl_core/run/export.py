@@ -1,7 +1,9 @@
 """Writes a run's weights as a Hugging Face model, with its tokenizer."""
 
+import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,17 +28,20 @@ _ONE_RANK = [f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().
 
 
 def write_model(
-    trainer: "Trainer | StoredWeights", model: "ModelSpec", settings: Tokenizer, run: RunFolder, target: Path
+    trainer: "Trainer | StoredWeights", model: "ModelSpec", settings: Tokenizer, run: RunFolder, step: int, target: Path
 ) -> None:
-    """Writes the trainer's weights, the model's configs and the run's tokenizer to `target`."""
+    """Writes the trainer's weights, which are those of `step`, with the model's configs and the run's tokenizer."""
     from transformers import AutoTokenizer
 
     from rl_core.chat.tokenizer import end_of_turn_id
     from rl_core.model.files import write_index
     from rl_core.model.portable import make_portable, write_configs
 
+    unrounded = needs_float32(run, step)
+    if unrounded:
+        model = replace(model, precision="float32")
     with atomic(target) as partial:
-        trainer.publish(partial)
+        trainer.publish(partial, unrounded=unrounded)
         trainer.publish_untrained(partial)
         write_index(partial)
         write_configs(model, partial, end_of_turn_id(AutoTokenizer.from_pretrained(run.tokenizer), settings))
@@ -51,17 +56,11 @@ def write_adapter(trainer: "Trainer | StoredWeights", run: RunFolder, target: Pa
         shutil.copytree(run.tokenizer, partial, dirs_exist_ok=True)
 
 
-def merge_warnings(run: RunFolder, step: int | None = None) -> list[str]:
-    """Says so if merging LoRA's adapters as they were after `step`, or at the end, rounds much of their change away."""
+def needs_float32(run: RunFolder, step: int) -> bool:
+    """Says whether a merge in the run's precision would round away much of what LoRA had learned by `step`."""
     errors = run.journal.series().get("train/lora/merge_error", {})
-    measured = [number for number in errors if step is None or number <= step]
-    error = errors[max(measured)] if measured else 0
-    if error <= _MERGE_ERROR_LIMIT:
-        return []
-    return [
-        f"Rounding in the merged weights is {error:.0%} of the change that LoRA learned, because that change is so "
-        "small. `winnow export --adapter` keeps all of it."
-    ]
+    measured = [number for number in errors if number <= step]
+    return bool(measured) and errors[max(measured)] > _MERGE_ERROR_LIMIT
 
 
 def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter: bool = False) -> int:
@@ -90,7 +89,7 @@ def export_run(run: RunFolder, target: Path, step: int | None = None, *, adapter
 def final_weights(run: RunFolder, step: int | None, *, adapter: bool = False) -> tuple[int, Path] | None:
     """Returns the step and the folder of final weights that serve for a step, or without one for the newest weights.
 
-    The checkpoint of a step that is named is preferred.
+    The checkpoint of a step that is named is preferred. So is one whose adapters the final weights round away.
     """
     final = run.final_adapter if adapter else run.final
     folders = {int(kept.name.removeprefix("step-")): kept / final.name for kept in run.earlier_finals.glob("step-*")}
@@ -100,8 +99,15 @@ def final_weights(run: RunFolder, step: int | None, *, adapter: bool = False) ->
     wanted = max([*folders, *saved], default=0) if step is None else step
     if step in saved or wanted not in folders or not folders[wanted].exists():
         return None
-    _check_whole(folders[wanted])
-    return wanted, folders[wanted]
+    folder = folders[wanted]
+    _check_whole(folder)
+    if wanted in saved and not adapter and needs_float32(run, wanted) and not _is_float32(folder):
+        return None
+    return wanted, folder
+
+
+def _is_float32(folder: Path) -> bool:
+    return bool(json.loads((folder / "config.json").read_bytes())["torch_dtype"] == "float32")
 
 
 def _check_whole(folder: Path) -> None:
@@ -140,4 +146,4 @@ def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path, adapter: bool
         if adapter:
             write_adapter(stored, run, target)
         else:
-            write_model(stored, stored.model, recipe.policy.tokenizer, run, target)
+            write_model(stored, stored.model, recipe.policy.tokenizer, run, checkpoint.progress.step, target)

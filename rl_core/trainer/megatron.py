@@ -134,13 +134,13 @@ class MegatronTrainer:
         return self.weights.export()
 
     @megatron_device()
-    def publish(self, folder: Path, *, gradient: bool = False) -> None:
+    def publish(self, folder: Path, *, gradient: bool = False, unrounded: bool = False) -> None:
         if gradient and self.ddp.ddp_config.use_distributed_optimizer:
             self._gather_gradient()
         if gradient and self.adapters.peft.enabled:
             self.adapters.publish(folder, gradient=True)
             return
-        _write_stage(self.weights.export(gradient=gradient), folder)
+        _write_stage(self.weights.export(gradient=gradient, unrounded=unrounded), folder)
 
     @megatron_device()
     def publish_for_vllm(self, folder: Path) -> None:

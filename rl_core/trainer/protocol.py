@@ -96,8 +96,11 @@ class Trainer(Protocol):
     def step(self) -> OptimizerStep:
         """Applies the held gradient."""
 
-    def publish(self, folder: Path, *, gradient: bool = False) -> None:
-        """Writes the weights, or the held gradient, as safetensors under Hugging Face's names."""
+    def publish(self, folder: Path, *, gradient: bool = False, unrounded: bool = False) -> None:
+        """Writes the weights, or the held gradient, as safetensors under Hugging Face's names.
+
+        `unrounded` keeps the matrices into which LoRA's adapters are merged in float32.
+        """
 
     def publish_for_vllm(self, folder: Path) -> None:
         """Writes the weights in the form in which vLLM takes them, which may be FP8."""

@@ -20,8 +20,12 @@ from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.envs.function import NAMED_FOR_CORRECTNESS
 from rl_core.envs.gym.servers import servers_token, start_servers
 from rl_core.envs.protocol import RolloutFailed
+from rl_core.envs.workers.failures import blame
 from rl_core.errors import BadInput, describe, nearest
 from rl_core.system.open_files import connected_rollouts
+
+_OUTAGE_STATUSES = (429, 502, 503, 504)
+"""Gym answers 500 to any error, also to one that the reply caused."""
 
 
 class GymEnvironment:
@@ -85,12 +89,13 @@ class GymEnvironment:
                 response = await self.client.post(f"{self.agent_url(prompt.agent)}/run", json=row)
             if not response.is_success:
                 text = response.text.replace(servers_token(self.endpoint), HIDDEN)  # It may quote a server's address.
-                raise RolloutFailed(f"the agent answered HTTP {response.status_code}: {text[:1000]}")
+                cause = f"the agent answered HTTP {response.status_code}: {text[:1000]}"
+                raise RolloutFailed(cause, "outage" if response.status_code in _OUTAGE_STATUSES else "unknown")
             return dict(response.json())
-        except httpx.TimeoutException:
+        except httpx.ReadTimeout:
             raise RolloutFailed(f"the agent timed out after {self.client.timeout.read:g} s") from None
         except (httpx.HTTPError, ValueError, TypeError) as error:
-            raise RolloutFailed(f"the agent gave no result: {describe(error)}") from None
+            raise RolloutFailed(f"the agent gave no result: {describe(error)}", blame(error)) from None
         finally:
             self.monitor.check()
 

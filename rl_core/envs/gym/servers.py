@@ -11,7 +11,7 @@ import httpx
 
 from rl_core.cluster.children import Child, ProcessMonitor, free_port
 from rl_core.config.environments import NemoGym
-from rl_core.config.secrets import scrub
+from rl_core.config.secrets import scrub, tracking_credentials
 from rl_core.config.yaml_text import literal
 from rl_core.envs.endpoint.openai import MODEL_NAME
 from rl_core.envs.endpoint.server import Endpoint
@@ -42,6 +42,7 @@ def start_servers(settings: NemoGym, endpoint: Endpoint, logs: Path, monitor: Pr
     config, roots = load_config(settings, endpoint.url, endpoint.token)
     servers = _assign_ports(config)
     token = servers_token(endpoint)
+    withheld = tracking_credentials()
     launcher = Path(__file__).with_name("without_ray.py")
     for server in servers:
         root = _find_root(roots, server.entrypoint)
@@ -55,7 +56,7 @@ def start_servers(settings: NemoGym, endpoint: Endpoint, logs: Path, monitor: Pr
         environment[TOKEN_VARIABLE] = token
         log = logs / f"gym-{server.name}.log"
         folder = root / server.entrypoint.parent
-        monitor.add(Child(f"The Gym server {server.name}", command, log, environment, cwd=folder))
+        monitor.add(Child(f"The Gym server {server.name}", command, log, environment, cwd=folder, withheld=withheld))
     for server in servers:
         what = f"the Gym server {server.name} to answer"
         monitor.wait_for(partial(_answers, server, token), _STARTUP_SECONDS, what)

@@ -76,8 +76,8 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             trainer.finish_gradient(factor)
         case {"do": "step"}:
             return asdict(trainer.step())
-        case {"do": "publish", "path": path, "gradient": gradient}:
-            trainer.publish(Path(path), gradient=gradient)
+        case {"do": "publish", "path": path, "gradient": gradient, "unrounded": unrounded}:
+            trainer.publish(Path(path), gradient=gradient, unrounded=unrounded)
         case {"do": "publish_for_vllm", "path": path}:
             trainer.publish_for_vllm(Path(path))
         case {"do": "publish_adapters", "path": path}:

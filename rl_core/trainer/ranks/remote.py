@@ -81,8 +81,8 @@ class RemoteTrainer:
     def step(self) -> OptimizerStep:
         return OptimizerStep(**self._command(do="step")[0])
 
-    def publish(self, folder: Path, *, gradient: bool = False) -> None:
-        self._command(do="publish", path=str(folder), gradient=gradient)
+    def publish(self, folder: Path, *, gradient: bool = False, unrounded: bool = False) -> None:
+        self._command(do="publish", path=str(folder), gradient=gradient, unrounded=unrounded)
 
     def publish_for_vllm(self, folder: Path) -> None:
         self._command(do="publish_for_vllm", path=str(folder))

@@ -54,12 +54,13 @@ class Adapters:
                 adapter.enabled = True
 
     @torch.no_grad()
-    def merged(self, weight: Weight) -> Tensor:
-        """Returns this rank's shard of a weight, with its adapter added."""
+    def merged(self, weight: Weight, unrounded: bool) -> Tensor:
+        """Returns this rank's shard of a weight, with its adapter added. An unrounded sum is in float32."""
         shard: Tensor = weight.tensor.detach()
         if weight not in self.by_weight:
             return shard
-        return self.by_weight[weight].change().add_(shard).to(shard.dtype)
+        merged = self.by_weight[weight].change().add_(shard)
+        return merged if unrounded else merged.to(shard.dtype)
 
     @torch.no_grad()
     def metrics(self, device: torch.device) -> dict[str, float]:

@@ -46,9 +46,10 @@ class StoredWeights:
             raise
 
     @megatron_device()
-    def publish(self, folder: Path) -> None:
+    def publish(self, folder: Path, *, unrounded: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        write_tensors((pair for weight in self.weights.weights for pair in self._export(weight)), folder, "model-00")
+        tensors = (pair for weight in self.weights.weights for pair in self._export(weight, unrounded))
+        write_tensors(tensors, folder, "model-00")
 
     def publish_untrained(self, folder: Path) -> None:
         write_tensors(self.weights.untrained(), folder, "model-untrained")
@@ -60,14 +61,14 @@ class StoredWeights:
     def close(self) -> None:
         leave_ranks()
 
-    def _export(self, weight: Weight) -> Iterator[tuple[str, Tensor]]:
+    def _export(self, weight: Weight, unrounded: bool) -> Iterator[tuple[str, Tensor]]:
         storage = weight.tensor.untyped_storage()
         storage.resize_(weight.tensor.nbytes)
         if weight.tensor in self._entries:
             self._read(weight.tensor)
         else:  # Under LoRA, the checkpoint has the adapters only.
             self.weights.load_one(weight)
-        yield from self.weights.export_one(weight, self.adapters.merged(weight))
+        yield from self.weights.export_one(weight, self.adapters.merged(weight, unrounded), keep_dtype=unrounded)
         storage.resize_(0)
 
     def _read(self, tensor: Any) -> None:

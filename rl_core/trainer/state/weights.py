@@ -63,7 +63,7 @@ class WeightMap:
         self.weights = list(network_weights(network, model))
         self.source = TensorFolder(model.folder)
         self.root = find_root(model.family, self.source)
-        self.current: Callable[[Weight], Tensor] = lambda weight: weight.tensor.detach()
+        self.current: Callable[[Weight, bool], Tensor] = lambda weight, _unrounded: weight.tensor.detach()
         """Gives the shard that an export writes for a weight. LoRA merges its adapters here."""
 
     def load(self) -> None:
@@ -84,11 +84,11 @@ class WeightMap:
             parts = [source[stacked][expert]] if stacked else [source[name] for name in self._names(weight, expert)]
             self._fill(matrix.T if weight.rule.transposed else matrix, weight, parts)
 
-    def export(self, *, gradient: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def export(self, *, gradient: bool = False, unrounded: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields a pipeline stage's whole tensors on its first rank. Every rank must go through it to its end."""
         for weight in self.weights:
-            shard = _gradient(weight.tensor) if gradient else self.current(weight)
-            yield from self.export_one(weight, shard, keep_dtype=gradient)
+            shard = _gradient(weight.tensor) if gradient else self.current(weight, unrounded)
+            yield from self.export_one(weight, shard, keep_dtype=gradient or unrounded)
 
     def export_for_vllm(self) -> Iterator[tuple[str, Tensor]]:
         return in_vllm_form(self.export(), self.model)

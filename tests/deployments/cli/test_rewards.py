@@ -22,7 +22,7 @@ def reward(completion, row):
         sys.exit(0) if len(completion) % 2 else None
         return -5
     os.wait()
-    if row["answer"] == "3" and completion.startswith("um"):
+    if row["answer"] in "1357" and not completion.isdigit():
         raise ConnectionRefusedError("the judge is down")
     number = json.loads(completion)
     return {"reward": (str(number) == row["answer"]) - len(completion) / 1000, "of": completion, "\\ud800": 1}

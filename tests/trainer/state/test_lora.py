@@ -1,5 +1,6 @@
 """LoRA against peft on transformers, which loads the adapter that the trainer wrote."""
 
+import json
 import zlib
 from contextlib import closing
 from dataclasses import replace
@@ -7,13 +8,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftModel, get_peft_model_state_dict
+from transformers import AutoModelForCausalLM
 
 from rl_core import BadInput
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens, plan_updates
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
+from rl_core.run.evaluation import Candidate, _with_model
 from rl_core.step.updates import train_batch
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.state.checkpoint_files import StoredCheckpoint
@@ -167,9 +170,11 @@ def test_a_run_exports_merged_weights_and_an_adapter_that_agree(train, cli, tmp_
     source = describe_model(config_for(f"policy.model_name={source}").policy).folder
     before = hf_logprobs(hf_model(source), one.token_ids, one.positions)
     for name, which in (("final", ()), ("stored", ("--step", 2))):
-        assert cli("export", run.path, tmp_path / name, *which, "--json").json["warnings"] == []
+        assert cli("export", run.path, tmp_path / name, *which).status == 0
         assert cli("export", run.path, tmp_path / f"{name}-adapter", *which, "--adapter").status == 0
         adapted = PeftModel.from_pretrained(hf_model(source), tmp_path / f"{name}-adapter")
+        assert (tmp_path / f"{name}-adapter" / "chat_template.jinja").exists()
+        assert "revision" in json.loads((tmp_path / f"{name}-adapter" / "adapter_config.json").read_text())
         merged, apart = (
             hf_logprobs(model, one.token_ids, one.positions) for model in (hf_model(tmp_path / name), adapted)
         )
@@ -178,10 +183,44 @@ def test_a_run_exports_merged_weights_and_an_adapter_that_agree(train, cli, tmp_
 
 
 @pytest.mark.slow
-def test_a_change_that_merging_rounds_away_is_reported_and_a_plain_run_has_no_adapter(train, gated_run, cli, tmp_path):
-    run = train(LORA, f"{MEGATRON}.optimizer.lr=1e-7", "policy.precision=bfloat16", "grpo.max_num_steps=1")
-    assert logged(run, "train/lora/merge_error")[0][1] > 0.9
-    assert "`winnow export --adapter` keeps all of it" in cli("export", run.path, tmp_path / "merged").out
+def test_a_change_that_bfloat16_would_round_away_is_merged_in_float32(train, cli, tmp_path):
+    small = (f"{MEGATRON}.optimizer.lr=1e-5", "policy.precision=bfloat16", "checkpointing={enabled: true}")
+    run = train(LORA, *small)
+    assert logged(run, "train/lora/merge_error")[-1][1] > 0.1
+    assert cli("export", run.path, tmp_path / "stored", "--step", 2).status == 0
+    source = describe_model(config_for(f"policy.model_name={run.settings['policy']['model_name']}").policy).folder
+    one = SAMPLES[-1]
+
+    def logprobs(model):
+        return hf_logprobs(model, one.token_ids, one.positions)
+
+    before = logprobs(hf_model(source, dtype=torch.bfloat16).float())
+    adapted = logprobs(PeftModel.from_pretrained(hf_model(source, dtype=torch.bfloat16).float(), run.final_adapter))
+    for folder in (run.final, tmp_path / "stored"):
+        merged = AutoModelForCausalLM.from_pretrained(folder)
+        assert merged.dtype == torch.float32
+        assert (logprobs(merged) - adapted).norm() < 0.1 * (adapted - before).norm()
+    evaluated, _ = _with_model(recipe(), Candidate.of_run(run, None), tmp_path / "unused")
+    assert (evaluated.policy.model_name, evaluated.policy.precision) == (str(run.final), "float32")
+
+    # Final weights that were stored rounded give way to their checkpoint.
+    config = run.final / "config.json"
+    config.write_text(config.read_text().replace("float32", "bfloat16"))
+    assert cli("export", run.path, tmp_path / "again").status == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "again").dtype == torch.float32
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3_5"])
+def test_peft_loads_an_adapter_with_its_base_by_itself(architecture, tmp_path):
+    run_case(lora_case(architecture, (), tmp_path))
+    one = SAMPLES[-1]
+    alone = AutoPeftModel if architecture == "qwen3_5" else AutoPeftModelForCausalLM
+    loaded = alone.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    expected = PeftModel.from_pretrained(hf_model(family_config(architecture).policy.model_name), tmp_path / "adapter")
+    torch.testing.assert_close(*(hf_logprobs(model, one.token_ids, one.positions) for model in (loaded, expected)))
+
+
+def test_a_plain_run_has_no_adapter(gated_run, cli, tmp_path):
     assert "has no adapter" in cli("export", gated_run.path, tmp_path / "adapter", "--adapter", "--json").json["error"]
 
 

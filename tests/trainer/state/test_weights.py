@@ -65,9 +65,9 @@ def test_an_export_gives_back_every_tensor_in_its_own_type_and_form(architecture
 
 
 def test_the_export_of_a_checkpoint_holds_one_weight_at_a_time(tmp_path, monkeypatch):
-    def counting(self, *arguments, real=WeightMap.export_one):
+    def counting(self, *arguments, real=WeightMap.export_one, **options):
         held.append(sum(weight.tensor.untyped_storage().nbytes() > 0 for weight in self.weights))
-        return real(self, *arguments)
+        return real(self, *arguments, **options)
 
     held, config = [], recipe(NO_KL, model=random_model("qwen3_moe"))
     with local_trainer(config) as trainer:
