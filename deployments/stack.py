@@ -1,6 +1,5 @@
 """Runs Prefect, MLflow and workers on loopback for `winnow up`, and keeps their history in `WINNOW_HOME`."""
 
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -75,8 +74,7 @@ def start_mlflow(port: int) -> Child:
 
 def start_worker(pool: str, api: PrefectApi) -> Child:
     command = [*python_module("prefect"), "--no-prompt", "worker", "start", "--pool", pool, "--type", "process"]
-    environment = api.environment() | {"PREFECT_WORKER_PREFETCH_SECONDS": "0"}
-    environment["PREFECT_WORKER_QUERY_SECONDS"] = os.environ.get("PREFECT_WORKER_QUERY_SECONDS", "5")
+    environment = api.environment() | {"PREFECT_WORKER_QUERY_SECONDS": "5", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
     return Child(f"The worker of {pool}", command, home() / "logs" / f"worker-{pool}.log", environment, cwd=home())
 
 

@@ -66,7 +66,6 @@ class Up:
 def winnow_up(home, project, *arguments, program=WINNOW):
     """On leaving, Ctrl-C must end every process that it started."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_API")} | {"WINNOW_HOME": str(home)}
-    environment["PREFECT_WORKER_QUERY_SECONDS"] = "2"
     start = [program, "up", "--prefect-port=0", "--mlflow-port=0", "--json", *arguments]
     with subprocess.Popen(start, cwd=project, env=environment, stdout=subprocess.PIPE) as process:
         try:
