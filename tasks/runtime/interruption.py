@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path
@@ -28,6 +29,7 @@ from tasks.runtime.events import RUN_INTERRUPTED, emit
 
 PREEMPTED_FILE = "preempted"
 """A trainer's node that is being preempted creates this file in the run's folder."""
+_POLL_SECONDS = 10
 
 
 class Cause(Enum):
@@ -179,8 +181,28 @@ def _holding_back_suspension() -> Iterator[Callable[[], bool]]:
     context = FlowRunContext.get()
     assert context
     request = context.flow_run_suspension_request
-    with context.model_copy(update={"flow_run_suspension_request": type(request)()}):
-        yield request.is_requested
+    with context.model_copy(update={"flow_run_suspension_request": type(request)()}), polling_suspension() as seen:
+        yield lambda: request.is_requested() or seen.is_set()
+
+
+@contextmanager
+def polling_suspension() -> Iterator[threading.Event]:
+    """Yields a flag that is set once the deployed run is suspended. Prefect's own event may be lost on SQLite."""
+    seen = threading.Event()
+    ended = threading.Event()
+
+    def poll() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            state = _deployed_state()
+            if state and state.name == "Suspended":
+                seen.set()
+
+    if _deployed_run():
+        threading.Thread(target=copy_context().run, args=[poll], daemon=True).start()
+    try:
+        yield seen
+    finally:
+        ended.set()
 
 
 def _deployed_run() -> UUID | None:

@@ -4,9 +4,12 @@ import os
 
 import httpx
 import pytest
+from prefect import flow, get_client
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+from prefect.states import Running, Suspended
 
 from deployments.prefect_server import find_api
+from tasks.runtime import interruption
 from tests.listeners import open_routes
 
 
@@ -23,6 +26,17 @@ def test_a_wrong_password_is_bad_input(prefect_server, cli):
     with temporary_settings({PREFECT_API_AUTH_STRING: "winnow:wrong"}):
         done = cli("deploy")
     assert done.status == 2 and "Set PREFECT_API_AUTH_STRING" in done.err
+
+
+def test_a_suspension_is_noticed_without_its_event(prefect_server, monkeypatch):
+    monkeypatch.setattr(interruption, "_POLL_SECONDS", 0.05)
+    with get_client(sync_client=True) as client:
+        flow_run = client.create_flow_run(flow(lambda: None, name="suspended"), state=Running())
+        monkeypatch.setenv("PREFECT__FLOW_RUN_ID", str(flow_run.id))
+        with interruption.polling_suspension() as seen:
+            assert not seen.wait(0.2)
+            client.set_flow_run_state(flow_run.id, Suspended(), force=True)
+            assert seen.wait(60)
 
 
 @pytest.mark.parametrize("files", [(), ("up.lock",)])
