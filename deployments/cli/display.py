@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import traceback
@@ -17,7 +18,7 @@ from rl_core.cluster import slurm
 from rl_core.errors import BadInput, Interrupted, RunFailed, WinnowError, describe
 from rl_core.reports.formatting import printable
 from rl_core.store.folder import new_id
-from rl_core.system.files import reporting_full_disk
+from rl_core.system.files import DISK_IS_FULL, reporting_full_disk
 from rl_core.system.machine import home
 
 
@@ -44,6 +45,10 @@ def quiet(path: Path | None = None) -> Iterator[IO[str]]:
         try:
             with reporting_full_disk():
                 yield terminal
+        except RunFailed as error:
+            if shutil.disk_usage(path.parent).free or DISK_IS_FULL in str(error):
+                raise
+            raise RunFailed(f"{DISK_IS_FULL} at {path.parent}. {error}") from error  # A child could not log its cause.
         except WinnowError:
             raise
         except Exception as error:

@@ -15,7 +15,7 @@ from rl_core.errors import RunFailed
 
 PARTIAL = ".partial-"
 """The prefix of a file or folder that is still being written, or is being deleted."""
-_DISK_IS_FULL = "The disk is full"
+DISK_IS_FULL = "The disk is full"
 
 
 @contextmanager
@@ -45,9 +45,9 @@ def reporting_full_disk(target: Path | None = None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # torch's CheckpointException is not an Exception
-        if _is_disk_full(error) and not str(error).startswith(_DISK_IS_FULL):
+        if _is_disk_full(error) and not str(error).startswith(DISK_IS_FULL):
             what = f": could not write {target}" if target else ""
-            raise RunFailed(f"{_DISK_IS_FULL}{what}. What was written before is intact.") from error
+            raise RunFailed(f"{DISK_IS_FULL}{what}. What was written before is intact.") from error
         raise
 
 

@@ -195,6 +195,8 @@ def how_to_open(link: MlflowLink) -> str:
     """Returns the run's address on an MLflow server, or else the command that serves its database."""
     if base := _server_of(link):
         return run_url(link) or base
+    if link.tracking_uri == embedded_uri():
+        return shlex.join([program("winnow"), "up"])
     return shlex.join([program("mlflow"), "ui", "--backend-store-uri", link.tracking_uri])
 
 

@@ -38,8 +38,8 @@ def play(tmp_path_factory):
         if method == "GET":
             return 200, {}
         assert row["own"] == ROW["own"]
-        state["agent"](ask, row["responses_create_params"]["input"])
-        return 200, {"reward": 1.0}
+        status = state["agent"](ask, row["responses_create_params"]["input"])
+        return status if isinstance(status, int) else 200, {"reward": 1.0}
 
     data = gym_rows(tmp_path_factory.mktemp("rows"))
     shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 1}", "policy.generation.max_new_tokens=200"
@@ -163,6 +163,12 @@ def test_the_smaller_token_limit_wins(play, asked, length):
 def test_an_agent_that_hangs_or_never_asks_fails_its_rollout(play):
     assert play(lambda *_: time.sleep(3)).failure == "the agent timed out after 2 s"
     assert "made no request" in play(lambda *_: None).failure
+
+
+@pytest.mark.parametrize(("status", "is_outage"), [(503, True), (429, True), (500, False)])
+def test_an_agent_that_is_unavailable_is_an_outage(play, status, is_outage):
+    sample = play(lambda *_: status)
+    assert f"HTTP {status}" in sample.failure and sample.had_outage == is_outage
 
 
 def test_an_agent_that_is_not_there_is_found_by_the_preflight(tmp_path):
