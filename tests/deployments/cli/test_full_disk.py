@@ -13,7 +13,7 @@ FULL = Path("/dev/full")
 
 
 def test_a_log_that_cannot_be_written_means_a_full_disk_and_does_not_spill_into_the_result(capfd, monkeypatch):
-    with open(1, "w", closefd=False) as stdout:  # noqa: PTH123
+    with open(1, "w", closefd=False) as stdout:
         monkeypatch.setattr(sys, "stdout", stdout)
         with pytest.raises(RunFailed, match=r"^The disk is full"), quiet(FULL):
             print("a library's chatter", flush=True)
