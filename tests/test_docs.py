@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import re
 import sys
@@ -103,3 +104,18 @@ def test_the_table_of_other_trainers_settings_names_keys_that_exist():
     first_column = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/moving.md").read_text(), re.MULTILINE)
     named = {name for cell in first_column for name in re.findall(r"`(\w+\.[\w.]+)", cell) if "NAME" not in name}
     assert len(named) > 20 and named <= set(schema_keys(Recipe))
+
+
+def test_the_settings_for_trls_defaults_are_those_of_its_config():
+    from trl import GRPOConfig
+
+    theirs = {field.name: field.default for field in dataclasses.fields(GRPOConfig)}
+    rows = re.findall(r"^\| (?:Their|No KL|TRL's).*? \| (.*) \|$", (ROOT / "docs/moving.md").read_text(), re.MULTILINE)
+    ours = smoke(*re.findall(r"`(.*?)`", " ".join(rows)))
+    megatron, loss = ours.policy.megatron_cfg, ours.loss_fn
+    assert (megatron.optimizer.lr, megatron.optimizer.weight_decay) == (theirs["learning_rate"], theirs["weight_decay"])
+    assert megatron.scheduler.lr_decay_style == theirs["lr_scheduler_type"]
+    assert loss.reference_policy_kl_penalty == theirs["beta"]
+    assert loss.use_importance_sampling_correction == theirs["vllm_importance_sampling_correction"]
+    assert loss.truncated_importance_sampling_ratio == theirs["vllm_importance_sampling_clip_max"]
+    assert theirs["vllm_importance_sampling_mode"] == "sequence_mask"

@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
 from transformers import AutoModelForCausalLM
 
 from rl_core.config.loading import load_recipe
@@ -119,3 +120,10 @@ def test_a_newer_format_is_refused(cli, stored, name):
 def test_a_damaged_ledger_file_is_named(cli, stored):
     shutil.copy(stored.recipe_file, stored.path / "ledger/step-000002.parquet")
     assert "step-000002.parquet is damaged" in (done := cli("explain", stored.path)).err and done.status == 2
+
+
+def test_a_lora_run_that_excluded_by_last_names_keeps_its_adapters(stored):
+    settings = yaml.safe_load((stored.path / "recipe.yaml").read_text())
+    settings["policy"].setdefault("megatron_cfg", {})["peft"] = {"enabled": True, "exclude_modules": ["*.layers.0.*"]}
+    (stored.path / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    assert not load_recipe(RunFolder(stored.path).settings).policy.megatron_cfg.peft.match_paths

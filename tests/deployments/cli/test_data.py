@@ -10,6 +10,8 @@ import pytest
 from rl_core.chat.template import Chat
 from rl_core.config.loading import load_recipe
 from rl_core.data.prepare import prepare_datasets
+from rl_core.experiments.nightly.metric_names import check_metric_names, metric_names
+from rl_core.experiments.nightly.suite import load_suite
 from rl_core.model.tiny import tiny_model
 from tests.running import write_rows
 
@@ -144,3 +146,10 @@ def test_a_suite_is_checked_and_its_misspelt_metric_is_named(cli, project):
     assert check_suite("train/reward").json["recipes"]["smoke"]["steps"] == 15
     done = check_suite("train/rewad")
     assert done.status == 2 and "no metric train/rewad. Did you mean train/reward?" in done.err
+
+
+@pytest.mark.parametrize("suite", ["smoke", "gpu"])
+def test_the_bundled_suites_read_only_metrics_that_are_logged(suite):
+    entries = load_suite(suite, [])
+    check_metric_names(entries)
+    assert all("train/reward" in metric_names(load_recipe(entry.recipe, entry.overrides)) for entry in entries)

@@ -4,7 +4,10 @@ import subprocess
 
 import pytest
 
+from rl_core.step.schedule import PLAIN
+from tasks.training import finish_passes
 from tests.running import ASYNC, SHORT, WINNOW, reward, rows
+from tests.step.scripted import ScoringNan
 
 pytestmark = pytest.mark.slow
 
@@ -39,3 +42,21 @@ def test_a_closed_pipe_leaves_the_commands_own_status(gated_run, form):
     with subprocess.Popen([WINNOW, "explain", gated_run.path, *form], stdout=-1, stderr=-1) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_masked_sample_that_is_scored_as_nan_leaves_the_gradient_that_of_the_plain_schedule(trained, monkeypatch):
+    def spoiling_truncated_samples(passes, samples):
+        spoiled[:] = [one for one in samples if one.truncated]
+        return finish_passes(passes, samples)
+
+    spoiled = []
+    monkeypatch.setattr("flows.grpo.finish_passes", spoiling_truncated_samples)
+    monkeypatch.setattr("rl_core.run.engines.Engines.for_training", lambda self: ScoringNan(self.trainer, spoiled))
+    gates = "grpo={max_num_steps: 1, overlong_filtering: true, exclude_from_baseline: [non_finite]}"
+    early = trained("smoke", *SHORT, gates)
+    monkeypatch.setattr("rl_core.run.engines.choose_schedule", lambda *_, **__: PLAIN)
+    plain = trained("smoke", *SHORT, gates)
+    assert any(row["non_finite_fired"] for row in rows(early))
+    assert [row["advantages"] for row in rows(early)] == [row["advantages"] for row in rows(plain)]
+    early_norm, plain_norm = (run.journal.series()["train/grad_norm"][1] for run in (early, plain))
+    assert early_norm == pytest.approx(plain_norm, rel=1e-5)

@@ -130,3 +130,15 @@ def test_the_routers_biases_are_the_same_on_one_rank_and_on_two(trained):
         return torch.cat([tensor for name, tensor in tensors.items() if "correction_bias" in name])
 
     assert torch.equal(biases(1), biases(2))
+
+
+def test_a_requeued_job_goes_on_with_its_own_run_although_latest_is_now_another(trained, monkeypatch):
+    trained("smoke", *SAVING)
+    monkeypatch.setenv("SLURM_JOB_ID", "4711")
+    job = ("smoke", *SAVING, "grpo.max_num_steps=2", "--resume", "latest")
+    own = trained(*job)
+    with monkeypatch.context() as outside:
+        outside.delenv("SLURM_JOB_ID")
+        trained("smoke-moe", *SAVING)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert trained(*job).path == own.path
