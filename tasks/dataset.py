@@ -12,6 +12,7 @@ from prefect.utilities.urls import url_for
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.project import commit_of
 from rl_core.config.loading import recipe_label
+from rl_core.config.references import variable_digests
 from rl_core.config.secrets import scrub
 from rl_core.envs.registry import is_grader_version
 from rl_core.errors import BadInput
@@ -91,6 +92,7 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
         datasets=data.datasets.reports,
         reward_hashes=data.environments.code_versions,
         gate_hashes=data.environments.gates.hashes,
+        variable_digests=variable_digests(request.recipe),
         model_commit=data.plan.model.repository.commit,
         tokenizer_commit=data.plan.tokenizer_source.commit,
         model_fingerprint=local_fingerprint(data.plan.model, request.recipe),

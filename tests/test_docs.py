@@ -77,7 +77,7 @@ def test_make_demo(own_home):
     assert "Validation accuracy:" in shell("make demo", ROOT, own_home, PYTHONPATH=str(ROOT), **BRIEF)
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_the_first_pages_commands(own_home, tmp_path):
     assert "The weights of step 8" in shell(blocks("docs/training.md", "sh")[0], tmp_path, own_home)
 

@@ -43,6 +43,7 @@ def supervise(command: list[str], notice: Path | None = None) -> int:
     stop_requested = threading.Event()
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: _leave_notice(notice) if notice else terminated.set())
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would the command.
     try:
         child = _start(command, blocked={signal.SIGTERM} if notice else set())
     except OSError as error:

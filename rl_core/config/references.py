@@ -7,6 +7,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,6 +19,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import (
     HIDDEN,
     Secrets,
+    is_credential_variable,
     is_secret,
     known_secrets,
     mark_secret,
@@ -24,10 +27,13 @@ from rl_core.config.secrets import (
 )
 from rl_core.config.yaml_text import literal, parse_yaml
 from rl_core.errors import BadInput
+from rl_core.system.files import hash_json
 
 REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
-_NAMED_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
+_NAMED_VARIABLE = re.compile(r"""\$\{oc\.env:\s*["']?(\w+)""")
 _ESCAPED_REFERENCE = re.compile(r"\\(\$\{oc\.env:(\w+)\})")
+_TOKEN_IN_PATH = re.compile(r"/[\w-]{16,}")  # as in a webhook's address
+_DIGEST_LENGTH = 5
 
 
 def with_references(recipe: Recipe, unresolved: Mapping[str, Any]) -> Recipe:
@@ -41,20 +47,41 @@ def with_references(recipe: Recipe, unresolved: Mapping[str, Any]) -> Recipe:
         else:
             public.update(names)
     for name in {name for names in references.values() for name in names} - public:
-        if not re.match(r"[/~.]|\w+://", os.environ[name]):  # Messages must be able to name a path or a server.
+        if not _is_place(os.environ[name]):
             mark_secret(name)
     return recipe.with_variables(references)
+
+
+def variable_digests(recipe: Recipe) -> dict[str, str]:
+    """Returns, by dotted key, a digest of the variables that it refers to. It is too short to give a value away.
+
+    Credentials are left out, because a new one changes nothing about a run.
+    """
+    values: dict[str, list[str]] = {}
+    for key, names in recipe.variables.items():
+        dotted = ".".join(map(str, takewhile(lambda part: isinstance(part, str), key)))
+        if not is_secret(dotted):
+            own = [os.environ.get(name, "") for name in names if not is_credential_variable(name)]
+            values.setdefault(dotted, []).extend(own)
+    return {key: hash_json([key, own])[:_DIGEST_LENGTH] for key, own in values.items() if own}
 
 
 def stored_settings(recipe: Recipe) -> dict[str, Any]:
     """Returns a recipe as a run folder stores it. A credential that came from no variable is hidden."""
     secrets = known_secrets()
+    credentials = {name: value for name, value in secrets.items() if is_credential_variable(name)}
 
     def stored(key: Key, text: str) -> str:
         own = {name: os.environ[name] for name in recipe.variables.get(key, ()) if os.environ.get(name)}
-        return _hide_the_rest(key, _as_references(text, {**own, **secrets}), lambda _: HIDDEN)
+        others = credentials if _is_path_or_name(key) else secrets
+        return _hide_the_rest(key, _as_references(text, {**own, **others}), lambda _: HIDDEN)
 
     return dict(_map_texts(recipe.model_dump(mode="json"), stored))
+
+
+def identifying_settings(recipe: Recipe) -> list[Any]:
+    """Returns what tells a recipe from others, whatever its credentials are."""
+    return [stored_settings(recipe), variable_digests(recipe)]
 
 
 def loadable(settings: Mapping[str, Any]) -> Any:
@@ -124,11 +151,22 @@ def _hide_the_rest(key: Key, text: str, hide: Callable[[str], str]) -> str:
     return unless_reference(text) if is_secret(last_name) else replace_url_secrets(text, unless_reference)
 
 
-def _may_stay_unresolved(recipe: Recipe, key: Key) -> bool:
-    """Tells whether a key takes any text, and is neither a path nor a name."""
+def _is_place(text: str) -> bool:
+    """Tells whether a text is a path or a server's address, which messages must be able to name."""
+    if "://" in text:
+        return not _TOKEN_IN_PATH.search(text.partition("://")[2])
+    return text.startswith(("~/", "./", "../")) or any(text.startswith(f"{folder}/") for folder in Path("/").iterdir())
+
+
+def _is_path_or_name(key: Key) -> bool:
     is_path = path_kind(Recipe, ".".join(map(str, key))) not in (None, PathKind.COMMAND)
     is_name = len(key) <= 3 and str(key[-1]).endswith(("_name", "revision"))
-    if key[0] == "data" or is_path or is_name:
+    return key[0] == "data" or is_path or is_name
+
+
+def _may_stay_unresolved(recipe: Recipe, key: Key) -> bool:
+    """Tells whether a key takes any text, and is neither a path nor a name."""
+    if _is_path_or_name(key):
         return False
     settings = recipe.model_dump(mode="json")
     trial = _map_texts(settings, lambda own, text: _reference("NAME") if own == key else text)

@@ -25,6 +25,11 @@ type Secrets = Mapping[str, str]
 """Each credential's value, by the name of its environment variable."""
 
 
+def is_credential_variable(name: str) -> bool:
+    """Tells whether a variable's name says that it holds a credential."""
+    return is_secret(name) or bool(_MAYBE_SECRET_NAME.search(name))
+
+
 def known_secrets() -> dict[str, str]:
     """Returns the credentials in this process's environment, longest first, because one may contain another."""
     marked = os.environ.get(_MARKED, "").split()
@@ -45,15 +50,19 @@ def mark_secret(variable: str) -> None:
     os.environ[_MARKED] = " ".join(sorted(marked))
 
 
-def redact(value: Any, name: str = "", secrets: Secrets | None = None) -> Any:
-    """Returns JSON values with every credential hidden. `name` is the key that holds `value`."""
+def redact(value: Any, name: str = "", secrets: Secrets | None = None, *, spare_words: bool = False) -> Any:
+    """Returns JSON values with every credential hidden. `name` is the key that holds `value`.
+
+    With `spare_words`, a key's name alone does not hide a plain word, such as the `yes` of `first_token: yes`.
+    """
     secrets = known_secrets() if secrets is None else secrets
     if isinstance(value, Mapping):
-        return {key: redact(item, str(key), secrets) for key, item in value.items()}
+        return {key: redact(item, str(key), secrets, spare_words=spare_words) for key, item in value.items()}
     if isinstance(value, list):
-        return [redact(item, name, secrets) for item in value]
+        return [redact(item, name, secrets, spare_words=spare_words) for item in value]
     if isinstance(value, str):
-        return HIDDEN if is_secret(name) else scrub(value, secrets)
+        is_word = len(value) < _MIN_SECRET_LENGTH or (value.strip().isalpha() and len(value) < _MIN_KEY_LENGTH)
+        return HIDDEN if is_secret(name) and not (spare_words and is_word) else scrub(value, secrets)
     return value
 
 

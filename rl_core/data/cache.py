@@ -15,7 +15,7 @@ import pyarrow as pa
 from filelock import FileLock
 from pydantic import BaseModel
 
-from rl_core.chat.messages import Tool
+from rl_core.chat.messages import Tool, without_details
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS
@@ -28,7 +28,7 @@ from rl_core.system.machine import home
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
-_VERSION = 4  # raise it when the same input would give other rows
+_VERSION = 5  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**22
 _PIECE_CHARACTERS = 2**16
@@ -39,6 +39,7 @@ _SCHEMA = pa.schema(
         "place": pa.int32(),  # among the rows of its line, from 1
         "key": pa.int64(),  # equal for rows with the same prompt
         "question": pa.int64(),  # equal for rows with the same question, whatever the prompt files add
+        "shown": pa.int64(),  # equal for rows that end up as the same prompt, whichever file held which part
         "length": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
         "answers": pa.list_(pa.string()),
@@ -229,6 +230,7 @@ class Preparation:
             "line": line,
             "key": _hash(reading.identity),
             "question": _hash(reading.question),
+            "shown": _hash([list(map(without_details, messages)), reading.listed_tools, reading.hidden_cells]),
             "text": text,
             "is_templated": reading.is_templated,
             "answers": reading.answers,

@@ -23,7 +23,7 @@ VERL_REFERENCE = "reward_model.ground_truth"
 # Where a row has several, the first wins.
 PROMPT_COLUMNS = (GYM_COLUMN, "messages", "prompt", "question", "problem", "input", "query", "instruction")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-_ID_COLUMNS = ("id", "idx", "index", "uid", "uuid")
+_BOOKKEEPING = ("id", "idx", "index", "uid", "uuid", "split")
 _CHAT_AS_TEXT = re.compile(r"""\s*[\[{](?=.*["'](?:role|from)["']\s*:)(?=.*["'](?:content|value)["']\s*:)""", re.DOTALL)
 _SUMMARY_LABEL = re.compile(r"\s*((grand |sub-?)?totals?|sum|average)[:\s]*", re.IGNORECASE)
 
@@ -48,6 +48,8 @@ class Reading:
     """What the row asks, whatever the prompt files say. It decides whether the row is held out."""
     identity: Any = None
     """The question, and all else in the row that reaches the model. It is equal for rows that ask the same."""
+    hidden_cells: list[Any] = field(default_factory=list)
+    """The cells that a tool or an agent may show the model later."""
     listed_tools: list[Tool] = field(default_factory=list)
     """The tools exactly as the row lists them."""
     doubts: list[str] = field(default_factory=list)
@@ -111,7 +113,7 @@ class Columns:
 
         messages = reading.messages
         if self.needs_prompt and not any(message["content"].strip() for message in messages):
-            return Reading(row, answers=reading.answers, question=row, identity=row)
+            return Reading(row, answers=reading.answers, question=row, identity=row, hidden_cells=[row])
         self._doubt_unshown_columns(reading)
         self._identify(reading)
         if self.template is not None:
@@ -136,12 +138,14 @@ class Columns:
         row = reading.row
         reading.question = [list(map(without_details, reading.messages)), reading.listed_tools]
         if self.calls_tools:  # Tools and agents may show the model any column.
-            names = [name for name in row if normalise_name(name) not in _ID_COLUMNS]
+            names = list(row)
         else:
             names = [*self.templated_columns, *(name for name in row if normalise_name(name) in _SYSTEM_COLUMNS)]
-        cells = {normalise_name(name): as_text(lookup(row, name)).strip() for name in names}
-        cells.pop(normalise_name(reading.prompt_column or ""), None)
-        reading.identity = [reading.question, sorted((name, text) for name, text in cells.items() if text)]
+        cells = _cells(row, names, reading.prompt_column, with_bookkeeping=not self.calls_tools)
+        reading.identity = [reading.question, cells]
+        reading.hidden_cells = cells if self.calls_tools else []
+        if reading.prompt_column is None:  # A prompt file builds the question, from whichever columns it names.
+            reading.question = _cells(row, list(row), None, with_bookkeeping=False)
 
     def _read_by_first_rules(self, reading: Reading) -> None:
         """Such a run knows a row by its templated messages, and tells chat from text by the columns' names."""
@@ -328,3 +332,17 @@ def _as_list(prompt: Any) -> list[Any]:
     if isinstance(prompt, list):
         return prompt
     return [{"role": "user", "content": as_text(prompt)}]
+
+
+def _cells(row: dict[str, Any], names: list[str], prompt_column: str | None, with_bookkeeping: bool) -> list[Any]:
+    """Returns the named cells that are not blank, as text and in a fixed order, without the prompt's."""
+    cells = {normalise_name(name): lookup(row, name) for name in names}
+    cells.pop(normalise_name(prompt_column or ""), None)
+    kept = cells if with_bookkeeping else _without_bookkeeping(cells)
+    return sorted((name, text) for name, cell in kept.items() if (text := as_text(cell).strip()))
+
+
+def _without_bookkeeping(cell: Any) -> Any:
+    if not isinstance(cell, Mapping):
+        return cell
+    return {name: _without_bookkeeping(value) for name, value in cell.items() if name not in _BOOKKEEPING}

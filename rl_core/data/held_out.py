@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
@@ -36,8 +37,10 @@ def _ranks(hashes: Ints, seed: int) -> Ints:
 
 def shared_rows(prompts: PromptSet, others: Sequence[PromptSet]) -> Flags:
     """Marks the rows whose prompt is also in one of the other sets."""
-    other_keys = np.concatenate([np.zeros(0, np.int64), *(other.column("key") for other in others)])
-    return np.isin(prompts.column("key"), other_keys)
+    shared = np.zeros(len(prompts), bool)
+    for other, column in product(others, ("key", "shown")):
+        shared |= np.isin(prompts.column(column), other.column(column))
+    return shared
 
 
 def rows_to_leave_out(train: Sequence[PromptSet], validation: Sequence[PromptSet]) -> tuple[list[Flags], list[Flags]]:

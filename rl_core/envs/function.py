@@ -113,7 +113,7 @@ class FunctionEnvironment:
     def _combine(self, results: Mapping[str, Score | RolloutFailed]) -> Outcome | RolloutFailed:
         errors = {name: result for name, result in results.items() if isinstance(result, RolloutFailed)}
         if errors:  # An outage of one part does not excuse a reply on which another part fails.
-            name = min(errors, key=lambda name: errors[name].blame == "outage")
+            name = min(errors, key=lambda name: errors[name].is_outage)
             error = errors[name]
             return type(error)(f"{name}: {error}", error.blame) if name else error
         scores = {name: result for name, result in results.items() if isinstance(result, Score)}

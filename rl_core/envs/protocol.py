@@ -19,15 +19,20 @@ class RolloutFailed(Exception):
         super().__init__(message)
         self.blame = blame
 
+    @property
+    def is_outage(self) -> bool:
+        """A service gave no result, whatever the reply was."""
+        return self.blame in ("outage", "denied")
+
     def outcome(self) -> Outcome:
-        return Outcome(failure=str(self), had_outage=self.blame == "outage")
+        return Outcome(failure=str(self), had_outage=self.is_outage)
 
 
 class CodeFailed(RolloutFailed):
     """The user's code raised, crashed or timed out. Unless an outage explains that, the reply may be penalised."""
 
     def outcome(self) -> Outcome:
-        return replace(super().outcome(), is_reward_error=self.blame != "outage")
+        return replace(super().outcome(), is_reward_error=not self.is_outage)
 
 
 def clean_cause(cause: str) -> str:
@@ -45,7 +50,7 @@ def clean_outcomes(outcomes: Sequence[Outcome]) -> list[Outcome]:
             outcome,
             failure=outcome.failure and clean_cause(outcome.failure),
             parts=_with_clean_keys(outcome.parts, secrets),
-            info=_with_clean_keys(redact(outcome.info, secrets=secrets), secrets),
+            info=_with_clean_keys(redact(outcome.info, secrets=secrets, spare_words=True), secrets),
         )
         for outcome in outcomes
     ]

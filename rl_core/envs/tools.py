@@ -72,6 +72,6 @@ class ToolEnvironment:
         try:
             return str(await worker.call(do="tool", name=call.name, arguments=call.arguments))
         except CodeFailed as error:
-            if error.blame == "outage" or not (self.shows_errors and worker.usable):
+            if error.is_outage or not (self.shows_errors and worker.usable):
                 raise
             return f"Error: {clean_cause(str(error))}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Recipe
-from rl_core.config.references import stored_settings
+from rl_core.config.references import identifying_settings
 from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput
 from rl_core.experiments.ab.paired import paired_difference
@@ -58,7 +58,7 @@ def plan_sweep(
     first_seed = recipes[0].grpo.seed
     sweep = Sweep(
         id=f"sweep-{new_id()}",
-        plan_hash=hash_json([list(map(stored_settings, recipes)), seeds, metric, higher_is_better]),
+        plan_hash=hash_json([list(map(identifying_settings, recipes)), seeds, metric, higher_is_better]),
         metric=metric,
         higher_is_better=higher_is_better,
         runs=[SweepRun(settings=each, seed=first_seed + number) for each in combinations for number in range(seeds)],

@@ -13,7 +13,7 @@ from rl_core.config.base import changed_keys, flatten
 from rl_core.config.loading import load_recipe
 from rl_core.config.meaning import OnResume
 from rl_core.config.recipe import Recipe, on_resume
-from rl_core.config.references import REFERENCE
+from rl_core.config.references import REFERENCE, variable_digests
 from rl_core.config.secrets import HIDDEN, redact
 from rl_core.data.prepare import prompt_files_hash
 from rl_core.data.report import DatasetReport
@@ -69,7 +69,9 @@ def plan_changes(recipe: Recipe, resumed: RunFolder) -> list[str]:
     """Returns the changed keys that make the resumed run a new run. It refuses keys that cannot change at all."""
     stored_recipe = load_recipe(resumed.settings)  # This fills in keys that are newer than the run.
     changed = changed_keys(*(redact(each.model_dump(mode="json")) for each in (stored_recipe, recipe)))
-    changes = [key for key in changed if on_resume(key) is not OnResume.SAME_RUN]
+    digests = resumed.manifest.variable_digests  # The stored recipe has taken the variables as they are now.
+    changed += [key for key, now in variable_digests(recipe).items() if digests.get(key, now) != now]
+    changes = [key for key in dict.fromkeys(changed) if on_resume(key) is not OnResume.SAME_RUN]
     fixed = [key for key in changes if on_resume(key) is OnResume.FIXED]
     if fixed:
         raise BadInput(f"{', '.join(fixed)} cannot change when a run is resumed. Start a new run.")

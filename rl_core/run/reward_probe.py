@@ -185,8 +185,8 @@ async def _failure_of_row(scorer: Scorer, prompt: Prompt) -> RolloutFailed | Non
         else:
             return None
     by_blame = {failure.blame: failure for failure in reversed(failures)}
-    if "code" in by_blame:
-        return by_blame["code"]
+    if certain := by_blame.get("code") or by_blame.get("denied"):
+        return certain
     return None if "reply" in by_blame else failures[0]
 
 

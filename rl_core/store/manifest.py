@@ -42,6 +42,8 @@ class Manifest(BaseModel, frozen=True):
     """For each environment, the hash of the user's file, or `version N` for a built-in grader."""
     gate_hashes: dict[str, str] = {}
     """For each of the user's own gates, the hash of its file."""
+    variable_digests: dict[str, str] = {}
+    """For each key that is stored as a reference to a variable, a short digest of the variable's value."""
     model_commit: str | None = None
     """The commit on the hub that the model came from. A folder has none."""
     tokenizer_commit: str | None = None

@@ -19,11 +19,13 @@ def unread_keys(replaced):
     """Returns the keys, as `Class.key`, that nothing reads. `replaced` gives some modules another text.
 
     A read in a section's own method counts only if that method is used, so validators and warnings do not count.
+    Using a method uses its overrides too.
     """
     result, modules = analyse(replaced)
     keys = set()
     pending = []
     reads_of_method = defaultdict(list)
+    overrides = defaultdict(list)
     for module in modules:
         for statement in result.files[module].defs:
             if not (isinstance(statement, ClassDef) and statement.info.has_base(SECTION)):
@@ -34,10 +36,12 @@ def unread_keys(replaced):
             for member in statement.defs.body:
                 if isinstance(member, FuncDef | Decorator) and member.name != "unused_keys":
                     reads_of_method[f"{statement.name}.{member.name}"] += reads_in(member, result.types)
+                    for base in statement.info.mro[1:]:
+                        overrides[f"{base.name}.{member.name}"].append(f"{statement.name}.{member.name}")
     while pending:
         name = pending.pop()
         keys.discard(name)
-        pending += reads_of_method.pop(name, [])
+        pending += reads_of_method.pop(name, []) + overrides.pop(name, [])
     return keys
 
 

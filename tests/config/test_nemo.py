@@ -77,6 +77,12 @@ def test_nemos_mathematics_is_written_out_and_its_schedule_counts_updates(conver
     assert written["grpo.adv_estimator.std_of"] == "others"
 
 
+def test_a_stored_run_keeps_the_warm_up_with_which_it_began(convert, tmp_path):
+    convert("policy: {train_global_batch_size: 2}")
+    stored = load_recipe(str(tmp_path / "child.yaml"), defaults={"data.rules_version": 1})
+    assert stored.policy.megatron_cfg.scheduler.lr_warmup_iters == 7
+
+
 def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
     done = convert("policy: {dtensor_cfg: {enabled: true}, megatron_cfg: {enabled: false}}", "--json")
     megatron = load_recipe(done.json["recipe"]).policy.megatron_cfg

@@ -162,6 +162,7 @@ def test_a_deployment_that_a_release_registered_still_runs(up, release):
     assert logged(up.folder_of(flow_run), "train/samples/trained") == [(1, 64), (2, 64)]
 
 
+@pytest.mark.long
 def test_a_users_own_recipe_data_and_reward_from_git_and_its_retry(up, tmp_path):
     (tmp_path / "mine.csv").write_text("Question;Answer\n" + "".join(f"Say {n};{n}\n" for n in range(10)))
     (tmp_path / "score.py").write_text(
@@ -240,6 +241,7 @@ def states_of_task(up, flow_run, name):
     return [each.state_name for each in up.client.read_task_runs(flow_run_filter=of_run, task_run_filter=named)]
 
 
+@pytest.mark.long
 def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(up, tmp_path):
     (tmp_path / "holding.py").write_text(HOLDING_REWARD)
     settings = [*ENDLESS, f"env.own.function={tmp_path}/holding.py:score", "grpo.num_prompts_per_step=2"]
@@ -299,6 +301,7 @@ def test_engines_on_two_other_pools_train_and_are_cancelled_at_the_end(up):
         until(lambda child=child: not up.processes_of(child), 40)
 
 
+@pytest.mark.long
 def test_a_dead_child_run_fails_its_parent(up):
     flow_run = up.start("grpo/cpu", recipe="smoke", overrides=[*ENDLESS, "cluster.trainer_pool=trainers"])
     name = training_of(up, flow_run).path.name

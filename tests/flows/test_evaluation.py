@@ -118,7 +118,7 @@ def test_the_command_loads_no_trainer(run):
     assert "rl_core.generator.embedded.engine" in imports and "megatron.core" not in imports
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_script_trains_twice_with_functions_of_its_own(tmp_path):
     """It has no Prefect server, no guard around its main part, and a module beside it."""
     (tmp_path / "beside.py").write_text("def is_short(text):\n    return len(text) < 2\n")

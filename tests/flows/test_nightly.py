@@ -13,6 +13,7 @@ from rl_core.algorithm import advantages, updates
 from rl_core.cluster.layout import gpus_of_flow
 from rl_core.cluster.project import commit_of, commits_between
 from rl_core.config.loading import BUNDLED, load_recipe
+from rl_core.errors import BadInput
 from rl_core.experiments.nightly.suite import load_suite
 from rl_core.generator.embedded.engine import EmbeddedGenerator
 from rl_core.samples import gates
@@ -78,7 +79,7 @@ def mask_in_the_counts_only(patch):
     patch.setattr(updates, "_update", update)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("plant", "recipe", "caught_by"),
     [
@@ -98,6 +99,14 @@ def test_the_smoke_suite_fails_on_a_planted_fault(nightly, monkeypatch, tmp_path
     assert any(caught_by in check for _, check in failures(night))
 
 
+def test_a_misspelt_metric_is_refused_before_any_training(prefect_server, tmp_path):
+    from flows.nightly import nightly
+
+    suite = write_suite(tmp_path, recipes=[{"recipe": "smoke", "checks": ['max(data["train/rewad"]) > 0']}])
+    with pytest.raises(BadInput, match=r"no metric train/rewad\. Did you mean train/reward\?"):
+        nightly(str(suite), [])
+
+
 @pytest.mark.slow
 def test_a_kill_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_still_run(nightly, tmp_path):
     def kill_second_recipe():
@@ -105,7 +114,7 @@ def test_a_kill_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_still
         family = psutil.Process().children(recursive=True)
         max((each for each in family if "deployments.cli" in each.cmdline()[:4]), key=psutil.Process.create_time).kill()
 
-    checks = ['max(data["train/reward"]) > 0', 'max(data["train/rewad"]) > 0']
+    checks = ['max(data["train/reward"]) > 0', 'max(data["train/reward_info/absent"]) > 0']
     recipes = [
         {"name": "lacks data", "recipe": "smoke", "overrides": ["data.train=absent.csv"]},
         {"name": "killed", "recipe": "smoke"},
@@ -118,10 +127,10 @@ def test_a_kill_a_time_out_and_a_missing_metric_fail_and_the_other_recipes_still
     killing.result()
     found = failures(night)
     assert "killed by SIGKILL" in found.pop(("killed", "the run finishes"))
+    assert found.pop(("runs", checks[1])).startswith("the run has no metric train/reward_info/absent.")
     assert found == {
         ("lacks data", "the run finishes"): f"{tmp_path}/absent.csv: no such file.",
         ("slow", "the run finishes"): "It passed its time-out of 1 s.",
-        ("runs", checks[1]): "the run has no metric train/rewad. Did you mean train/reward?",
     }
     junit = ElementTree.parse(night.folder / "junit.xml")
     assert (len(junit.findall(".//testcase")), len(junit.findall(".//failure"))) == (6, 4)

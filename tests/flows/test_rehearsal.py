@@ -55,6 +55,7 @@ def stand_ins(name, folder):
     return [*overrides, "data.train.split_validation_size=16"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     [

@@ -157,11 +157,15 @@ def test_changed_data_is_refused_and_the_run_stays_as_it_was(train, unbroken, da
 
 
 @pytest.mark.slow
-def test_prompts_that_are_rendered_otherwise_are_warned_of(train, tmp_path, caplog):
+def test_an_edited_prompt_file_forks_the_run_and_other_lengths_are_warned_of(train, tmp_path, caplog):
     (tmp_path / "prompt.txt").write_text("{}")
     first = train(f"data.train.prompt_file={tmp_path}/prompt.txt", "checkpointing.enabled=true", "grpo.max_num_steps=1")
     (tmp_path / "prompt.txt").write_text("{} now")
-    train("grpo.max_num_steps=2", resume=first)
+    assert train("grpo.max_num_steps=2", resume=first).manifest.parent == first.manifest.run_id
+
+    unrecorded = [report.model_copy(update={"prompt_files_hash": None}) for report in first.manifest.datasets]
+    first.write_manifest(first.manifest.model_copy(update={"datasets": unrecorded}))
+    assert train("grpo.max_num_steps=2", resume=first).path == first.path
     assert any("its prompts now have other lengths" in line for line in caplog.messages)
 
 

@@ -10,7 +10,7 @@ from tests.running import SHORT, WINNOW, command, mlflow_of, reward, until
 VARY = ["policy.generation.temperature=0.5,1.0", "grpo.overlong_filtering=false,true"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_that_is_killed_halfway_repeats_no_finished_run(prefect_server):
     def own_runs():
         return [run for run in all_runs() if run.path.name not in earlier]

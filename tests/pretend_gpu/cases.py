@@ -33,6 +33,8 @@ SETTINGS = (
     "policy.generation.temperature=0.7",
     "policy.sequence_packing.train_mb_tokens=40",
     "loss_fn.reference_policy_kl_penalty=0.1",
+    # Under `group`, most of the gradient comes from a sample in which bfloat16 flips gpt-oss's clamp.
+    "grpo.adv_estimator.std_of=others",
 )
 SAMPLES = random_samples(groups=2, size=2)
 OPTIONS = {

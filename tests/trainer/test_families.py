@@ -35,6 +35,8 @@ def cases(layouts, sharings=SHARING):
 
 TWO_RANKS = cases(["DP", "TP", "PP", "EP"]) + cases(["TP+SP", "CP+recompute"], ["shared"])
 TWO_RANKS += [("qwen3", "PP+first", "shared"), ("nemotron_h", "PP+last", "shared")]
+SAMPLE = TWO_RANKS[:-2:4] + TWO_RANKS[-2:]
+THE_REST = [key for key in TWO_RANKS if key not in SAMPLE]
 FOUR_RANKS = cases(["EP+PP", "EP+TP+DP+recompute", "CP+PP"], ["shared"])
 
 
@@ -53,7 +55,12 @@ def run_all(ranks, all_cases, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def check_two_ranks(tmp_path_factory):
-    return run_all(2, TWO_RANKS, tmp_path_factory)
+    return run_all(2, SAMPLE, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def check_the_rest(tmp_path_factory):
+    return run_all(2, THE_REST, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +76,20 @@ def test_one_rank(architecture, sharing, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", TWO_RANKS, ids="-".join)
+@pytest.mark.parametrize("key", SAMPLE, ids="-".join)
 def test_two_ranks(check_two_ranks, key):
     check_two_ranks(key)
+
+
+def test_the_sample_meets_each_architecture_and_each_layout():
+    for part in (0, 1, 2):
+        assert {key[part] for key in SAMPLE} == {key[part] for key in TWO_RANKS}
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("key", THE_REST, ids="-".join)
+def test_two_ranks_in_the_other_cases(check_the_rest, key):
+    check_the_rest(key)
 
 
 @pytest.mark.verify

@@ -138,7 +138,7 @@ def test_the_policy_is_renormalised_and_the_kl_is_not(name, recomputes, tmp_path
     check(backward(case))
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_on_two_ranks(tmp_path_factory):
     keys = [(name, size) for name in TRUNCATIONS for size in ("tensor_model_parallel_size", "context_parallel_size")]
     cases = {key: prepare(key[0], tmp_path_factory.mktemp("case"), f"policy.megatron_cfg.{key[1]}=2") for key in keys}

@@ -106,6 +106,7 @@ def test_a_restarted_server_joins_a_new_group_and_one_wrong_bit_is_caught(url, t
             engines.sync(2)
 
 
+@pytest.mark.verify
 def test_data_parallel_ranks_send_once_and_a_servers_error_ends_the_wait_without_a_retry(url, tmp_path):
     failing = []
 

@@ -33,7 +33,7 @@ def convert(file: str) -> Conversion:
     return convert_draft(draft, file, Path.cwd())
 
 
-def convert_draft(draft: Draft, file: str, project: Path) -> Conversion:
+def convert_draft(draft: Draft, file: str, project: Path, rules_version: int | None = None) -> Conversion:
     conversion = Conversion(Draft(hide_variables(draft.tree)).resolve())
     if not all(isinstance(conversion.peek(section), dict) for section in ("grpo", "policy", "data")):
         raise BadInput(f"{file} is not a GRPO recipe: it needs the sections grpo, policy and data.")
@@ -54,7 +54,8 @@ def convert_draft(draft: Draft, file: str, project: Path) -> Conversion:
             conversion.drop_or_refuse(key, value)
     _remove_invalid_values(conversion)
     conversion.put("grpo.adv_estimator.std_of", "others")
-    count_schedule_in_updates(conversion)
+    if rules_version != 1:
+        count_schedule_in_updates(conversion)
     if conversion.recipe.get("cluster", {}).get("num_nodes", 1) != 1:
         conversion.notes.append("Set cluster.launcher, for example to slurm, or work pools, to reach the other nodes.")
     conversion.notes = list(dict.fromkeys(conversion.notes))

@@ -37,7 +37,7 @@ def load_nemo_recipe(
     before = [override for override in overrides if _is_for_nemo(keys[override], source)]
     for override in before:
         source.add_override(override, project)
-    conversion = convert_draft(source, file, project)
+    conversion = convert_draft(source, file, project, defaults.get("data.rules_version"))
     if conversion.unsupported:
         lines = [f"{key} = {reason}" for key, reason in conversion.unsupported.items()]
         raise BadInput("\n  ".join([f"{file} is a NeMo-RL recipe, and Winnow does not support:", *lines]))

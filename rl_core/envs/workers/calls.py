@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from rl_core.envs.protocol import CodeFailed
-from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool, timed_out
+from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool
 from rl_core.envs.workers.worker import BEAT_SECONDS
 
 
@@ -86,7 +86,7 @@ class _SharedWorker:
         for call in self._waiting():
             call.seconds += BEAT_SECONDS
             if call.seconds > call.time_limit:
-                call.reply.set_exception(timed_out(call.time_limit))
+                call.reply.set_exception(self.client.timed_out(call.time_limit))
                 self.is_retired = True
 
 

@@ -5,13 +5,14 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, Literal
 
 from rl_core.errors import BadInput
 
-type Blame = Literal["outage", "timeout", "code", "reply", "unknown"]
-"""What explains a failure: a service that is down, work that took too long, a mistake that no reply avoids, or a
-reply in another form."""
+type Blame = Literal["outage", "denied", "timeout", "code", "reply", "unknown"]
+"""What explains a failure: a service that is down or refuses the credential, work that took too long, a mistake that
+no reply avoids, or a reply in another form."""
 
 # Clients are recognised by the names of their exception classes, so that none of them has to be imported.
 _OUTAGE_CLASS = re.compile(
@@ -28,7 +29,7 @@ _TIMEOUT = re.compile(r"Time(d)?out|timed out", re.IGNORECASE)
 _NETWORK_MODULE = re.compile(r"(socket|ssl|http|urllib3?|requests|httpx|httpcore|aiohttp|grpc|asyncio\.streams)\b")
 _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _OUTAGE_STATUSES = {408, 429, *range(500, 600)}
-_REFUSAL_STATUSES = {401, 403, 404}
+_DENIAL_STATUSES = {401, 403}
 
 _PARSING_CLASS = re.compile(r"IndexError|SyntaxError|DecodeError|Pars(e|er|ing)Error|ValidationError")
 _PARSING_TEXT = re.compile(r"'NoneType' object (has no attribute '(group|start|end|span)|is not subs)|substring|unpack")
@@ -44,13 +45,17 @@ def blame(error: BaseException, completion: str = "") -> Blame:
     if isinstance(error, BadInput):  # the code returned something that is no reward
         return "unknown"
     errors = list(_with_causes(error, set()))
+    if any(map(_came_from_generated_code, errors)):
+        return "reply"
     statuses = {status for each in errors for status in _http_statuses(each)}
     if statuses & _OUTAGE_STATUSES or any(_is_outage(each, completion) for each in errors):
         return "outage"
     if any(_has_class(each, _TIMEOUT) or _says(each, _TIMEOUT, completion) for each in errors):
         # A judge that does not answer is an outage. A program from the reply that does not end is not.
         return "outage" if any(map(_came_from_the_network, errors)) else "timeout"
-    if statuses & _REFUSAL_STATUSES or _is_mistake_in_code(error):
+    if statuses & _DENIAL_STATUSES:
+        return "denied"
+    if HTTPStatus.NOT_FOUND in statuses or _is_mistake_in_code(error):
         return "code"
     if any(_is_parsing_error(each, completion) for each in errors):
         return "reply"
@@ -101,6 +106,12 @@ def _says(error: BaseException, words: re.Pattern[str], completion: str) -> bool
 def _came_from_the_network(error: BaseException) -> bool:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(_NETWORK_MODULE.match(module) for module in [type(error).__module__, *modules])
+
+
+def _came_from_generated_code(error: BaseException) -> bool:
+    """Recognises what `exec` or `eval` ran. A dataclass's `__init__` is made in the same way."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(code.co_filename == "<string>" and code.co_name != "__init__" for code in codes)
 
 
 def _is_mistake_in_code(error: BaseException) -> bool:

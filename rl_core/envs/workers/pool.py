@@ -16,9 +16,9 @@ from rl_core.config.secrets import tracking_credentials
 from rl_core.config.user_code import Scoring, UserCalls
 from rl_core.envs.protocol import CodeFailed, RolloutFailed
 from rl_core.envs.workers.pickled import PICKLED
-from rl_core.envs.workers.process_tree import kill_tree
+from rl_core.envs.workers.process_tree import kill_tree, waits_on_network
 from rl_core.errors import BadInput, RunFailed
-from rl_core.system.files import hash_content
+from rl_core.system.files import hash_content, hash_json
 from rl_core.system.machine import Places, python_module
 
 _IMPORT_TIMEOUT_SECONDS = 600
@@ -28,10 +28,6 @@ _DIED = f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2*
 
 class WorkerDied(CodeFailed):
     """A worker ended without a reply."""
-
-
-def timed_out(seconds: float) -> CodeFailed:
-    return CodeFailed(f"timed out after {seconds:g} s", "timeout")
 
 
 class WorkerClient:
@@ -64,7 +60,7 @@ class WorkerClient:
                     self.process = psutil.Process(greeting["result"])
                 reply = self._checked(json.loads(await self.reader.readline()))
         except TimeoutError:
-            raise timed_out(time_limit) from None
+            raise self.timed_out(time_limit) from None
         except (OSError, ValueError, psutil.Error):
             raise WorkerDied(_DIED) from None
         finally:
@@ -73,6 +69,12 @@ class WorkerClient:
         if "error" in reply:
             raise CodeFailed(reply["error"], reply["blame"])
         return reply["result"]
+
+    def timed_out(self, seconds: float) -> CodeFailed:
+        """Explains a call that overran. Call it before the worker is killed."""
+        if self.process and waits_on_network(self.process):
+            return CodeFailed(f"timed out after {seconds:g} s, while it waited for a server", "outage")
+        return CodeFailed(f"timed out after {seconds:g} s", "timeout")
 
     def _checked(self, reply: Any) -> dict[str, Any]:
         if not isinstance(reply, dict) or reply.get("number") != self.calls_made:
@@ -115,7 +117,10 @@ class WorkerPool:
         except (RunFailed, RolloutFailed) as error:
             raise BadInput(f"{self.key} cannot be loaded. {error}") from None
         files = dict.fromkeys(Path(file).resolve() for file in description.pop("files") if Path(file).is_file())
-        description["hash"] = "+".join(map(hash_content, files))
+        hashes = list(map(hash_content, files))
+        if helpers := {Path(file).resolve() for file in description.pop("helpers")}.difference(files):
+            hashes.append(hash_json(sorted(map(hash_content, helpers))))
+        description["hash"] = "+".join(hashes)
         return description
 
     @asynccontextmanager

@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 _SET_CHILD_SUBREAPER = 36
+_AWAITING_AN_ANSWER = (psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT)
 
 
 def become_root() -> None:
@@ -35,3 +36,11 @@ def kill_tree(root: psutil.Process) -> None:
 def _signal_group(group: int, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
+
+
+def waits_on_network(process: psutil.Process) -> bool:
+    """Tells whether a process is idle, runs no program, and has a connection to a server."""
+    with suppress(psutil.Error):
+        is_idle = process.status() == psutil.STATUS_SLEEPING and not process.children()
+        return is_idle and any(each.status in _AWAITING_AN_ANSWER for each in process.net_connections("tcp"))
+    return False

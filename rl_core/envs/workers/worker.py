@@ -14,6 +14,7 @@ import os
 import signal
 import socketserver
 import sys
+import sysconfig
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -43,6 +44,8 @@ class Worker(socketserver.StreamRequestHandler):
     """The reward function or the tool class."""
     files: list[str]
     """The files that define it."""
+    helpers: list[str]
+    """The user's other files that were imported with it."""
     pid: int
     instance: Any
     """This rollout's instance of the tool class."""
@@ -119,6 +122,7 @@ class Worker(socketserver.StreamRequestHandler):
             case {"do": "describe"}:
                 return {
                     "files": self.files,
+                    "helpers": self.helpers,
                     "tools": tool_schemas(target) if inspect.isclass(target) else None,
                     "signature": describe_function(target),
                 }
@@ -230,8 +234,17 @@ def _source_files(target: Any) -> list[str]:
     return [file for file in files if file]
 
 
+def _users_files(module_names: set[str]) -> list[str]:
+    """Returns the modules' files that belong neither to Python, nor to an installed library, nor to Winnow."""
+    files = [getattr(sys.modules[name], "__file__", None) for name in module_names if not name.startswith("rl_core")]
+    paths = [Path(file) for file in files if isinstance(file, str) and "-packages/" not in file]
+    return [str(path) for path in paths if path.is_file() and not path.is_relative_to(sysconfig.get_path("stdlib"))]
+
+
 if __name__ == "__main__":
+    own_modules = set(sys.modules)
     Worker.target, named_file = load(sys.argv[1])
+    Worker.helpers = [] if named_file.endswith(PICKLED) else _users_files(set(sys.modules) - own_modules)
     Worker.files = [named_file] if named_file.endswith(PICKLED) else [named_file, *_source_files(Worker.target)]
     if inspect.isclass(Worker.target):
         with suppress(Exception):  # `describe` reports it

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow, Recipe
-from rl_core.config.references import stored_settings
+from rl_core.config.references import identifying_settings
 from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput
 from rl_core.store.experiment import Experiment, Trial
@@ -42,7 +42,7 @@ def plan_experiment(
     first = load_recipe(recipe, arms[0])
     second = load_recipe(recipe, arms[1])
     metric = metric or default_metric([first, second])
-    plan_hash = hash_json([stored_settings(first), stored_settings(second), seeds, metric, higher_is_better, collapse])
+    plan_hash = hash_json([*map(identifying_settings, (first, second)), seeds, metric, higher_is_better, collapse])
     experiment = Experiment(
         id=f"ab-{new_id()}",
         plan_hash=plan_hash,

@@ -13,7 +13,7 @@ from rl_core.data.prepare import prepare_datasets
 from rl_core.experiments.nightly.metric_names import check_metric_names, metric_names
 from rl_core.experiments.nightly.suite import load_suite
 from rl_core.model.tiny import tiny_model
-from tests.running import write_rows
+from tests.running import USER_CODE, write_rows
 
 SOLVED = [{"role": "user", "content": "6 + 6?"}, {"role": "assistant", "content": "Six and six make twelve, I think."}]
 
@@ -153,3 +153,35 @@ def test_the_bundled_suites_read_only_metrics_that_are_logged(suite):
     entries = load_suite(suite, [])
     check_metric_names(entries)
     assert all("train/reward" in metric_names(load_recipe(entry.recipe, entry.overrides)) for entry in entries)
+
+
+def test_a_validation_prompt_is_recognised_in_another_form_or_under_another_split(check, project, tmp_path):
+    def chat(number):
+        return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Say {number}"}]
+
+    numbered(tmp_path / "plain.jsonl", range(20))
+    write_rows(tmp_path / "chats.jsonl", [{"messages": chat(number), "answer": number} for number in range(5)])
+    train = f"{{data_path: plain.jsonl, system_prompt_file: {project('system.txt', 'Be brief.')}}}"
+    assert counts(check(train, "data.validation=chats.jsonl", "--offline"))["train", "plain"] == (
+        15,
+        {"in_validation": 5},
+    )
+
+    for split, size in {"fit": 20, "held": 5}.items():
+        rows = [
+            {"question": "Count", "answer": n, "extra_info": {"split": split, "index": size + n}} for n in range(size)
+        ]
+        write_rows(tmp_path / f"{split}.jsonl", rows)
+    tools = "data.validation=held.jsonl", f"env.own.tools={USER_CODE}:Counter", "--offline"
+    assert counts(check("fit.jsonl", *tools))["train", "fit"] == (15, {"in_validation": 5})
+
+
+def test_a_prompt_file_that_builds_the_question_can_name_more_columns_and_moves_no_row(project, tmp_path):
+    write_rows(tmp_path / "sums.jsonl", [{"a": n, "b": 2 * n, "unit": "kg", "answer": 3 * n} for n in range(200)])
+
+    def held_out(template):
+        train = f"{{data_path: sums.jsonl, split_validation_size: 20, prompt_file: {project('user.txt', template)}}}"
+        recipe = load_recipe("smoke", [f"data.train={train}", "data.validation=null"])
+        return set(prepare_datasets(recipe, {}, None, 4096).validation[0].column("line"))
+
+    assert held_out("Add {a} and {b}.") == held_out("Add {a} and {b}, in {unit}.")

@@ -8,7 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from rl_core.errors import BadInput
 from rl_core.model.tiny import tiny_model
+from rl_core.run.resume import plan_changes, recipe_for
 from rl_core.store.folder import RunFolder
 from tests.running import SHORT, named_run, reward, weights
 
@@ -142,3 +144,22 @@ def test_a_requeued_job_goes_on_with_its_own_run_although_latest_is_now_another(
         trained("smoke-moe", *SAVING)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert trained(*job).path == own.path
+
+
+def test_an_edited_helper_or_a_changed_variable_forks_a_run_and_a_new_credential_does_not(
+    trained, project, monkeypatch
+):
+    project("graded.py", "from helper import grade\n\ndef reward(completion, row):\n    return grade(completion)\n")
+    project("helper.py", "grade = len")
+    monkeypatch.setenv("EFFORT", "low")
+    monkeypatch.setenv("JUDGE_KEY", "first")
+    options = "policy.tokenizer.chat_template_kwargs={effort: '${oc.env:EFFORT}', key: '${oc.env:JUDGE_KEY}'}"
+    run = trained("smoke", *SAVING, "env.own.function=graded.py:reward", options)
+    monkeypatch.setenv("JUDGE_KEY", "second")
+    assert trained("--resume", run.path, "grpo.max_num_steps=2").path == run.path
+    project("helper.py", "grade = lambda completion: -len(completion)")
+    assert trained("--resume", run.path, "grpo.max_num_steps=3").path != run.path
+    assert "with another code of env.own" in trained.said
+    monkeypatch.setenv("EFFORT", "high")
+    with pytest.raises(BadInput, match=r"chat_template_kwargs\.effort cannot change"):
+        plan_changes(recipe_for(None, [], run), run)

@@ -3,12 +3,15 @@
 import json
 import math
 import shutil
+import socket
 
 import pytest
 from tokenizers import Tokenizer, processors
 
 from rl_core import open_run
 from rl_core.model.tiny import tiny_model
+from tests.builders import recipe
+from tests.rollout.scripted import stage
 from tests.running import NO_REWARD, rows, write_rows
 
 pytestmark = pytest.mark.slow
@@ -124,3 +127,35 @@ def test_trls_functions_get_trls_prompts_tokens_and_columns(trained, project, tm
         "texts:2": (2, ["b", "str", 1.0], tokenizer.encode("b").ids),
         "chats:1": (1, [chat, "list", 1.0], templated),
     }
+
+
+STALLING = """
+import asyncio, socket, time
+
+def blocking(completion, row):
+    if row["answer"] == "judge":
+        socket.create_connection(("127.0.0.1", PORT)).recv(1)
+    time.sleep(60 * (row["answer"] == "loop"))
+    return 1
+
+async def awaiting(completion, row):
+    if row["answer"] == "judge":
+        reader, writer = await asyncio.open_connection("127.0.0.1", PORT)
+        await reader.read(1)
+    await asyncio.sleep(60 * (row["answer"] == "loop"))
+    return 1
+"""
+
+
+@pytest.mark.parametrize("name", ["blocking", "awaiting"])
+@pytest.mark.parametrize(("answer", "is_outage"), [("judge", True), ("loop", False)])
+def test_a_judge_that_never_answers_is_an_outage_and_slow_work_is_not(project, tmp_path, name, answer, is_outage):
+    file = write_rows(tmp_path / "rows.jsonl", [{"question": "Say it", "answer": answer}])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        code = project("stalling.py", STALLING.replace("PORT", str(silent.getsockname()[1])))
+        shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2}"
+        with stage(
+            recipe(f"data.train={file}", shape, f"env.own={{function: '{code}:{name}', timeout_s: 0.3}}")
+        ) as scene:
+            samples = scene.play(lambda *_: "Yes")
+    assert [(one.had_outage, one.failure.startswith("timed out")) for one in samples] == [(is_outage, True)] * 2

@@ -6,7 +6,12 @@ import os
 import pyarrow.parquet as pq
 import pytest
 
+from rl_core.config.references import stored_settings
+from rl_core.config.secrets import scrub
+from rl_core.envs.conversation import Outcome
+from rl_core.envs.protocol import clean_outcomes
 from rl_core.envs.workers.pickled import pickle_function
+from tests.builders import smoke
 from tests.running import NO_REWARD, rows
 
 pytestmark = pytest.mark.slow
@@ -52,3 +57,29 @@ def test_no_file_holds_a_secret_and_the_run_still_resumes(trained, project, home
 def test_only_its_owner_can_read_a_pickled_function(tmp_path):
     pickle_function(lambda completion, row: 0, tmp_path)
     assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600]
+
+
+@pytest.mark.parametrize(
+    ("value", "is_hidden"),
+    [
+        ("/abcDEF123+xyz", True),
+        ("https://hooks.example/services/Zq81hunterXYZq81hunterXY", True),
+        ("http://judge.example:8000/v1", False),
+        ("/tmp/judge.sock", False),
+    ],
+)
+def test_a_variable_is_hidden_in_messages_unless_it_is_a_place(monkeypatch, value, is_hidden):
+    monkeypatch.setenv("WINNOW_HIDDEN_VARIABLES", "")
+    monkeypatch.setenv("JUDGE", value)
+    stored = stored_settings(smoke("""logger.mlflow.tags.judge=${oc.env:'JUDGE'}"""))
+    assert stored["logger"]["mlflow"]["tags"]["judge"] == "${oc.env:JUDGE}"
+    assert scrub(value) == ("***" if is_hidden else value)
+
+
+def test_a_variables_value_stays_in_a_path_and_a_plain_word_in_a_rewards_result(monkeypatch):
+    monkeypatch.setenv("WINNOW_HIDDEN_VARIABLES", "")
+    monkeypatch.setenv("WHO", "somebody")
+    stored = stored_settings(smoke("logger.mlflow.tags.who=${oc.env:WHO}", "policy.model_name=/models/somebody/m"))
+    assert stored["policy"]["model_name"] == "/models/somebody/m"
+    (outcome,) = clean_outcomes([Outcome(1.0, info={"first_token": "yes", "secret": "elephant", "token": "made-up-6"})])
+    assert outcome.info == {"first_token": "yes", "secret": "elephant", "token": "***"}

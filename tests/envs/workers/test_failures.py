@@ -50,7 +50,12 @@ def test_an_outage_is_told_from_a_refusal(ask):
         down = [f"{url}/429", f"{url}/503", f"http://127.0.0.1:{deaf.getsockname()[1]}"]
         down.append(f"http://127.0.0.1:{silent.getsockname()[1]}/silent")
         assert [blame_for(ask, address) for address in down] == ["outage"] * 4
-        assert blame_for(ask, f"{url}/401") == "code"
+        assert [blame_for(ask, f"{url}/{status}") for status in (401, 404)] == ["denied", "code"]
+
+
+@pytest.mark.parametrize("reply", ["raise ConnectionError", "def f(): raise OSError('connection refused')\nf()"])
+def test_generated_code_cannot_pass_for_an_outage(reply):
+    assert blame_for(exec, reply, {}) == "reply"
 
 
 def test_a_status_that_the_code_never_checked_is_found():

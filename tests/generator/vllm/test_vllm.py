@@ -386,6 +386,7 @@ def test_a_run_that_shares_its_gpus_listens_on_loopback_and_saves_in_the_middle_
     assert listeners and [listener for listener in listeners if listener[1] != "127.0.0.1"] == []
 
 
+@pytest.mark.verify
 def test_a_server_that_is_killed_in_a_step_is_restarted_with_the_current_weights(train, monkeypatch):
     children = kill_engine_in_second_step(monkeypatch)
     run = train(*ON_CPU, LARGE_UPDATES)

@@ -42,7 +42,7 @@ def impatient(trainer):
         yield
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 @pytest.mark.parametrize("work", ["run_packs_slowly", "write_slowly", "read_slowly"])
 def test_slow_work_is_no_hang(ranks, tmp_path, work):
     with impatient(ranks):

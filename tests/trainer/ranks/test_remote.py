@@ -92,6 +92,7 @@ def test_the_channel_needs_the_token_and_a_ranks_error_comes_back(tmp_path):
             trainer.score({0: Tokens(np.array([1, 10**6, 2]), np.array([2]), "a")})
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("cluster", ["gpus_per_node", "num_nodes"])
 def test_the_whole_flow_on_two_ranks_and_on_two_nodes(train, cluster):
     alone, run = train(), train(f"cluster.{cluster}=2", "checkpointing.enabled=true")
