@@ -54,6 +54,7 @@ def test_a_changed_gate_gives_the_first_step_of_a_real_run_with_it(cli, gated_ru
         ("loss_fn.token_level_loss=false", "gradient norm"),
     ],
 )
+@pytest.mark.slow
 def test_compare_names_the_stage_at_which_runs_part(cli, gated_run, train, override, stage):
     other = train(UNRELIABLE, "grpo.max_num_steps=1", override)
     assert cli("compare", gated_run.path, other.path, "--json").json["divergence"]["stage"] == stage

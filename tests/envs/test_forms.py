@@ -17,6 +17,8 @@ from tests.envs.test_rewards import one_group
 from tests.rollout.scripted import stage
 from tests.running import BROUGHT, NO_REWARD, alive, logged, rows, until, write_rows
 
+pytestmark = pytest.mark.slow
+
 TRL_ROWS = [{"prompt": [{"role": "user", "content": f"Say {n}"}], "answer": str(n)} for n in (1, 3, 6, 8)]
 TRL_REWARDS = (
     f"env.own.rewards.accuracy.function={BROUGHT}:accuracy_reward",
@@ -137,7 +139,6 @@ def test_two_of_trls_functions_train_and_replay_can_weigh_them_otherwise(train, 
     assert cli("replay", run.path, "grpo.adv_estimator.name=gdpo", "--json").json["total"]["advantages_changed"] > 0
 
 
-@pytest.mark.slow
 def test_trl_itself_gives_the_same_replies_the_same_rewards(tmp_path, monkeypatch):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -232,7 +233,6 @@ def test_a_judge_has_many_calls_in_flight_but_no_more_than_its_limit(tmp_path, l
     assert len(most) == 2 and least <= sum(most.values()) and max(most.values()) <= limit
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "failure"),
     [("waits", "timed out after 2 s"), ("blocks", "timed out after 2 s"), ("exits", "died"), ("raises", "no verdict")],
@@ -249,7 +249,6 @@ def test_a_call_that_misbehaves_spares_the_calls_beside_it(tmp_path, fault, fail
         assert all(sample.reward == 1 for sample in scene.play(lambda *_: "fine"))
 
 
-@pytest.mark.slow
 def test_calls_that_block_their_loop_do_not_use_up_each_others_time(tmp_path):
     settings = f"env.own={{function: '{BROUGHT}:moody_judge', timeout_s: 2, num_workers: 1}}"
     with stage(one_group(tmp_path, 8, settings)) as scene:

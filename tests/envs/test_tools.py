@@ -142,7 +142,8 @@ def test_malformed_turns_are_marked(scene, said, invalid, malformed):
 def test_a_tools_error_is_told_to_the_model_unless_errors_mask(tmp_path, on_error):
     (tmp_path / "tools.py").write_text(DIVIDING)
     env = f"env.own={{tools: '{tmp_path}/tools.py:Calculator', on_error: {on_error}}}"
-    with stage(recipe(env, "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2}")) as scene:
+    data = f"data.train={write_rows(tmp_path / 'rows.jsonl', [{'question': 'Invert 0', 'answer': 0}])}"
+    with stage(recipe(data, env, "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2}")) as scene:
         sample = scene.play(in_turn(call("invert", number=0), "Done"))[0]
         is_told = "Error: ZeroDivisionError" in scene.chat.tokenizer.decode(sample.token_ids)
     if on_error == "mask":

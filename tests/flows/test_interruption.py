@@ -30,6 +30,8 @@ from tests.running import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "grpo={num_prompts_per_step: 2, max_num_steps: 4, skip_settled_prompts: true}"
 STAGES = ["draw_samples", "finish_passes", "write_ledger", "train_policy", "sync_weights", "log_step"]
 
@@ -66,7 +68,6 @@ def assert_resumes_as_unbroken(train, run, unbroken):
     assert run.mlflow.run_id == link and logged(run, "train/loss") == logged(unbroken, "train/loss")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 def test_sigterm_in_a_stage_saves_the_last_finished_step(train, unbroken, monkeypatch, stage):
     with monkeypatch.context() as patch, pytest.raises(RunInterrupted):
@@ -91,7 +92,6 @@ def test_sigterm_in_each_stage_of_a_run_on_two_ranks(train, monkeypatch):
     assert_resumes_as_unbroken(train, run, train(*settings))
 
 
-@pytest.mark.slow
 def test_a_long_generation_is_abandoned(train, unbroken, monkeypatch):
     async def collect(self, step, *arguments, real=Collector.collect):
         if step == 3:
@@ -107,7 +107,6 @@ def test_a_long_generation_is_abandoned(train, unbroken, monkeypatch):
     assert_resumes_as_unbroken(train, run, unbroken)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 4])
 def test_a_validation_that_was_cut_short_comes_first_on_resume(train, monkeypatch, step):
     settings = SETTINGS, "grpo={val_period: 2, val_at_start: false, max_val_samples: 16}", "checkpointing.save_period=2"
@@ -133,7 +132,6 @@ def test_a_validation_that_was_cut_short_comes_first_on_resume(train, monkeypatc
     assert [each.progress for each in run.checkpoints.all()] == [each.progress for each in unbroken.checkpoints.all()]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "call", "saved"),
     [(flow, "mask_batch", 3, [2]), (flow, "train_policy", 3, []), (Engines, "sync", 4, [3])],
@@ -150,7 +148,6 @@ def test_a_failure_saves_a_step_only_if_the_trainer_is_whole(train, unbroken, mo
     assert_resumes_as_unbroken(train, run, unbroken)
 
 
-@pytest.mark.slow
 def test_each_start_trains_a_step_however_short_the_time_limit(train, monkeypatch):
     before_call(monkeypatch, flow, "log_step", 1, lambda: time.sleep(1))
     with pytest.raises(RunInterrupted, match="checkpoint_must_save_by"):
@@ -171,7 +168,6 @@ def test_a_time_limit_may_have_days():
     assert limit.total_seconds() == 86400 + 2 * 3600 + 3 * 60 + 4
 
 
-@pytest.mark.slow
 def test_the_command_listens_only_on_loopback_and_exits_with_75_on_sigterm(prefect_server):
     endless = *SHORT, reward("slow"), "grpo.max_num_steps=1000", "cluster.gpus_per_node=2"
     with psutil.Popen([WINNOW, "train", "smoke", *endless, "logger.mlflow.run_name=command"]) as process:

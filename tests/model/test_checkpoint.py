@@ -13,6 +13,8 @@ from tests.builders import hf_logprobs
 from tests.model.folders import EMBEDDING, HEAD, copy_of_model, edit_json, edit_weights
 from tests.running import reward
 
+pytestmark = pytest.mark.slow
+
 
 def another_head(folder):
     edit_weights(folder, lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].flip(0)}))

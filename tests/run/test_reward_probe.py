@@ -8,6 +8,8 @@ from rl_core.run.preflight import preflight
 from tests.builders import recipe
 from tests.running import UNRELIABLE, write_rows
 
+pytestmark = pytest.mark.slow
+
 FUNCTION = "import json, os, re, time\ndef reward(completion, row):\n    {}\n"
 TOOLS = "class Tools:\n  def __init__(self, row): {}\n  def act(self): pass\n  def reward(self, completion): {}\n"
 

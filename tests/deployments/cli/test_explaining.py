@@ -51,7 +51,7 @@ def test_a_masked_sample_that_is_scored_as_nan_leaves_the_gradient_that_of_the_p
 
     spoiled = []
     monkeypatch.setattr("flows.grpo.finish_passes", spoiling_truncated_samples)
-    monkeypatch.setattr("rl_core.run.engines.Engines.for_training", lambda self: ScoringNan(self.trainer, spoiled))
+    monkeypatch.setattr("rl_core.run.engines.Engines.for_training", lambda self: ScoringNan(self._trainer, spoiled))
     gates = "grpo={max_num_steps: 1, overlong_filtering: true, exclude_from_baseline: [non_finite]}"
     early = trained("smoke", *SHORT, gates)
     monkeypatch.setattr("rl_core.run.engines.choose_schedule", lambda *_, **__: PLAIN)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rl_core.errors import BadInput
 from rl_core.model.tiny import tiny_model
 from rl_core.run.resume import plan_changes, recipe_for
 from rl_core.store.folder import RunFolder
@@ -161,5 +160,4 @@ def test_an_edited_helper_or_a_changed_variable_forks_a_run_and_a_new_credential
     assert trained("--resume", run.path, "grpo.max_num_steps=3").path != run.path
     assert "with another code of env.own" in trained.said
     monkeypatch.setenv("EFFORT", "high")
-    with pytest.raises(BadInput, match=r"chat_template_kwargs\.effort cannot change"):
-        plan_changes(recipe_for(None, [], run), run)
+    assert plan_changes(recipe_for(None, [], run), run) == ["policy.tokenizer.chat_template_kwargs.effort"]

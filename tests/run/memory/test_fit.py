@@ -11,6 +11,8 @@ from rl_core.model.source import describe_model
 from rl_core.run.cards import CARDS
 from rl_core.run.memory.fit import check_fit
 
+pytestmark = pytest.mark.slow
+
 MEGATRON = "policy.megatron_cfg"
 VLLM = "policy.generation.vllm_cfg"
 KEEP_ALL = f"{MEGATRON}.activation_checkpointing=false"
@@ -107,7 +109,6 @@ def test_the_largest_recipe_fits_every_card_after_its_advice(card):
     assert fit("workplace-assistant", card, *fit("workplace-assistant", card).overrides).fits
 
 
-@pytest.mark.slow
 def test_it_says_so_when_no_setting_helps(monkeypatch):
     monkeypatch.setitem(CARDS, "small", 4)
     result = fit("qwen3-8b", "small")

@@ -220,6 +220,7 @@ def test_peft_loads_an_adapter_with_its_base_by_itself(architecture, tmp_path):
     torch.testing.assert_close(*(hf_logprobs(model, one.token_ids, one.positions) for model in (loaded, expected)))
 
 
+@pytest.mark.slow
 def test_a_plain_run_has_no_adapter(gated_run, cli, tmp_path):
     assert "has no adapter" in cli("export", gated_run.path, tmp_path / "adapter", "--adapter", "--json").json["error"]
 
