@@ -30,7 +30,10 @@ recipes:
 
   - name: gates
     recipe: smoke
-    overrides: [env.unreliable.function=unreliable.py:reward, grpo.overlong_filtering=true]
+    overrides:
+      - env.unreliable.function=unreliable.py:reward
+      - grpo.overlong_filtering=true
+      - data.validation.env_name=math  # A validation with an outage would have no accuracy.
     checks:
       - 0 < mean(data["train/gates/rollout_failed/fired"]) == mean(data["train/gates/rollout_failed/masked"])
       - 0 < mean(data["train/gates/non_finite/fired"]) == mean(data["train/gates/non_finite/masked"])
