@@ -213,7 +213,7 @@ class Vllm(Section):
     tensor_parallel_size: PositiveInt = 1
     """The number of GPUs for each vLLM server. If that is more than a node has, the server spans several nodes."""
     precision: Annotated[Literal["auto", "fp8"], OnResume.NEW_RUN] = "auto"
-    """`fp8` quantises the weights at each sync, and has not generated on a GPU. `auto` means `policy.precision`."""
+    """`fp8` quantises the weights at each sync. `auto` means `policy.precision`."""
     expert_parallel_size: PositiveInt = 1
     """With 1, a server splits each expert over its GPUs. With `tensor_parallel_size`, each GPU has whole experts."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
