@@ -86,7 +86,7 @@ class _SharedWorker:
         for call in self._waiting():
             call.seconds += BEAT_SECONDS
             if call.seconds > call.time_limit:
-                call.reply.set_exception(self.client.timed_out(call.time_limit))
+                call.reply.set_exception(self.client.timed_out(call.time_limit, is_responsive=True))
                 self.is_retired = True
 
 

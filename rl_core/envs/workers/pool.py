@@ -70,9 +70,9 @@ class WorkerClient:
             raise CodeFailed(reply["error"], reply["blame"])
         return reply["result"]
 
-    def timed_out(self, seconds: float) -> CodeFailed:
+    def timed_out(self, seconds: float, *, is_responsive: bool = False) -> CodeFailed:
         """Explains a call that overran. Call it before the worker is killed."""
-        if self.process and waits_on_network(self.process):
+        if self.process and waits_on_network(self.process, is_responsive=is_responsive):
             return CodeFailed(f"timed out after {seconds:g} s, while it waited for a server", "outage")
         return CodeFailed(f"timed out after {seconds:g} s", "timeout")
 

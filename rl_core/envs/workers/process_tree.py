@@ -38,9 +38,12 @@ def _signal_group(group: int, number: signal.Signals) -> None:
         os.killpg(group, number)
 
 
-def waits_on_network(process: psutil.Process) -> bool:
-    """Tells whether a process is idle, runs no program, and has a connection to a server."""
+def waits_on_network(process: psutil.Process, *, is_responsive: bool) -> bool:
+    """Tells whether a process is idle, runs no program, and has a connection to a server.
+
+    One whose event loop is responsive counts as idle, although it is awake for an instant at each beat.
+    """
     with suppress(psutil.Error):
-        is_idle = process.status() == psutil.STATUS_SLEEPING and not process.children()
+        is_idle = (is_responsive or process.status() == psutil.STATUS_SLEEPING) and not process.children()
         return is_idle and any(each.status in _AWAITING_AN_ANSWER for each in process.net_connections("tcp"))
     return False

@@ -155,7 +155,7 @@ def test_a_judge_that_never_answers_is_an_outage_and_slow_work_is_not(project, t
         code = project("stalling.py", STALLING.replace("PORT", str(silent.getsockname()[1])))
         shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2}"
         with stage(
-            recipe(f"data.train={file}", shape, f"env.own={{function: '{code}:{name}', timeout_s: 0.3}}")
+            recipe(f"data.train={file}", shape, f"env.own={{function: '{code}:{name}', timeout_s: 1}}")
         ) as scene:
             samples = scene.play(lambda *_: "Yes")
     assert [(one.had_outage, one.failure.startswith("timed out")) for one in samples] == [(is_outage, True)] * 2
