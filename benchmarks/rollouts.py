@@ -93,6 +93,7 @@ async def _sync(generator: Generator) -> None:
         return lambda sharding: {}
 
     await generator.update(0, transfer)
+    await generator.prove_fast_route(_GROUP_SIZE)
 
 
 def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:

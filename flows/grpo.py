@@ -18,7 +18,7 @@ from tasks.outcome import check_outcome
 from tasks.progress import advance, check_guards
 from tasks.runtime.options import forgetting_task_results, naming_tasks_by_step
 from tasks.runtime.run import Run, open_run, prepare_request
-from tasks.samples import draw_samples, validate
+from tasks.samples import draw_samples, open_source, validate
 from tasks.training import finish_passes, sync_weights, train_policy
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def grpo(
         run.data = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
         checkpoint = record_run_start(run, request)
         engines = start_engines(run, checkpoint)
-        source = run.data.rollouts(engines.generator, checkpoint, run.interruption.check)
+        source = open_source(run, engines, checkpoint)
         start = checkpoint.progress if checkpoint else Progress()
         savepoint = Savepoint(run, engines, source, start)
         with step_clock(), savepoint.guarding():  # A failure or a preemption saves the last finished step.

@@ -21,7 +21,7 @@ def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
     """Loads the weights, or the checkpoint, into both engines, proves that they agree, and records what they chose."""
     # These load Megatron, which must not happen before a deployed run has claimed its GPUs.
     from rl_core.run.agreement import check_agreement
-    from rl_core.run.engines import open_engines
+    from rl_core.run.starting import open_engines
 
     recipe = run.recipe
     data = run.data
@@ -35,8 +35,13 @@ def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
     error = check_agreement(engines, recipe.policy.generation)
     logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
     info = engines.for_training().info()
-    run.folder.write_manifest(manifest.model_copy(update=info.model_dump()))
+    choices = {"weight_transport": engines.plan.layout.weight_transport} | engines.generator.choices
+    fallbacks = {**engines.plan.fallbacks, **engines.generator.fallbacks}
+    recorded = info.model_dump() | {"choices": choices, "fallbacks": fallbacks}
+    run.folder.write_manifest(manifest.model_copy(update=recorded))
     say(f"The trainer computes in {info.precision}, on {info.hardware}.")
     for kernel, reason in info.kernel_fallbacks.items():
         warn(f"The fused {kernel} is not used, and the slower plain path is: {reason}")
+    for choice, reason in fallbacks.items():
+        warn(f"The {choice} fell back to {choices[choice]}, because the faster way failed its proof: {reason}")
     return engines

@@ -7,12 +7,23 @@ from prefect import task
 from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
 from rl_core.rollout.source import Draw, OnGroups, SampleSource
 from rl_core.step.clock import timed
+from rl_core.store.checkpoints import Checkpoint
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run
 
 if TYPE_CHECKING:
     from rl_core.run.engines import Engines
+
+
+def open_source(run: Run, engines: "Engines", checkpoint: Checkpoint | None) -> SampleSource:
+    """Returns the source of the steps after the checkpoint's."""
+
+    def while_waiting() -> None:
+        run.interruption.check()
+        engines.catch_up()
+
+    return run.data.rollouts(engines.generator, checkpoint, while_waiting)
 
 
 @task(**RUN_ONCE)

@@ -116,9 +116,9 @@ class ProcessMonitor:
                 raise RunFailed(f"Waited {timeout:g} s in vain for {what}.")
             time.sleep(0.1)
 
-    def close(self) -> None:
-        """Stops the processes, the newest first."""
-        while self.processes:
+    def close(self, keep: int = 0) -> None:
+        """Stops the processes, the newest first, until `keep` are left."""
+        while len(self.processes) > keep:
             self.processes.pop().stop()
 
 

@@ -24,6 +24,8 @@ from rl_core.system.machine import NO_TELEMETRY, python_module
 
 TERMINATED_FILE = "terminated"
 """A trainer's node that gets SIGTERM creates this file in the run's folder."""
+_CORES_PER_API_PROCESS = 4
+_MOST_API_PROCESSES = 4
 
 
 class Job(BaseModel, frozen=True):
@@ -36,7 +38,10 @@ class Job(BaseModel, frozen=True):
     gpus: tuple[int, ...]
     """Indices into the GPUs that the host gives the job."""
     command: list[str]
-    """The command. The host that runs it fills in `{python}`, `{host}`, `{port}` and `{second_port}`."""
+    """The command. The host that runs it fills in `{python}`, `{host}`, `{port}`, `{second_port}` and
+    `{api_processes}`."""
+    on_host: int = 1
+    """The number of jobs like this one that share the host's cores."""
     environment: dict[str, str] = {}
     python_path: Path | None = None
     """A folder that goes first on the command's `PYTHONPATH`."""
@@ -145,6 +150,12 @@ def _environment(job: Job, host: str) -> dict[str, str]:
     return environment
 
 
+def _api_processes(job: Job) -> int:
+    """Returns how many processes should answer a server's requests. One cannot keep up with 512 running replies."""
+    cores = len(os.sched_getaffinity(0)) // job.on_host
+    return min(max(1, cores // _CORES_PER_API_PROCESS), _MOST_API_PROCESSES)
+
+
 def _run(file: Path) -> None:
     """Chooses and publishes a job's address, then replaces this process with the job's command."""
     job_file = _JobFile.model_validate_json(file.read_text())
@@ -156,6 +167,7 @@ def _run(file: Path) -> None:
 
     command = job_file.job.command
     placeholders = {"{python}": sys.executable, "{host}": host, "{port}": str(port), "{second_port}": str(second_port)}
+    placeholders["{api_processes}"] = str(_api_processes(job_file.job))
     for placeholder, value in placeholders.items():
         command = [part.replace(placeholder, value) for part in command]
     environment = _environment(job_file.job, host)

@@ -1,12 +1,12 @@
 """Decides which GPUs train and which generate, and checks that the model can be split that way."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import batched
 from typing import Literal
-from urllib.parse import urlsplit
 
+from rl_core.cluster.transport import Transport, choose_transport, unmet_needs
 from rl_core.config.parallelism import SplitLimits
 from rl_core.config.policy import Vllm
 from rl_core.config.recipe import Recipe
@@ -32,10 +32,13 @@ class Layout:
     servers: list[Slot]
     """Each vLLM server that Winnow starts has a slot, on its first node."""
     takes_turns: bool = False
-    """The servers and the trainer share GPUs."""
+    """The engines do not fit on their shared GPUs together, so each moves off them while the other works."""
     warnings: tuple[str, ...] = ()
     nodes_per_server: int = 1
     """A server that spans nodes also has the same GPUs on the nodes that follow its first."""
+    shares_gpus: bool = False
+    """The servers and the trainer are on the same GPUs."""
+    weight_transport: Transport = "folder"
 
     @property
     def ranks(self) -> int:
@@ -44,7 +47,7 @@ class Layout:
     @property
     def works_side_by_side(self) -> bool:
         """Whether the trainer has processors of its own, which are idle while it waits for rollouts."""
-        return self.backend == "vllm" and not self.takes_turns
+        return self.backend == "vllm" and not self.shares_gpus
 
     @property
     def server_size(self) -> int:
@@ -70,9 +73,12 @@ def plan_layout(recipe: Recipe, limits: SplitLimits, gpus_here: int) -> Layout:
             "policy.generation.vllm_cfg.precision is fp8, and this run has the embedded transformers generator. "
             "FP8 needs policy.generation.backend: vllm."
         )
-    if recipe.policy.generation.weight_transport == "nccl":
-        _check_nccl(recipe, layout, gpus_here)
-    return layout
+    transport = choose_transport(recipe, layout)
+    if need := next(unmet_needs(transport, recipe, layout, gpus_here), None):
+        raise BadInput(
+            f"policy.generation.weight_transport is {transport}, which needs {need} The `folder` transport does not."
+        )
+    return replace(layout, weight_transport=transport)
 
 
 def gpus_of_flow(recipe: Recipe) -> int:
@@ -127,11 +133,11 @@ def _cluster_layout(recipe: Recipe, nodes: list[Slot], gpus_here: int, warnings:
     asynchronous = recipe.grpo.async_grpo.enabled
     if colocated.enabled and asynchronous:
         raise BadInput(f"grpo.async_grpo generates while it trains, so {_COLOCATED}.enabled cannot be true.")
-    takes_turns = not asynchronous if colocated.enabled is None else colocated.enabled
+    shares_gpus = not asynchronous if colocated.enabled is None else colocated.enabled
     is_one_cpu_rank = not gpus_here and nodes == [Slot(0, (0,))] and not colocated.changed()
     server_size = recipe.policy.generation.vllm_cfg.tensor_parallel_size
     nodes_per_server = _nodes_per_server(server_size, recipe.cluster.gpus_per_node) if len(nodes) > 1 else 1
-    if takes_turns or is_one_cpu_rank:
+    if shares_gpus or is_one_cpu_rank:
         training = nodes
         generating = nodes
     else:
@@ -143,7 +149,7 @@ def _cluster_layout(recipe: Recipe, nodes: list[Slot], gpus_here: int, warnings:
         )
     first_nodes = generating[::nodes_per_server]
     servers = [part for node in first_nodes for part in _divide_among_servers(node, server_size // nodes_per_server)]
-    return Layout("vllm", training, servers, takes_turns, warnings, nodes_per_server)
+    return Layout("vllm", training, servers, shares_gpus, warnings, nodes_per_server, shares_gpus)
 
 
 def _nodes_per_server(server_size: int, gpus_per_node: int) -> int:
@@ -210,30 +216,3 @@ def _server_errors(settings: Vllm, limits: SplitLimits) -> Iterator[str]:
         )
     elif limits.experts % expert_size:
         yield f"vllm_cfg.expert_parallel_size ({expert_size}) must divide the model's {limits.experts} experts."
-
-
-def _check_nccl(recipe: Recipe, layout: Layout, gpus_here: int) -> None:
-    if need := next(_unmet_nccl_needs(recipe, layout, gpus_here), None):
-        raise BadInput(
-            f"policy.generation.weight_transport is nccl, which needs {need} The `folder` transport does not."
-        )
-
-
-def _unmet_nccl_needs(recipe: Recipe, layout: Layout, gpus_here: int) -> Iterator[str]:
-    cluster = recipe.cluster
-    has_servers_here = layout.servers and not cluster.generator_pool
-    if not gpus_here and (has_servers_here or not cluster.trainer_pool):
-        yield "GPUs, and this host has none."
-    if layout.backend != "vllm":
-        yield "vLLM, and this run has the embedded transformers generator."
-    if layout.takes_turns:
-        yield f"vLLM and the trainer on separate GPUs. Set {_COLOCATED}.enabled to false."
-    if not cluster.trainer_pool and not find_spec("vllm"):
-        yield f"vLLM in the trainer's environment too. {INSTALL_VLLM}"
-    server_hosts = [urlsplit(url).hostname or "" for url in recipe.policy.generation.vllm_cfg.urls]
-    if _is_loopback(cluster.address) and not all(map(_is_loopback, server_hosts)):
-        yield "the servers to reach the trainer. Set cluster.address to this host's address as they reach it."
-
-
-def _is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")

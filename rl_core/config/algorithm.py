@@ -191,6 +191,10 @@ class Grpo(Section):
         return int(self.num_prompts_per_step * self.batch_multiplier)
 
     @property
+    def largest_group(self) -> int:
+        return max(self.num_generations_per_prompt, self.val_num_generations_per_prompt)
+
+    @property
     def steps_ahead(self) -> int:
         """The number of steps by which rollouts run ahead of training."""
         return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0

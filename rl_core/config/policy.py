@@ -287,8 +287,8 @@ class Generation(Section):
     """The tokens that end a turn. Null means the model's end-of-sequence tokens."""
     stop_strings: list[str] | None = None
     """Strings that end a turn, as the stop tokens do. The string stays in the reply."""
-    weight_transport: Annotated[Literal["folder", "nccl"], OnResume.SAME_RUN] = "folder"
-    """How weights reach vLLM. `nccl` writes no files, needs engines on separate GPUs, and has not run on a GPU."""
+    weight_transport: Annotated[Literal["auto", "ipc", "folder", "patches", "nccl"], OnResume.SAME_RUN] = "auto"
+    """How weights reach vLLM. `auto` is `ipc` on shared GPUs, `patches` between hosts, and otherwise `folder`."""
     weights_dir: Annotated[str | None, OnResume.SAME_RUN, PathKind.ALWAYS] = None
     """The folder that passes weights to the generator. Null means shared memory on one host, else the run folder."""
     vllm_cfg: Annotated[Vllm, OnResume.SAME_RUN] = Vllm()
@@ -320,7 +320,8 @@ class Generation(Section):
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         yield from self.unused_unless(self.backend != "transformers", "with this backend", "vllm_cfg", "vllm_kwargs")
         yield from self.unused_unless(not self.vllm_cfg.urls, "on servers that are already running", "vllm_kwargs")
-        yield from self.unused_unless(self.weight_transport == "folder", "with the nccl transport", "weights_dir")
+        uses_files = self.weight_transport not in ("ipc", "nccl")
+        yield from self.unused_unless(uses_files, f"with the {self.weight_transport} transport", "weights_dir")
 
 
 class Policy(Section):
@@ -394,4 +395,4 @@ class Cluster(Section):
 
     @property
     def on_one_host(self) -> bool:
-        return not (self.launcher or self.trainer_pool or self.generator_pool)
+        return self.num_nodes == 1 and not (self.trainer_pool or self.generator_pool)

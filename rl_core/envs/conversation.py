@@ -50,10 +50,12 @@ class SamplingContext:
     def state_at(self, version: int) -> TrainerState:
         return replace(self.first_state, step=self.first_state.step + version)
 
-    def request(self, prompt: Sequence[int], max_tokens: int, seed: int, affinity: int) -> Request:
-        reports_kept_tokens = self.is_for_training and bool(self.truncation)
+    def request(
+        self, prompt: Sequence[int], max_tokens: int, seed: int, affinity: int, known_inputs: int = 0
+    ) -> Request:
+        reports_kept = self.is_for_training and bool(self.truncation)
         return Request(
-            tuple(prompt), max_tokens, self.temperature, seed, affinity, self.truncation, reports_kept_tokens
+            tuple(prompt), max_tokens, self.temperature, seed, affinity, self.truncation, reports_kept, known_inputs
         )
 
 
@@ -144,7 +146,8 @@ class Conversation:
         room = sampler.context - len(self.token_ids)
         limit = min(sampler.max_new_tokens, room, max_tokens or room)
         seed = derive_seed(self.seed, self.turn_count) if self.turn_count else self.seed
-        request = sampler.request(self.token_ids, limit, seed, self.affinity)
+        known_inputs = self.turns[-1].end - 1 if self.turns else 0
+        request = sampler.request(self.token_ids, limit, seed, self.affinity, known_inputs)
         completion = await sampler.generator.generate(request)
         prefill = [] if self.turns else self.prefill
         before_reply = request.prompt[: len(request.prompt) - len(prefill)]

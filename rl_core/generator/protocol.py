@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
 
 from rl_core.algorithm.truncation import Truncation
 from rl_core.samples.arrays import TokenArrays
@@ -27,6 +30,17 @@ class Sharding:
         return self.tensor * self.data
 
 
+type ChecksumKind = Literal["fingerprint", "sha256"]
+"""A fingerprint is computed on the device, by Winnow's extension. vLLM computes SHA-256 itself, in main memory."""
+
+
+class ChecksumRequest(BaseModel, frozen=True):
+    """Says which checksums a generator needs to verify a sync."""
+
+    shardings: tuple[Sharding, ...] = ()
+    kinds: tuple[ChecksumKind, ...] = ()
+
+
 type Checksums = Callable[[Sharding], Mapping[tuple[int, str], str]]
 """Takes a server's sharding, and gives the checksums that each (rank, parameter) may have there."""
 
@@ -45,6 +59,8 @@ class Request:
     truncation: Truncation = field(default_factory=Truncation)
     reports_kept_tokens: bool = False
     """The completion must have the array `KEPT_TOKENS`."""
+    known_inputs: int = 0
+    """The caller has the arrays of this many input tokens from earlier turns, so the completion's begin after them."""
 
 
 @dataclass(frozen=True)
@@ -117,8 +133,30 @@ class Generator(ABC):
         """Returns what has happened to the generator's servers since the last call."""
         return {}
 
+    @property
+    def wanted_checksums(self) -> ChecksumRequest:
+        return ChecksumRequest()
+
+    @property
+    def awaits_sync(self) -> bool:
+        """Whether a server is back without the current weights, and can get them only from the trainer."""
+        return False
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """The paths that it has chosen by itself."""
+        return {}
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """For each fast path that failed its proof, the reason."""
+        return {}
+
+    async def prove_fast_route(self, largest_group: int) -> None:  # noqa: B027
+        """Changes to a faster way of asking for replies, if there is one and it gives the same."""
+
     async def sleep(self) -> None:  # noqa: B027
-        """Gives the GPU's memory back, until `wake` or `update`."""
+        """Gives the GPU's memory back, until `wake` or `update`. Running and new requests wait meanwhile."""
 
     async def wake(self) -> None:  # noqa: B027
         """Takes the GPU's memory again, with the weights that the generator had before `sleep`."""

@@ -34,6 +34,11 @@ def changed_copy(model: ModelSpec, tensors: Tensors | None) -> ModelSpec:
     return _copy_once(model, "consistent", write)
 
 
+def served_model(model: ModelSpec) -> ModelSpec:
+    """Returns the model on which a vLLM server starts."""
+    return fp8_copy(model) if model.generates_in_fp8 else model
+
+
 def fp8_copy(model: ModelSpec) -> ModelSpec:
     """Returns the copy on which an FP8 server starts. `model` must have come from `fetch_weights`."""
 

@@ -56,7 +56,7 @@ def _sample_from_every_server(engines: Engines, prompt: tuple[int, ...], generat
     async def generate_all() -> list[Completion]:
         return await asyncio.gather(*map(engines.generator.generate, requests))
 
-    return engines.loop.run(generate_all)
+    return engines.loop.wait(engines.loop.submit(generate_all), engines.catch_up)
 
 
 def _as_sequence(prompt: tuple[int, ...], completion: Completion) -> Tokens:

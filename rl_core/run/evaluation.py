@@ -106,6 +106,7 @@ def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher:
             transport = FolderTransport(UntrainedWeights(plan.model), generator, plan.model, parent)
             stack.enter_context(closing(transport)).prepare(0)
             loop.run(partial(generator.update, 0, transport.transfer))
+        loop.run(partial(generator.prove_fast_route, recipe.grpo.val_num_generations_per_prompt))
         samples = data.rollouts(generator, first_state=_trainer_state(data, candidate, step)).validate()
     reports = [report for report in data.datasets.reports if report.split == "validation"]
     warnings = [*layout.warnings, *(warning for report in reports for warning in report.warnings())]

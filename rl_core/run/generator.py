@@ -13,7 +13,7 @@ from rl_core.cluster.jobs import Jobs
 from rl_core.config.policy import Policy
 from rl_core.generator.protocol import Generator, Stops
 from rl_core.generator.vllm.client import VllmGenerator
-from rl_core.generator.vllm.completions import CompletionFormat
+from rl_core.generator.vllm.completions import TextFormat
 from rl_core.generator.vllm.pool import ServerPool
 from rl_core.generator.vllm.servers import AttachedServer, ServerProcess, start_servers
 from rl_core.run.plan import Plan
@@ -39,15 +39,18 @@ def open_generator(
     """
     stops = Stops(plan.chat.stop_ids, tuple(policy.generation.stop_strings or ()))
 
-    async def open_vllm() -> Generator:
+    async def open_vllm() -> VllmGenerator:
         pool = ServerPool(servers, policy.generation.vllm_cfg, warn or _LOG.warning)
-        completions = CompletionFormat(plan.model, stops, returns_routes=plan.replays_routes)
+        completions = TextFormat(plan.model, stops, returns_routes=plan.replays_routes)
         return VllmGenerator(pool, completions, takes_turns=plan.layout.takes_turns)
 
     for server in servers:
         server.await_ready(loop.monitor)
-    generator = loop.run(open_vllm) if servers else _open_embedded(plan, stops)
-    return loop.enter(aclosing(generator))
+    if not servers:
+        return loop.enter(aclosing(_open_embedded(plan, stops)))
+    generator = loop.enter(aclosing(loop.run(open_vllm)))
+    loop.run(generator.survey)
+    return generator
 
 
 def _open_embedded(plan: Plan, stops: Stops) -> Generator:

@@ -1,6 +1,7 @@
 """Works out what a recipe means on this machine: the model, its chat format, the layout and the memory."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -31,6 +32,8 @@ class Plan:
     """The memory of each GPU, if this machine has any."""
     replays_routes: bool
     """The generator must return the experts that it chose."""
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    """For each automatic choice that failed its proof at the start, the reason."""
 
     def fitted_to(self, recipe: Recipe, longest_prompt: int) -> "Plan":
         model = fit_context(self.model, recipe, longest_prompt)

@@ -23,8 +23,8 @@ from rl_core.config.recipe import Recipe, on_replay
 from rl_core.errors import BadInput
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
-from rl_core.run.engines import start_trainer
 from rl_core.run.pins import check_same_model, pinned_recipe
+from rl_core.run.starting import start_trainer
 from rl_core.samples.sample import Sample
 from rl_core.step.passes import Passes
 from rl_core.step.schedule import choose_schedule

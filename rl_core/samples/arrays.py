@@ -84,13 +84,9 @@ def check_arrays(arrays: TokenArrays, *, input_tokens: int, generated_tokens: in
 def append_turn(earlier: TokenArrays, turn: TokenArrays) -> TokenArrays:
     """Adds the arrays of a conversation's latest turn to those of its earlier turns.
 
-    A turn's input tokens include all earlier turns. Those keep the entries with which they were sampled.
+    A turn has entries only for the input tokens that no earlier turn read. Those keep the entries that they had.
     """
-    joined = dict(turn)
-    for array, values in earlier.items():
-        new = turn[array][len(values) :] if array.covers == "input_tokens" else turn[array]
-        joined[array] = np.concatenate([values, new])
-    return joined
+    return dict(turn) | {array: np.concatenate([values, turn[array]]) for array, values in earlier.items()}
 
 
 def join_contexts(contexts: Sequence[TokenArrays], lengths: Sequence[int]) -> TokenArrays:

@@ -35,6 +35,10 @@ class Manifest(BaseModel, frozen=True):
     """For each of the trainer's fast paths, `fused` or `plain`."""
     kernel_fallbacks: dict[str, str] = {}
     """For each fast path that failed its check at the start, the reason."""
+    choices: dict[str, str] = {}
+    """What Winnow chose by itself for the engines, such as the `weight_transport`."""
+    fallbacks: dict[str, str] = {}
+    """For each of those choices whose faster way failed its proof at the start, the reason."""
     backend: str
     versions: dict[str, str]
     datasets: list[DatasetReport]

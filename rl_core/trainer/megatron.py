@@ -20,6 +20,8 @@ from torch import Tensor
 
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.updates import Denominators, Tokens, Update
+from rl_core.generator.protocol import ChecksumRequest
+from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
 from rl_core.model.source import describe_model
@@ -33,12 +35,14 @@ from rl_core.trainer.model import build_network, kernel_shape
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.pack import Pack, idle_pack
 from rl_core.trainer.packing import plan_packs
-from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
+from rl_core.trainer.protocol import Broadcast, BucketOffer, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 from rl_core.trainer.ranks.process_group import common_precision, join_ranks, leave_ranks
 from rl_core.trainer.state.adapters import Adapters
 from rl_core.trainer.state.broadcast import Broadcaster
+from rl_core.trainer.state.changes import Changes
 from rl_core.trainer.state.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.state.offload import Offloader
+from rl_core.trainer.state.sharing import Buckets
 from rl_core.trainer.state.weights import WeightMap, is_first_in_stage
 
 BUCKET_PARAMETERS = 40_000_000
@@ -81,6 +85,7 @@ class MegatronTrainer:
         self.ddp = DistributedDataParallel(self.network.config, reduction, self.network)
         self.network.config.no_sync_func = self.ddp.no_sync  # Ranks have unequal numbers of packs, and sum only once.
         self.broadcaster = Broadcaster(self.weights)
+        self.changes = Changes(self.weights)
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
         self.forward = PackForward(self.model, self.spec, self.network.config, self.device, self.kernels)
         self.expert_load = ExpertLoad(self.network, self.model, self.device)
@@ -147,6 +152,23 @@ class MegatronTrainer:
         _write_stage(self.weights.export_for_vllm(), folder)
 
     @megatron_device()
+    def publish_changes(self, folder: Path, *, from_base: bool) -> None:
+        _write_stage(self.changes.export(from_base=from_base), folder)
+
+    @megatron_device()
+    def checksums(self, request: ChecksumRequest) -> dict[str, str]:
+        return predict_checksums(self.weights.export_for_vllm(), self.model, request)
+
+    @megatron_device()
+    def open_buckets(self, bucket_bytes: int) -> BucketOffer:
+        self.buckets = Buckets(self.weights, self.device, bucket_bytes)
+        return self.buckets.offer
+
+    @megatron_device()
+    def fill_bucket(self, number: int) -> None:
+        self.buckets.fill(number)
+
+    @megatron_device()
     def publish_adapters(self, folder: Path) -> None:
         self.adapters.publish(folder)
 
@@ -155,15 +177,15 @@ class MegatronTrainer:
             write_tensors(self.weights.untrained(), folder, "model-untrained")
 
     @megatron_device()
-    def broadcast(self, request: Broadcast) -> dict[str, str]:
-        return self.broadcaster.send(request)
+    def broadcast(self, request: Broadcast) -> None:
+        self.broadcaster.send(request)
 
-    def offload(self) -> None:
-        for network in [self.network] if self.reference is None else [self.network, self.reference]:
-            network.set_input_tensor(
-                None
-            )  # A later pipeline stage still holds its last input, and that one's gradient.
-        self.offloader.park(self._state_tensors(), scratch=[buffer.grad_data for buffer in self._buffers()])
+    def offload(self, *, keep_weights: bool = False) -> None:
+        for network in filter(None, [self.network, self.reference]):
+            network.set_input_tensor(None)  # A later pipeline stage still holds its last input and its gradient.
+        kept = {weight.untyped_storage() for weight in self.network.parameters() if keep_weights}
+        tensors = [tensor for tensor in self._state_tensors() if tensor.untyped_storage() not in kept]
+        self.offloader.park(tensors, scratch=[buffer.grad_data for buffer in self._buffers()])
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
@@ -180,7 +202,7 @@ class MegatronTrainer:
     def close(self) -> None:
         if broadcaster := vars(self).pop("broadcaster", None):
             broadcaster.close()
-        for name in ("network", "reference", "weights", "adapters", "ddp", "optimizer", "expert_load", "offloader"):
+        for name in vars(self).keys() - {"spec", "check", "model", "device", "kernels"}:
             vars(self).pop(name, None)
         leave_ranks()
         gc.collect()

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
 from rl_core.algorithm.updates import Tokens, Update
 from rl_core.config.algorithm import Loss
 from rl_core.config.policy import Policy, Precision
-from rl_core.generator.protocol import Sharding
+from rl_core.generator.protocol import ChecksumRequest
 from rl_core.samples.sample import Floats
 
 type Logprobs = dict[int, Floats]
@@ -72,9 +72,14 @@ class Broadcast(BaseModel, frozen=True):
     """It counts a sender for each stage, and every worker of every server."""
     stages: list[list[TensorSpec]]
     """Each stage's tensors, in the order in which they travel."""
-    shardings: list[Sharding]
-    """The servers' shardings, for each of which checksums are needed."""
     bucket_bytes: int
+
+
+class BucketOffer(BaseModel, frozen=True):
+    """Tells vLLM's workers which tensors the buckets hold, and how to open the buffer on each device."""
+
+    tensors: list[dict[str, Any]]
+    buffers: dict[str, dict[str, Any]]
 
 
 class Trainer(Protocol):
@@ -105,14 +110,26 @@ class Trainer(Protocol):
     def publish_for_vllm(self, folder: Path) -> None:
         """Writes the weights in the form in which vLLM takes them, which may be FP8."""
 
+    def publish_changes(self, folder: Path, *, from_base: bool) -> None:
+        """Writes the entries of that form that differ from the last call's, or from the servers' first weights."""
+
+    def checksums(self, request: ChecksumRequest) -> dict[str, str]:
+        """Returns what vLLM's servers must report once they hold these weights."""
+
+    def open_buckets(self, bucket_bytes: int) -> BucketOffer:
+        """Makes a buffer on each rank's device, through which vLLM's workers on that device can read the weights."""
+
+    def fill_bucket(self, number: int) -> None:
+        """Puts the next bucket into every buffer. Number 0 begins again, with the weights as they are now."""
+
     def publish_adapters(self, folder: Path) -> None:
         """Writes LoRA's adapters as peft does. `publish` writes them merged into the weights."""
 
     def publish_untrained(self, folder: Path) -> None:
         """Copies the source's tensors that are not trained, such as a vision tower's, beside the published ones."""
 
-    def offload(self) -> None:
-        """Gives the GPU's memory back, until `restore`."""
+    def offload(self, *, keep_weights: bool = False) -> None:
+        """Gives the GPU's memory back, until `restore`. Weights that are kept can follow in a second call."""
 
     def restore(self) -> None:
         """Moves what `offload` took away back to the GPU."""

@@ -3,24 +3,24 @@
 import asyncio
 import threading
 from collections.abc import Mapping
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import Checksums
-from rl_core.generator.vllm.checksums import for_sharding
-from rl_core.generator.vllm.client import ServerShape, VllmGenerator
+from rl_core.generator.vllm.client import VllmGenerator
+from rl_core.generator.vllm.inspection import ServerShape
 from rl_core.trainer.protocol import Broadcast, Sender
 from rl_core.trainer.ranks.remote import RemoteTrainer
+from rl_core.weight_sync.transports import BUCKET_BYTES, expected_checksums
 
-BUCKET_BYTES = 2**28
-"""Each sender and each worker holds about two buckets on its GPU. A larger tensor spans buckets."""
 _OTHER_SIDE_SECONDS = 3
 
 
 class NcclTransport:
     """Runs the trainer's broadcast and the servers' receiving at once, in an NCCL group that serves many syncs."""
+
+    reads_trainer_gpus = True
 
     def __init__(self, trainer: RemoteTrainer, generator: VllmGenerator) -> None:
         self.trainer = trainer
@@ -28,17 +28,19 @@ class NcclTransport:
         self._senders: list[Sender] = []
         self._request: Broadcast | None = None
         self._receivers: list[tuple[str, int]] = []
+        self._checksums: Checksums | None = None
 
     def prepare(self, version: int) -> None:
         if not self._senders:
             self._senders = self.trainer.describe_senders()
+        self._checksums = expected_checksums(self.trainer, self.generator)
 
-    async def transfer(self, version: int) -> Checksums:
+    async def transfer(self, version: int) -> Checksums | None:
         joining = {}
         if self._request is None or self.generator.receivers != self._receivers:
             if self._request:  # A server has left or restarted, so there must be a new group, at a new port.
                 self._senders = await asyncio.to_thread(self.trainer.describe_senders)
-            servers = await self.generator.server_shapes()
+            servers = self.generator.server_shapes
             self._receivers = self.generator.receivers
             self._request = plan_broadcast(self._senders, list(servers.values()))
             joining = join_requests(self._request, servers)
@@ -51,7 +53,7 @@ class NcclTransport:
             abandoned.set()  # Cancelling a task does not end its thread.
             sending.cancel()
             receiving.cancel()
-        return partial(for_sharding, sending.result())
+        return self._checksums
 
     def close(self) -> None:
         """Does nothing. The ranks leave the group when they end, and a server leaves it when it joins another."""
@@ -67,7 +69,6 @@ def plan_broadcast(senders: list[Sender], servers: list[ServerShape]) -> Broadca
         port=port,
         group_size=len(senders) + sum(server.workers for server in servers),
         stages=[sender.tensors for sender in senders],
-        shardings=list(dict.fromkeys(server.sharding for server in servers)),
         bucket_bytes=BUCKET_BYTES,
     )
 

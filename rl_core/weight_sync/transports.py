@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,9 +12,10 @@ import psutil
 from torch import Tensor
 
 from rl_core.errors import BadInput
-from rl_core.generator.protocol import Checksums, Generator
-from rl_core.generator.vllm.checksums import predict_checksums
+from rl_core.generator.protocol import ChecksumRequest, Checksums, Generator
+from rl_core.generator.vllm.checksums import for_sharding, predict_checksums
 from rl_core.generator.vllm.client import VllmGenerator
+from rl_core.model.families.family import OUTPUT_MODULE
 from rl_core.model.files import TensorFolder, write_index, write_tensors
 from rl_core.model.naming import locate
 from rl_core.model.portable import write_configs
@@ -27,9 +28,14 @@ if TYPE_CHECKING:
     from rl_core.trainer.megatron import MegatronTrainer
 
 SHARED_MEMORY = Path("/dev/shm")
+BUCKET_BYTES = 2**28
+"""Without files, weights travel in buckets of this size. A larger tensor spans buckets."""
 
 
 class WeightTransport(Protocol):
+    reads_trainer_gpus: bool
+    """The trainer's weights must stay on its GPUs during `transfer`."""
+
     def prepare(self, version: int) -> None:
         """Does the work that needs only the trainer. Rollouts may go on meanwhile, and the trainer has its GPUs."""
 
@@ -49,6 +55,14 @@ class Publisher(Protocol):
 
     def publish_for_vllm(self, folder: Path) -> None: ...
 
+    def checksums(self, request: ChecksumRequest) -> dict[str, str]: ...
+
+
+def expected_checksums(trainer: Publisher, generator: Generator) -> Checksums | None:
+    """Has the trainer work out what each server must report. It reads its own weights, and not what was sent."""
+    request = generator.wanted_checksums
+    return partial(for_sharding, trainer.checksums(request)) if request.shardings else None
+
 
 class UntrainedWeights:
     """Publishes a model's own weights, for servers that were started with others."""
@@ -64,14 +78,22 @@ class UntrainedWeights:
         folder.mkdir()
         write_tensors(in_vllm_form(self._tensors(), self.model), folder, "model")
 
+    def checksums(self, request: ChecksumRequest) -> dict[str, str]:
+        return predict_checksums(in_vllm_form(self._tensors(), self.model), self.model, request)
+
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in TensorFolder(self.model.folder).items():
-            if place := locate(self.model.family, self.model.config, name):
-                yield name, tensor if place.rule.float32 else tensor.to(self.model.dtype)
+        config = self.model.config
+        tensors = TensorFolder(self.model.folder)
+        for name in sorted(tensors):  # A module's tensors then follow one another, whichever files they are in.
+            place = locate(self.model.family, config, name)
+            if place and not (config.tie_word_embeddings and place.rule.megatron == OUTPUT_MODULE):
+                yield name, tensors[name] if place.rule.float32 else tensors[name].to(self.model.dtype)
 
 
 class DirectTransport:
     """Copies each tensor from the trainer to the generator, when both are in this process."""
+
+    reads_trainer_gpus = True
 
     def __init__(self, trainer: "MegatronTrainer", generator: "EmbeddedGenerator") -> None:
         self.trainer = trainer
@@ -90,40 +112,48 @@ class DirectTransport:
 class FolderTransport:
     """Passes the weights through a folder of this run's own, which never holds more than two versions."""
 
+    reads_trainer_gpus = False
+
     def __init__(self, trainer: Publisher, generator: Generator, model: ModelSpec, parent: Path) -> None:
         self.trainer = trainer
         self.generator = generator
         self.model = model
         self._published: list[Path] = []
-        try:
-            parent.mkdir(parents=True, exist_ok=True)
-            self.folder = Path(tempfile.mkdtemp(prefix=f"winnow-weights-{os.getpid()}-", dir=parent))
-        except OSError as error:
-            raise BadInput(f"policy.generation.weights_dir: cannot write in {parent}: {error.strerror}.") from None
-        self.folder.chmod(0o755)  # A server may run as another user.
+        self._checksums: Checksums | None = None
+        self.folder = make_weights_folder(parent)
 
     def prepare(self, version: int) -> None:
         while len(self._published) > 1:
             shutil.rmtree(self._published.pop(0))
-        with atomic(self._folder_of(version), durable=False) as partial:
+        with atomic(self._folder_of(version), durable=False) as unfinished:
             if isinstance(self.generator, VllmGenerator):
-                self.trainer.publish_for_vllm(partial)
+                self.trainer.publish_for_vllm(unfinished)
             else:
-                self.trainer.publish(partial)
-            write_index(partial)
-            write_configs(self.model, partial)
+                self.trainer.publish(unfinished)
+            write_index(unfinished)
+            write_configs(self.model, unfinished)
         self._published.append(self._folder_of(version))
+        self._checksums = expected_checksums(self.trainer, self.generator)
 
-    async def transfer(self, version: int) -> Checksums:
-        folder = self._folder_of(version)
-        await self.generator.load_folder(folder)
-        return cache(lambda sharding: predict_checksums(TensorFolder(folder), self.model, sharding))
+    async def transfer(self, version: int) -> Checksums | None:
+        await self.generator.load_folder(self._folder_of(version))
+        return self._checksums
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _folder_of(self, version: int) -> Path:
         return self.folder / f"version-{version}"
+
+
+def make_weights_folder(parent: Path) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"winnow-weights-{os.getpid()}-", dir=parent))
+    except OSError as error:
+        raise BadInput(f"policy.generation.weights_dir: cannot write in {parent}: {error.strerror}.") from None
+    folder.chmod(0o755)  # A server may run as another user.
+    return folder
 
 
 def shared_memory_folder(needed_bytes: float) -> Path | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from rl_core import BadInput
-from rl_core.cluster import gpus, layout, lease
+from rl_core.cluster import gpus, layout, lease, transport
 from rl_core.cluster.jobs import visible_gpus
 from rl_core.cluster.layout import Slot, plan_layout
 from rl_core.config.parallelism import SplitLimits
@@ -112,16 +112,16 @@ def test_an_impossible_layout_is_refused(overrides, message):
     ],
 )
 def test_nccl_is_refused_where_it_cannot_work(monkeypatch, overrides, here, message):
-    monkeypatch.setattr(layout, "find_spec", lambda name: True)
+    monkeypatch.setattr(transport, "find_spec", lambda name: True)
     plan(*overrides, here=here)
     with pytest.raises(BadInput, match=f"weight_transport is nccl.*{message}"):
         plan(NCCL, *overrides, here=here)
 
 
 def test_nccl_needs_gpus_and_vllm_only_where_the_engines_run(monkeypatch):
-    monkeypatch.setattr(layout, "find_spec", lambda name: True)
+    monkeypatch.setattr(transport, "find_spec", lambda name: True)
     assert plan(NCCL, *APART).servers == [Slot(0, (1,))]
-    monkeypatch.setattr(layout, "find_spec", lambda name: None)
+    monkeypatch.setattr(transport, "find_spec", lambda name: None)
     assert plan(NCCL, "cluster={trainer_pool: a, generator_pool: b}", here=0).servers
     with pytest.raises(BadInput, match="vLLM in the trainer's environment"):
         plan(NCCL, *APART, "policy.generation.vllm_cfg.command=[vllm]")

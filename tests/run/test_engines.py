@@ -4,8 +4,8 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.model import source
 from rl_core.run.agreement import check_agreement
-from rl_core.run.engines import open_engines
 from rl_core.run.plan import plan_run
+from rl_core.run.starting import open_engines
 from tests.builders import smoke
 
 

@@ -45,7 +45,11 @@ def test_arrays_that_a_generator_fills_reach_the_pack_the_loss_and_the_ledger(tm
     async def generate(self, request, real=Scripted._generate):
         completion = await real(self, request)
         ids = np.array(completion.token_ids, dtype=np.int32)
-        filled = {ROUTES: routes_of([*request.prompt, *ids[:-1]]), KEPT: ids, ENTROPY: ids.astype(np.float32) / 2}
+        filled = {
+            ROUTES: routes_of([*request.prompt, *ids[:-1]])[request.known_inputs :],
+            KEPT: ids,
+            ENTROPY: ids.astype(np.float32) / 2,
+        }
         return replace(completion, arrays=filled)
 
     monkeypatch.setattr(Scripted, "_generate", generate)
@@ -90,7 +94,7 @@ def test_a_shared_prefix_ends_where_a_forward_array_differs():
 
 
 def test_earlier_turns_keep_the_entries_that_they_were_sampled_with():
-    joined = arrays.append_turn({ROUTES: np.array([1, 1]), KEPT: [5]}, {ROUTES: np.array([2, 2, 2]), KEPT: [6]})
+    joined = arrays.append_turn({ROUTES: np.array([1, 1]), KEPT: [5]}, {ROUTES: np.array([2]), KEPT: [6]})
     assert (joined[ROUTES].tolist(), joined[KEPT].tolist()) == ([1, 1, 2], [5, 6])
 
 

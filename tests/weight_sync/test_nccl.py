@@ -11,8 +11,8 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request, Sharding
 from rl_core.generator.vllm.client import ServerShape
-from rl_core.run.engines import open_engines
 from rl_core.run.plan import plan_run
+from rl_core.run.starting import open_engines
 from rl_core.trainer.ranks import remote
 from rl_core.weight_sync import nccl
 from tests.builders import smoke

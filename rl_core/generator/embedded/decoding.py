@@ -43,7 +43,7 @@ class DecodeState:
     def finish(self, reason: FinishReason) -> None:
         arrays: dict[TokenArray, NDArray[Any]] = {}
         if self.routes:
-            arrays[ROUTED_EXPERTS] = np.concatenate(self.routes)
+            arrays[ROUTED_EXPERTS] = np.concatenate(self.routes)[self.request.known_inputs :]
         if self.request.reports_kept_tokens:
             arrays[KEPT_TOKENS] = np.stack(self.kept_tokens)
         self.completion = Completion(self.token_ids, self.logprobs, reason, arrays=arrays)

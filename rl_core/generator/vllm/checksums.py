@@ -1,96 +1,83 @@
 """Predicts the checksums that vLLM reports for its own fused and sharded parameters, and compares them.
 
-A prediction is a string that holds each acceptable checksum. There are two where vLLM's choice of dtype varies.
+A prediction is a string that holds each acceptable checksum: one of each kind, and two where vLLM's dtype varies.
 """
 
 import hashlib
 import re
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
 
 import torch
 from torch import Tensor
 
-from rl_core.generator.protocol import Checksums, Sharding
+from rl_core.generator.protocol import ChecksumRequest, Checksums, Sharding
 from rl_core.generator.vllm.parameters import Fuser, Parameter, distinct_shards, is_checked, shard, unfused
 from rl_core.model.source import ModelSpec
+from rl_core.vllm_plugin.fingerprints import Fingerprints, as_bytes
 
 _HASHING_THREADS = 8
 _BACKLOG_BYTES = 2**30
-"""The caller waits while the parameters that are not hashed yet are larger than this, not counting the newest."""
+"""The caller waits while the copies that are not hashed yet are larger than this, not counting the newest."""
 _REPORTED_KEY = re.compile(r"dp(\d+):.*:tp(\d+):(.+)")
 
+type _Places = tuple[str, ...]
+"""Each sharding, rank and parameter that holds the same bytes."""
+type _Key = tuple[_Places, torch.dtype]
 
-class BackgroundChecksums:
-    """Computes checksums on other threads while the caller goes on. It holds only a few parameters at a time."""
 
-    def __init__(self, model: ModelSpec, shardings: Sequence[Sharding]) -> None:
-        self.model = model
-        self.shardings = shardings
-        self._fuser = Fuser(model)
-        self._threads = ThreadPoolExecutor(_HASHING_THREADS)
-        self._backlog: deque[tuple[int, dict[str, Future[str]]]] = deque()
-        self._checksums: dict[str, str] = {}
+class _Sha256:
+    """vLLM's own checksums, which are the plain twin of the fingerprints. Other threads hash copies in main memory."""
 
-    def __enter__(self) -> Self:
-        return self
+    def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self._threads = threads
+        self._backlog: deque[tuple[_Key, int, Future[str]]] = deque()
+        self._digests: dict[_Key, str] = {}
 
-    def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
+    def add(self, key: _Key, tensor: Tensor) -> None:
+        while sum(size for _, size, _ in self._backlog) > _BACKLOG_BYTES:
+            self._collect_oldest()
+        self._backlog.append((key, tensor.nbytes, self._threads.submit(_sha256, tensor.cpu())))
 
-    def add_copy(self, hf_name: str, tensor: Tensor) -> None:
-        """Copies a tensor to main memory, so that the caller may reuse it at once."""
-        pinned = tensor.is_cuda and tensor.nbytes <= _BACKLOG_BYTES  # torch never gives pinned memory back.
-        self.add(hf_name, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned).copy_(tensor))
-
-    def add(self, hf_name: str, tensor: Tensor) -> None:
-        """Takes a tensor in main memory, which must not change until it is hashed."""
-        for parameter in self._fuser.add(hf_name, tensor):
-            while sum(size for size, _ in self._backlog) > _BACKLOG_BYTES:
-                self._collect_oldest()
-            self._backlog.append((parameter.nbytes, self._submit(parameter, hf_name)))
-
-    def result(self) -> dict[str, str]:
-        """Waits for all checksums, and returns them in a form for JSON, which `for_sharding` reads."""
+    def result(self) -> dict[_Key, str]:
         while self._backlog:
             self._collect_oldest()
-        return self._checksums
+        return self._digests
 
     def _collect_oldest(self) -> None:
-        _, futures = self._backlog.popleft()
-        self._checksums |= {key: future.result() for key, future in futures.items()}
-
-    def _submit(self, parameter: Parameter, hf_name: str) -> dict[str, Future[str]]:
-        futures = {}
-        for sharding in self.shardings:
-            for held in [parameter] if sharding.fuses else unfused(parameter, hf_name):
-                count = distinct_shards(held, sharding)
-                shards = [self._threads.submit(_checksum, held, rank, sharding, self.model) for rank in range(count)]
-                for rank in range(sharding.ranks):
-                    futures[f"{_label(sharding)}:{rank}:{held.name}"] = shards[rank % count]
-        return futures
-
-
-def for_sharding(checksums: Mapping[str, str], sharding: Sharding) -> dict[tuple[int, str], str]:
-    """Picks the prediction for each (rank, parameter) on such a server from those of `BackgroundChecksums`."""
-    picked = {}
-    for key, checksum in checksums.items():
-        label, rank, name = key.split(":")
-        if label == _label(sharding):
-            picked[int(rank), name] = checksum
-    return picked
+        key, _, digest = self._backlog.popleft()
+        self._digests[key] = digest.result()
 
 
 def predict_checksums(
-    tensors: Mapping[str, Tensor], model: ModelSpec, sharding: Sharding
-) -> dict[tuple[int, str], str]:
-    """Returns the prediction for each (rank, parameter) on such a server."""
-    with BackgroundChecksums(model, [sharding]) as background:
-        for name in sorted(tensors):  # A module's tensors then follow one another, whichever files they are in.
-            background.add(name, tensors[name])
-        return for_sharding(background.result(), sharding)
+    tensors: Iterable[tuple[str, Tensor]], model: ModelSpec, request: ChecksumRequest
+) -> dict[str, str]:
+    """Returns the predictions in a form for JSON, which `for_sharding` reads. It holds few parameters at a time."""
+    acceptable = defaultdict(list)
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        kinds = [_Sha256(threads) if kind == "sha256" else Fingerprints[_Key]() for kind in request.kinds]
+        for places, parameter, pieces in _shards(tensors, model, request.shardings):
+            for dtype in _possible_dtypes(parameter, model):
+                parts = [as_bytes(piece.to(dtype)) for piece in pieces if piece.numel()]
+                joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+                for kind in kinds:
+                    kind.add((places, dtype), joined)
+        for kind in kinds:
+            for (places, _), checksum in kind.result().items():
+                acceptable[places].append(checksum)
+    return {place: " ".join(checksums) for places, checksums in acceptable.items() for place in places}
+
+
+def for_sharding(predictions: Mapping[str, str], sharding: Sharding) -> dict[tuple[int, str], str]:
+    """Picks the prediction for each (rank, parameter) on such a server."""
+    wanted = _label(sharding)
+    picked = {}
+    for place, checksum in predictions.items():
+        label, rank, name = place.split(":")
+        if label == wanted:
+            picked[int(rank), name] = checksum
+    return picked
 
 
 def read_sharding(reported: Mapping[str, str], *, whole_experts: bool) -> Sharding:
@@ -116,9 +103,37 @@ def find_mismatches(
         data_rank, tensor_rank, name = _parse(key)
         place = (data_rank * sharding.tensor + tensor_rank, name)
         missing.discard(place)
-        if is_checked(name, model) and checksum not in expected.get(place, "").split():
+        if checksum not in expected.get(place, "").split() and is_checked(name, model):
             wrong.append(key)
     return wrong + sorted({name for _, name in missing})
+
+
+def _shards(
+    tensors: Iterable[tuple[str, Tensor]], model: ModelSpec, shardings: Iterable[Sharding]
+) -> Iterator[tuple[_Places, Parameter, list[Tensor]]]:
+    """Yields the pieces of each distinct shard of each of vLLM's parameters."""
+    fuser = Fuser(model)
+    for hf_name, tensor in tensors:
+        for fused in fuser.add(hf_name, tensor):
+            for sharding in shardings:
+                for parameter in [fused] if sharding.fuses else unfused(fused, hf_name):
+                    count = distinct_shards(parameter, sharding)
+                    for first in range(count):
+                        ranks = range(first, sharding.ranks, count)
+                        places = tuple(f"{_label(sharding)}:{rank}:{parameter.name}" for rank in ranks)
+                        yield places, parameter, list(shard(parameter, first, sharding, model))
+
+
+def _possible_dtypes(parameter: Parameter, model: ModelSpec) -> set[torch.dtype]:
+    if parameter.is_quantised:
+        return {parameter.experts[0][0].tensor.dtype}
+    if parameter.rule.float32 or parameter.rule.vllm_may_widen:
+        return {model.dtype, torch.float32}
+    return {model.dtype}
+
+
+def _sha256(data: Tensor) -> str:
+    return hashlib.sha256(data.numpy().data).hexdigest()
 
 
 def _parse(key: str) -> tuple[int, int, str]:
@@ -132,18 +147,3 @@ def _label(sharding: Sharding) -> str:
     return (
         f"{sharding.tensor}x{sharding.data}" + ("e" if sharding.whole_experts else "") + ("" if sharding.fuses else "u")
     )
-
-
-def _checksum(parameter: Parameter, rank: int, sharding: Sharding, model: ModelSpec) -> str:
-    dtypes = {model.dtype}
-    if parameter.rule.float32 or parameter.rule.vllm_may_widen:
-        dtypes.add(torch.float32)
-    if parameter.is_quantised:
-        dtypes = {parameter.experts[0][0].tensor.dtype}
-    checksums = []
-    for dtype in dtypes:
-        digest = hashlib.sha256()
-        for piece in shard(parameter, rank, sharding, model):
-            digest.update(piece.to(dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
-        checksums.append(digest.hexdigest())
-    return " ".join(sorted(checksums))

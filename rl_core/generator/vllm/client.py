@@ -1,8 +1,7 @@
 """vLLM as the generator: a pool of its HTTP servers, and the steps by which they take new weights, sleep and wake."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,16 @@ from typing import Any
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from rl_core.errors import RunFailed, describe
-from rl_core.generator.protocol import Checksums, Completion, Generator, Request, Sharding, Transfer
-from rl_core.generator.vllm.checksums import find_mismatches, read_sharding
-from rl_core.generator.vllm.completions import CompletionFormat
+from rl_core.generator.protocol import ChecksumRequest, Checksums, Completion, Generator, Request, Transfer
+from rl_core.generator.vllm.completions import TextFormat, TokenFormat
 from rl_core.generator.vllm.connection import NoAnswer, ServerFault
 from rl_core.generator.vllm.dispatch import Dispatcher
+from rl_core.generator.vllm.inspection import Inspector, ServerShape
 from rl_core.generator.vllm.pool import Server, ServerPool
+from rl_core.generator.vllm.route_proof import disagreement
 from rl_core.generator.vllm.supervision import Supervisor
 
 RETRY_PAUSE_SECONDS = 0.5
-_EXPERTS_ADVICE = (
-    " Only experts differ. An attached server needs --moe-backend triton, because other backends rearrange them, and"
-    " vllm_cfg.expert_parallel_size must be above 1 exactly if it has --enable-expert-parallel."
-)
-
-
-@dataclass(frozen=True)
-class ServerShape:
-    workers: int
-    """The number of GPUs. It is above the sharding's ranks if the server has pipeline stages."""
-    sharding: Sharding
 
 
 class VllmGenerator(Generator):
@@ -37,18 +26,21 @@ class VllmGenerator(Generator):
 
     joins_consecutive_seeds = True
 
-    def __init__(self, pool: ServerPool, completions: CompletionFormat, *, takes_turns: bool = False) -> None:
+    def __init__(self, pool: ServerPool, completions: TextFormat, *, takes_turns: bool = False) -> None:
         super().__init__()
         self.pool = pool
-        self.model = completions.model
         self._dispatcher = Dispatcher(pool, completions)
-        self._whole_experts = pool.settings.expert_parallel_size > 1
+        self._inspector = Inspector(pool, completions.model, self._call)
         self._asleep = False
         self._holds_pool = False
         self._syncing: list[Server] = []
         """The servers that take part in the sync, sleep or wake that is under way."""
         self._folder: Path | None = None
         self._checksums: Checksums | None = None
+        self._joined: set[tuple[str, int]] = set()
+        """The receivers that took the last update through `receive_updates`."""
+        self._awaits_sync = False
+        self._asked_for_sync: set[tuple[Server, int]] = set()
         supervisors = [Supervisor(pool, server, self._catch_up, takes_turns=takes_turns) for server in pool.servers]
         self._supervising = [asyncio.create_task(supervisor.run()) for supervisor in supervisors]
 
@@ -56,6 +48,48 @@ class VllmGenerator(Generator):
     def receivers(self) -> list[tuple[str, int]]:
         """Identifies the servers of the sync that is under way. It changes if one has left, joined or restarted."""
         return [(server.connection.url, server.losses) for server in self._syncing]
+
+    @property
+    def has_newcomers(self) -> bool:
+        """Whether a server of the sync that is under way did not take the last one."""
+        return not self._joined.issuperset(self.receivers)
+
+    @property
+    def server_shapes(self) -> dict[str, ServerShape]:
+        """The shape of each server of the sync that is under way, by its address."""
+        return {server.connection.url: self._inspector.shapes[server] for server in self._syncing}
+
+    @property
+    def wanted_checksums(self) -> ChecksumRequest:
+        return self._inspector.wanted
+
+    @property
+    def awaits_sync(self) -> bool:
+        return self._awaits_sync
+
+    @property
+    def choices(self) -> dict[str, str]:
+        return {"route": self._dispatcher.completions.route, "checksums": ", ".join(self.wanted_checksums.kinds)}
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        return self.pool.fallbacks
+
+    async def survey(self) -> None:
+        """Finds out how each server is laid out. It must come before the first sync."""
+        self._syncing = self.pool.serving
+        await self._on_each(self._inspector.survey)
+
+    async def prove_fast_route(self, largest_group: int) -> None:
+        text = self._dispatcher.completions
+        if text.stops.strings:
+            return
+        tokens = TokenFormat(text.model, text.stops, returns_routes=text.returns_routes)
+        proofs = [disagreement(server.connection, text, tokens, largest_group) for server in self.pool.serving]
+        if reason := next(filter(None, await asyncio.gather(*proofs)), None):
+            self.pool.fall_back("route", reason)
+        else:
+            self._dispatcher.completions = tokens
 
     def take_metrics(self) -> dict[str, float]:
         return self.pool.take_metrics()
@@ -70,17 +104,15 @@ class VllmGenerator(Generator):
         self._folder = folder
         await self._on_each(self._load_folder)
 
-    async def server_shapes(self) -> dict[str, ServerShape]:
-        """Asks each server how it is laid out, which the recipe does not say of an attached one."""
-        shapes = {}
-
-        async def ask(server: Server) -> None:
-            report = await self._call(server, "/weight_checker", {"action": "checksum"})
-            workers = (await self._call(server, "/get_world_size", method="GET"))["world_size"]
-            shapes[server] = ServerShape(workers, read_sharding(report["checksums"], whole_experts=self._whole_experts))
-
-        await self._on_each(ask)
-        return {server.connection.url: shapes[server] for server in self._syncing}
+    async def receive_updates(self, init_info: Any, updates: AsyncIterable[Any]) -> None:
+        """Gives every server each update in turn, through vLLM's engine for weight transfer."""
+        if self.has_newcomers:
+            await self._in_update("/init_weight_transfer_engine", {"init_info": init_info})
+        await self._in_update("/start_weight_update")
+        async for update in updates:
+            await self._in_update("/update_weights", {"update_info": update})
+        await self._in_update("/finish_weight_update")
+        self._joined = set(self.receivers)
 
     async def receive_weights(self, joining: Mapping[str, Any], updates: Sequence[Any]) -> None:
         """Makes every server receive what the trainer is sending. Those in `joining` first join its group.
@@ -109,10 +141,11 @@ class VllmGenerator(Generator):
 
     async def sleep(self) -> None:
         await self._hold_pool()
-        await self._on_each(partial(self._call, route="/sleep?level=1"))
+        await self._admit_waiting_servers()
+        await self._on_each(partial(self._call, route="/sleep?level=1&mode=keep"))
         self._asleep = True
         for server in self.pool.servers:
-            if not server.is_serving:  # It would keep the memory that the trainer is about to take.
+            if server not in self._syncing:  # It would keep the memory that the trainer is about to take.
                 await asyncio.to_thread(server.process.stop)
 
     async def wake(self) -> None:
@@ -136,7 +169,8 @@ class VllmGenerator(Generator):
     async def _pause(self) -> None:
         await self._hold_pool()
         await self._on_each(self.pool.vouch)  # The new label would hide a restart from replies that are on their way.
-        if self._folder is None:  # A transport without files can reach a server that is left out only now.
+        self._awaits_sync = False
+        if not self._asleep:
             await self._admit_waiting_servers()
         await self._on_each(self._pause_one)
 
@@ -148,6 +182,8 @@ class VllmGenerator(Generator):
     async def _verify(self, version: int, checksums: Checksums) -> None:
         self._checksums = checksums
         await self._on_each(partial(self._check_weights, version=version))
+        if self.pool.label != self.pool.label_for(version):
+            self._asked_for_sync.clear()
         self.pool.label = self.pool.label_for(version)
 
     async def _catch_up(self, server: Server) -> None:
@@ -156,10 +192,17 @@ class VllmGenerator(Generator):
             await self._load_folder(server)
             await self._resume_one(server, self.version)
             await self._check_weights(server, self.version)
+        # A sync interrupts the other servers, so one that keeps failing gets one extra sync for each version.
+        elif not self.pool.serving or (server, server.losses) not in self._asked_for_sync:
+            self._asked_for_sync.add((server, server.losses))
+            self._awaits_sync = True
 
     async def _admit_waiting_servers(self) -> None:
+        """Without a folder that holds the weights, only a sync can reach a server that is left out."""
+        if self._folder is not None:
+            return
         for server in self.pool.servers:
-            if not (server.is_serving or server.is_restarting or server.is_given_up):
+            if not (server in self._syncing or server.is_restarting or server.is_given_up):
                 try:
                     await self.pool.read_label(server, timeout=self.pool.settings.silence_timeout_s)
                 except ServerFault:
@@ -186,24 +229,16 @@ class VllmGenerator(Generator):
         await self._call(server, "/resume")
 
     async def _check_weights(self, server: Server, version: int) -> None:
-        """Compares checksums, because in bfloat16 a small update is lost in the noise of the logprobs."""
-        if self._checksums is None:
-            return
-        failure = f"Weight sync {version} failed: {server.connection.name}"
-        report = await self._call(server, "/weight_checker", {"action": "checksum"})
-        label = (await self._call(server, "/weight_info", method="GET")).get("weight_version")
-        if label != self.pool.label_for(version):
-            raise ServerFault(f"it reports the version {label}, not {self.pool.label_for(version)}")
-        wrong = await asyncio.to_thread(
-            find_mismatches, report["checksums"], self._checksums, self.model, whole_experts=self._whole_experts
-        )
-        if wrong:
-            only_experts = all(".routed_experts." in name for name in wrong)
-            raise RunFailed(
-                f"{failure} has other checksums than the trainer for {len(wrong)} tensors, such as {wrong[0]}."
-                + (_EXPERTS_ADVICE if only_experts and self.pool.settings.urls else "")
-            )
-        server.label = label
+        if self._checksums is not None:
+            await self._inspector.check(server, self._checksums, version)
+
+    async def _in_update(self, route: str, body: Any = None) -> None:
+        """A server that fails here is left in the middle of an update, which only a restart ends."""
+        before = list(self._syncing)
+        await self._on_each(partial(self._call, route=route, body=body))
+        for server in before:
+            if server not in self._syncing:
+                await asyncio.to_thread(server.process.stop)
 
     async def _hold_pool(self) -> None:
         """Keeps any server from rejoining, and fixes which of them take part."""

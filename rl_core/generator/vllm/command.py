@@ -3,26 +3,34 @@
 import json
 from typing import Any
 
+import torch
+
+from rl_core.cluster.layout import Layout
 from rl_core.config.policy import Policy
 from rl_core.generator.vllm.access import CHECK_FLAGS
 from rl_core.model.source import ModelSpec
+from rl_core.vllm_plugin import EXTENSION, IPC_BACKEND
+
+_TRANSFER_BACKENDS = {"ipc": IPC_BACKEND, "nccl": "nccl", "patches": "sparse_disk"}
 
 
-def serve_command(policy: Policy, model: ModelSpec, *, sleeps: bool) -> list[str]:
+def serve_command(policy: Policy, model: ModelSpec, layout: Layout) -> list[str]:
     program = policy.generation.vllm_cfg.command or ["{python}", "-P", "-m", "vllm.entrypoints.cli.main"]
     # A hub model goes by its name and not by its folder here, because the server may be on another host.
     command = [*program, "serve", model.repository.name]
     arguments = {"host": "{host}", "port": "{port}", "disable_uvicorn_access_log": True}
-    for name, value in (arguments | engine_arguments(policy, model, sleeps=sleeps)).items():
+    for name, value in (arguments | engine_arguments(policy, model, layout)).items():
         command += _as_flag(name.replace("_", "-"), value)
     return command + CHECK_FLAGS  # The last middleware sees each request first.
 
 
-def engine_arguments(policy: Policy, model: ModelSpec, *, sleeps: bool) -> dict[str, Any]:
+def engine_arguments(policy: Policy, model: ModelSpec, layout: Layout) -> dict[str, Any]:
     """Returns the arguments of vLLM's engine. None leaves one at vLLM's default."""
     generation = policy.generation
     settings = generation.vllm_cfg
     replays = policy.router_replay.enabled
+    sleeps = layout.takes_turns and torch.cuda.is_available()
+    transfer_backend = _TRANSFER_BACKENDS.get(layout.weight_transport)
     arguments: dict[str, Any] = {
         **model.family.serving.arguments,
         "revision": model.repository.commit,
@@ -39,7 +47,8 @@ def engine_arguments(policy: Policy, model: ModelSpec, *, sleeps: bool) -> dict[
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": settings.enforce_eager or None,
         "enable_sleep_mode": sleeps or None,
-        "weight_transfer_config": {"backend": "nccl"} if generation.weight_transport == "nccl" else None,
+        "weight_transfer_config": {"backend": transfer_backend} if transfer_backend else None,
+        "worker_extension_cls": EXTENSION,
     }
     for flag, value in generation.vllm_kwargs.items():
         name = flag.replace("-", "_")

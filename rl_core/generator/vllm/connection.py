@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import re
 from http import HTTPStatus
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
@@ -44,7 +46,7 @@ class Connection:
             async with asyncio.timeout(timeout), self._open().request(method, self.url + route, data=data) as response:
                 content = await response.read()
             if response.ok:
-                return json.loads(content) if content else {}
+                return from_json(content) if content else {}
         except (aiohttp.ClientError, ValueError) as error:
             raise ServerFault(scrub(f"{route} failed with {describe(error)}")) from None
         except TimeoutError:
@@ -85,5 +87,7 @@ def _describe_refusal(status: int, text: str) -> str:
     if status == HTTPStatus.NOT_FOUND:
         problem += " Start the server with VLLM_SERVER_DEV_MODE=1."
     if "weight_transfer_config" in text:
-        problem += " Start the server with --weight-transfer-config.backend nccl."
+        problem += " Start the server with the --weight-transfer-config.backend that weight_transport needs."
+    if status == HTTPStatus.BAD_REQUEST and re.search(r"stop.*at most \d+ items|at most \d+ items.*stop", text, re.S):
+        problem += " Start the server with a VLLM_MAX_STOP_STRINGS that is at least the number of stop_strings."
     return problem

@@ -66,16 +66,18 @@ class Dispatcher:
 
     async def _attempt(self, waiters: list[_Waiter], failed_on: list[Server]) -> None:
         request = waiters[0].request
+        wording = self.completions
+        count = len(waiters)
         async with self._connections:
             server = await self.pool.choose(request.affinity, avoided=failed_on)
             try:
-                reply = await self.pool.complete(server, self.completions.body(request, len(waiters)))
+                reply = await self.pool.complete(server, wording.route, wording.body(request, count), count)
             except ServerFault as fault:
                 self.pool.leave_out(server, str(fault))
                 self._repeat(waiters, [*failed_on, server], str(fault))
                 return
         try:
-            completions = self.completions.read(reply, request, len(waiters))
+            completions = wording.read(reply, request, count)
         except (LookupError, TypeError, ValueError, EOFError) as error:
             problem = f"{server.connection.name} sent a reply that cannot be trained on: {describe(error)}"
             raise RunFailed(problem) from None

@@ -16,16 +16,20 @@ _LARGEST_REPORTED_SET = 8
 """Each entry lengthens the reply. In a larger set, a token at the edge holds too little probability to matter."""
 
 
+type TopLogprobs = dict[int, float]
+"""The logprobs of the likeliest tokens at one position, by their ids."""
+
+
 def top_logprobs_needed(truncation: Truncation) -> int:
     return min(truncation.top_k or _LARGEST_REPORTED_SET, _LARGEST_REPORTED_SET) + 1
 
 
-def read_kept_tokens(top_logprobs: list[dict[str, float]], truncation: Truncation) -> NDArray[np.int32]:
-    """Turns a choice's `top_logprobs`, whose keys look like `token_id:7`, into the array `KEPT_TOKENS`."""
+def read_kept_tokens(top_logprobs: list[TopLogprobs], truncation: Truncation) -> NDArray[np.int32]:
+    """Turns a reply's top logprobs into the array `KEPT_TOKENS`."""
     width = top_logprobs_needed(truncation) - 1
     sets = np.full((len(top_logprobs), width), NO_TOKEN, dtype=np.int32)
     for row, logprobs in zip(sets, top_logprobs, strict=True):
-        kept = [name for name, logprob in logprobs.items() if logprob > MINUS_INFINITY]
+        kept = [token for token, logprob in logprobs.items() if logprob > MINUS_INFINITY]
         if len(kept) <= width:
-            row[: len(kept)] = [int(name.removeprefix("token_id:")) for name in kept]
+            row[: len(kept)] = kept
     return sets

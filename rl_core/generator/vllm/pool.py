@@ -53,6 +53,7 @@ class ServerPool:
         self.warn = warn
         self.servers = [Server(process, settings.request_timeout_s) for process in processes]
         self.events = Counter[str]()
+        self.fallbacks: dict[str, str] = {}
         self.label: str | None = None
         """The label of the current weights. It is None until the first sync."""
         self.exclusive = asyncio.Lock()
@@ -72,6 +73,9 @@ class ServerPool:
     def forget_caches(self) -> None:
         self._caches.clear()
 
+    def fall_back(self, choice: str, reason: str) -> None:
+        self.fallbacks.setdefault(choice, reason)
+
     def take_metrics(self) -> dict[str, float]:
         events = self.events
         self.events = Counter()
@@ -89,17 +93,17 @@ class ServerPool:
             self._caches[affinity].append(server)
         return server
 
-    async def complete(self, server: Server, body: dict[str, Any]) -> Any:
-        """Returns a server's reply to a request for completions, if that is known to come from this run's weights."""
+    async def complete(self, server: Server, route: str, body: dict[str, Any], count: int) -> Any:
+        """Returns a server's answer to a request for `count` replies, if it comes from this run's weights."""
         losses = server.losses
         if not server.load:
             server.heard_at = time.monotonic()
-        server.load += body["n"]
+        server.load += count
         try:
-            reply = await server.connection.call("/v1/completions", body)
+            reply = await server.connection.call(route, body)
             server.heard_at = time.monotonic()
         finally:
-            server.load -= body["n"]
+            server.load -= count
         await self.vouch(server)
         if server.losses != losses:
             raise ServerFault(server.fault)

@@ -9,7 +9,6 @@ from http import HTTPStatus
 from typing import Protocol
 
 import httpx
-import torch
 
 from rl_core.cluster.children import Child, ProcessMonitor, last_error
 from rl_core.cluster.jobs import Job, Jobs
@@ -20,8 +19,9 @@ from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed
 from rl_core.generator.vllm import access
 from rl_core.generator.vllm.command import serve_command
-from rl_core.model.copies import fp8_copy
+from rl_core.model.copies import served_model
 from rl_core.model.source import ModelSpec
+from rl_core.vllm_plugin import EXTENSION_CLASS
 
 _ATTACH_TIMEOUT_SECONDS = 10
 
@@ -30,6 +30,8 @@ class ServerProcess(Protocol):
     url: str
     token: str | None
     can_restart: bool
+    has_extension: bool | None
+    """Whether its workers have Winnow's extension. With None, the server must be asked."""
 
     def await_ready(self, monitor: ProcessMonitor) -> None:
         """Waits until the server first answers. From then on, its death no longer fails the run."""
@@ -53,6 +55,7 @@ class AttachedServer:
     """A server that someone else started. Only its answers say anything about it."""
 
     can_restart = False
+    has_extension: bool | None = None
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")  # Users often give the address of a server's OpenAI routes.
@@ -87,6 +90,7 @@ class LaunchedServer:
         environment = first_job.environment | access.check_environment(token)
         self.token: str | None = token
         self.first_job = first_job.model_copy(update={"environment": environment})
+        self.has_extension: bool | None = any(part.endswith(EXTENSION_CLASS) for part in first_job.command)
         self.nodes = nodes
         self.startup_timeout = startup_timeout
         self.url = ""
@@ -165,14 +169,17 @@ class LaunchedServer:
 
     def _start_node(self, job: Job, node_rank: int, rendezvous: str) -> None:
         flags = _node_flags(self.nodes, node_rank, rendezvous)
+        if node_rank == 0 and "--api-server-count" not in job.command:
+            flags += ["--api-server-count", "{api_processes}"]
         self._jobs.start(job.model_copy(update={"command": job.command + flags}))
 
 
 def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) -> list[ServerProcess]:
     """Starts the servers, and does not wait until they are ready."""
-    served = fp8_copy(model) if model.generates_in_fp8 else model
-    command = serve_command(policy, served, sleeps=layout.takes_turns and torch.cuda.is_available())
+    command = serve_command(policy, served_model(model), layout)
     environment = {"VLLM_SERVER_DEV_MODE": "1"}  # This turns on the routes for weight sync.
+    if stop_strings := policy.generation.stop_strings:
+        environment["VLLM_MAX_STOP_STRINGS"] = str(len(stop_strings))
     if model.generates_in_fp8:
         environment["VLLM_USE_DEEP_GEMM"] = "0"  # It would quantise the weights again, which checksums see.
     has_own_python = bool(policy.generation.vllm_cfg.command)
@@ -180,7 +187,8 @@ def start_servers(policy: Policy, model: ModelSpec, layout: Layout, jobs: Jobs) 
     common = {"command": command, "environment": environment, "python_path": python_path}
     servers = []
     for number, slot in enumerate(layout.servers):
-        job = Job(name=f"vllm-{number}", role="generator", **(asdict(slot) | common))
+        on_host = 1 if jobs.cluster.generator_pool else sum(other.node == slot.node for other in layout.servers)
+        job = Job(name=f"vllm-{number}", role="generator", on_host=on_host, **(asdict(slot) | common))
         timeout = policy.generation.vllm_cfg.startup_timeout_s
         servers.append(jobs.monitor.add(LaunchedServer(job, layout.nodes_per_server, jobs, timeout)))
         servers[-1].start_first_node()
@@ -195,8 +203,9 @@ def _await_answer(server: ServerProcess, monitor: ProcessMonitor, timeout: float
 
 def _is_healthy(server: ServerProcess) -> bool:
     headers = access.authorization(server.token)
+    is_https = server.url.startswith("https")
     try:
-        response = httpx.get(f"{server.url}/health", headers=headers, timeout=5, verify=server.url.startswith("https"))
+        response = httpx.get(f"{server.url}/health", headers=headers, timeout=5, verify=is_https, trust_env=False)
     except httpx.HTTPError:
         return False
     if response.status_code == HTTPStatus.UNAUTHORIZED:

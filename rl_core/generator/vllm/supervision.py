@@ -16,7 +16,7 @@ _FAILED_CHECKS_ALLOWED = 3
 _PROBE = {"prompt": [0], "max_tokens": 1, "seed": 0, "temperature": 1.0, "stop_token_ids": []}
 
 type CatchUp = Callable[[Server], Awaitable[None]]
-"""Gives a server the current weights and sets its `label`, if the transport can do that between two syncs."""
+"""Gives a server the current weights and sets its `label`, or else asks for a sync that will."""
 
 
 class Supervisor:
@@ -109,6 +109,8 @@ class Supervisor:
         if server.label != pool.label:
             async with pool.exclusive:
                 await self.catch_up(server)
+        if server.label != pool.label:  # It may still be paused, so a probe would look like a hang.
+            return
         if await self._probe() and server.label == pool.label and not pool.exclusive.locked():
             pool.rejoin(server)
 
@@ -134,7 +136,8 @@ class Supervisor:
                 self._is_known_hung = False
                 if self.takes_turns:
                     await self.catch_up(server)
-                    self.pool.rejoin(server)
+                    if server.label == self.pool.label:
+                        self.pool.rejoin(server)
         except RunFailed as error:
             server.fault = f"its restart failed: {error}"
             await asyncio.to_thread(server.process.stop)

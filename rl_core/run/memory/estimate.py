@@ -36,8 +36,7 @@ def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate
     checkpoint_bytes = _trained_parameters(recipe, model) * (model.dtype.itemsize + adam_bytes(model))
     checkpoints = recipe.checkpointing.keep_top_k + 2 if recipe.checkpointing.enabled else 0
     trainer_bytes = largest_rank(recipe, model, layout.ranks).total
-    generation = recipe.policy.generation
-    syncs_through_files = generation.weight_transport == "folder" and (layout.backend == "vllm" or layout.ranks > 1)
+    syncs_through_files = layout.weight_transport == "folder" and (layout.backend == "vllm" or layout.ranks > 1)
     return Estimate(
         parameters=parameters,
         trainer_gib_per_gpu=trainer_bytes / GIB,

@@ -64,11 +64,14 @@ def with_settings[T: Section](section: T, settings: dict[str, Any]) -> T:
 
 
 def layout_on_gpus(recipe: Recipe, model: ModelSpec) -> Layout:
-    # The launcher and the transport change no placement, and the layout would check them against this machine.
-    settings: dict[str, Any] = {"cluster.launcher": ["any"], "policy.generation.weight_transport": "folder"}
+    # The launcher and NCCL change no placement, and the layout would check them against this machine.
+    settings: dict[str, Any] = {"cluster.launcher": ["any"]}
+    if _uses_nccl(recipe):
+        settings["policy.generation.weight_transport"] = "folder"
     if recipe.policy.generation.backend == "auto":
         settings["policy.generation.backend"] = "vllm"
-    return plan_layout(with_settings(recipe, settings), model.split_limits, recipe.cluster.gpus_per_node)
+    layout = plan_layout(with_settings(recipe, settings), model.split_limits, recipe.cluster.gpus_per_node)
+    return replace(layout, weight_transport="nccl") if _uses_nccl(recipe) else layout
 
 
 def _training(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:

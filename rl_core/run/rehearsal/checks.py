@@ -32,7 +32,7 @@ def check_full_size(recipe: Recipe, model: ModelSpec, card: str | None, found: R
     cluster = recipe.cluster
     may_be_for_cpu = recipe.policy.generation.backend == "auto" and cluster.num_nodes * cluster.gpus_per_node == 1
     layout = plan_layout(recipe, model.split_limits, 0) if may_be_for_cpu else layout_on_gpus(recipe, model)
-    if recipe.policy.generation.weight_transport == "nccl" and (layout.takes_turns or layout.backend != "vllm"):
+    if recipe.policy.generation.weight_transport == "nccl" and (layout.shares_gpus or layout.backend != "vllm"):
         raise BadInput("policy.generation.weight_transport is nccl, which needs vLLM on GPUs of its own.")
     found.proved.append(f"The model divides among {layout.ranks} trainer ranks and {len(layout.servers)} vLLM servers.")
     found.warnings += recipe.warnings()

@@ -15,6 +15,7 @@ from typing import Any
 
 from rl_core.algorithm.updates import Denominators
 from rl_core.errors import describe
+from rl_core.generator.protocol import ChecksumRequest
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import Broadcast, TrainerSpec
 from rl_core.trainer.ranks import wire
@@ -80,6 +81,15 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             trainer.publish(Path(path), gradient=gradient, unrounded=unrounded)
         case {"do": "publish_for_vllm", "path": path}:
             trainer.publish_for_vllm(Path(path))
+        case {"do": "publish_changes", "path": path, "from_base": from_base}:
+            trainer.publish_changes(Path(path), from_base=from_base)
+        case {"do": "checksums", "request": request}:
+            return trainer.checksums(ChecksumRequest.model_validate(request))
+        case {"do": "open_buckets", "bucket_bytes": bucket_bytes}:
+            offer = trainer.open_buckets(bucket_bytes)
+            return offer.model_dump() if os.environ["RANK"] == "0" else None
+        case {"do": "fill_bucket", "number": number}:
+            trainer.fill_bucket(number)
         case {"do": "publish_adapters", "path": path}:
             trainer.publish_adapters(Path(path))
         case {"do": "publish_untrained", "path": path}:
@@ -88,13 +98,13 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             sender = trainer.broadcaster.describe()
             return sender.model_dump() if sender else None
         case {"do": "broadcast", "path": path}:
-            return trainer.broadcast(Broadcast.model_validate_json(Path(path).read_text()))
+            trainer.broadcast(Broadcast.model_validate_json(Path(path).read_text()))
         case {"do": "save", "path": path}:
             trainer.save(Path(path))
         case {"do": "load", "path": path, "weights_only": weights_only}:
             trainer.load(Path(path), weights_only=weights_only)
-        case {"do": "offload"}:
-            trainer.offload()
+        case {"do": "offload", "keep_weights": keep_weights}:
+            trainer.offload(keep_weights=keep_weights)
         case {"do": "restore"}:
             trainer.restore()
         case _:

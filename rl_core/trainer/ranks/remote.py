@@ -16,8 +16,9 @@ from rl_core.algorithm.updates import Tokens, Update
 from rl_core.cluster.jobs import Job, Jobs
 from rl_core.cluster.layout import Slot
 from rl_core.errors import RunFailed
+from rl_core.generator.protocol import ChecksumRequest
 from rl_core.system.files import write_text
-from rl_core.trainer.protocol import Broadcast, Logprobs, OptimizerStep, Sender, TrainerInfo, TrainerSpec
+from rl_core.trainer.protocol import Broadcast, BucketOffer, Logprobs, OptimizerStep, Sender, TrainerInfo, TrainerSpec
 from rl_core.trainer.ranks import wire
 from rl_core.trainer.ranks.hangs import all_stacks, describe_hang, look_at_ranks
 
@@ -87,6 +88,19 @@ class RemoteTrainer:
     def publish_for_vllm(self, folder: Path) -> None:
         self._command(do="publish_for_vllm", path=str(folder))
 
+    def publish_changes(self, folder: Path, *, from_base: bool) -> None:
+        self._command(do="publish_changes", path=str(folder), from_base=from_base)
+
+    def checksums(self, request: ChecksumRequest) -> dict[str, str]:
+        by_rank = self._command(do="checksums", request=request.model_dump())
+        return {place: checksum for checksums in by_rank for place, checksum in checksums.items()}
+
+    def open_buckets(self, bucket_bytes: int) -> BucketOffer:
+        return BucketOffer(**self._command(do="open_buckets", bucket_bytes=bucket_bytes)[0])
+
+    def fill_bucket(self, number: int) -> None:
+        self._command(do="fill_bucket", number=number)
+
     def publish_adapters(self, folder: Path) -> None:
         self._command(do="publish_adapters", path=str(folder))
 
@@ -98,18 +112,17 @@ class RemoteTrainer:
         senders = [Sender(**result) for result in self._command(do="describe_sender") if result]
         return sorted(senders, key=lambda sender: sender.stage)
 
-    def broadcast(self, request: Broadcast, abandoned: threading.Event) -> dict[str, str]:
-        """Sends the weights to servers that are receiving, and returns the checksums.
+    def broadcast(self, request: Broadcast, abandoned: threading.Event) -> None:
+        """Sends the weights to servers that are receiving.
 
         It raises once `abandoned` is set. The ranks may then still wait for the servers, and can only be closed.
         """
         path = self.folder / "broadcast.json"
         write_text(path, request.model_dump_json())
-        results = self._command(abandoned, do="broadcast", path=str(path))
-        return {key: checksum for checksums in results for key, checksum in checksums.items()}
+        self._command(abandoned, do="broadcast", path=str(path))
 
-    def offload(self) -> None:
-        self._command(do="offload")
+    def offload(self, *, keep_weights: bool = False) -> None:
+        self._command(do="offload", keep_weights=keep_weights)
 
     def restore(self) -> None:
         self._command(do="restore")

@@ -17,25 +17,20 @@ from torch import Tensor
 
 from rl_core.cluster.children import free_port
 from rl_core.errors import RunFailed, install_hint
-from rl_core.generator.vllm.checksums import BackgroundChecksums
 from rl_core.trainer.protocol import Broadcast, Sender, TensorSpec
 from rl_core.trainer.state.weights import WeightMap, is_first_in_stage
+from rl_core.vllm_plugin.buckets import describe_tensor
 
 
 class Broadcaster:
     def __init__(self, weights: WeightMap) -> None:
         self.weights = weights
-        self.model = weights.model
         self._engine: Any = None
         self._joined: Broadcast | None = None
-        self._checksums: BackgroundChecksums | None = None
 
     def describe(self) -> Sender | None:
         """Returns what this rank will send, if anything. All ranks must call it together."""
-        tensors = [
-            TensorSpec(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape))
-            for name, tensor in self.weights.export_for_vllm()
-        ]
+        tensors = [TensorSpec(**describe_tensor(*named)) for named in self.weights.export_for_vllm()]
         if not is_first_in_stage():
             return None
         _import_vllm("nccl_engine")  # The import is slow and may fail, so it comes before any server waits.
@@ -46,21 +41,19 @@ class Broadcaster:
         stage = parallel_state.get_pipeline_model_parallel_rank()
         return Sender(stage=stage, tensors=tensors, rendezvous=rendezvous)
 
-    def send(self, request: Broadcast) -> dict[str, str]:
-        """Sends the weights, and returns their checksums. A new request also joins a new NCCL group."""
+    def send(self, request: Broadcast) -> None:
+        """Sends the weights. A new request also joins a new NCCL group."""
         if not is_first_in_stage():
             for _ in self.weights.export_for_vllm():  # The sender's peers must take part in each gather.
                 pass
-            return {}
+            return
         # Unless a stream has been chosen, vLLM moves this thread to a new one for good.
         with torch.cuda.stream(torch.cuda.current_stream()):
             if self._engine is None or request != self._joined:
                 self.close()
                 self._engine = self._join(request)
                 self._joined = request
-            with BackgroundChecksums(self.model, request.shardings) as self._checksums:
-                self._engine.send_weights()
-                return self._checksums.result()
+            self._engine.send_weights()
 
     def close(self) -> None:
         if self._engine is not None:
@@ -69,13 +62,7 @@ class Broadcaster:
 
     def _join(self, request: Broadcast) -> Any:
         stage = parallel_state.get_pipeline_model_parallel_rank()
-        return open_engine(request, stage, self._hashed_weights, client=_NoCalls())
-
-    def _hashed_weights(self) -> Iterator[tuple[str, Tensor]]:
-        assert self._checksums
-        for name, tensor in self.weights.export_for_vllm():
-            self._checksums.add_copy(name, tensor)
-            yield name, tensor
+        return open_engine(request, stage, self.weights.export_for_vllm, client=_NoCalls())
 
 
 def open_engine(

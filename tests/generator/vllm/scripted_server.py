@@ -28,12 +28,24 @@ def choice(index, ids, logprobs):
     return {"index": index, "text": "x" * len(ids), "token_ids": ids, "logprobs": details, "finish_reason": "stop"}
 
 
+def on_token_route(reply):
+    """Rewrites an answer of `/v1/completions` as `/inference/v1/generate` gives it."""
+    choices = []
+    for each in reply["choices"]:
+        pairs = zip(each["token_ids"], each["logprobs"]["token_logprobs"], strict=True)
+        entries = [{"token_id": token, "logprob": logprob, "rank": 1} for token, logprob in pairs]
+        content = [entry | {"top_logprobs": [entry]} for entry in entries]
+        choices.append(each | {"logprobs": {"content": content}})
+    return {"choices": choices}
+
+
 @lru_cache(8)
-def varied_reply(count, length):
+def varied_reply(count, length, *, as_tokens=True):
     random = np.random.default_rng(0)
     ids = random.integers(64, 90, (count, length)).tolist()
     logprobs = (-random.exponential(0.5, (count, length))).astype(np.float32).tolist()
-    return json.dumps({"choices": [choice(index, ids[index], logprobs[index]) for index in range(count)]}).encode()
+    reply = {"choices": [choice(index, ids[index], logprobs[index]) for index in range(count)]}
+    return json.dumps(on_token_route(reply) if as_tokens else reply).encode()
 
 
 class ScriptedServer:
@@ -63,19 +75,21 @@ class ScriptedServer:
     async def stop(self):
         await self.runner.cleanup()
 
-    async def complete(self, body):
+    async def complete(self, body, *, as_tokens):
         self.requests.append(body)
         ids = [self.weights] * body["max_tokens"]
         seeds = range(body["seed"], body["seed"] + body.get("n", 1))
         reply = {"choices": [choice(index, ids, [-1 - seed / 1000] * len(ids)) for index, seed in enumerate(seeds)]}
         other = await self.interfere(body, reply) if self.interfere else None
-        return web.json_response(reply) if other is None else other
+        return web.json_response(on_token_route(reply) if as_tokens else reply) if other is None else other
 
     async def _answer(self, request):
         body = await request.json() if request.can_read_body else None
         match request.path:
             case "/v1/completions":
-                return await self.complete(body)
+                return await self.complete(body, as_tokens=False)
+            case "/inference/v1/generate":
+                return await self.complete(body["sampling_params"] | {"prompt": body["token_ids"]}, as_tokens=True)
             case "/collective_rpc":
                 self.weights = int(Path(body["kwargs"]["weights_path"]).name)
             case "/update_weight_version":
@@ -90,9 +104,10 @@ class VariedServer(ScriptedServer):
         super().__init__(port)
         self.delay = delay
 
-    async def complete(self, body):
+    async def complete(self, body, *, as_tokens):
         await asyncio.sleep(self.delay(body))
-        return web.Response(body=varied_reply(body.get("n", 1), body["max_tokens"]), content_type="application/json")
+        reply = varied_reply(body.get("n", 1), body["max_tokens"], as_tokens=as_tokens)
+        return web.Response(body=reply, content_type="application/json")
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ from rl_core.errors import GeneratorLost, RunFailed
 from rl_core.generator.protocol import Request, Stops
 from rl_core.generator.vllm import client, supervision
 from rl_core.generator.vllm.client import VllmGenerator
-from rl_core.generator.vllm.completions import CompletionFormat
+from rl_core.generator.vllm.completions import TextFormat
 from rl_core.generator.vllm.pool import ServerPool
 from rl_core.generator.vllm.servers import AttachedServer
 from rl_core.model.source import describe_model
@@ -33,8 +33,9 @@ def on_a_loop(test):
     return run
 
 
-@pytest.fixture(autouse=True)
-def _hurry(monkeypatch):
+@pytest.fixture(autouse=True, params=["tokens", "text"])
+def _on_each_route_and_in_a_hurry(monkeypatch, request):
+    monkeypatch.setattr(Scene, "route", request.param)
     monkeypatch.setattr(supervision, "PERIOD_SECONDS", 0.01)
     monkeypatch.setattr(supervision, "HEALTH_PERIOD_SECONDS", 0.02)
     monkeypatch.setattr(client, "RETRY_PAUSE_SECONDS", 0.01)
@@ -59,13 +60,15 @@ class Restartable(AttachedServer):
 
 
 class Scene:
+    route = None
+
     def __init__(self, first, second, launched, takes_turns, settings):
         self.first = first
         self.second = second
         self.warnings = []
         processes = [Restartable(server) if launched else AttachedServer(server.url) for server in (first, second)]
         self.pool = ServerPool(processes, Vllm(**settings), self.warnings.append)
-        completions = CompletionFormat(describe_model(recipe().policy), Stops(frozenset()), returns_routes=False)
+        completions = TextFormat(describe_model(recipe().policy), Stops(frozenset()), returns_routes=False)
         self.generator = VllmGenerator(self.pool, completions, takes_turns=takes_turns)
 
     async def sync(self, version):
@@ -99,7 +102,13 @@ async def two_servers(*, launched=False, takes_turns=False, **settings):
     async with running(ScriptedServer()) as first, running(ScriptedServer()) as second:
         scene = Scene(first, second, launched, takes_turns, settings)
         async with aclosing(scene.generator):
+            await scene.generator.survey()
             await scene.sync(1)
+            if scene.route == "tokens":
+                await scene.generator.prove_fast_route(SIZE)
+                assert scene.generator.choices["route"] == "/inference/v1/generate"
+                first.requests.clear()
+                second.requests.clear()
             yield scene
 
 

@@ -23,8 +23,8 @@ from rl_core.generator.protocol import Request
 from rl_core.generator.vllm.pool import ServerPool
 from rl_core.model.tiny import tiny_model
 from rl_core.run.agreement import check_agreement
-from rl_core.run.engines import open_engines
 from rl_core.run.plan import plan_run
+from rl_core.run.starting import open_engines
 from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
 from rl_core.step.passes import Passes
 from tasks.runtime.interruption import RunInterrupted

@@ -50,7 +50,9 @@ def test_the_parts_follow_from_the_published_number_of_parameters():
     assert result.vllm_gib["cache_of_one_context"] == gib(8192 * 147_456)
     assert result.host_gib["offload"] == gib(8 * 7 * per_rank)
     assert result.host_gib["sleeping_vllm"] == gib(8 * 2 * LARGE_PARAMETERS)
-    assert result.host_gib["weight_transfer"] > 4 * LARGE_PARAMETERS / GIB
+    assert "weight_transfer" not in result.host_gib
+    through_files = fit("qwen3-8b", "h100-80gb", "policy.generation.weight_transport=folder")
+    assert through_files.host_gib["weight_transfer"] > 4 * LARGE_PARAMETERS / GIB
 
 
 def test_auto_means_vllm_in_bfloat16_whatever_this_machine_has(monkeypatch):

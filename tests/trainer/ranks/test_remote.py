@@ -16,8 +16,8 @@ from rl_core import RunFailed
 from rl_core.algorithm.updates import Tokens
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
-from rl_core.run.engines import start_trainer
 from rl_core.run.plan import plan_run
+from rl_core.run.starting import start_trainer
 from rl_core.trainer.packing import plan_packs
 from tasks import training
 from tests.builders import local_trainer, random_samples
