@@ -20,7 +20,7 @@ _ROW_BYTES = _SIDE * _WORD_BYTES
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
 class Fingerprints[Key: Hashable]:

@@ -157,3 +157,25 @@ def test_a_lease_ends_when_it_is_released_or_no_longer_renewed(tmp_path, monkeyp
     assert monitor.held()
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
     assert not monitor.held()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "chosen"),
+    [
+        ([], "ipc"),
+        (["cluster={num_nodes: 2, launcher: [ssh], address: 10.0.0.1}"], "ipc"),
+        (["policy.generation.weights_dir=/weights"], "folder"),
+        (["policy.generation.vllm_kwargs.worker_extension_cls=own.Extension"], "folder"),
+        (["policy.generation.vllm_cfg.urls=[http://gpu-1:8000]"], "folder"),
+        ([*APART, "cluster.launcher=[srun]"], "folder"),
+        (["cluster={trainer_pool: a, generator_pool: b}", "policy.precision=bfloat16"], "patches"),
+        (["cluster={trainer_pool: a, generator_pool: b}", "policy.precision=float32"], "folder"),
+    ],
+)
+def test_the_transport_follows_from_where_the_engines_are(overrides, chosen):
+    assert plan(VLLM, *overrides).weight_transport == chosen
+
+
+def test_ipc_is_refused_between_separate_gpus():
+    with pytest.raises(BadInput, match=r"weight_transport is ipc, which needs .* the same GPUs"):
+        plan(VLLM, *APART, "policy.generation.weight_transport=ipc")

@@ -10,7 +10,7 @@ from rl_core import RunFailed
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request, Sharding
-from rl_core.generator.vllm.client import ServerShape
+from rl_core.generator.vllm.inspection import ServerShape
 from rl_core.run.plan import plan_run
 from rl_core.run.starting import open_engines
 from rl_core.trainer.ranks import remote
@@ -25,18 +25,24 @@ pytestmark = pytest.mark.vllm
 
 NCCL = "policy.generation.weight_transport=nccl"
 MEGATRON = "policy.megatron_cfg"
-EXTENSION = "policy.generation.vllm_kwargs.worker_extension_cls=tests.weight_sync.gloo_worker.Extension"
+EXTENSION = "policy.generation.vllm_kwargs.worker_extension_cls=tests.weight_sync.gloo_worker.WinnowExtension"
 
 
 def model():
     return f"policy.model_name={random_model('qwen3')}"
 
 
+def nccl_plan(*settings):
+    """`plan_run` would refuse NCCL where there is no GPU."""
+    plan = plan_run(smoke(*settings))
+    return replace(plan, layout=replace(plan.layout, weight_transport="nccl"))
+
+
 @contextmanager
 def server_with_workers(size, folder):
     sizes = f"policy.generation.vllm_cfg.tensor_parallel_size={size}", f"cluster.gpus_per_node={size}"
     settings = (*ON_CPU, model(), EXTENSION, *sizes)
-    with vllm_server(smoke(*settings, NCCL), folder, plan_run(smoke(*settings))) as url:
+    with vllm_server(smoke(*settings, NCCL), folder, nccl_plan(*settings)) as url:
         yield url
 
 
@@ -57,7 +63,7 @@ def over_gloo(monkeypatch):
 def engines_on(urls, folder, *overrides):
     settings = (*attached(*urls), model(), LARGE_UPDATES, *overrides)
     config = smoke(*settings, NCCL)
-    plan = plan_run(smoke(*settings))  # The plan would refuse NCCL where there is no GPU.
+    plan = nccl_plan(*settings)
     loop = EventLoop()
     jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, loop.monitor)
     with open_engines(config, plan, loop, jobs, total_updates=10) as engines:
@@ -82,8 +88,8 @@ def test_tensor_and_pipeline_ranks_reach_unequal_servers(url, tmp_path):
         server_with_workers(2, tmp_path) as larger,
         engines_on([url, larger], tmp_path, "cluster.gpus_per_node=4", layout) as engines,
     ):
-        shapes = engines.loop.run(engines.generator.server_shapes)
-        assert list(shapes.values()) == [ServerShape(size, Sharding(size)) for size in (1, 2)]
+        shapes = engines.generator.server_shapes
+        assert list(shapes.values()) == [ServerShape(size, Sharding(size), ("fingerprint",)) for size in (1, 2)]
         for version in (1, 2):
             update(engines)
             assert min(errors_on_each(engines, version - 1)) > 1.05
@@ -141,7 +147,7 @@ def test_experts_go_from_expert_parallel_ranks_to_an_expert_parallel_server(arch
     )
     ranks = "cluster.gpus_per_node=2", f"{MEGATRON}.expert_model_parallel_size=2"
     with (
-        vllm_server(smoke(*server, NCCL), tmp_path, plan_run(smoke(*server))) as url,
+        vllm_server(smoke(*server, NCCL), tmp_path, nccl_plan(*server)) as url,
         engines_on([url], tmp_path, *mixture, *ranks) as engines,
     ):
         before = errors_on_each(engines, 0)[0]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rl_core.generator.protocol import Sharding
-from rl_core.generator.vllm.client import ServerShape
+from rl_core.generator.vllm.inspection import ServerShape
 from rl_core.trainer.protocol import Sender, TensorSpec
 from rl_core.trainer.state.broadcast import open_engine
 from rl_core.weight_sync import nccl

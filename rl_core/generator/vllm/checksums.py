@@ -38,7 +38,8 @@ class _Sha256:
     def add(self, key: _Key, tensor: Tensor) -> None:
         while sum(size for _, size, _ in self._backlog) > _BACKLOG_BYTES:
             self._collect_oldest()
-        self._backlog.append((key, tensor.nbytes, self._threads.submit(_sha256, tensor.cpu())))
+        copy = tensor.to("cpu", copy=True)  # Once NumPy has seen a tensor's memory, an offload cannot free it.
+        self._backlog.append((key, copy.nbytes, self._threads.submit(_sha256, copy)))
 
     def result(self) -> dict[_Key, str]:
         while self._backlog:

@@ -6,15 +6,25 @@ Beside that file it writes, for each case, the checksums that a server would rep
 import gc
 import json
 import sys
+from itertools import chain, starmap
 from pathlib import Path
+from unittest.mock import Mock
 
+import torch
 import winnow_vllm_cpu.worker  # noqa: F401
+from safetensors.torch import load_file
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
+
+from rl_core.vllm_plugin.buckets import describe_tensor, fill_buckets
+from rl_core.vllm_plugin.shared_buffer import SharedBuffer, place_of
+from rl_core.vllm_plugin.worker import Bucket, IpcEngine, Offer, WinnowExtension
+
+BUCKET_BYTES = 30_001
 
 
 def engine_config(arguments):
@@ -32,8 +42,10 @@ def become(rank, ranks):
 
 
 def reports(arguments, newer_folder):
+    """Returns SHA-256 at the start, and both kinds after newer weights have come as they do in a run."""
     started = {}
     reloaded = {}
+    fingerprints = {}
     config = engine_config(arguments)
     for rank in range(arguments["tensor_parallel_size"]):
         config.compilation_config.static_forward_context.clear()  # It holds the previous rank's layers.
@@ -43,9 +55,28 @@ def reports(arguments, newer_folder):
         with set_current_vllm_config(config):
             model = get_model(vllm_config=config)
             started |= {prefix + name: digest for name, digest in compute_tensor_digests(model).items()}
-            reload_weights(config, model, None, newer_folder, True)
+            if config.weight_transfer_config:
+                load_by_ipc(config, model, newer_folder)
+            else:
+                reload_weights(config, model, None, newer_folder, True)
         reloaded |= {prefix + name: digest for name, digest in compute_tensor_digests(model).items()}
-    return started, reloaded
+        worker = Mock(get_model=Mock(return_value=model), _weight_checksum_prefix=Mock(return_value=prefix))
+        fingerprints |= WinnowExtension.winnow_fingerprints(worker)
+    return started, reloaded, fingerprints
+
+
+def load_by_ipc(config, model, folder):
+    device = torch.device("cpu")
+    tensors = {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+    buffer = SharedBuffer(BUCKET_BYTES, device)
+    engine = IpcEngine(config.weight_transfer_config, config, device, model)
+    engine.init_transfer_engine(
+        Offer(list(starmap(describe_tensor, tensors.items())), {place_of(device): buffer.handle})
+    )
+    engine.start_weight_update()
+    for number, _ in enumerate(chain(fill_buckets(tensors.values(), buffer.bytes), ["the last"])):
+        engine.receive_weights(Bucket(number))
+    engine.finish_weight_update()
 
 
 def main(cases_file):

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing, contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
+from rl_core.generator.protocol import ChecksumRequest
 from rl_core.generator.vllm import access
+from rl_core.generator.vllm.checksums import for_sharding, predict_checksums
 from rl_core.generator.vllm.servers import start_servers
 from rl_core.model.files import TensorFolder, write_index, write_tensors
 from rl_core.model.naming import locate
@@ -48,6 +51,12 @@ def vllm_server(config, folder, plan=None):
         patch.setenv("VLLM_API_KEY", TOKEN)
         server.await_ready(monitor)
         yield server.url
+
+
+def checksums_of(tensors, model, *shardings):
+    """Returns the predictions of both kinds for these tensors."""
+    request = ChecksumRequest(shardings=shardings, kinds=("sha256", "fingerprint"))
+    return partial(for_sharding, predict_checksums(((name, tensors[name]) for name in sorted(tensors)), model, request))
 
 
 def write_newer_weights(model, folder, *, for_vllm=True):

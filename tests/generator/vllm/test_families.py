@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import closing, contextmanager
-from functools import cache, partial
+from functools import partial
 
 import httpx
 import numpy as np
@@ -16,15 +16,14 @@ from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext
 from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.generator.protocol import Request
-from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.files import TensorFolder
 from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import plan_run
 from rl_core.samples.arrays import ROUTED_EXPERTS
 from tests.builders import hf_logprobs, smoke
 from tests.generator.embedded.test_families import plain_routes
-from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server, write_newer_weights
-from tests.generator.vllm.test_vllm import LARGE_UPDATES, proxy
+from tests.generator.vllm.real_vllm import ON_CPU, attached, checksums_of, vllm_server, write_newer_weights
+from tests.generator.vllm.test_vllm import GENERATE, LARGE_UPDATES, proxy
 from tests.random_models import hf_model, random_model
 from tests.running import logged, reward
 
@@ -67,7 +66,8 @@ class Attached:
     def sync(self, folder, claimed=None):
         async def transfer(version):
             await self.generator.load_folder(folder)
-            return cache(partial(predict_checksums, TensorFolder(claimed or folder), self.plan.model))
+            shardings = self.generator.wanted_checksums.shardings
+            return checksums_of(TensorFolder(claimed or folder), self.plan.model, *shardings)
 
         self.loop.run(partial(self.generator.update, 1, transfer))
 
@@ -97,6 +97,9 @@ def assert_serves_and_takes_new_weights(url, folder, *overrides):
         source = server.plan.model.folder
         if server.plan.model.family.serving.reloads_stacked_experts:
             server.sync(source)
+        server.assert_generates_as(hf_model(source))
+        server.loop.run(partial(server.generator.prove_fast_route, 2))
+        assert server.generator.choices["route"] == GENERATE
         server.assert_generates_as(hf_model(source))
         newer = write_newer_weights(server.plan.model, folder / "newer")
         server.sync(newer)

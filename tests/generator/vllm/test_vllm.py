@@ -41,6 +41,13 @@ pytestmark = pytest.mark.vllm
 
 LARGE_UPDATES = "policy={megatron_cfg: {optimizer: {lr: 0.02}}, generation: {stop_token_ids: []}}"
 LONG = Request(tuple(range(40, 190)), 24, 0.8, seed=1)
+GENERATE = "/inference/v1/generate"
+
+
+def asked(path, body):
+    """Returns the sampling settings of a request for replies, unless it only probes the server. Else it is empty."""
+    settings = body["sampling_params"] if path == GENERATE else body if path == "/v1/completions" else {}
+    return settings if settings and settings["max_tokens"] > 1 else {}
 
 
 @pytest.fixture(scope="module")
@@ -79,10 +86,10 @@ def proxy(url, interfere=lambda path, body, forward: forward()):
 
 
 @contextmanager
-def engines_on(url, folder, *overrides, takes_turns=False):
+def engines_on(url, folder, *overrides, **layout):
     config = smoke(*attached(url), *overrides)
     plan = plan_run(config)
-    plan = replace(plan, layout=replace(plan.layout, takes_turns=takes_turns))
+    plan = replace(plan, layout=replace(plan.layout, **layout))
     loop = EventLoop()
     jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, loop.monitor)
     with open_engines(config, plan, loop, jobs, total_updates=10) as engines:
@@ -176,7 +183,7 @@ def test_the_server_reports_small_kept_sets_and_not_large_ones(url, exported, tm
 
 def test_groups_spread_over_servers_with_the_same_seeds_as_on_one(train, url):
     def seeds(calls):
-        bodies = [body for path, body in calls if path == "/v1/completions" and body["max_tokens"] == 5]
+        bodies = [asked(*call) for call in calls if asked(*call).get("max_tokens") == 5]
         return [body["seed"] + index for body in bodies for index in range(body["n"])]
 
     with proxy(url) as (only, alone), proxy(url) as (first, left), proxy(url) as (second, right):
@@ -195,7 +202,7 @@ def test_one_request_for_a_group_gives_the_samples_of_one_for_each(url, tmp_path
 
     with proxy(url) as (address, calls), engines_on(address, tmp_path) as engines:
         joined = engines.loop.run(together)
-        assert [body["n"] for path, body in calls if path == "/v1/completions"][-1] == 4
+        assert [asked(*call)["n"] for call in calls if asked(*call)][-1] == 4
         alone = [engines.loop.run(partial(engines.generator.generate, request)) for request in requests]
     assert [one.token_ids for one in joined] == [one.token_ids for one in alone]
     assert len({tuple(one.token_ids) for one in joined}) == 4
@@ -207,7 +214,7 @@ def test_a_streamed_run_trains_as_one_that_waits(train, url, monkeypatch):
     parts = []
 
     def in_turn(path, body, forward):
-        if path == "/v1/completions" and body["n"] > 1:
+        if asked(path, body).get("n", 0) > 1:
             turn.acquire()
         return forward()
 
@@ -231,11 +238,11 @@ def test_bad_logprobs_are_masked_and_a_run_without_servers_saves_its_last_step(t
 
     def interfere(path, body, forward):
         syncs.extend([path] * (path == "/resume"))
-        if path == "/v1/completions" and len(syncs) > 1:
+        if path in (GENERATE, "/v1/completions") and len(syncs) > 1:
             return 503, {"error": "gone"}
         status, reply = forward()
-        if path == "/v1/completions" and body["n"] > 1 and spoilers:
-            reply["choices"][0]["logprobs"]["token_logprobs"][0] = spoilers.pop()
+        if asked(path, body).get("n", 0) > 1 and spoilers:
+            reply["choices"][0]["logprobs"]["content"][0]["logprob"] = spoilers.pop()
         return status, reply
 
     settings = "policy.generation.vllm_cfg.outage_timeout_s=1", "logger.mlflow.run_name=outage"
@@ -260,9 +267,9 @@ def test_a_cached_prefix_does_not_outlive_its_weights_and_only_two_versions_are_
 
 
 def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, tmp_path, monkeypatch):
-    def noting(name, method):
+    def noting(name, method, **options):
         calls.append((name, None))
-        return method()
+        return method(**options)
 
     with proxy(url) as (address, calls), engines_on(address, tmp_path, LARGE_UPDATES, takes_turns=True) as engines:
         trainer = engines.for_training()
@@ -277,8 +284,8 @@ def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, 
         assert error_on(engines, replace(LONG, temperature=1.0), 1) < 1.001
         engines.for_generation(1)
     assert order == [
-        *("/sleep?level=1", "restore", "step", "offload", "/wake_up?tags=weights", "/collective_rpc"),
-        *("/wake_up?tags=kv_cache", "/reset_prefix_cache?reset_running_requests=true"),
+        *("/sleep?level=1&mode=keep", "restore", "step", "offload", "/wake_up?tags=weights", "/collective_rpc"),
+        *("/wake_up?tags=kv_cache", "/reset_prefix_cache?reset_running_requests=true", "/collective_rpc"),
     ]
 
 
@@ -310,6 +317,8 @@ def test_another_tokens_logprob_is_an_error(url, tmp_path):
         status, reply = forward()
         if path == "/v1/completions":
             reply["choices"][0]["logprobs"]["tokens"][0] = "token_id:999"
+        if path == GENERATE:
+            reply["choices"][0]["logprobs"]["content"][0]["token_id"] = 999
         return status, reply
 
     with proxy(url, spoil) as (address, _), pytest.raises(RunFailed, match="not those of the sampled tokens"):
@@ -327,7 +336,7 @@ def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
     skipping = []
 
     def skip(path, body, forward):
-        return (200, {}) if skipping and path == "/collective_rpc" else forward()
+        return (200, {}) if skipping and body and body.get("method") == "reload_weights" else forward()
 
     with (
         vllm_server(smoke(*ON_CPU, *settings), tmp_path) as url,
@@ -351,14 +360,14 @@ def kill_engine_in_second_step(monkeypatch):
     before = set(psutil.Process().children(recursive=True))
     killed = []
 
-    async def complete(self, server, body, real=ServerPool.complete):
+    async def complete(self, server, *request, real=ServerPool.complete):
         if self.label.endswith("-1") and not killed:
             killed.extend(set(psutil.Process().children(recursive=True)) - before)
             port = urlsplit(server.connection.url).port
             engines = [child for child in killed if "EngineCor" in child.name()]
             (engine,) = [each for each in engines if port in listening_ports(each.parent())]
             engine.kill()
-        return await real(self, server, body)
+        return await real(self, server, *request)
 
     monkeypatch.setattr(ServerPool, "complete", complete)
     return killed
@@ -369,7 +378,7 @@ def test_a_run_that_shares_its_gpus_listens_on_loopback_and_saves_in_the_middle_
     before = set(psutil.Process().children(recursive=True))
     listeners = []
 
-    async def complete(self, server, body, real=ServerPool.complete):
+    async def complete(self, server, *request, real=ServerPool.complete):
         if self.label.endswith("-1") and not listeners:
             family = {psutil.Process(), *psutil.Process().children(recursive=True)} - before
             listeners.extend(
@@ -377,7 +386,7 @@ def test_a_run_that_shares_its_gpus_listens_on_loopback_and_saves_in_the_middle_
             )
             psutil.Process().terminate()
             await asyncio.sleep(600)
-        return await real(self, server, body)
+        return await real(self, server, *request)
 
     monkeypatch.setattr(ServerPool, "complete", complete)
     with pytest.raises(RunInterrupted):
