@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from rl_core import RunFailed
+from rl_core.algorithm.truncation import Truncation
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.data.prompts import Prompt
@@ -19,7 +21,7 @@ from rl_core.generator.protocol import Request
 from rl_core.model.files import TensorFolder
 from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import plan_run
-from rl_core.samples.arrays import ROUTED_EXPERTS
+from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS
 from tests.builders import hf_logprobs, smoke
 from tests.generator.embedded.test_families import plain_routes
 from tests.generator.vllm.real_vllm import ON_CPU, attached, checksums_of, vllm_server, write_newer_weights
@@ -112,10 +114,51 @@ def test_logprobs_and_routes_equal_transformers_before_and_after_a_sync(url, set
     assert_serves_and_takes_new_weights(url, tmp_path, *settings)
 
 
+def test_both_routes_give_the_same_tokens_logprobs_routes_and_kept_sets(url, settings, tmp_path):
+    requests = [
+        replace(request, truncation=truncation, reports_kept_tokens=True, known_inputs=known_inputs)
+        for request, known_inputs in zip(REQUESTS, (200, 0, 0), strict=True)
+        for truncation in (Truncation(top_k=3), Truncation(top_p=0.05), Truncation(top_k=30))
+    ]
+    with attach(url, tmp_path, *settings) as server:
+        as_text = [server.loop.run(partial(server.generator.generate, request)) for request in requests]
+        server.loop.run(partial(server.generator.prove_fast_route, 8))
+        assert server.generator.choices["route"] == GENERATE
+        as_tokens = [server.loop.run(partial(server.generator.generate, request)) for request in requests]
+    for request, text, tokens in zip(requests, as_text, as_tokens, strict=True):
+        assert (text.token_ids, text.finish_reason) == (tokens.token_ids, tokens.finish_reason)
+        np.testing.assert_allclose(tokens.logprobs, text.logprobs, rtol=0, atol=1e-4)
+        np.testing.assert_array_equal(tokens.arrays[ROUTED_EXPERTS], text.arrays[ROUTED_EXPERTS], strict=True)
+        np.testing.assert_array_equal(np.sort(tokens.arrays[KEPT_TOKENS]), np.sort(text.arrays[KEPT_TOKENS]))
+        assert len(tokens.arrays[ROUTED_EXPERTS]) == len(request.prompt) + 5 - request.known_inputs
+
+
+def test_a_group_that_the_token_route_refuses_stays_on_the_text_route(url, settings, tmp_path):
+    with attach(url, tmp_path, *settings) as server:
+        server.loop.run(partial(server.generator.prove_fast_route, 65))
+        assert server.generator.choices["route"] == "/v1/completions"
+        assert "max_num_seqs (64)" in server.generator.fallbacks["route"]
+
+
+def test_an_attached_server_that_refuses_five_stop_strings_is_told_its_variable(url, settings, tmp_path):
+    with (
+        attach(url, tmp_path, *settings, "policy.generation.stop_strings=[a, b, c, d, e]") as server,
+        pytest.raises(RunFailed, match="VLLM_MAX_STOP_STRINGS"),
+    ):
+        server.loop.run(partial(server.generator.generate, REQUESTS[1]))
+
+
 def test_the_flow_trains_on_the_servers_routes(train, url, settings):
-    run = train(*attached(url), *settings, LARGE_UPDATES, reward("by_length"), "grpo.num_prompts_per_step=2")
+    run = train(
+        *attached(url),
+        *settings,
+        "policy.generation.weight_transport=ipc",
+        LARGE_UPDATES,
+        reward("by_length"),
+        "grpo.num_prompts_per_step=2",
+    )
     errors = [error for _, error in logged(run, "train/token_mult_prob_error")]
-    assert len(errors) == 2 and max(errors) < 1.001
+    assert len(errors) == 2 and max(errors) < 1.001 and not run.manifest.fallbacks
     assert [share for _, share in logged(run, "train/moe/rerouted_share")] == [0, 0]
 
 

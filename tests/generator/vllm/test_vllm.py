@@ -421,3 +421,10 @@ def test_one_of_two_servers_is_killed_in_a_step_and_no_sample_is_lost(train, mon
     assert series["train/generator/servers"] == {1: 2, 2: 1} and series["train/generator/repeated_requests"][2] > 0
     assert series["train/samples/trained"] == {1: 64, 2: 64} and not alive(children)
     assert series["train/token_mult_prob_error"][2] < 1.001
+
+
+@pytest.mark.verify
+def test_five_stop_strings_end_replies_on_a_server_that_winnow_starts(train):
+    run = train(*ON_CPU, "policy.generation.stop_strings=['1', '2', '3', '4', '5']")
+    assert run.manifest.choices["route"] == "/v1/completions" and not run.manifest.fallbacks
+    assert any(len(row["generation_logprobs"]) < 5 for row in rows(run))
