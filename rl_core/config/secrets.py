@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 HIDDEN = "***"
@@ -18,34 +20,79 @@ _URL_SECRET = re.compile(
 )
 _TRACKING_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS|PREFECT|WINNOW)_")
 _LOGIN_VARIABLE = re.compile(r"USERNAME|HEADERS|CERT")
-_MIN_SECRET_LENGTH = 8  # Hiding a shorter value wherever it occurs would garble ordinary text.
+MIN_SECRET_LENGTH = 8  # Hiding a shorter value wherever it occurs would garble ordinary text.
 _MIN_KEY_LENGTH = 16  # A variable such as SORT_KEY holds a word.
 
 type Secrets = Mapping[str, str]
-"""Each credential's value, by the name of its environment variable."""
+"""Each credential's value, by the name of its environment variable, or of its part of one."""
+
+# The ways in which a recipe can take a variable's text apart.
+_READINGS = {"decoded": "${oc.decode:${text}}", "created": "${oc.create:${text}}", "listed": "${oc.decode:'[${text}]'}"}
+
+
+def variable_parts(variable: str) -> dict[str, Any]:
+    """Returns the values that a variable spells, by names such as `JUDGE/decoded/headers/0`."""
+    return dict(_parts(variable, os.environ[variable])) if variable in os.environ else {}
+
+
+@lru_cache
+def _parts(variable: str, text: str) -> list[tuple[str, Any]]:
+    from omegaconf import OmegaConf  # Workers import this module, and rarely need these.
+
+    from rl_core.config.yaml_text import literal
+
+    parts: list[tuple[str, Any]] = []
+    for reading, expression in _READINGS.items():
+        with suppress(Exception):  # Each parser has errors of its own for a text that is not in its form.
+            read: Any = OmegaConf.to_container(
+                OmegaConf.create({"text": literal(text), "value": expression}), resolve=True
+            )
+            parts += _named_leaves(f"{variable}/{reading}", read["value"])
+    return parts
+
+
+def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | list):
+        yield name, value
+        return
+    for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _named_leaves(name + path_step(step), item)
+
+
+def path_step(key: object) -> str:
+    """Writes a key or an index as it appears in the name of a variable's part."""
+    return "/" + re.sub(r"[^\w-]", lambda odd: f"%{ord(odd[0]):X}.", str(key), flags=re.ASCII)
+
+
+def variable_value(name: str) -> Any:
+    """Returns the value of a variable or of a part of one. It is None if there is none."""
+    variable, is_part, _ = name.partition("/")
+    return variable_parts(variable).get(name) if is_part else os.environ.get(name)
 
 
 def is_credential_variable(name: str) -> bool:
     """Tells whether a variable's name says that it holds a credential."""
-    return is_secret(name) or bool(_MAYBE_SECRET_NAME.search(name))
+    variable = name.partition("/")[0]
+    return is_secret(variable) or bool(_MAYBE_SECRET_NAME.search(variable))
 
 
 def known_secrets() -> dict[str, str]:
     """Returns the credentials in this process's environment, longest first, because one may contain another."""
-    marked = os.environ.get(_MARKED, "").split()
     least_lengths = {}
     for name in os.environ:
-        if name in marked or is_secret(name):
-            least_lengths[name] = _MIN_SECRET_LENGTH
+        if is_secret(name):
+            least_lengths[name] = MIN_SECRET_LENGTH
         elif _MAYBE_SECRET_NAME.search(name) and "__" not in name:  # With `__`, it sets a key such as `input_key`.
             least_lengths[name] = _MIN_KEY_LENGTH
-    names = [name for name, least in least_lengths.items() if len(os.environ[name]) >= least]
-    names.sort(key=lambda name: -len(os.environ[name]))
-    return {name: os.environ[name] for name in names}
+    least_lengths |= dict.fromkeys(os.environ.get(_MARKED, "").split(), MIN_SECRET_LENGTH)
+    values = {name: str(variable_value(name) or "") for name in least_lengths}
+    names = [name for name, least in least_lengths.items() if len(values[name]) >= least]
+    names.sort(key=lambda name: -len(values[name]))
+    return {name: values[name] for name in names}
 
 
 def mark_secret(variable: str) -> None:
-    """Makes an environment variable's value one of the known secrets."""
+    """Adds a variable, or a part of one, to the known secrets."""
     marked = {*os.environ.get(_MARKED, "").split(), variable}
     os.environ[_MARKED] = " ".join(sorted(marked))
 
@@ -61,7 +108,7 @@ def redact(value: Any, name: str = "", secrets: Secrets | None = None, *, spare_
     if isinstance(value, list):
         return [redact(item, name, secrets, spare_words=spare_words) for item in value]
     if isinstance(value, str):
-        is_word = len(value) < _MIN_SECRET_LENGTH or (value.strip().isalpha() and len(value) < _MIN_KEY_LENGTH)
+        is_word = len(value) < MIN_SECRET_LENGTH or (value.strip().isalpha() and len(value) < _MIN_KEY_LENGTH)
         return HIDDEN if is_secret(name) and not (spare_words and is_word) else scrub(value, secrets)
     return value
 
