@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS
 from rl_core.data.columns import Columns
+from rl_core.data.doubts import Commas, with_decimal_point
 from rl_core.data.sources import Rows, Source
 from rl_core.errors import BadInput
 from rl_core.system.files import atomic, hash_json
@@ -28,7 +28,7 @@ from rl_core.system.machine import home
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
-_VERSION = 5  # raise it when the same input would give other rows
+_VERSION = 6  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**22
 _PIECE_CHARACTERS = 2**16
@@ -46,8 +46,6 @@ _SCHEMA = pa.schema(
         "facts": pa.string(),  # the other fields of `Prompt`, as JSON
     }
 )
-# A number with a decimal comma or with spaces between its thousands, such as 0,5 or 1 200.
-_AMBIGUOUS_NUMBER = re.compile(r"-?(\d+(\.\d{3})*,(\d{1,2}|\d{4,})|\d{1,3}(\s\d{3})+(,\d+)?)")
 
 
 class ReadStats(BaseModel):
@@ -58,8 +56,6 @@ class ReadStats(BaseModel):
     """The number of rows left out for each reason."""
     first_left_out: dict[str, int] = {}
     """For each reason, the first line that it applied to."""
-    first_ambiguous_answer: int | None = None
-    """The first line whose answer could be read as one number or as two."""
     remarks: Counter[str] = Counter()
     """The number of rows that each warning applies to."""
     first_remarks: dict[str, int] = {}
@@ -96,6 +92,7 @@ class Preparation:
     for_trl: bool = False
     """A reward of the environment is in TRL's form."""
     stats: ReadStats = field(default_factory=ReadStats)
+    commas: Commas = field(default_factory=Commas)
 
     def load(self) -> tuple[pa.Table, ReadStats]:
         """Returns the prepared rows, mapped into memory, and their statistics. Fills the cache first if need be."""
@@ -130,7 +127,22 @@ class Preparation:
         with pa.ipc.new_file(str(folder / "rows.arrow"), _SCHEMA) as writer:
             for batch in self._batches(columns):
                 writer.write(pa.RecordBatch.from_pylist(self._tokenise(batch), _SCHEMA))
+        self._settle_commas()
         (folder / "tally.json").write_text(self.stats.model_dump_json())
+
+    def _settle_commas(self) -> None:
+        """Refuses references such as 2,5, unless the rest of the dataset shows that they are lists."""
+        if not self.commas.doubtful:
+            return
+        line, reference = self.commas.doubtful[0]
+        if self.rules_version > 1 and not self.commas.are_lists:
+            raise BadInput(
+                f"{self.source.label}, {self.source.unit} {line}: the reference {reference} may be one number with a "
+                f"decimal comma, or a list of two. In every such row ({len(self.commas.doubtful):,}), write a number "
+                "with a point, as in 2.5, and a list with a space, as in 2, 5."
+            )
+        for line, _ in self.commas.doubtful:
+            self.stats.remark("a reference such as 2,5 is read as a list. If it is one number, write 2.5.", line)
 
     def _tokenise(self, batch: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Replaces each row's text with its token ids, and leaves out the rows that are too long."""
@@ -207,8 +219,10 @@ class Preparation:
             self.stats.remark("the reference is blank, and the row is still used. Remove it if it is no prompt.", line)
         for remark in reading.remarks:
             self.stats.remark(remark, line)
-        if "math" in self.section.graders and any(map(_AMBIGUOUS_NUMBER.fullmatch, reading.answers)):
-            self.stats.first_ambiguous_answer = self.stats.first_ambiguous_answer or line
+        if "math" in self.section.graders:
+            if self.rules_version > 1:
+                reading.answers = list(map(with_decimal_point, reading.answers))
+            self.commas.count(line, reading.answers, [message["content"] for message in reading.messages])
 
         agent = _agent_name(row) or self.dataset.agent
         self.stats.agents.add(str(agent) if agent else agent)

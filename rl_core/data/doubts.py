@@ -1,7 +1,8 @@
-"""Finds what a row holds that would not reach the model as its author meant."""
+"""Finds what a row holds that would not reach the model or the grader as its author meant."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rl_core.data.cells import as_text, unpack
@@ -16,6 +17,57 @@ _MEDIA_AS_TEXT = re.compile(
     re.IGNORECASE,
 )
 _OPEN_ENDING = re.compile(r"(\b(is|are|equals|that|so|first)|[:=,({\[]|<\w+>|<\|\w+\|>)\s*\Z", re.IGNORECASE)
+_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+# One number with a decimal comma, or a list of two: 2,5 or 1.200,5, perhaps with a name, a currency or a unit.
+_COMMA_NUMBER = re.compile(
+    r"""(?P<before>[^\d,(\[{]*)
+        (?P<whole>\d+ | \d{1,3}(?:[.\s]\d{3})+) , (?P<decimals>\d{1,2} | \d{4,} | (?<=\b0,)\d{3})
+        (?P<after>(?:[^\d,]|(?<=[a-z}]\^)\d)*)""",
+    re.VERBOSE,
+)
+# What is not written where a comma marks decimals: 0.5, (1,2), 1,-2 and 1,2,3.
+_COMMA_IS_NO_DECIMAL = re.compile(
+    r"\d\.(?!\d{3}\b)\d | \b0\.\d | [(\[{]-?\d+,\d+\\?[)\]}] | \d,[-\\] | \d,\d\d?,\d", re.VERBOSE
+)
+_ASKS_FOR_LIST = re.compile(
+    r"separat\w+ .{0,30}\bcommas?\b|\bcommas?[- ](to )?separat|\b(find|enter|list|determine) all\b", re.IGNORECASE
+)
+
+
+@dataclass
+class Commas:
+    """Weighs whether a dataset's references such as `2,5` are lists, as in MATH, or may have a decimal comma."""
+
+    doubtful: list[tuple[int, str]] = field(default_factory=list)
+    """Each such reference whose own row does not settle it, after its line."""
+    signs_of_lists: int = 0
+    """The number of rows whose reference has a decimal point, or a comma that can only part a list."""
+
+    def count(self, line: int, answers: Sequence[str], prompt: Sequence[str]) -> None:
+        values = list(map(_last_box, answers))
+        numbers = [value for value in values if _COMMA_NUMBER.fullmatch(value)]
+        if not numbers:
+            self.signs_of_lists += any(map(_COMMA_IS_NO_DECIMAL.search, values))
+        elif numbers[0].replace(",", ".") not in values and not any(map(_ASKS_FOR_LIST.search, prompt)):
+            self.doubtful.append((line, numbers[0][:40]))
+
+    @property
+    def are_lists(self) -> bool:
+        return self.signs_of_lists > len(self.doubtful)
+
+
+def with_decimal_point(answer: str) -> str:
+    """Rewrites a reference such as `2,05`, which is no list, because no item of one would begin with a zero."""
+    number = _COMMA_NUMBER.fullmatch(answer)
+    if not number or not re.match(r"0\d", number["decimals"]):
+        return answer
+    whole = re.sub(r"\D", "", number["whole"])
+    return f"{number['before']}{whole}.{number['decimals']}{number['after']}"
+
+
+def _last_box(answer: str) -> str:
+    boxes: list[str] = _BOX.findall(answer)
+    return boxes[-1] if boxes else answer
 
 
 def media_columns(row: Mapping[str, Any], prompt: str, named: Collection[str]) -> Iterator[str]:

@@ -24,8 +24,6 @@ class DatasetReport(BaseModel, frozen=True):
     """The minimum, median and maximum. Empty if the prompts were not tokenised."""
     also_in_train: int
     """The number of validation prompts that a training set has too."""
-    first_ambiguous_answer: int | None = None
-    """The first line whose answer could be read as one number or as two."""
     remarks: dict[str, int] = {}
     """Warnings about rows that are in use, each with the number of rows that it applies to."""
     first_remarks: dict[str, int] = {}
@@ -56,10 +54,5 @@ class DatasetReport(BaseModel, frozen=True):
         for remark, count in self.remarks.items():
             others = f" and {count - 1:,} more" if count > 1 else ""
             yield f"{self.source}, line {self.first_remarks[remark]}{others}: {remark}"
-        if self.first_ambiguous_answer:
-            yield (
-                f"{self.source}, line {self.first_ambiguous_answer}: an answer such as 0,5 or 1 200 may be read as two "
-                "numbers. If it is one, write it with a decimal point and no spaces."
-            )
         if self.also_in_train:
             yield f"{self.also_in_train:,} of the {self.rows:,} validation prompts in {self.source} are trained on."

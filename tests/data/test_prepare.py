@@ -96,11 +96,3 @@ def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path):
     assert [prompt.answer for prompt in in_order.draw(0).values()] == answers(*data.train)
     with pytest.raises(BadInput, match="A step takes 32 prompts, and the run has only 12"):
         PromptSampler(data.train, recipe(rows))
-
-
-@pytest.mark.parametrize(("answer", "ambiguous"), [("0,5", True), ("1\xa0200", True), ("1,200", False), ("0.5", False)])
-def test_a_number_in_a_local_spelling_stays_as_typed_and_is_pointed_out(tmp_path, answer, ambiguous):
-    (tmp_path / "rows.csv").write_text(f"question;answer\nFirst?;1\nSecond?;{answer}\n")
-    _, data = prepare(f"data.train={tmp_path}/rows.csv")
-    assert answers(*data.train) == ["1", answer]
-    assert ["line 3: an answer such as" in warning for warning in data.reports[0].warnings()] == [True] * ambiguous

@@ -85,6 +85,39 @@ def test_a_row_that_would_need_a_guess_is_refused_with_its_line(check, tmp_path,
     assert done.status == 2 and "rows.jsonl, line 2: " in done.err and cause in done.err
 
 
+@pytest.mark.parametrize("answer", ["2,5", "-0,125", "1.200,5", "1\xa0200,5", "2,5 m^2", "x = 2,5", r"So \boxed{2,5}."])
+def test_a_reference_that_may_have_a_decimal_comma_is_refused(check, project, answer):
+    """One row that was mended does not vouch for the others."""
+    project("rows.csv", f"question;answer\nFirst?;1.5\nSecond?;{answer}\n")
+    done = check("rows.csv", "--offline")
+    assert done.status == 2 and "rows.csv, line 3: the reference" in done.err and "decimal comma" in done.err
+
+
+def test_a_stored_run_reads_commas_as_it_did(check, project):
+    project("rows.csv", "question;answer\nFirst?;2,05\nSecond?;2,5\n")
+    result = check("rows.csv", "data.rules_version=1", "--offline").json
+    assert result["examples"][0]["references"] == ["2,05"]
+    assert any("line 2 and 1 more: a reference such as 2,5 is read as a list" in each for each in result["warnings"])
+
+
+def test_a_comma_that_the_row_or_its_dataset_explains_is_read(check, tmp_path):
+    cases = [  # A question, its reference, the dataset's other references, and what is read.
+        ("Solve it.", "2,5", ["0.25", "(1,2)", "7"], ["2,5"]),
+        ("Solve it.", "2,5", ["1,2,3", r"So \boxed{1,-2}."], ["2,5"]),
+        ("Enter the roots, separated by commas.", "2,5", [], ["2,5"]),
+        ("Find all $x$ with $x^2 + 10 = 7x$.", "2,5", [], ["2,5"]),
+        ("Halve 5.", ["2,5", "2.5"], [], ["2,5", "2.5"]),
+        ("Halve 4.1.", "2,05", [], ["2.05"]),
+        *(("Solve it.", answer, [], [answer]) for answer in ["2, 5", "(2,5)", "2{,}5", "1,200", "1\xa0200"]),
+    ]
+    files = []
+    for number, (question, answer, others, _) in enumerate(cases):
+        rows = [{"question": question, "answer": each} for each in (answer, *others)]
+        files.append(write_rows(tmp_path / f"rows{number}.jsonl", rows).name)
+    examples = check(json.dumps(files), "--offline").json["examples"]
+    assert [(each["references"], each["reward"]) for each in examples] == [(read, 1) for *_, read in cases]
+
+
 def test_an_image_as_bytes_is_refused_and_a_column_that_only_has_its_name_is_not(check, tmp_path):
     row = {"question": "Say 1", "answer": "1"}
     pq.write_table(pa.Table.from_pylist([row | {"images": [{"bytes": b"\x89PNG"}]}]), tmp_path / "rows.parquet")
