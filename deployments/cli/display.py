@@ -21,6 +21,8 @@ from rl_core.store.folder import new_id
 from rl_core.system.files import DISK_IS_FULL, reporting_full_disk
 from rl_core.system.machine import home
 
+_DATABASE_IS_FULL = "database or disk is full"  # SQLite says so, and frees what it had written.
+
 
 @contextmanager
 def quiet(path: Path | None = None) -> Iterator[IO[str]]:
@@ -46,7 +48,8 @@ def quiet(path: Path | None = None) -> Iterator[IO[str]]:
             with reporting_full_disk():
                 yield terminal
         except RunFailed as error:
-            if shutil.disk_usage(path.parent).free or DISK_IS_FULL in str(error):
+            is_full = not shutil.disk_usage(path.parent).free or _DATABASE_IS_FULL in str(error)
+            if not is_full or DISK_IS_FULL in str(error):
                 raise
             raise RunFailed(f"{DISK_IS_FULL} at {path.parent}. {error}") from error  # A child could not log its cause.
         except WinnowError:
