@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from rl_core.cluster import slurm
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Job, Jobs
 from rl_core.cluster.supervisor import GRACE_SECONDS
@@ -16,18 +15,6 @@ from tasks.runtime.interruption import Cause, Interruption
 from tests.builders import recipe
 from tests.generator.vllm.real_vllm import ON_CPU
 from tests.running import SHORT, WINNOW, alive, named_run, reward, until
-
-ARRAY_TASK = {"SLURM_ARRAY_JOB_ID": "70", "SLURM_ARRAY_TASK_ID": "0"}
-
-
-@pytest.mark.parametrize(("array", "named"), [({}, "70"), (ARRAY_TASK, "70_0")])
-def test_a_requeue_names_only_this_task_of_an_array(tmp_path, monkeypatch, array, named):
-    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
-    (tmp_path / "scontrol").chmod(0o755)
-    for name, value in {"PATH": str(tmp_path), "SLURM_JOB_ID": "70", **array}.items():
-        monkeypatch.setenv(name, value)
-    slurm.requeue()
-    assert (tmp_path / "asked").read_text() == f"requeue {named}\n"
 
 
 def terminate_all(processes):

@@ -1,9 +1,11 @@
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from rl_core.model.tiny import tiny_model
 from rl_core.store.folder import RunFolder
+from tests.rollout.scripted import Scripted
 
 
 @pytest.fixture
@@ -38,3 +40,21 @@ def trained(winnow):
         return RunFolder(Path(done.json["run_dir"]))
 
     return trained
+
+
+@pytest.fixture
+def evaluated(winnow, home, monkeypatch):
+    """Runs `winnow eval` on a generator that follows a script, and returns the stored replies.
+
+    How the command ended is in `evaluated.done`.
+    """
+
+    def evaluated(script, *arguments):
+        monkeypatch.setattr("rl_core.run.generator._open_embedded", lambda plan, _: Scripted(plan.chat, script))
+        earlier = set(home.glob("evaluations/*"))
+        evaluated.done = winnow("eval", *arguments, "--json")
+        files = [file for folder in set(home.glob("evaluations/*")) - earlier for file in folder.glob("*/*.parquet")]
+        assert len(files) == 1, evaluated.done.err
+        return pq.read_table(files[0]).to_pylist()
+
+    return evaluated

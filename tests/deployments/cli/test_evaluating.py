@@ -1,10 +1,20 @@
 """`winnow eval`, and validations that an outage spoils."""
 
-import pytest
+from datetime import timedelta
 
+import httpx
+import pytest
+from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, get_current_settings, temporary_settings
+
+from deployments.automations import SILENCE
 from rl_core.experiments.ab.verdict import final_score
 from rl_core.experiments.nightly.checks import run_check
-from tests.running import reward
+from rl_core.generator.vllm.access import authorization
+from rl_core.run import generator
+from tasks import training
+from tests.generator.vllm.real_vllm import ON_CPU
+from tests.listeners import open_routes
+from tests.running import SHORT, reward
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +86,34 @@ def test_an_edit_between_two_arms_leaves_an_experiment_without_a_winner(winnow, 
     settings = "env.own.function=scores.py:reward", "data.validation=null", "grpo.max_num_steps=1"
     done = winnow("ab", "smoke", *settings, "--vary", "grpo.overlong_filtering=false,true", "--seeds", 1, "--json")
     assert done.json["verdict"] == "inconclusive" and "changed between this experiment's runs" in done.err
+
+
+def test_the_trials_of_an_experiment_send_a_heartbeat_every_30_seconds(winnow, monkeypatch):
+    def train_batch(*arguments, real=training.train_batch):
+        frequencies.append(get_current_settings().flows.heartbeat_frequency)
+        return real(*arguments)
+
+    frequencies = []
+    monkeypatch.setattr(training, "train_batch", train_batch)
+    arms = "--vary", "grpo.overlong_filtering=false,true", "--seeds", 1
+    with temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: 180}):  # This is Prefect's default.
+        winnow("ab", "smoke", *SHORT, "grpo={max_num_steps: 1, num_prompts_per_step: 2}", *arms)
+    assert frequencies == [30, 30] and timedelta(seconds=4 * 30) <= SILENCE
+
+
+@pytest.mark.verify
+@pytest.mark.vllm
+def test_the_vllm_server_that_a_command_launches_needs_its_token_on_every_route(winnow, monkeypatch):
+    def open_generator(policy, plan, servers, loop, real=generator.open_generator):
+        opened = real(policy, plan, servers, loop)
+        (server,) = servers
+        schema = httpx.get(f"{server.url}/openapi.json", headers=authorization(server.token), timeout=120).json()
+        found.append(("/update_weights" in schema["paths"], open_routes(server.url, schema)))
+        return opened
+
+    found = []
+    monkeypatch.setattr(generator, "open_generator", open_generator)
+    assert winnow("eval", "smoke", *ON_CPU, "grpo.max_val_samples=2").status == 0 and found == [(True, set())]
 
 
 @pytest.mark.parametrize(

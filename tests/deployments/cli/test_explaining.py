@@ -44,6 +44,13 @@ def test_a_closed_pipe_leaves_the_commands_own_status(gated_run, form):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+@pytest.mark.verify
+def test_a_run_that_ends_on_a_closed_pipe_has_its_own_status(prefect_server):
+    with subprocess.Popen([WINNOW, "train", "smoke", *SHORT], stdout=-1, stderr=-1) as process:
+        process.stdout.close()
+        assert b"BrokenPipe" not in process.stderr.read() and process.wait() == 0
+
+
 def test_a_masked_sample_that_is_scored_as_nan_leaves_the_gradient_that_of_the_plain_schedule(trained, monkeypatch):
     def spoiling_truncated_samples(passes, samples):
         spoiled[:] = [one for one in samples if one.truncated]

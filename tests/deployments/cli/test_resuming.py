@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import signal
 
 import pytest
 import torch
@@ -131,6 +132,21 @@ def test_the_routers_biases_are_the_same_on_one_rank_and_on_two(trained):
         return torch.cat([tensor for name, tensor in tensors.items() if "correction_bias" in name])
 
     assert torch.equal(biases(1), biases(2))
+
+
+@pytest.mark.parametrize(
+    ("array", "named"), [({}, "70"), ({"SLURM_ARRAY_JOB_ID": "70", "SLURM_ARRAY_TASK_ID": "0"}, "70_0")]
+)
+def test_a_job_that_runs_out_of_time_requeues_only_its_own_task_of_an_array(
+    winnow, project, tmp_path, monkeypatch, array, named
+):
+    project("scontrol", f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n').chmod(0o755)
+    for name, value in {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "70", **array}.items():
+        monkeypatch.setenv(name, value)
+    limit = "checkpointing.checkpoint_must_save_by=00:00:00:01"
+    done = winnow("train", "smoke", *SAVING, "grpo.max_num_steps=1000", limit)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The command ignores it once it has asked Slurm.
+    assert done.status == 75 and (tmp_path / "asked").read_text() == f"requeue {named}\n"
 
 
 def test_a_requeued_job_goes_on_with_its_own_run_although_latest_is_now_another(trained, monkeypatch):

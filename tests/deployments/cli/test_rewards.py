@@ -10,8 +10,6 @@ from tokenizers import Tokenizer, processors
 
 from rl_core import open_run
 from rl_core.model.tiny import tiny_model
-from tests.builders import recipe
-from tests.rollout.scripted import stage
 from tests.running import NO_REWARD, rows, write_rows
 
 pytestmark = pytest.mark.slow
@@ -113,9 +111,10 @@ def test_trls_functions_get_trls_prompts_tokens_and_columns(trained, project, tm
     texts = [{"prompt": "a", "task": "sum", "answer": "7", "messages": chat}, {"prompt": "b", "task": "rhyme"}]
     write_rows(tmp_path / "texts.jsonl", [texts[0], texts[1] | {"ending": "at"}])
     write_rows(tmp_path / "chats.jsonl", [{"question": chat, "task": "sum", "answer": "7"}])
+    write_rows(tmp_path / "named.jsonl", [{"dialogue": chat, "prompt": "c", "task": "sum", "answer": "7"}])
     parts = "env.own.rewards={sums: {function: 'scores.py:sums'}, rhymes: {function: 'scores.py:rhymes'}}"
-    data = "data.train=[texts.jsonl, chats.jsonl]"
-    run = trained("smoke", *NO_REWARD, data, parts, "grpo.num_prompts_per_step=3", f"policy.model_name={model}")
+    data = "data.train=[texts.jsonl, chats.jsonl, {data_path: named.jsonl, input_key: dialogue}]"
+    run = trained("smoke", *NO_REWARD, data, parts, "grpo.num_prompts_per_step=4", f"policy.model_name={model}")
 
     seen = {}
     for row in rows(run, 2):
@@ -126,6 +125,7 @@ def test_trls_functions_get_trls_prompts_tokens_and_columns(trained, project, tm
         "texts:1": (1, ["a", "str", 1.0], tokenizer.encode("a").ids),
         "texts:2": (2, ["b", "str", 1.0], tokenizer.encode("b").ids),
         "chats:1": (1, [chat, "list", 1.0], templated),
+        "named:1": (1, [chat, "list", 1.0], templated),
     }
 
 
@@ -148,14 +148,22 @@ async def awaiting(completion, row):
 
 
 @pytest.mark.parametrize("name", ["blocking", "awaiting"])
-@pytest.mark.parametrize(("answer", "is_outage"), [("judge", True), ("loop", False)])
-def test_a_judge_that_never_answers_is_an_outage_and_slow_work_is_not(project, tmp_path, name, answer, is_outage):
-    file = write_rows(tmp_path / "rows.jsonl", [{"question": "Say it", "answer": answer}])
+def test_a_judge_that_never_answers_is_an_outage_and_slow_work_is_not(evaluated, project, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("rl_core.rollout.collector.RETRY_PAUSES_SECONDS", ())
+    for answer in ("judge", "loop"):
+        write_rows(tmp_path / f"{answer}.jsonl", [{"question": f"Say {answer}", "answer": answer}])
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        code = project("stalling.py", STALLING.replace("PORT", str(silent.getsockname()[1])))
-        shape = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2}"
-        with stage(
-            recipe(f"data.train={file}", shape, f"env.own={{function: '{code}:{name}', timeout_s: 1}}")
-        ) as scene:
-            samples = scene.play(lambda *_: "Yes")
-    assert [(one.had_outage, one.failure.startswith("timed out")) for one in samples] == [(is_outage, True)] * 2
+        project("stalling.py", STALLING.replace("PORT", str(silent.getsockname()[1])))
+        code = {"function": f"stalling.py:{name}", "timeout_s": 1}
+        environments = f"env={json.dumps({'judge': code, 'loop': code})}", "data.train.env_name=math"
+        sets = "data.validation=[{data_path: judge.jsonl, env_name: judge}, {data_path: loop.jsonl, env_name: loop}]"
+        replies = evaluated(lambda *_: "Yes", "smoke", *environments, sets, "--samples", 2)
+    assert all(reply["failure"].startswith("timed out") for reply in replies)
+    assert [reply["task"] for reply in replies if reply["had_outage"]] == ["judge", "judge"]
+    assert evaluated.done.status == 1 and "An outage left 2 of 4 samples unscored" in evaluated.done.err
+
+
+def test_nearly_equal_rewards_give_no_huge_advantage(trained, project):
+    project("close.py", "def reward(completions, **_):\n    return [1, 0, 0, 0.0001][: len(completions)]\n")
+    run = trained("smoke", *ONE_STEP, "env.own.function=close.py:reward", "grpo.num_generations_per_prompt=4")
+    assert 1 < max(row["advantages"][0] for row in rows(run)) <= math.sqrt(4)
