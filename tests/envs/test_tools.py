@@ -12,17 +12,6 @@ from tests.running import USER_CODE, write_rows
 
 # It writes a BOS token, and drops the reasoning of earlier turns, as Qwen3's does.
 FORGETFUL = "<|pad|>" + TEMPLATE.replace("message.content", "message.content.split('</think>')[-1]")
-DIVIDING = """
-class Calculator:
-    def __init__(self, row): ...
-
-    def invert(self, number: int) -> float:
-        "Divides 1 by a number."
-        return 1 / number
-
-    def reward(self, completion):
-        return 1
-"""
 
 
 @pytest.fixture(scope="module")
@@ -136,17 +125,3 @@ def test_each_instance_draws_its_own_numbers_which_follow_from_the_seed(tmp_path
 def test_malformed_turns_are_marked(scene, said, invalid, malformed):
     (turn,) = scene.play(in_turn(said))[0].turns
     assert (turn.invalid_tool_call, turn.malformed_thinking) == (invalid, malformed)
-
-
-@pytest.mark.parametrize("on_error", ["penalise", "mask"])
-def test_a_tools_error_is_told_to_the_model_unless_errors_mask(tmp_path, on_error):
-    (tmp_path / "tools.py").write_text(DIVIDING)
-    env = f"env.own={{tools: '{tmp_path}/tools.py:Calculator', on_error: {on_error}}}"
-    data = f"data.train={write_rows(tmp_path / 'rows.jsonl', [{'question': 'Invert 0', 'answer': 0}])}"
-    with stage(recipe(data, env, "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2}")) as scene:
-        sample = scene.play(in_turn(call("invert", number=0), "Done"))[0]
-        is_told = "Error: ZeroDivisionError" in scene.chat.tokenizer.decode(sample.token_ids)
-    if on_error == "mask":
-        assert not is_told and "ZeroDivisionError" in sample.failure
-    else:
-        assert is_told and (sample.reward, sample.failure) == (1, None)

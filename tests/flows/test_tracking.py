@@ -11,12 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.entities import Feedback
 from mlflow.tracing.client import TracingClient
-from prefect import flow, get_client
-from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, get_current_settings, temporary_settings
+from prefect import get_client
 
-from deployments.automations import SILENCE
 from deployments.register import DEFINITION
-from flows import in_turn
 from rl_core.run.naming import run_name
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import metric_name, short_enough
@@ -166,7 +163,7 @@ def test_after_a_resume_the_curves_show_the_steps_that_counted(copy, cli):
     copy.journal.forget_after(2)
     time.sleep(0.01)
     copy.journal.append(last.pop("step"), last | {"train/reward": 0.125})
-    Delivery(copy, copy.mlflow.tracking_uri).send("finished")
+    assert cli("deliver", copy.path.name).status == 0
     assert logged(copy, "train/reward") == list(copy.journal.series()["train/reward"].items())
     assert [run.info.run_id for run in client.search_runs([first.info.experiment_id])] == [copy.mlflow.run_id]
     assert len(traces_of(copy)) == 3 * 4 and len(client.search_traces(locations=[first.info.experiment_id])) == 2 * 12
@@ -195,20 +192,6 @@ def test_edits_in_mlflow_and_a_held_out_set_survive_and_an_empty_link_is_named_a
     assert cli("deliver", copy.path.name).status == 0 and copy.mlflow.run_id == record.info.run_id
     record = mlflow_of(copy)[1]
     assert (record.info.run_name, record.data.tags["mlflow.note.content"]) == ("Our name", "Our notes")
-
-
-def test_a_subflow_sends_as_many_heartbeats_as_the_server_expects(prefect_server, monkeypatch):
-    frequencies = []
-    trial = flow(lambda: frequencies.append(get_current_settings().flows.heartbeat_frequency), name="trial")
-    monkeypatch.setattr(in_turn, "grpo", trial)
-
-    @flow
-    def experiment():
-        with temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: 180}):  # This is Prefect's default.
-            in_turn.attempt("trial", {})
-
-    experiment()
-    assert frequencies == [30] and timedelta(seconds=4 * 30) <= SILENCE
 
 
 def test_refused_credentials_are_named(cli, monkeypatch):

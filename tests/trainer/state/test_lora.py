@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftModel, get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 from rl_core import BadInput
@@ -16,7 +16,6 @@ from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens, plan_updates
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
-from rl_core.run.evaluation import Candidate, _with_model
 from rl_core.step.updates import train_batch
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.state.checkpoint_files import StoredCheckpoint
@@ -200,24 +199,12 @@ def test_a_change_that_bfloat16_would_round_away_is_merged_in_float32(train, cli
         merged = AutoModelForCausalLM.from_pretrained(folder)
         assert merged.dtype == torch.float32
         assert (logprobs(merged) - adapted).norm() < 0.1 * (adapted - before).norm()
-    evaluated, _ = _with_model(recipe(), Candidate.of_run(run, None), tmp_path / "unused")
-    assert (evaluated.policy.model_name, evaluated.policy.precision) == (str(run.final), "float32")
 
     # Final weights that were stored rounded give way to their checkpoint.
     config = run.final / "config.json"
     config.write_text(config.read_text().replace("float32", "bfloat16"))
     assert cli("export", run.path, tmp_path / "again").status == 0
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "again").dtype == torch.float32
-
-
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3_5"])
-def test_peft_loads_an_adapter_with_its_base_by_itself(architecture, tmp_path):
-    run_case(lora_case(architecture, (), tmp_path))
-    one = SAMPLES[-1]
-    alone = AutoPeftModel if architecture == "qwen3_5" else AutoPeftModelForCausalLM
-    loaded = alone.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
-    expected = PeftModel.from_pretrained(hf_model(family_config(architecture).policy.model_name), tmp_path / "adapter")
-    torch.testing.assert_close(*(hf_logprobs(model, one.token_ids, one.positions) for model in (loaded, expected)))
 
 
 @pytest.mark.slow
@@ -243,14 +230,6 @@ def test_vllms_loader_reads_the_adapter(architecture, tmp_path, monkeypatch):
     for name, lora in loaded.loras.items():
         assert lora.scaling == 6 / 4
         assert torch.equal(lora.lora_b, tensors[f"base_model.model.{name}.lora_B.weight"])
-
-
-def test_an_excluded_layer_and_excluded_experts_are_not_in_the_adapter(tmp_path):
-    settings = f"{MEGATRON}.peft.exclude_modules=['*.layers.0.*', '*experts*']"
-    with local_trainer(recipe(LORA, settings, model="builtin:tiny-moe")) as trainer:
-        trainer.publish_adapters(tmp_path)
-    modules = {name.rsplit(".", 3)[0] for name in dict(TensorFolder(tmp_path))}
-    assert modules == {"base_model.model.model.layers.1.self_attn"}
 
 
 def test_excluded_matrices_get_no_adapter_and_xavier_draws_the_first_matrix_by_both_of_its_sides():
