@@ -28,9 +28,11 @@ settings.load_profile("quick")
 
 # Only the deployed tests read tasks and events back from Prefect, and their server has all of its services.
 UNREAD_SERVICES = ("TASK_RUN_RECORDER", "EVENT_PERSISTER", "TRIGGERS")
+# This folder's files share their servers, so they count as one file.
+SHARING_SERVERS = "tests/deployments/up/"
 # These files go first, in this order, so that neither of pytest's two workers is left with a long one at the end.
 LONGEST_FIRST = (
-    "tests/deployments/test_deployed.py",
+    SHARING_SERVERS,
     "tests/generator/vllm/test_vllm.py",
     "tests/trainer/test_families.py",
     "tests/deployments/cluster/test_kubernetes.py",
@@ -53,9 +55,23 @@ LONGEST_FIRST = (
 modules_at_last_freeze = 0
 
 
+def file_of(test):
+    return SHARING_SERVERS if test.startswith(SHARING_SERVERS) else test.partition("::")[0]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFile(LoadFileScheduling):
+        _split_scope = staticmethod(file_of)
+
+    return ByFile(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def pytest_collection_modifyitems(items):
     places = {file: place for place, file in enumerate(LONGEST_FIRST)}
-    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+    items.sort(key=lambda item: places.get(file_of(item.nodeid), len(places)))
 
 
 def freeze_imports():
