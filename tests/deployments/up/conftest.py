@@ -3,11 +3,11 @@ import pytest
 from tests.deployments.stack import winnow_up
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def up(tmp_path_factory, home):
     """In a project that has a `flows/` and a `tasks.py` of its own.
 
-    It ends with the module, because its idle servers and workers would slow down the tests that follow.
+    It ends with this folder's tests, because its idle servers and workers would slow down the tests that follow.
     """
     from rl_core.model.tiny import tiny_model
 
