@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from rl_core.data.report import DatasetReport
 from rl_core.errors import BadInput
-from rl_core.store.migrations import with_grader_versions
+from rl_core.store.migrations import with_ambiguity_as_remark, with_grader_versions
 
 FORMAT_VERSION = 1
 REHEARSAL_TAG = "winnow.rehearsal"
@@ -41,7 +41,7 @@ class Manifest(BaseModel, frozen=True):
     """For each of those choices whose faster way failed its proof at the start, the reason."""
     backend: str
     versions: dict[str, str]
-    datasets: list[DatasetReport]
+    datasets: list[Annotated[DatasetReport, BeforeValidator(with_ambiguity_as_remark)]]
     reward_hashes: Annotated[dict[str, str], AfterValidator(with_grader_versions)]
     """For each environment, the hash of the user's file, or `version N` for a built-in grader."""
     gate_hashes: dict[str, str] = {}

@@ -72,6 +72,16 @@ def with_grader_versions(reward_hashes: Mapping[str, str]) -> dict[str, str]:
     return {name: "version 1" if digest in _FIRST_GRADERS else digest for name, digest in reward_hashes.items()}
 
 
+def with_ambiguity_as_remark(report: Any) -> Any:
+    """Turns a dataset report's `first_ambiguous_answer` into the remark that says the same."""
+    if not (isinstance(report, dict) and report.get("first_ambiguous_answer")):
+        return report
+    remark = "an answer such as 0,5 or 1 200 may be read as two numbers."
+    remarks = report.get("remarks", {}) | {remark: 1}
+    first_remarks = report.get("first_remarks", {}) | {remark: report["first_ambiguous_answer"]}
+    return report | {"remarks": remarks, "first_remarks": first_remarks}
+
+
 def unrecorded_schedule_length(settings: Mapping[str, Any], training_sets: Sequence[PromptSet]) -> int:
     """Works out the length of a run's learning-rate schedule, for a manifest that lacks it."""
     recipe = Recipe.model_validate(settings)

@@ -127,3 +127,11 @@ def test_a_lora_run_that_excluded_by_last_names_keeps_its_adapters(stored):
     settings["policy"].setdefault("megatron_cfg", {})["peft"] = {"enabled": True, "exclude_modules": ["*.layers.0.*"]}
     (stored.path / "recipe.yaml").write_text(yaml.safe_dump(settings))
     assert not load_recipe(RunFolder(stored.path).settings).policy.megatron_cfg.peft.match_paths
+
+
+def test_a_stored_warning_about_decimal_commas_is_kept(tmp_path):
+    run = unpack(FORMATS / "1-2e14cdc.tar.xz", tmp_path)
+    fields = json.loads((run.path / "manifest.json").read_text())
+    fields["datasets"][0]["first_ambiguous_answer"] = 7
+    (run.path / "manifest.json").write_text(json.dumps(fields))
+    assert any("line 7: an answer such as 0,5" in warning for warning in run.manifest.datasets[0].warnings())
