@@ -57,7 +57,7 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
             warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")
     checkpoint = rewind(resume)
     progress = checkpoint.progress if checkpoint else Progress()
-    if resume.changes and not data.prompts.has_step_after(progress.step, progress.position):
+    if resume.changes and not data.prompts.has_step_after(progress.step, progress.used):
         raise BadInput(
             f"The run has no step left after its checkpoint at step {progress.step}. Raise grpo.max_num_steps."
         )

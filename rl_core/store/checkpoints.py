@@ -22,10 +22,17 @@ class Progress(BaseModel, frozen=True):
     step: int = 0
     position: int = 0
     """The number of prompts drawn so far. Each sample's seed follows from it and from the recipe's seed."""
+    unfinished: tuple[int, ...] = ()
+    """The positions of the drawn prompts whose groups no step has taken. A resume starts them again."""
     streaks: dict[str, int] = {}
     """For each guard, the number of steps in a row in which it has found a fault."""
     score: float | None = None
     """This step's value of `Recipe.checkpoint_metric`, by which checkpoints are ranked, if it was measured."""
+
+    @property
+    def used(self) -> int:
+        """The number of prompts that steps have taken or skipped."""
+        return self.position - len(self.unfinished)
 
 
 @dataclass(frozen=True)
