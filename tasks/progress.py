@@ -45,4 +45,5 @@ def advance(progress: Progress, draw: Draw, guards: GuardCheck, metrics: Metrics
     ranking = recipe.checkpoint_metric
     if recipe.checkpointing.metric_name and recipe.saves_at(step, last=draw.last) and ranking not in metrics:
         warn(f"Step {step} has no {ranking}, so its checkpoint is not ranked.{nearest(ranking, metrics)[:200]}")
-    return Progress(step=step, position=draw.position, streaks=guards.streaks, score=metrics.get(ranking))
+    score = metrics.get(ranking)
+    return Progress(step=step, position=draw.position, unfinished=draw.unfinished, streaks=guards.streaks, score=score)

@@ -37,4 +37,4 @@ def train_policy(engines: "Engines", batch: MaskedBatch, gradient: HeldGradient 
 @timed("timing/train/weight_sync")
 def sync_weights(engines: "Engines", step: int, recipe: Recipe) -> None:
     """Gives the generator the new weights, and fails unless it has them."""
-    engines.sync(step, in_flight=recipe.grpo.async_grpo.in_flight_weight_updates)
+    engines.sync(step, in_flight=recipe.grpo.syncs_in_flight)

@@ -137,6 +137,11 @@ class Grpo(Section):
     """The most rollouts that run at once. Further rollouts wait until one ends."""
     stream_groups: Annotated[bool, OnResume.SAME_RUN] = True
     """Where vLLM has GPUs of its own, the trainer works on finished groups while the others still generate."""
+    carry_over_groups: NonNegativeInt = 0
+    """Run this many more groups than a step needs. It takes the first that finish, and the others go on under the
+    new weights."""
+    carry_over_max_age: PositiveInt = 4
+    """A step waits for any group that has been carried over this many times."""
     skip_settled_prompts: bool = False
     """Draw a prompt less often while its latest groups have had equal rewards, down to one of eight of its turns."""
     random_rewards: bool = False
@@ -200,6 +205,11 @@ class Grpo(Section):
         return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
 
     @property
+    def syncs_in_flight(self) -> bool:
+        """Whether running requests go on under new weights, instead of finishing first."""
+        return self.carry_over_groups > 0 or self.async_grpo.in_flight_weight_updates
+
+    @property
     def masks_by_own_gates(self) -> bool:
         return any(gate.enabled for gate in self.gates.values())
 
@@ -241,10 +251,32 @@ class Grpo(Section):
             require(self.batch_multiplier == 1, "batch_multiplier must be 1 unless use_dynamic_sampling is true.")
         return self
 
+    @model_validator(mode="after")
+    def _check_carrying(self) -> Self:
+        if not self.carry_over_groups:
+            return self
+        require(
+            not self.async_grpo.enabled,
+            "carry_over_groups and async_grpo each decide how far rollouts run ahead, so set only one. Carried groups "
+            "also generate during training, with policy.generation.colocated.enabled: false.",
+        )
+        require(
+            self.batch_multiplier == 1,
+            "batch_multiplier must be 1 with carry_over_groups, which starts a new group for each one that is dropped.",
+        )
+        most = self.num_prompts_per_step * self.carry_over_max_age
+        require(
+            self.carry_over_groups <= most,
+            f"carry_over_groups ({self.carry_over_groups}) is more than the {most} groups that steps take within "
+            f"carry_over_max_age ({self.carry_over_max_age}). Lower the first, or raise the second.",
+        )
+        return self
+
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        return self.unused_unless(
+        yield from self.unused_unless(
             self.use_dynamic_sampling, "without use_dynamic_sampling", "dynamic_sampling_max_gen_batches"
         )
+        yield from self.unused_unless(self.carry_over_groups, "without carry_over_groups", "carry_over_max_age")
 
 
 _CISPO_CONFLICTS = ("ratio_clip_c", "sequence_level_importance_ratios", "disable_ppo_ratio", "force_on_policy_ratio")

@@ -224,6 +224,11 @@ class Recipe(Algorithm, BaseSettings):
             "grpo.async_grpo trains on older weights' samples, so it needs loss_fn.use_importance_sampling_correction.",
         )
         require(
+            self.loss_fn.use_importance_sampling_correction or not self.grpo.carry_over_groups,
+            "grpo.carry_over_groups trains on older weights' samples, so it needs "
+            "loss_fn.use_importance_sampling_correction.",
+        )
+        require(
             self.loss_fn.use_importance_sampling_correction or not self.policy.generates_in_fp8,
             "policy.generation.vllm_cfg.precision: fp8 samples from rounded weights, so it needs "
             "loss_fn.use_importance_sampling_correction.",

@@ -6,7 +6,7 @@ only that number.
 
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from math import ceil
+from math import ceil, inf
 
 import numpy as np
 
@@ -56,27 +56,43 @@ class PromptSampler:
         self.total_steps = min(step_limits)
         """The number of steps in the run. With dynamic sampling or skipped prompts, the data may run out sooner."""
 
-    def can_draw(self, position: int) -> bool:
-        return self._end is None or position + self.grpo.prompts_per_draw <= self._end
+    def remaining(self, used: int) -> float:
+        """Returns how many prompts the data has left once steps have taken `used` of them. It may be infinite."""
+        return inf if self._end is None else self._end - used
 
-    def has_step_after(self, step: int, position: int) -> bool:
+    def can_draw(self, used: int) -> bool:
+        return self.remaining(used) >= self.grpo.prompts_per_draw
+
+    def has_step_after(self, step: int, used: int) -> bool:
         limit = self.grpo.max_num_steps
-        return (limit is None or step < limit) and self.can_draw(position)
+        return (limit is None or step < limit) and self.can_draw(used)
 
-    def draw(self, position: int, skips: Callable[[str, int], bool] = lambda *_: False) -> dict[int, Prompt]:
-        """Returns the prompts of the draw that starts at `position`, by their positions.
+    def at(self, position: int) -> Prompt:
+        stream, stream_position = next(self._interleave(position))
+        return self._streams[stream][stream_position]
 
-        `skips` takes a prompt's id and position. It is not asked once the data has only enough left to fill the draw.
+    def draw(
+        self,
+        position: int,
+        skips: Callable[[str, int], bool] = lambda *_: False,
+        *,
+        count: int | None = None,
+        reserve: int = 0,
+    ) -> dict[int, Prompt]:
+        """Returns `count` prompts from `position` on, by their positions. With None, it returns a step's draw.
+
+        `skips` takes a prompt's id and position. It is not asked once the data has only enough left to fill the draw
+        and to give `reserve` more prompts afterwards.
         """
+        count = self.grpo.prompts_per_draw if count is None else count
         drawn: dict[int, Prompt] = {}
         for at, (stream, stream_position) in enumerate(self._interleave(position), position):
+            if len(drawn) == count:
+                break
             prompt = self._streams[stream][stream_position]
-            missing = self.grpo.prompts_per_draw - len(drawn)
-            has_spare = self._end is None or at + missing < self._end
+            has_spare = self.remaining(at) > count - len(drawn) + reserve
             if not (has_spare and skips(prompt.id, at)):
                 drawn[at] = prompt
-            if len(drawn) == self.grpo.prompts_per_draw:
-                break
         return drawn
 
     def _interleave(self, position: int) -> Iterator[tuple[int, int]]:

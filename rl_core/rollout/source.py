@@ -26,6 +26,8 @@ class Draw:
     """A copy of what the source must remember after this step, for its checkpoint."""
     error: str | None = None
     """Says why the step could not be filled. The run fails once these samples are in the ledger."""
+    unfinished: tuple[int, ...] = ()
+    """The positions of the prompts that were drawn, and that no step has taken yet."""
 
 
 class SampleSource(Protocol):

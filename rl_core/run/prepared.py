@@ -8,7 +8,9 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.recipe import Recipe
 from rl_core.envs.conversation import SamplingContext, TrainerState
 from rl_core.generator.protocol import Generator
+from rl_core.rollout.carrying import CarryingQueue
 from rl_core.rollout.collector import Collector
+from rl_core.rollout.fixed import FixedQueue
 from rl_core.rollout.queue import RolloutQueue
 from rl_core.rollout.settled import SettledPrompts
 from rl_core.run.preflight import Preflight
@@ -53,9 +55,11 @@ class PreparedData:
             self.prompts,
             step=progress.step,
             position=progress.position,
+            unfinished=progress.unfinished,
             settled=SettledPrompts(grpo.seed, streaks),
         )
-        return RolloutQueue(collector, self.datasets, self.loop, check)
+        queue_type = CarryingQueue if grpo.carry_over_groups else FixedQueue
+        return queue_type(collector, self.datasets, self.loop, check)
 
     def measure_own_gates(self, samples: Sequence[Sample]) -> Samples:
         """Adds the results of the user's own gates to the samples."""

@@ -54,6 +54,7 @@ class Ledger:
         """Writes the step's file atomically, in the place of any earlier one."""
         columns = _sample_columns(step, batch.samples) | _masking_columns(batch)
         columns |= _zeroed_columns({}, len(batch.samples))
+        columns["age"] = pa.array([_age(sample, step) for sample in batch.samples], pa.int64())
         gates = {name: {"enabled": gate.enabled, "threshold": gate.threshold} for name, gate in batch.gates.items()}
         self._write(step, pa.table(columns, metadata={"gates": json.dumps(gates)}))
 
@@ -148,6 +149,11 @@ def _sample_columns(step: int, samples: Sequence[Sample]) -> dict[str, Any]:
     columns["turns"] = pa.array(turns, pa.list_(_TURN))
     columns["finish_reason"] = pa.array(finish_reasons, pa.string())
     return columns | _optional_columns(samples) | _token_array_columns(samples)
+
+
+def _age(sample: Sample, step: int) -> int | None:
+    """Counts the steps that have trained since the sample's oldest turn began."""
+    return None if sample.weight_version is None else step - 1 - sample.weight_version
 
 
 def _optional_columns(samples: Sequence[Sample]) -> dict[str, Any]:
