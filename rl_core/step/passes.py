@@ -6,10 +6,13 @@ and it is a constant factor, so the gradient is summed without it and scaled at 
 
 from collections.abc import Callable, Sequence
 
+from rl_core.algorithm.advantages import groups_with_advantage
 from rl_core.algorithm.masking import mask_batch
+from rl_core.algorithm.rewards import group_rows
 from rl_core.algorithm.updates import Denominators, Update, plan_updates
 from rl_core.config.recipe import Recipe
 from rl_core.samples.sample import Floats, Sample, Samples
+from rl_core.step.open_packs import OpenPacks
 from rl_core.step.schedule import Backward, Schedule
 from rl_core.step.scoring import score_policy, score_reference
 from rl_core.step.updates import HeldGradient, rows_with_gradient
@@ -28,6 +31,10 @@ class Passes:
         self._trainer = trainer
         self._schedule = schedule
         self._recipe = recipe
+        self._arrived: dict[str, Sample] = {}
+        shares_prefixes = recipe.policy.sequence_packing.share_prompts
+        self._open_packs = [OpenPacks(schedule.streamed_tokens, shares_prefixes=shares_prefixes) for _ in range(2)]
+        """The first holds groups that have a backward pass, and the second those that are only scored."""
         self._streamed: dict[str, Sample] = {}
         self._advantages: dict[str, Floats] = {}
         self._denominators = Denominators(tokens=0, samples=0)
@@ -51,15 +58,37 @@ class Passes:
         return scored, HeldGradient(advantages, self._denominators)
 
     def _stream(self, groups: Sequence[Sample]) -> None:
+        """Runs the passes of the groups that fill packs. Before the step's last group, it runs all that wait."""
+        grpo = self._recipe.grpo
+        self._arrived |= {sample.id: sample for sample in groups}
+        missing = grpo.samples_per_step - len(self._arrived)
+        if missing == grpo.num_generations_per_prompt:
+            self._run_streamed(list(self._arrived.values()))
+        elif missing:  # Otherwise the step is whole, and `finish` takes it.
+            self._run_streamed(self._fill_packs(groups))
+
+    def _fill_packs(self, groups: Sequence[Sample]) -> list[Sample]:
+        """Adds the groups to the open packs, and returns the samples of the packs that are now full."""
+        full: list[Sample] = []
+        for rows in group_rows(groups):
+            group = [groups[row] for row in rows]
+            full += self._open_packs[self._is_only_scored(group)].add(group)
+        return full
+
+    def _is_only_scored(self, group: Sequence[Sample]) -> bool:
+        """Such groups have no backward pass, so they would leave holes in the packs of those that do."""
+        if self._schedule.streamed_backward is Backward.IN_UPDATE:
+            return True
+        return not (self._recipe.loss_fn.kl_loss_coefficient or any(groups_with_advantage(group, self._recipe)))
+
+    def _run_streamed(self, samples: Sequence[Sample]) -> None:
         assert self._schedule.streamed_backward
-        if len(groups) == self._recipe.grpo.samples_per_step:  # The step has arrived together, and `finish` takes it.
-            return
-        scored = self._run(groups, self._schedule.streamed_backward, self._add_gradient)
-        self._streamed |= {sample.id: sample for sample in scored}
+        if due := [sample for sample in samples if sample.id not in self._streamed]:
+            scored = self._run(due, self._schedule.streamed_backward, self._add_gradient)
+            self._streamed |= {sample.id: sample for sample in scored}
 
     def _finish_stream(self, samples: Sequence[Sample]) -> Samples:
-        if last_groups := [sample for sample in samples if sample.id not in self._streamed]:
-            self._stream(last_groups)
+        self._run_streamed(samples)
         if self._holds_gradient:
             by_token = self._recipe.loss_fn.token_level_loss
             denominator = self._denominators.tokens if by_token else self._denominators.samples

@@ -23,24 +23,31 @@ class Schedule:
     """For a step whose samples arrive together."""
     streamed_backward: Backward | None = None
     """For groups that finish while others still generate. With None, they wait for the rest of their step."""
+    streamed_tokens: int = 0
+    """The tokens that give each of the trainer's replicas a full pack. With 0, no group waits for others."""
 
 
 PLAIN = Schedule(Backward.IN_UPDATE)
 """It scores all samples, and then trains. It suits every recipe, and the tests compare the others with it."""
 
 
-def choose_schedule(recipe: Recipe, *, side_by_side: bool) -> Schedule:
-    """`side_by_side` says that the trainer has processors of its own, which are idle while it waits for samples."""
+def choose_schedule(recipe: Recipe, *, side_by_side: bool, pack_tokens: int = 0, ranks: int = 1) -> Schedule:
+    """`side_by_side` says that the trainer has processors of its own, which are idle while it waits for samples.
+
+    Streamed groups then wait until they fill packs of `pack_tokens` on a trainer with this many `ranks`.
+    """
     backward = Backward.BEFORE_SCORING if _can_train_before_scoring(recipe) else Backward.IN_UPDATE
     # Dynamic sampling decides only at the end which groups belong to the step.
     streams = side_by_side and recipe.grpo.stream_groups and not recipe.grpo.use_dynamic_sampling
     if not streams:
         return Schedule(backward)
+    replicas = recipe.policy.megatron_cfg.parallelism.replicas(ranks)
+    tokens = pack_tokens * replicas if recipe.policy.sequence_packing.enabled else 0
     if not _groups_train_alone(recipe):
-        return Schedule(backward, streamed_backward=Backward.IN_UPDATE)
+        return Schedule(backward, Backward.IN_UPDATE, tokens)
     if backward is Backward.BEFORE_SCORING:
-        return Schedule(backward, streamed_backward=Backward.BEFORE_SCORING)
-    return Schedule(backward, streamed_backward=Backward.AFTER_SCORING)
+        return Schedule(backward, Backward.BEFORE_SCORING, tokens)
+    return Schedule(backward, Backward.AFTER_SCORING, tokens)
 
 
 def _can_train_before_scoring(recipe: Recipe) -> bool:

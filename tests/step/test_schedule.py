@@ -19,7 +19,7 @@ from tests.step.scripted import ScoringNan, ScriptedSource, up_to_the_update
 from tests.trainer.gradients import config_for, published
 
 BEFORE, AFTER, IN_UPDATE = Backward
-SCHEDULES = [Schedule(BEFORE), *(Schedule(BEFORE, streamed) for streamed in Backward)]
+SCHEDULES = [Schedule(BEFORE), *(Schedule(BEFORE, streamed) for streamed in Backward), Schedule(BEFORE, BEFORE, 80)]
 LOSSES = {
     "by token": "loss_fn.token_level_loss=true",
     "by sample, with a KL": "loss_fn={token_level_loss: false, reference_policy_kl_penalty: 0.1}",
