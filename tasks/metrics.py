@@ -4,7 +4,7 @@ from prefect import task
 
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, age_metrics, batch_metrics, prefixed, task_metrics
-from rl_core.step.clock import lap
+from rl_core.step.clock import lap, step_parts
 from rl_core.store.checkpoints import Checkpoint
 from tasks.runtime.messages import StepDone, say
 from tasks.runtime.options import RUN_ONCE
@@ -55,6 +55,7 @@ def log_late_validation(run: Run, checkpoint: Checkpoint, validation: Metrics) -
 
 def _record(run: Run, step: int, metrics: Metrics) -> Metrics:
     metrics = metrics | run.usage.take() | lap()
+    metrics |= step_parts(metrics)
     run.folder.journal.append(step, metrics)
     run.tracker.wake()
     total_steps = run.data.prompts.total_steps

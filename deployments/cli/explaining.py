@@ -16,6 +16,7 @@ from rl_core.reports.formatting import cell, shortened
 if TYPE_CHECKING:
     from rl_core.analysis.details import SampleDetail
     from rl_core.analysis.explain import Explanation, SampleCounts
+    from rl_core.analysis.timing import TimeSplit
 
 _MAX_STEP_ROWS = 40
 _MAX_PASSAGE_CHARACTERS = 1200
@@ -51,13 +52,14 @@ def explain(
     limit: Annotated[int, typer.Option(min=1, help="The maximum number of samples to show.")] = 5,
     as_json: Json = False,
 ) -> None:
-    """Say what became of a run's samples, and why. The run may still be going.
+    """Say what became of a run's samples and why, and where its time went. The run may still be going.
 
     Example: winnow explain latest --reason overlong
     """
     from rl_core.analysis.best import resolve_step
     from rl_core.analysis.details import find_samples
     from rl_core.analysis.explain import explain
+    from rl_core.analysis.timing import split_time
     from tasks.tracking.lookup import locate_run
 
     folder = locate_run(run)
@@ -72,18 +74,21 @@ def explain(
     if sample:
         steps = [samples[0].step]
     explanation = explain(folder.ledger, steps)
+    time = split_time(folder, steps)
     parts: list[RenderableType] = [f"Run {folder.manifest.run_id} ({folder.status})"]
     missing = folder.missing_steps() if step is None else []
     if missing:
         parts.append(f"The ledger files of these steps are missing, and are not counted: {_listed(missing)}.")
     if not sample:
         parts.extend(_describe_counts(explanation, by_step=not lists_samples))
+    if time and not (sample or reason):
+        parts.extend(_describe_time(time))
     for detail in samples:
         parts.extend(_describe_sample(detail, full_text=bool(sample)))
     if reason and not samples:
         parts.append(f"No sample here has the reason {reason}.")
     result = {"run_id": folder.manifest.run_id, **vars(explanation), "missing_steps": missing, "samples": samples}
-    show(as_json, result, parts)
+    show(as_json, result | {"time": time}, parts)
 
 
 def _listed(steps: list[int]) -> str:
@@ -115,6 +120,14 @@ def _describe_counts(explanation: "Explanation", *, by_step: bool) -> Iterator[R
         yield f"{count:,} failed: {shortened(cause, 300)}"
     for cause, count in explanation.penalised.items():
         yield f"{count:,} were penalised because the reward failed on them: {shortened(cause, 300)}"
+
+
+def _describe_time(time: "TimeSplit") -> Iterator[RenderableType]:
+    """Yields the parts of a step's time, and what would shorten the largest."""
+    total = sum(time.seconds.values())
+    rows = [(part, f"{seconds:.2f}", f"{seconds / total:.0%}") for part, seconds in time.seconds.items()]
+    yield table(["part of a step", "seconds", "share"], rows)
+    yield f"A step takes {total:.2f} s. Its largest part is {time.largest}. {time.advice}"
 
 
 def _describe_steps(steps: Mapping[int, "SampleCounts"], total: "SampleCounts") -> Iterator[RenderableType]:

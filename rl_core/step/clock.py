@@ -1,7 +1,7 @@
 """Measures where the time of a step goes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -56,3 +56,21 @@ def timed(metric: str) -> Iterator[None]:
 def lap() -> dict[str, float]:
     """Returns the timings of the step that has just ended."""
     return _CLOCK.get().lap()
+
+
+def step_parts(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Splits a step's time into parts that add up to it. Metrics that are not those of a step give none."""
+    if f"{_STEP_PREFIX}total_step_time" not in metrics:
+        return {}
+
+    def seconds(*stages: str) -> float:
+        return sum(metrics.get(f"{_STEP_PREFIX}{stage}", 0) for stage in stages)
+
+    parts = {
+        "generation": seconds("generation") - seconds("generation_tail", "streaming_overrun"),
+        "tail": seconds("generation_tail"),
+        "training": seconds("streaming_overrun", "logprobs", "policy_training"),
+        "sync": seconds("weight_sync"),
+    }
+    parts["other"] = seconds("total_step_time") - sum(parts.values())
+    return {f"timing/parts/{name}": value for name, value in parts.items()}

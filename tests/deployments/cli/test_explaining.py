@@ -61,7 +61,7 @@ def test_a_masked_sample_that_is_scored_as_nan_leaves_the_gradient_that_of_the_p
     monkeypatch.setattr("rl_core.run.engines.Engines.for_training", lambda self: ScoringNan(self._trainer, spoiled))
     gates = "grpo={max_num_steps: 1, overlong_filtering: true, exclude_from_baseline: [non_finite]}"
     early = trained("smoke", *SHORT, gates)
-    monkeypatch.setattr("rl_core.run.engines.choose_schedule", lambda *_, **__: PLAIN)
+    monkeypatch.setattr("rl_core.run.starting.choose_schedule", lambda *_, **__: PLAIN)
     plain = trained("smoke", *SHORT, gates)
     assert any(row["non_finite_fired"] for row in rows(early))
     assert [row["advantages"] for row in rows(early)] == [row["advantages"] for row in rows(plain)]
