@@ -1,4 +1,4 @@
-"""Measures the controller and streaming, on servers that have no model and script their replies."""
+"""Measures the controller, streaming and carried groups, on servers that have no model and script their replies."""
 
 import json
 import sys
@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
+from random import Random
+from statistics import fmean, median
 from typing import Any
 
 from benchmarks import workloads
@@ -23,6 +24,7 @@ from rl_core.rollout.queue import RolloutQueue
 from rl_core.run.generator import open_generator
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
+from rl_core.samples.sample import Samples
 from rl_core.step.passes import Passes
 from rl_core.step.schedule import choose_schedule
 from rl_core.step.updates import train_batch
@@ -33,6 +35,9 @@ _ARBITRARY_REWARD = f"env.bench.function={workloads.__file__}:arbitrary"
 _REPLY_TOKENS = 256
 _GROUP_SIZE = 16
 _ROUNDS = 3
+_TAIL_GROUPS = 16
+_TAIL_STEPS = 16
+_MEDIAN_DELAY_SECONDS = 0.5
 
 
 def controller_cpu(scratch: Path) -> dict[str, Any]:
@@ -67,6 +72,51 @@ def straggler(scratch: Path) -> dict[str, Any]:
     return {"ratio": streamed / waiting, "seconds": {"training": training, "streamed": streamed, "waiting": waiting}}
 
 
+def long_tail(scratch: Path) -> dict[str, Any]:
+    """Times a whole run's mean step with and without carried groups, when each group's delay is log-normal."""
+    seconds = {}
+    seeds = {}
+    ages = {}
+    for name, carried in {"waiting": 0, "carrying": _TAIL_GROUPS}.items():
+        seconds[name], seeds[name], ages[name] = _run_with_long_tail(carried, scratch)
+    if seeds["waiting"] != seeds["carrying"]:
+        sys.exit("The two runs trained on different samples, so their times cannot be compared.")
+    return {
+        "ratio": seconds["carrying"] / seconds["waiting"],
+        "seconds": seconds,
+        "mean_age": fmean(ages["carrying"]),
+        "max_age": max(ages["carrying"]),
+    }
+
+
+def _run_with_long_tail(carried: int, logs: Path) -> tuple[float, list[int], list[int]]:
+    """Returns the mean seconds of a step, and the seeds and ages of the trained samples. A delay follows its seed."""
+    from rl_core.trainer.megatron import MegatronTrainer
+
+    def delay(body: dict[str, Any]) -> float:
+        return _MEDIAN_DELAY_SECONDS * Random(body["seed"]).lognormvariate(0, 1)
+
+    shape = f"num_prompts_per_step: {_TAIL_GROUPS}, max_num_steps: {_TAIL_STEPS}, carry_over_groups: {carried}"
+    correction = "loss_fn.use_importance_sampling_correction=true"
+    recipe = load_recipe("smoke", [f"grpo={{{shape}}}", correction, _ARBITRARY_REWARD])
+    spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=_TAIL_STEPS)
+    seeds = []
+    ages = []
+    with closing(EventLoop()) as loop, closing(MegatronTrainer(spec)) as trainer:
+        urls = [loop.enter(running(VariedServer(delay=delay))).url for _ in range(2)]
+        data = PreparedData(recipe, preflight(recipe, loop, logs), loop)
+        generator = _synced_generator(data, urls)
+        queue = data.rollouts(generator)
+        began = time.perf_counter()
+        for step in range(1, _TAIL_STEPS + 1):
+            samples = _step(trainer, queue, step, recipe, streams=False)
+            loop.run(partial(generator.update, step, _no_transfer, in_flight=recipe.grpo.syncs_in_flight))
+            seeds += [sample.seed for sample in samples if sample.has_reward]
+            ages += [step - 1 - sample.turns[0].weight_version for sample in samples]
+        seconds = time.perf_counter() - began
+    return seconds / _TAIL_STEPS, sorted(seeds), ages
+
+
 @contextmanager
 def server_processes(logs: Path, delay: float) -> Iterator[list[str]]:
     """Runs two scripted servers in processes of their own, and yields their addresses."""
@@ -83,17 +133,18 @@ def server_processes(logs: Path, delay: float) -> Iterator[list[str]]:
 def open_queue(recipe: Recipe, urls: Sequence[str], loop: EventLoop, logs: Path) -> RolloutQueue:
     """Returns the queue of a run whose servers have had a weight sync, so that each reply is vouched for."""
     data = PreparedData(recipe, preflight(recipe, loop, logs), loop)
-    generator = open_generator(recipe.policy, data.plan, list(map(AttachedServer, urls)), loop)
-    loop.run(partial(_sync, generator))
-    return data.rollouts(generator)
+    return data.rollouts(_synced_generator(data, urls))
 
 
-async def _sync(generator: Generator) -> None:
-    async def transfer(version: int) -> Any:
-        return lambda sharding: {}
+def _synced_generator(data: PreparedData, urls: Sequence[str]) -> Generator:
+    generator = open_generator(data.recipe.policy, data.plan, list(map(AttachedServer, urls)), data.loop)
+    data.loop.run(partial(generator.update, 0, _no_transfer))
+    data.loop.run(partial(generator.prove_fast_route, _GROUP_SIZE))
+    return generator
 
-    await generator.update(0, transfer)
-    await generator.prove_fast_route(_GROUP_SIZE)
+
+async def _no_transfer(version: int) -> Any:
+    return lambda sharding: {}
 
 
 def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:
@@ -111,8 +162,10 @@ def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:
     return median(seconds)
 
 
-def _step(trainer: Trainer, queue: RolloutQueue, step: int, recipe: Recipe, streams: bool) -> None:
-    """Runs the stages of the loop from the rollouts to the update."""
-    passes = Passes(lambda: trainer, choose_schedule(recipe, side_by_side=streams), recipe)
+def _step(trainer: Trainer, queue: RolloutQueue, step: int, recipe: Recipe, streams: bool) -> Samples:
+    """Runs the stages of the loop from the rollouts to the update, and returns the step's samples."""
+    pack_tokens = recipe.policy.sequence_packing.train_mb_tokens
+    passes = Passes(lambda: trainer, choose_schedule(recipe, side_by_side=streams, pack_tokens=pack_tokens), recipe)
     samples, gradient = passes.finish(queue.draw(step, passes.while_waiting).samples)
     train_batch(trainer, mask_batch(samples, recipe), gradient, recipe)
+    return samples
