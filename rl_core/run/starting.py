@@ -88,7 +88,12 @@ class _Attempt:
             trainer.load(checkpoint.trainer_folder)
         transport = _choose_transport(self.recipe, plan, trainer, generator, self.jobs)
         self.resources.enter_context(closing(transport))
-        schedule = choose_schedule(self.recipe, side_by_side=plan.layout.works_side_by_side)
+        schedule = choose_schedule(
+            self.recipe,
+            side_by_side=plan.layout.works_side_by_side,
+            pack_tokens=self.recipe.policy.sequence_packing.train_mb_tokens,
+            ranks=plan.layout.ranks,
+        )
         engines = Engines(plan, schedule, self.loop, trainer, generator, transport)
         self._prove_transport(engines, checkpoint.progress.step if checkpoint else 0)
         self.loop.run(partial(generator.prove_fast_route, self.recipe.grpo.largest_group))
