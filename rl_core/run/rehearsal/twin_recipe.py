@@ -29,6 +29,7 @@ def twin_settings(recipe: Recipe, model: ModelSpec, tracking_uri: str) -> dict[s
         "num_prompts_per_step": prompts,
         "num_generations_per_prompt": _GROUP_SIZE,
         "batch_multiplier": 2.0 if recipe.grpo.batch_multiplier != 1 else 1.0,
+        "carry_over_groups": min(recipe.grpo.carry_over_groups, prompts),
         "max_num_steps": 1,
         "max_num_epochs": None,
         "random_rewards": True,
