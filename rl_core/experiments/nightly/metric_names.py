@@ -23,7 +23,7 @@ _OF_UPDATES = ("lr", "grad_norm", "backward_samples", "skipped_empty_updates", "
 _OF_SOME_STEPS = ("avg_trajectory_age", "masked_correct_pct")
 _TIMED_STAGES = ("generation", "logprobs", "masking", "ledger", "policy_training", "weight_sync", "total_step_time")
 _DEPENDS_ON_THE_RUN = re.compile(
-    r"(train|validation)/(tasks|data_source|reward|reward_info)/|system/"
+    r"(train|validation)/(tasks|data_source|reward|reward_info)/|system/|timing/parts/"
     r"|train/(zeroed|generator|prompts|moe|lora|seq_mult_prob_error_by_age)/"
 )
 
