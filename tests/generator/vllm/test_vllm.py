@@ -219,15 +219,21 @@ def test_a_streamed_run_trains_as_one_that_waits(train, url, monkeypatch):
         return forward()
 
     def add(self, finished, real=Passes._stream):
-        parts.append(len(finished))
         real(self, finished)
+        if len(self._arrived) < 64:
+            turn.release()
+
+    def finish(self, samples, real=Passes.finish):
+        parts.append(len(self._streamed))
         turn.release()
+        return real(self, samples)
 
     monkeypatch.setattr(Passes, "_stream", add)
+    monkeypatch.setattr(Passes, "finish", finish)
     with proxy(url, in_turn) as (address, _):
         streamed = train(*attached(address)).journal.series()
     waiting = train(*attached(url), "grpo.stream_groups=false").journal.series()
-    assert parts == [8] * 16
+    assert parts == [56, 56, 0, 0]
     for name in ("train/grad_norm", "train/reward", "train/loss"):
         assert streamed[name] == pytest.approx(waiting[name], rel=1e-4, abs=1e-6)
 
