@@ -245,11 +245,13 @@ class VllmGenerator(Generator):
         if not self._holds_pool:
             await self.pool.exclusive.acquire()
             self._holds_pool = True
+            self.pool.hold_requests(True)
             self._syncing = self.pool.serving
 
     def _release_pool(self) -> None:
         if self._holds_pool:
             self._holds_pool = False
+            self.pool.hold_requests(False)
             self.pool.exclusive.release()
 
     async def _on_each(self, step: Callable[[Server], Awaitable[Any]]) -> None:

@@ -1,6 +1,7 @@
 """The pool of vLLM servers: which of them serve, which one gets a request, and what has happened to them."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from typing import Any
 
 from rl_core.config.policy import Vllm
 from rl_core.errors import GeneratorLost
-from rl_core.generator.vllm.connection import Connection, ServerFault
+from rl_core.generator.vllm.connection import Connection, NoAnswer, ServerFault
 from rl_core.generator.vllm.servers import ServerProcess
 
 EVENTS = (
@@ -60,6 +61,8 @@ class ServerPool:
         """Held during a sync, while the servers sleep, and while one of them catches up."""
         self._owner = uuid.uuid4().hex[:8]  # It is in each label, so that another run's cannot pass for ours.
         self._caches: dict[int, list[Server]] = defaultdict(list)
+        self._limits: set[asyncio.Timeout] = set()
+        self._is_holding_requests = False
         self._outage = asyncio.Lock()
         self._outage_began: float | None = None
 
@@ -100,7 +103,7 @@ class ServerPool:
             server.heard_at = time.monotonic()
         server.load += count
         try:
-            reply = await server.connection.call(route, body)
+            reply = await self._call_within_limit(server, route, body)
             server.heard_at = time.monotonic()
         finally:
             server.load -= count
@@ -108,6 +111,13 @@ class ServerPool:
         if server.losses != losses:
             raise ServerFault(server.fault)
         return reply
+
+    def hold_requests(self, is_holding: bool) -> None:
+        """A request has no time limit while a sync or a sleep holds it, and gets its whole limit again afterwards."""
+        self._is_holding_requests = is_holding
+        for limit in self._limits:
+            if not limit.expired():
+                limit.reschedule(self._deadline())
 
     async def vouch(self, server: Server) -> None:
         """Raises `ServerFault` unless the server has held this run's weights until now.
@@ -152,6 +162,21 @@ class ServerPool:
         self._outage_began = None
         self.events["rejoins"] += 1
         self.warn(f"{server.connection.name} serves again, with the current weights.")
+
+    async def _call_within_limit(self, server: Server, route: str, body: dict[str, Any]) -> Any:
+        limit = asyncio.timeout_at(self._deadline())
+        self._limits.add(limit)
+        try:
+            async with limit:
+                return await server.connection.call(route, body, timeout=math.inf)
+        except TimeoutError:
+            raise NoAnswer(f"{route} got no answer in {self.settings.request_timeout_s:g} s") from None
+        finally:
+            self._limits.remove(limit)
+
+    def _deadline(self) -> float | None:
+        now = asyncio.get_running_loop().time()
+        return None if self._is_holding_requests else now + self.settings.request_timeout_s
 
     async def _wait_for_a_server(self) -> None:
         """Waits for a moment, unless the outage has lasted too long. A restart has a time limit of its own."""

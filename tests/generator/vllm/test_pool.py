@@ -297,3 +297,18 @@ async def test_a_request_that_is_wrong_is_not_repeated():
         with pytest.raises(RunFailed, match="HTTP 400: too long"):
             await scene.generate()
         assert scene.generator.take_metrics()["repeated_requests"] == 0
+
+
+@on_a_loop
+async def test_a_request_times_out_only_while_the_servers_are_awake():
+    async with two_servers(takes_turns=True, max_retries=0) as scene:
+        scene.first.interfere = never
+        await scene.generator.sleep()
+        scene.pool.settings = scene.pool.settings.model_copy(update={"request_timeout_s": 0.05})
+        request = asyncio.create_task(scene.generator.generate(Request((1,), 3, 1.0, seed=0)))
+        await until(lambda: scene.first.requests)
+        await asyncio.sleep(0.2)
+        assert not request.done()
+        await scene.generator.wake()
+        with pytest.raises(GeneratorLost, match=r"no answer in 0\.05 s"):
+            await request
