@@ -223,7 +223,7 @@ class Vllm(Section):
     startup_timeout_s: PositiveFloat = 1800.0
     """The seconds to wait for a vLLM server to start answering."""
     request_timeout_s: PositiveFloat = 1800.0
-    """The time limit for one request to vLLM, in seconds."""
+    """The time limit for one request to vLLM, in seconds. It starts again after a sync or a sleep."""
     max_retries: NonNegativeInt = 3
     """How often a request is repeated, on another server if there is one, before the run saves and fails."""
     silence_timeout_s: PositiveFloat = 20.0
