@@ -24,6 +24,7 @@ class SharedBuffer:
     def __init__(self, size: int, device: torch.device) -> None:
         self.handle: Handle
         if device.type == "cuda":
+            torch.cuda.empty_cache()  # A buffer inside a larger cached block would keep all of that for good.
             self.bytes = torch.empty(size, dtype=torch.uint8, device=device)
             _, *parts = self.bytes.untyped_storage()._share_cuda_()  # The first is the GPU's number in this process.
             self.handle = {"cuda": [part.hex() if isinstance(part, bytes) else part for part in parts]}
