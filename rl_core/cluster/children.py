@@ -151,8 +151,8 @@ def free_port(host: str = "127.0.0.1") -> int:
 
 
 def answers(url: str) -> bool:
-    """Tells whether a GET request to `url` succeeds."""
+    """Tells whether a GET request to one of Winnow's own servers succeeds. It goes through no proxy."""
     try:
-        return httpx.get(url, timeout=5, verify=url.startswith("https")).is_success
+        return httpx.get(url, timeout=5, verify=url.startswith("https"), trust_env=False).is_success
     except httpx.HTTPError:
         return False

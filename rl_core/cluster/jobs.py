@@ -5,9 +5,7 @@
 A job picks its own address and port, and writes them beside the file for the flow to read.
 """
 
-import ipaddress
 import os
-import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +14,11 @@ from pydantic import BaseModel
 
 from rl_core.cluster import slurm
 from rl_core.cluster.children import Child, Process, ProcessMonitor, free_port
+from rl_core.cluster.network import address_towards, interface_with, is_loopback_address, loopback_identity
 from rl_core.cluster.supervisor import outlasting_sigterm
 from rl_core.config.policy import Cluster
 from rl_core.config.recipe import Recipe
+from rl_core.errors import BadInput
 from rl_core.system.files import write_text
 from rl_core.system.machine import NO_TELEMETRY, python_module
 
@@ -26,6 +26,7 @@ TERMINATED_FILE = "terminated"
 """A trainer's node that gets SIGTERM creates this file in the run's folder."""
 _CORES_PER_API_PROCESS = 4
 _MOST_API_PROCESSES = 4
+_SET_ADDRESS = "Set cluster.address to the address at which the other nodes reach the flow's host."
 
 
 class Job(BaseModel, frozen=True):
@@ -52,6 +53,8 @@ class _JobFile(BaseModel):
 
     job: Job
     flow_address: str
+    flow_loopback: str
+    """The flow's `loopback_identity`."""
 
 
 type Launcher = Callable[[Job, Path, Path], Process | None]
@@ -74,7 +77,8 @@ class Jobs:
         """Writes a job's file, launches the job, and adds its process to the monitor."""
         file = self.folder / f"{job.name}.json"
         file.with_suffix(".address").unlink(missing_ok=True)
-        write_text(file, _JobFile(job=job, flow_address=self.cluster.address).model_dump_json())
+        content = _JobFile(job=job, flow_address=self.cluster.address, flow_loopback=loopback_identity())
+        write_text(file, content.model_dump_json())
         log = self.logs / f"{job.name}.log"
         process = self.launcher(job, file, log) if self.launcher else None
         if process is None:
@@ -107,7 +111,16 @@ def placed_here(recipe: Recipe) -> Recipe:
         cluster = slurm.in_allocation(cluster)
     elif (cluster.trainer_pool or cluster.generator_pool) and not cluster.changed("address"):
         cluster = cluster.model_copy(update={"address": os.environ.get("POD_IP", cluster.address)})
+    elif _launches_on_other_hosts(cluster) and not cluster.changed("address"):
+        raise BadInput(
+            f"cluster.launcher starts other nodes, which cannot reach {cluster.address}. {_SET_ADDRESS} "
+            "If all nodes are this host, set it to localhost."
+        )
     return recipe.model_copy(update={"cluster": cluster})
+
+
+def _launches_on_other_hosts(cluster: Cluster) -> bool:
+    return cluster.num_nodes > 1 and any("{node}" in part for part in cluster.launcher)
 
 
 def read_job(file: Path) -> Job:
@@ -131,18 +144,11 @@ def visible_gpus(gpus: tuple[int, ...]) -> str:
     return ",".join(device for number, device in enumerate(granted.split(",")) if number in gpus)
 
 
-def _local_address(flow_address: str) -> str:
-    """Returns this host's address on the network interface that reaches the flow."""
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((flow_address, 1))  # this sends nothing; it only chooses an interface
-        return str(route.getsockname()[0])
-
-
-def _environment(job: Job, host: str) -> dict[str, str]:
+def job_environment(job: Job, host: str) -> dict[str, str]:
     """Returns a job's environment variables. This process's override the defaults, and the job's override both."""
     defaults = {**NO_TELEMETRY, "VLLM_HOST_IP": host}
-    if ipaddress.ip_address(host).is_loopback and sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    if interface := interface_with(host):  # gloo would listen on whatever address the host's name has.
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     environment = {**defaults, **os.environ, **job.environment, "CUDA_VISIBLE_DEVICES": visible_gpus(job.gpus)}
     if job.python_path:
         folders = [str(job.python_path), environment.get("PYTHONPATH")]
@@ -159,7 +165,9 @@ def _api_processes(job: Job) -> int:
 def _run(file: Path) -> None:
     """Chooses and publishes a job's address, then replaces this process with the job's command."""
     job_file = _JobFile.model_validate_json(file.read_text())
-    host = _local_address(job_file.flow_address)
+    host = address_towards(job_file.flow_address)
+    if is_loopback_address(host) and loopback_identity() != job_file.flow_loopback:
+        sys.exit(f"Error: the flow is on another host, so {job_file.flow_address} does not reach it. {_SET_ADDRESS}")
     port = free_port(host)
     second_port = free_port(host)
     write_text(file.with_suffix(".second-address"), f"{host}:{second_port}")
@@ -170,7 +178,7 @@ def _run(file: Path) -> None:
     placeholders["{api_processes}"] = str(_api_processes(job_file.job))
     for placeholder, value in placeholders.items():
         command = [part.replace(placeholder, value) for part in command]
-    environment = _environment(job_file.job, host)
+    environment = job_environment(job_file.job, host)
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:

@@ -28,3 +28,18 @@ def test_the_slurm_launcher_is_refused_outside_a_job(monkeypatch):
 def test_a_pod_uses_its_address_only_for_engines_in_other_pods(monkeypatch, settings, address):
     monkeypatch.setenv("POD_IP", "10.1.2.3")
     assert placed_here(load_recipe("smoke", [f"cluster={settings}"])).cluster.address == address
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3.5-397b"])
+def test_other_nodes_are_not_sent_to_the_default_address(monkeypatch, name):
+    monkeypatch.setenv("GYM_PYTHON", "python")
+    by_ssh = "cluster.launcher=[ssh, 'gpu-{node}']"
+    with pytest.raises(BadInput, match=r"cannot reach 127\.0\.0\.1\. Set cluster\.address"):
+        placed_here(load_recipe(name, [by_ssh]))
+    for settings in (
+        [by_ssh, "cluster.address=192.0.2.1"],
+        [by_ssh, "cluster.address=localhost"],
+        ["cluster.launcher=[]"],
+    ):
+        recipe = load_recipe(name, settings)
+        assert placed_here(recipe).cluster == recipe.cluster
