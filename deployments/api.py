@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from rl_core import BadInput, open_run
+from rl_core.cluster.network import bypass_proxies_on_loopback
 from rl_core.config.references import conceal
 from rl_core.config.yaml_text import as_override
 from rl_core.envs.workers.pickled import pickle_function
@@ -39,6 +40,7 @@ def train(
         RunFailed: The run began, and could not go on.
     """
     turn_telemetry_off()
+    bypass_proxies_on_loopback()
     from deployments.prefect_server import prefect_api
     from flows.grpo import grpo
     from rl_core.run.resume import recipe_for

@@ -21,6 +21,7 @@ from deployments.cli import (
 )
 from deployments.cli.arguments import SingleUseOptions
 from deployments.cli.output import fail
+from rl_core.cluster.network import bypass_proxies_on_loopback
 from rl_core.errors import WinnowError
 from rl_core.system.files import reporting_full_disk
 from rl_core.system.machine import turn_telemetry_off
@@ -70,6 +71,7 @@ def _options(
 def main() -> None:
     """Runs the command line, and reports a `WinnowError` as a message and an exit status."""
     turn_telemetry_off()
+    bypass_proxies_on_loopback()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show
     try:

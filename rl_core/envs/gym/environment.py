@@ -117,9 +117,10 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
     endpoint = Endpoint(settings.token)
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     headers = {"Authorization": f"Bearer {servers_token(endpoint)}"}
+    direct = httpx.AsyncHTTPTransport(limits=limits)  # A client that is given its transport uses no proxy.
     async with (
         endpoint.serving(settings.host, settings.port),
-        httpx.AsyncClient(timeout=settings.timeout_s, limits=limits, headers=headers) as client,
+        httpx.AsyncClient(timeout=settings.timeout_s, transport=direct, headers=headers) as client,
     ):
         with closing(ProcessMonitor()) as monitor:
             agents = settings.agents

@@ -72,8 +72,9 @@ def servers_token(endpoint: Endpoint) -> str:
 
 
 def _answers(server: _Server, token: str) -> bool:
+    headers = {"Authorization": f"Bearer {token}"}
     try:
-        return httpx.get(server.url, headers={"Authorization": f"Bearer {token}"}, timeout=5, verify=False).is_success
+        return httpx.get(server.url, headers=headers, timeout=5, verify=False, trust_env=False).is_success
     except httpx.HTTPError:
         return False
 
