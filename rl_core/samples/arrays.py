@@ -36,6 +36,15 @@ ROUTED_EXPERTS = TokenArray(
 )
 """The experts that the generator chose: [input tokens, layers that have a router, top k], sorted along top k."""
 
+ROUTE_PLACES = TokenArray(
+    name="route_places",
+    dtype=np.int64,
+    covers="input_tokens",
+    used_by="forward",
+    in_ledger=False,
+)
+"""Where a batch's file has each token's `ROUTED_EXPERTS`. A rank gets these instead, and reads only what it needs."""
+
 KEPT_TOKENS = TokenArray(
     name="kept_tokens",
     dtype=np.int32,
@@ -58,7 +67,7 @@ UNTRUNCATED_LOGPROBS = TokenArray(
 )
 """The policy's logprobs over the whole vocabulary. Scoring adds them if top-k or top-p meets a KL penalty."""
 
-TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS, KEPT_TOKENS, UNTRUNCATED_LOGPROBS)
+TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS, ROUTE_PLACES, KEPT_TOKENS, UNTRUNCATED_LOGPROBS)
 
 
 def arrays_by_name() -> dict[str, TokenArray]:

@@ -37,6 +37,7 @@ from rl_core.trainer.pack import Pack, idle_pack
 from rl_core.trainer.packing import plan_packs
 from rl_core.trainer.protocol import Broadcast, BucketOffer, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
 from rl_core.trainer.ranks.process_group import common_precision, join_ranks, leave_ranks
+from rl_core.trainer.ranks.routes import with_routes
 from rl_core.trainer.state.adapters import Adapters
 from rl_core.trainer.state.broadcast import Broadcaster
 from rl_core.trainer.state.changes import Changes
@@ -266,7 +267,7 @@ class MegatronTrainer:
 
         def forward(remaining: Iterator[Pack], network: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             self.check()
-            pack = next(remaining)
+            pack = with_routes(next(remaining), sequences, [router.number for router in self.expert_load.routers])
             return run_pack(network, pack), partial(finish, pack)
 
         results = get_forward_backward_func()(
