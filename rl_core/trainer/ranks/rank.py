@@ -37,7 +37,8 @@ def serve(folder: Path, address: str) -> int:
             trainer = MegatronTrainer(spec, torchrun=True, check=partial(wire.send, flow, progress=True))
             wire.send(flow, result=None)
             while command := _next_command(flow):
-                result = _dispatch(trainer, command, output=folder / f"logprobs-{rank}.safetensors")
+                output = folder / f"logprobs-{command['id']}-{rank}.safetensors"
+                result = _dispatch(trainer, command, output)
                 wire.send(flow, result=result)
         except Exception as error:
             traceback.print_exc()

@@ -4,7 +4,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing import AuthenticationError
@@ -39,11 +39,12 @@ class RemoteTrainer:
         self.jobs = jobs
         self.size = sum(len(node.gpus) for node in nodes)
         self.folder = jobs.folder
-        self.batch = jobs.folder / "batch.safetensors"
         self.connections: dict[int, Connection] = {}
         self._watchers: dict[int, Connection] = {}
         self._ready = False
         self._is_in_command = False
+        self._name = secrets.token_hex(4)  # A trainer that is started again has the same folder.
+        self._commands_sent = 0
         self._token = secrets.token_hex(32).encode()
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "token").touch(mode=0o600)
@@ -60,21 +61,15 @@ class RemoteTrainer:
         return TrainerInfo(**self._command(do="info")[0])
 
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
-        wire.write_sequences(self.batch, sequences)
-        return self._read_logprobs(self._command(do="score", path=str(self.batch), reference=reference))
+        return self._run_batch(wire.write_sequences, sequences, do="score", reference=reference)
 
     def forward_backward(self, update: Update) -> Logprobs:
-        wire.write_update(self.batch, update)
-        return self._read_logprobs(
-            self._command(do="forward_backward", path=str(self.batch), denominators=asdict(update.denominators))
-        )
+        denominators = asdict(update.denominators)
+        return self._run_batch(wire.write_update, update, do="forward_backward", denominators=denominators)
 
     def add_gradient(self, update: Update, *, is_first: bool) -> Logprobs:
-        wire.write_update(self.batch, update)
-        denominators = asdict(update.denominators)
-        return self._read_logprobs(
-            self._command(do="add_gradient", path=str(self.batch), denominators=denominators, is_first=is_first)
-        )
+        arguments = {"denominators": asdict(update.denominators), "is_first": is_first}
+        return self._run_batch(wire.write_update, update, do="add_gradient", **arguments)
 
     def finish_gradient(self, factor: float) -> None:
         self._command(do="finish_gradient", factor=factor)
@@ -117,9 +112,10 @@ class RemoteTrainer:
 
         It raises once `abandoned` is set. The ranks may then still wait for the servers, and can only be closed.
         """
-        path = self.folder / "broadcast.json"
+        path = self.folder / f"broadcast-{self._command_id}.json"
         write_text(path, request.model_dump_json())
         self._command(abandoned, do="broadcast", path=str(path))
+        path.unlink()
 
     def offload(self, *, keep_weights: bool = False) -> None:
         self._command(do="offload", keep_weights=keep_weights)
@@ -175,6 +171,11 @@ class RemoteTrainer:
         except (AuthenticationError, OSError, EOFError):
             connection.close()
 
+    @property
+    def _command_id(self) -> str:
+        """Names the next command's files. No name comes twice, because NFS remembers that a file was missing."""
+        return f"{self._name}-{self._commands_sent}"
+
     def _command(self, abandoned: threading.Event | None = None, **command: Any) -> list[Any]:
         """Sends a command to every rank, and returns their results in the order of their numbers."""
         if self._is_in_command:
@@ -191,7 +192,8 @@ class RemoteTrainer:
             self._ready = True
         for connection in self.connections.values():
             with suppress(OSError):  # `_results` reports a dead rank.
-                wire.send(connection, **command)
+                wire.send(connection, id=self._command_id, **command)
+        self._commands_sent += 1
         return self._results(abandoned)
 
     def _results(self, abandoned: threading.Event | None = None) -> list[Any]:
@@ -260,10 +262,13 @@ class RemoteTrainer:
             return str(error)
         return ""
 
-    def _read_logprobs(self, paths: Sequence[str]) -> Logprobs:
+    def _run_batch[T](self, write: Callable[[Path, T], None], batch: T, **command: Any) -> Logprobs:
+        """Writes a batch's file, has the ranks run a command on it, and returns the logprobs of all ranks."""
+        file = self.folder / f"batch-{self._command_id}.safetensors"
+        write(file, batch)
         logprobs: Logprobs = {}
-        for path in map(Path, paths):
+        for path in map(Path, self._command(path=str(file), **command)):
             logprobs |= wire.read_logprobs(path)
             path.unlink()
-        self.batch.unlink()
+        file.unlink()
         return logprobs

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.samples.arrays import TokenArrays, arrays_by_name, arrays_used_by
 from rl_core.system.files import atomic
 from rl_core.trainer.protocol import Logprobs
+from rl_core.trainer.ranks.routes import TABLE_PREFIX, FiledTokens, split_off_routes
 
 _MAX_MESSAGE_BYTES = 2**26  # A large model's checksums take megabytes.
 _DECLARED = "declared."
@@ -31,26 +33,28 @@ def receive(connection: Connection) -> dict[str, Any]:
 
 
 def write_sequences(path: Path, sequences: Mapping[int, Tokens]) -> None:
-    _write(path, {number: _arrays_of_tokens(tokens) for number, tokens in sequences.items()})
+    placed, tables = split_off_routes(sequences)
+    _write(path, {number: _arrays_of_tokens(tokens) for number, tokens in placed.items()}, tables)
 
 
 def read_sequences(path: Path) -> dict[int, Tokens]:
-    return {number: _tokens(arrays) for number, arrays in _read(path).items()}
+    return {number: _tokens(arrays, path) for number, arrays in _read(path).items()}
 
 
 def write_update(path: Path, update: Update) -> None:
+    placed, tables = split_off_routes({number: row.tokens for number, row in update.rows.items()})
     rows = {}
     for number, row in update.rows.items():
         arrays = {name: array for name, array in vars(row).items() if isinstance(array, np.ndarray)}
-        rows[number] = arrays | _arrays_of_tokens(row.tokens) | _name_declared(row.arrays)
-    _write(path, rows)
+        rows[number] = arrays | _arrays_of_tokens(placed[number]) | _name_declared(row.arrays)
+    _write(path, rows, tables)
 
 
 def read_update(path: Path, denominators: Denominators) -> Update:
     rows = {}
     for number, arrays in _read(path).items():
         rows[number] = Row(
-            tokens=_tokens(arrays),
+            tokens=_tokens(arrays, path),
             advantages=arrays["advantages"],
             generation=arrays["generation"],
             previous=arrays.get("previous"),
@@ -61,7 +65,7 @@ def read_update(path: Path, denominators: Denominators) -> Update:
 
 
 def write_logprobs(path: Path, logprobs: Logprobs) -> None:
-    _write(path, {number: {"logprobs": values} for number, values in logprobs.items()})
+    _write(path, {number: {"logprobs": values} for number, values in logprobs.items()}, tables={})
 
 
 def read_logprobs(path: Path) -> Logprobs:
@@ -74,10 +78,11 @@ def _arrays_of_tokens(tokens: Tokens) -> dict[str, Any]:
     return arrays | {"group": group} | _name_declared(tokens.arrays)
 
 
-def _tokens(arrays: Mapping[str, Any]) -> Tokens:
+def _tokens(arrays: Mapping[str, Any], file: Path) -> Tokens:
     group = arrays["group"].tobytes().decode()
     declared = arrays_used_by("forward", _find_declared(arrays))
-    return Tokens(arrays["ids"], arrays["positions"], group, declared, tuple(arrays["context_starts"].tolist()))
+    context_starts = tuple(arrays["context_starts"].tolist())
+    return FiledTokens(arrays["ids"], arrays["positions"], group, declared, context_starts, file=file)
 
 
 def _name_declared(arrays: TokenArrays) -> dict[str, Any]:
@@ -89,8 +94,8 @@ def _find_declared(arrays: Mapping[str, Any]) -> TokenArrays:
     return {declared[key]: values for key, values in arrays.items() if key.startswith(_DECLARED)}
 
 
-def _write(path: Path, rows: Mapping[int, Mapping[str, Any]]) -> None:
-    flat = {}
+def _write(path: Path, rows: Mapping[int, Mapping[str, Any]], tables: Mapping[str, Any]) -> None:
+    flat = dict(tables)
     for number, arrays in rows.items():
         for name, array in arrays.items():
             flat[f"{number}/{name}"] = np.ascontiguousarray(array)
@@ -99,8 +104,11 @@ def _write(path: Path, rows: Mapping[int, Mapping[str, Any]]) -> None:
 
 
 def _read(path: Path) -> dict[int, dict[str, Any]]:
+    """Reads every row's arrays, and leaves the tables of routes in the file."""
     rows: dict[int, dict[str, Any]] = {}
-    for key, array in load_file(path).items():
-        number, name = key.split("/")
-        rows.setdefault(int(number), {})[name] = array
+    with safe_open(path, "numpy") as file:
+        for key in file.offset_keys():
+            if not key.startswith(TABLE_PREFIX):
+                number, name = key.split("/")
+                rows.setdefault(int(number), {})[name] = file.get_tensor(key)
     return dict(sorted(rows.items()))

@@ -4,6 +4,7 @@ import pickle
 import time
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import combinations
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 
@@ -18,7 +19,9 @@ from rl_core.cluster.children import ProcessMonitor
 from rl_core.cluster.jobs import Jobs
 from rl_core.run.plan import plan_run
 from rl_core.run.starting import start_trainer
+from rl_core.samples.arrays import ROUTED_EXPERTS
 from rl_core.trainer.packing import plan_packs
+from rl_core.trainer.ranks import wire
 from tasks import training
 from tests.builders import local_trainer, random_samples
 from tests.running import alive, logged, named_run, rows
@@ -79,6 +82,30 @@ def test_those_batches_give_the_ranks_unequal_numbers_of_packs():
     trained = [{n: Tokens.of(s) for n, s in enumerate(samples) if not s.flagged} for samples in batches()]
     counts = [sorted(map(len, plan_packs(sequences, packing, 2, 64))) for sequences in trained]
     assert counts[0][0] < counts[0][1] and counts[2] == [0, 1]
+
+
+def test_two_stages_replay_routes_from_files_whose_names_never_repeat(tmp_path, monkeypatch):
+    names = []
+
+    def record(real):
+        return lambda path, *batch: names.append(path.name) or real(path, *batch)
+
+    for function in ("write_sequences", "write_update", "read_logprobs"):
+        monkeypatch.setattr(wire, function, record(getattr(wire, function)))
+    random = np.random.default_rng(0)
+    every_choice = np.array(list(combinations(range(8), 2)), dtype=np.int16)
+    samples = [
+        replace(one, arrays={ROUTED_EXPERTS: random.choice(every_choice, (len(one.token_ids) - 1, 2))})
+        for one in random_samples()
+    ]
+    shared = (SMALL_PACKS, KL, "policy.router_replay.enabled=true")
+    expected = on_one_rank(samples, config_for(*shared, architecture="qwen3_moe"))
+    config = config_for(*shared, *LAYOUTS["PP=2"], "cluster.gpus_per_node=2", architecture="qwen3_moe")
+    with on_ranks(config, tmp_path) as trainer:
+        for _ in range(2):
+            assert_same(through(trainer, samples, config), expected)
+    assert len(set(names)) == len(names) >= 12
+    assert not list(tmp_path.glob("exchange/*.safetensors"))
 
 
 def test_the_channel_needs_the_token_and_a_ranks_error_comes_back(tmp_path):
