@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import threading
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ TAG = "winnow"
 HEARTBEAT_SECONDS = 30
 """A run with that tag must send heartbeats this often, or it is marked as crashed. Prefect's default is 180."""
 _POLL_SECONDS = 2
+_REQUEST_SECONDS = 10
 
 
 def pool_launcher(cluster: Cluster) -> Launcher:
@@ -49,7 +52,8 @@ class PoolJob:
 
     def __init__(self, job: Job, file: Path, log: Path, pool: str) -> None:
         self.name = f"{job.name} on the pool {pool}"
-        self._last_checked = 0.0
+        self._ending: str | None = None
+        self._stopped = threading.Event()
         deployment = _engine_deployment(pool, f"cluster.{job.role}_pool")
         self.lease = Lease(file.with_suffix(f".lease-{uuid.uuid4().hex[:8]}"))
         try:
@@ -64,26 +68,44 @@ class PoolJob:
         except BaseException:
             self.lease.release()
             raise
+        threading.Thread(target=copy_context().run, args=[self._watch], daemon=True).start()
 
     def check(self) -> None:
         """Raises if the child run has ended or is being cancelled. Prefect itself raises nothing when a child fails."""
-        if time.monotonic() - self._last_checked < _POLL_SECONDS:
-            return
-        self._last_checked = time.monotonic()
-        try:
-            with get_client(sync_client=True) as client:
-                state = client.read_flow_run(self.id).state
-        except httpx.HTTPError:  # the engine may still be running while Prefect is unreachable
-            return
-        if state and (state.is_final() or state.is_cancelling()):
-            raise RunFailed(f"{self.name} is {state.name}. {state.message or ''}".strip())
+        if self._ending:
+            raise RunFailed(f"{self.name} {self._ending}")
 
     def stop(self) -> None:
         """Cancels the child run and releases its lease. The release ends the job even if Prefect is unreachable."""
+        self._stopped.set()
         try:
             cancel_flow_run(self.id)
         finally:
             self.lease.release()
+
+    def _watch(self) -> None:
+        """Polls until the child run ends. This has a thread, because in an outage one request can take a minute."""
+        with _own_client() as client:
+            while not (self._ending or self._stopped.wait(_POLL_SECONDS)):
+                self._ending = _ending_of(client, self.id)
+
+
+def _ending_of(client: SyncPrefectClient, flow_run_id: uuid.UUID) -> str | None:
+    """Says how a flow run has ended, if it is known to have."""
+    try:
+        state = client.read_flow_run(flow_run_id).state
+    except ObjectNotFound:
+        return "was deleted from Prefect."
+    except (httpx.HTTPError, ValueError):  # The engine may run on while Prefect is unreachable, or a gateway answers.
+        return None
+    if state and (state.is_final() or state.is_cancelling()):
+        return f"is {state.name}. {state.message or ''}".strip()
+    return None
+
+
+def _own_client() -> SyncPrefectClient:
+    """Returns a new client. The flow's has reached Prefect before, so it would retry a refused connection for 62 s."""
+    return get_client(httpx_settings={"timeout": _REQUEST_SECONDS}, sync_client=True)
 
 
 def submit_run(
@@ -145,7 +167,7 @@ def await_rehearsal(recipe: str | None, overrides: Sequence[str]) -> None:
 def cancel_flow_run(flow_run_id: uuid.UUID) -> None:
     """Cancels a child run that has not ended. A failure to do so is only logged."""
     try:
-        with get_client(sync_client=True) as client:
+        with _own_client() as client:
             run = client.read_flow_run(flow_run_id)
             if run.state and not run.state.is_final():
                 new_state = Cancelled if run.state.is_scheduled() else Cancelling
