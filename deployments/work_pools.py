@@ -15,7 +15,7 @@ from rl_core.errors import BadInput
 
 CPU_POOL = "winnow-cpu"
 GPU_POOL = "winnow-gpu"
-PER_DEPLOYMENT = ("image", "command", "secret", "cpu_request", "memory_request", "grace_period_seconds")
+PER_DEPLOYMENT = ("image", "command", "secret", "cpu_request", "memory_request", "grace_period_seconds", "hub_cache")
 """On a pool that a team shares with Winnow, these variables are set by Winnow's deployment, and not by the pool."""
 _OWN_POOLS = (CPU_POOL, GPU_POOL)
 _SHARED = "x-winnow-shared"
@@ -123,10 +123,19 @@ def _offered_variables(job_template: dict[str, Any]) -> set[str]:
 
 
 def _with_defaults(base: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    for name, variable in base["variables"]["properties"].items():
+    """Sets the defaults of a template's variables. The hub's cache follows the home, unless a team has moved it."""
+    variables = _variables(base)
+    earlier_home = variables.get("home", {}).get("default")
+    if variables.get("hub_cache", {}).get("default") == _hub_cache_in(earlier_home):
+        defaults = {**defaults, "hub_cache": _hub_cache_in(defaults.get("home"))}
+    for name, variable in variables.items():
         if defaults.get(name) is not None:
             variable["default"] = defaults[name]
     return base
+
+
+def _hub_cache_in(home: str | None) -> str | None:
+    return f"{home}/hub" if home else None
 
 
 def engine_variables(client: SyncPrefectClient, pool: str, base: dict[str, Any]) -> dict[str, Any]:

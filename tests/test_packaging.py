@@ -65,7 +65,8 @@ def test_the_images_install_command_resolves_from_its_build_context(tmp_path):
     options = [part for part in install if part not in ("--system", "--no-cache")]
     plan = succeed(UV, *options, "--dry-run", "--python", tmp_path / "env/bin/python").err
     assert all(
-        f" + {package}" in plan for package in ("winnow-rl", "vllm==", "megatron-core==", "prefect==", "datasets==")
+        f" + {package}" in plan
+        for package in ("winnow-rl", "vllm==", "megatron-core==", "prefect==", "datasets==", "fla-core==")
     )
     succeed(UV, "build", "--wheel", "--out-dir", tmp_path, tmp_path / "source")
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:

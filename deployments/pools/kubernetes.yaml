@@ -6,6 +6,7 @@ job_configuration:
   namespace: "{{ namespace }}"
   env:
     PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
+    HF_HUB_CACHE: "{{ hub_cache }}"
   job_manifest:
     apiVersion: batch/v1
     kind: Job
@@ -47,6 +48,7 @@ variables:
     gpus: {type: integer, minimum: 0, default: 1}
     shared_memory_gib: {type: integer, default: 64, description: Holds two versions of the weights.}
     home: {type: string, description: "WINNOW_HOME, where the volume claim is mounted."}
+    hub_cache: {type: string, description: "Where models are downloaded to, once for all pods."}
     volume_claim: {type: string}
     image: {type: string}
     namespace: {type: string, default: default}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from prefect import get_client
 from prefect.client.schemas import FlowRun
-from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate, WorkPoolUpdate
 from prefect.client.schemas.schedules import CronSchedule
 
 from deployments.nightly_schedule import Nightly
@@ -65,12 +65,14 @@ def test_a_teams_pool_keeps_its_settings_and_its_own_runs_get_no_gpu(client):
     assert (container["image"], container["args"][0]) == ("theirs:7", "prefect")
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 0} and not container["resources"].get("requests")
     assert container["envFrom"][0]["secretRef"]["name"] != "winnow"
+    assert "HF_HUB_CACHE" not in str(container["env"])
     namespace, pod = pod_of(merged, client.read_deployment_by_name("engine/team").job_variables | {"gpus": 8})
     (container,) = pod["containers"]
     assert (namespace, pod["imagePullSecrets"], container["image"]) == ("research", [{"name": "pull"}], "winnow:1")
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 8} and container["args"][-1] == "deployments.pod"
     assert container["volumeMounts"] == [*mounts, {"name": "home", "mountPath": "/shared"}]
     assert container["envFrom"][0]["secretRef"]["name"] == "winnow"
+    assert {"name": "HF_HUB_CACHE", "value": "/shared/hub"} in container["env"]
 
 
 def test_a_pool_with_no_place_for_gpus_is_refused_and_unchanged(client):
@@ -92,6 +94,22 @@ def test_an_earlier_pool_gains_the_requests(client):
     register(Site(**SITE))
     (container,) = pod_of(client.read_work_pool(GPU_POOL).base_job_template, {})[1]["containers"]
     assert container["resources"]["requests"]["memory"] == "64Gi" and container["args"][-1] == "deployments.pod"
+
+
+def test_an_earlier_pool_gains_a_hub_cache_which_follows_the_home_until_a_team_moves_it(client):
+    def cache_after_deploying(home):
+        register(Site(**SITE | {"home": Path(home)}))
+        (container,) = pod_of(client.read_work_pool(GPU_POOL).base_job_template, {})[1]["containers"]
+        return next(variable["value"] for variable in container["env"] if variable["name"] == "HF_HUB_CACHE")
+
+    earlier = template("kubernetes", {"home": "/shared"})
+    del earlier["job_configuration"]["env"]["HF_HUB_CACHE"], earlier["variables"]["properties"]["hub_cache"]
+    client.create_work_pool(WorkPoolCreate(name=GPU_POOL, type="kubernetes", base_job_template=earlier))
+    assert [cache_after_deploying(home) for home in ("/shared", "/moved")] == ["/shared/hub", "/moved/hub"]
+    edited = client.read_work_pool(GPU_POOL).base_job_template
+    edited["variables"]["properties"]["hub_cache"]["default"] = "/models"
+    client.update_work_pool(GPU_POOL, WorkPoolUpdate(base_job_template=edited))
+    assert cache_after_deploying("/shared") == "/models"
 
 
 def test_deploying_again_keeps_job_variables_and_a_pause(client):

@@ -31,6 +31,7 @@ def test_a_kubernetes_job_requests_its_gpus_shared_memory_and_the_run_folder(pre
     assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "winnow-home"}
     assert pod["volumes"][1]["emptyDir"] == {"medium": "Memory", "sizeLimit": "64Gi"}
     assert {"name": "WINNOW_HOME", "value": "/shared/winnow"} in container["env"]
+    assert {"name": "HF_HUB_CACHE", "value": "/shared/winnow/hub"} in container["env"]
     assert container["args"] == ["python", "-P", "-m", "deployments.pod"] and "{{" not in str(pod)
 
 
@@ -43,3 +44,4 @@ def test_a_docker_container_does_too(prefect_server):
     assert [(r["Count"], r["Capabilities"]) for r in host["DeviceRequests"]] == [(4, [["gpu"]])]
     assert (host["ShmSize"], job.volumes) == (64 * 2**30, ["/shared/winnow:/shared/winnow"])
     assert (job.image, job.env["WINNOW_HOME"]) == ("winnow:1", "/shared/winnow")
+    assert job.env["HF_HUB_CACHE"] == "/shared/winnow/hub"
