@@ -26,19 +26,37 @@ def tokenizer_repository(settings: Tokenizer, model: ModelSpec) -> Repository:
 def load_tokenizer(settings: Tokenizer, model: ModelSpec) -> Any:
     """Returns a transformers tokenizer that has the recipe's chat template."""
     repository = tokenizer_repository(settings, model)
-    if (repository.folder / "tokenizer_config.json").exists():
-        read_settings(repository.folder / "tokenizer_config.json")  # If it is broken, this error names the file.
-    with explaining_load_errors(repository.key, repository.name):
-        tokenizer: Any = AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
+    tokenizer = _from_files(repository)
     if template := settings.chat_template:
         tokenizer.chat_template = read_text(Path(template)) if template.endswith(".jinja") else template
     if not tokenizer.chat_template:
         raise BadInput(f"{repository.name} has no chat template. Give one as policy.tokenizer.chat_template.")
-    if len(tokenizer) > model.config.vocab_size:
+    if len(tokenizer) - len(surplus_tokens(tokenizer, model)) > model.config.vocab_size:
         raise BadInput(
             f"The tokenizer of {repository.name} has more tokens than the model's {model.config.vocab_size}."
         )
     return tokenizer
+
+
+def _from_files(repository: Repository) -> Any:
+    config_file = repository.folder / "tokenizer_config.json"
+    config = read_settings(config_file) if config_file.exists() else {}  # If it is broken, this error names the file.
+    with explaining_load_errors(repository.key, repository.name):
+        try:
+            # Where vLLM has brought mistral-common, a tekken.json would give a tokenizer that has no chat template.
+            return AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False, mistral_format=False)
+        except ValueError as error:
+            if "auto_map" not in config or "trust_remote_code" not in str(error):
+                raise
+            raise BadInput(
+                f"{repository.key}: the tokenizer of {repository.name} is code in that repository, and Winnow runs no "
+                "such code. Name a copy that has a tokenizer.json, and no auto_map in its tokenizer_config.json."
+            ) from None
+
+
+def surplus_tokens(tokenizer: Any, model: ModelSpec) -> dict[int, str]:
+    """Returns the added tokens that the model has no embedding for, such as Gemma 3 1B's token for images."""
+    return {number: text for text, number in tokenizer.get_added_vocab().items() if number >= model.config.vocab_size}
 
 
 def stop_token_ids(policy: Policy, model: ModelSpec, tokenizer: Any) -> frozenset[int]:

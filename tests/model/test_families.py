@@ -5,6 +5,7 @@ from rl_core.model.files import TensorFolder
 from rl_core.model.naming import locate
 from rl_core.model.source import describe_model
 from tests.builders import recipe
+from tests.model.folders import copy_of_model, edit_json
 from tests.random_models import ARCHITECTURES, random_model
 from tests.running import ROOT
 
@@ -33,3 +34,10 @@ def test_only_its_declaration_names_qwen2():
     ]
     naming = [file for file in source if "qwen2" in file.read_text().lower()]
     assert naming == [ROOT / "rl_core/model/families/qwen2.py"]
+
+
+def test_a_mistral_config_with_layer_types_has_a_window_only_in_those_layers(tmp_path):
+    folder = copy_of_model(tmp_path, "mistral")
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention", "full_attention"])
+    model = describe_model(recipe(model=folder).policy)
+    assert [model.family.window(model.config, layer) for layer in range(3)] == [None, 16, None]

@@ -1,7 +1,13 @@
-"""Mistral: Llama's architecture, in which every layer may see only a sliding window."""
+"""Mistral: Llama's architecture, in which every layer may see only a sliding window. In Ministral, some layers do."""
 
-from rl_core.model.families.dense import DENSE_WEIGHTS, dense_pattern
+from dataclasses import replace
+
+from rl_core.model.families.dense import DENSE_WEIGHTS, dense_pattern, window_by_layer_type
 from rl_core.model.families.family import Family
+from rl_core.model.families.serving import Serving
+
+# Mistral's repositories also have the model in Mistral's own format, which vLLM would prefer.
+_HUGGING_FACE_FILES = {"config_format": "hf", "load_format": "hf", "tokenizer_mode": "hf"}
 
 MISTRAL = Family(
     model_type="mistral",
@@ -10,4 +16,13 @@ MISTRAL = Family(
     weights=DENSE_WEIGHTS,
     unsupported=(),
     window=lambda config, layer: config.sliding_window,
+    serving=Serving(arguments=_HUGGING_FACE_FILES),
+)
+
+# transformers gives this type to a `mistral` config that has `layer_types`. vLLM has one class for both.
+MINISTRAL = replace(
+    MISTRAL,
+    model_type="ministral",
+    window=window_by_layer_type,
+    serving=Serving(arguments=_HUGGING_FACE_FILES | {"hf_overrides": {"architectures": ["MistralForCausalLM"]}}),
 )
