@@ -16,7 +16,7 @@ from rl_core.chat.history import ArgumentForm, calling_message, fit_messages
 from rl_core.chat.messages import PREFILL, Message, Tool, ToolCall
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.schemas import fit_tool
-from rl_core.chat.tokenizer import load_tokenizer, stop_token_ids
+from rl_core.chat.tokenizer import load_tokenizer, stop_token_ids, surplus_tokens
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
 from rl_core.model.source import ModelSpec
@@ -58,6 +58,7 @@ class Chat:
 
     def __init__(self, policy: Policy, model: ModelSpec) -> None:
         self.tokenizer = load_tokenizer(policy.tokenizer, model)
+        self._surplus = surplus_tokens(self.tokenizer, model)
         self.template_options = policy.tokenizer.chat_template_kwargs or {}
         self.stop_ids = stop_token_ids(policy, model, self.tokenizer)
         self.replies = ReplyParser(self.tokenizer)
@@ -69,7 +70,7 @@ class Chat:
         """A hash that changes whenever the same messages would give other tokens."""
         tokenizer = self.tokenizer
         vocabulary = tokenizer.backend_tokenizer.to_str()
-        template = [tokenizer.chat_template, self.template_options, self.format.name]
+        template = [tokenizer.chat_template, self.template_options, self.format.name, *sorted(self._surplus)]
         return hash_json([vocabulary, tokenizer.special_tokens_map, template])
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
@@ -97,6 +98,11 @@ class Chat:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenises rendered texts. It adds no special token, because the template has written them all, BOS too."""
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        for text, ids in zip(texts, encoded["input_ids"], strict=True):
+            if self._surplus and (unknown := self._surplus.keys() & ids):
+                token = self._surplus[min(unknown)]
+                before = text.partition(token)[0][-60:]
+                raise BadInput(f"The model has no embedding for the token {token}, which a text has after {before!r}.")
         return list(encoded["input_ids"])
 
     def prefill_tokens(self, prefill: str, prompt: Sequence[int]) -> list[int]:
