@@ -59,6 +59,7 @@ ARCHITECTURES = {
     "deepseek_v3:moonlight": _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5},
     "qwen3_5_text:one_key_head": _DELTA | {"num_key_value_heads": 1},
     "mistral": {"head_dim": 32, "sliding_window": 16},
+    "ministral": _WINDOWS,
     "gemma3": _GEMMA,
     "gemma3_text": _GEMMA,
     "gpt_oss": _WINDOWS

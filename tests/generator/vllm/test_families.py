@@ -210,6 +210,7 @@ def test_a_server_that_returns_no_routes_is_told_which_flag_it_lacks(url, settin
         ("nemotron_h", False),  # vLLM's Mamba scan for the CPU cannot fill the prefix cache, which routes need.
         ("granitemoe", True),
         ("mistral", False),
+        ("ministral", False),
         ("gemma3", False),
         ("glm4_moe", True),
         ("gpt_oss", True),
