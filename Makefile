@@ -11,7 +11,7 @@ NEWEST := .cache/newest-prefect
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 HEAVY := vllm or gym or browser or deployed or cluster or pretend_gpu or slow
 
-.PHONY: demo install lint test test-all test-gpu gpu-bundle verify same bench docs constraints chromium
+.PHONY: demo install lint test test-all test-gpu gpu-bundle verify same bench docs constraints chromium iproute2
 
 demo: install
 	$(BIN)/winnow train demo
@@ -76,6 +76,13 @@ constraints: $(BIN)/uv
 chromium:
 	@command -v chromium >/dev/null || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq chromium >/dev/null; }
+
+# The test on three hosts makes them from network namespaces.
+verify: iproute2
+
+iproute2:
+	@PATH=$$PATH:/usr/sbin:/sbin command -v ip >/dev/null || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq iproute2 >/dev/null; }
 
 $(BIN)/uv:
 	@python3.12 -c '' 2>/dev/null || { echo "Winnow needs Python 3.12: install it so that python3.12 is on PATH." >&2; exit 2; }
