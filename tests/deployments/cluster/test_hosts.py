@@ -32,7 +32,9 @@ def test_two_trainer_nodes_and_a_server_train_and_sync_past_a_dead_proxy(tmp_pat
     log = tmp_path / "winnow.log"
 
     def addresses():
-        return {file.stem: file.read_text().partition(":")[0] for file in tmp_path.glob("runs/*/exchange/*.address")}
+        return {
+            file.stem: file.read_text().partition(":")[0] for file in tmp_path.glob("runs/*/exchange/[!.]*.address")
+        }
 
     with closing(ProcessMonitor()) as monitor:
         winnow = monitor.add(Child("winnow", command, log, environment, withheld=SET_FOR_ONE_HOST))
