@@ -1,5 +1,6 @@
 """Runs on three hosts, each of which is a network namespace with an address of its own."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from rl_core.config.policy import Cluster
 from rl_core.model.tiny import tiny_model
 from rl_core.store.folder import RunFolder
 from tests.generator.vllm.real_vllm import ON_CPU
+from tests.model.folders import edit_weights
 from tests.running import SHORT, WINNOW, rows
 
 pytestmark = [pytest.mark.cluster, pytest.mark.verify]
@@ -24,9 +26,10 @@ SET_FOR_ONE_HOST = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP", "PREFECT_API_URL", "PR
 
 @pytest.mark.vllm
 def test_two_trainer_nodes_and_a_server_train_and_sync_past_a_dead_proxy(tmp_path):
-    (tmp_path / "models").symlink_to(tiny_model().parent)
+    model = shutil.copytree(tiny_model(), tmp_path / "model")  # Patches need a checkpoint in the run's precision.
+    edit_weights(model, lambda tensors: tensors.update({name: each.bfloat16() for name, each in tensors.items()}))
     settings = [*SHORT, *ON_CPU, CLUSTER, "policy.generation.colocated.enabled=false"]
-    settings += ["grpo.max_num_steps=3", "policy.generation.weight_transport=folder"]
+    settings += ["grpo.max_num_steps=3", f"policy.model_name={model}", "policy.precision=bfloat16"]
     environment = {"WINNOW_HOME": str(tmp_path), "HOME": str(tmp_path), "http_proxy": "http://192.0.2.2:3128"}
     command = [*ON_FIRST_HOST, WINNOW, "train", "smoke", *settings]
     log = tmp_path / "winnow.log"
@@ -43,13 +46,11 @@ def test_two_trainer_nodes_and_a_server_train_and_sync_past_a_dead_proxy(tmp_pat
         assert winnow.process.wait(1800) == 0, log.read_text()
 
     (run,) = map(RunFolder, tmp_path.glob("runs/*"))
+    assert run.manifest.choices["weight_transport"] == "patches" and run.manifest.fallbacks == {}
     series = run.journal.series()
-    print(
-        run.manifest.choices, run.manifest.fallbacks, series["train/grad_norm"], series["train/token_mult_prob_error"]
-    )
     assert [{row["weight_version"] for row in rows(run, step)} for step in (1, 2, 3)] == [{0}, {1}, {2}]
     assert min(series["train/grad_norm"].values()) > 0
-    assert max(series["train/token_mult_prob_error"].values()) < 1.001
+    assert max(series["train/token_mult_prob_error"].values()) < 1.05
 
 
 def test_a_job_on_another_host_refuses_the_flows_loopback_address(tmp_path):
