@@ -104,8 +104,10 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             trainer.save(Path(path))
         case {"do": "load", "path": path, "weights_only": weights_only}:
             trainer.load(Path(path), weights_only=weights_only)
-        case {"do": "offload", "keep_weights": keep_weights}:
-            trainer.offload(keep_weights=keep_weights)
+        case {"do": "offload", "keep_weights": keep_weights, "keep_state": keep_state}:
+            trainer.offload(keep_weights=keep_weights, keep_state=keep_state)
+        case {"do": "try_packs", "pack_tokens": pack_tokens, "most_bytes": most_bytes}:
+            trainer.try_packs(pack_tokens, most_bytes)
         case {"do": "restore"}:
             trainer.restore()
         case _:

@@ -58,7 +58,8 @@ class RemoteTrainer:
         self._launch(nodes)
 
     def info(self) -> TrainerInfo:
-        return TrainerInfo(**self._command(do="info")[0])
+        infos = [TrainerInfo(**info) for info in self._command(do="info")]
+        return min(infos, key=lambda info: info.free_gib or 0)
 
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         return self._run_batch(wire.write_sequences, sequences, do="score", reference=reference)
@@ -117,8 +118,11 @@ class RemoteTrainer:
         self._command(abandoned, do="broadcast", path=str(path))
         path.unlink()
 
-    def offload(self, *, keep_weights: bool = False) -> None:
-        self._command(do="offload", keep_weights=keep_weights)
+    def offload(self, *, keep_weights: bool = False, keep_state: bool = False) -> None:
+        self._command(do="offload", keep_weights=keep_weights, keep_state=keep_state)
+
+    def try_packs(self, pack_tokens: int, most_bytes: int | None = None) -> None:
+        self._command(do="try_packs", pack_tokens=pack_tokens, most_bytes=most_bytes)
 
     def restore(self) -> None:
         self._command(do="restore")
