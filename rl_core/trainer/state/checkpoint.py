@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject, is_main_replica
 from megatron.core.dist_checkpointing.state_dict_utils import save_preprocess
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from torch import Tensor
 
-from rl_core.trainer.optimizer import MOMENTS, Optimizer
+from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.ranks.process_group import COLLECTIVE_TIMEOUT
 from rl_core.trainer.state.adapters import Adapters
 from rl_core.trainer.state.checkpoint_files import StoredCheckpoint, write_pieces
@@ -92,33 +90,9 @@ def _pieces(sharded: Any, optimizer: Optimizer) -> Iterator[Piece]:
     """Yields the pieces of a weight, and of the part of its optimizer state that this rank has."""
     weight = weight_pieces(sharded)
     yield from weight
-    start, state = _optimizer_state(sharded.data, optimizer)
+    start, state = optimizer.state_of(sharded.data)
     for name, tensor in state.items():
         yield from state_pieces(weight, f"optimizer.state.{name}", tensor, start)
-
-
-def _optimizer_state(weight: Any, optimizer: Optimizer) -> tuple[int, dict[str, Tensor]]:
-    """Returns the first element of `weight` that this rank updates, and the optimizer's tensors by their names."""
-    if not weight.requires_grad:
-        return 0, {}
-    for part in optimizer.parts:
-        start, master, state = _master_weight(weight, part)
-        if master in part.optimizer.state:
-            return start, state | {name: part.optimizer.state[master][name] for name in MOMENTS}
-    return 0, {}
-
-
-def _master_weight(weight: Any, part: Any) -> tuple[int, Tensor | None, dict[str, Tensor]]:
-    """Returns where the tensor that Adam would update starts, that tensor, and the same by name if it is stored."""
-    if isinstance(part, DistributedOptimizer):
-        if weight not in part.model_param_group_index_map:
-            return 0, None, {}
-        group, position = part.model_param_group_index_map[weight]
-        master = part.optimizer.param_groups[group]["params"][position]
-        return part._get_model_param_range_map(weight)["param"].start, master, {"param": master}
-    if weight.dtype == torch.float32:
-        return 0, weight, {}
-    return 0, weight.main_param, {"fp32_param": weight.main_param}
 
 
 def _common_state(model: dict[str, Any], optimizer: Optimizer, adapters: Adapters) -> Any:
@@ -128,7 +102,7 @@ def _common_state(model: dict[str, Any], optimizer: Optimizer, adapters: Adapter
     """
     state: dict[str, Any] = {"updates": optimizer.updates}
     first, *others = optimizer.megatron.chained_optimizers
-    if others or adapters.peft.enabled:
+    if others or adapters.peft.enabled or optimizer.is_on_host:
         return state
     if isinstance(first, DistributedOptimizer):
         settings = optimizer.megatron.state_dict() | {"param_state_sharding_type": "fully_reshardable"}
