@@ -56,7 +56,8 @@ def measure_pack(*overrides: str) -> dict[str, Any]:
     update = _one_full_pack()
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model("qwen3", **QWEN3_06B).save_pretrained(folder)
-        recipe = load_recipe("qwen3-0.6b", [f"policy.model_name={folder}", *overrides])
+        pack_size = "policy.sequence_packing.train_mb_tokens=8192"
+        recipe = load_recipe("qwen3-0.6b", [f"policy.model_name={folder}", pack_size, *overrides])
         sequences = {number: row.tokens for number, row in update.rows.items()}
         ((pack,),) = plan_packs(sequences, recipe.policy.sequence_packing, 1, QWEN3_06B["hidden_size"])
         spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=10)

@@ -54,6 +54,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         "n_groups": 8,
         "ssm_state_size": 128,
     },
+    # No recipe has this one. It is here for the optimizer on the host.
+    "Qwen/Qwen3-1.7B": _QWEN3
+    | {"num_hidden_layers": 28, "hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16}
+    | {"tie_word_embeddings": True},
     # No recipe has this one. It is here for its latent attention.
     "moonshotai/Moonlight-16B-A3B": {
         "model_type": "deepseek_v3",
