@@ -35,11 +35,14 @@ def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
     error = check_agreement(engines, recipe.policy.generation)
     logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
     info = engines.for_training().info()
-    choices = {"weight_transport": engines.plan.layout.weight_transport} | engines.generator.choices
-    fallbacks = {**engines.plan.fallbacks, **engines.generator.fallbacks}
-    recorded = info.model_dump() | {"choices": choices, "fallbacks": fallbacks}
+    plan = engines.plan
+    choices = {"weight_transport": plan.layout.weight_transport, "budget": str(plan.budget)} | engines.generator.choices
+    fallbacks = {**plan.fallbacks, **engines.generator.fallbacks}
+    recorded = info.model_dump(exclude={"free_gib"}) | {"choices": choices, "fallbacks": fallbacks}
     run.folder.write_manifest(manifest.model_copy(update=recorded))
     say(f"The trainer computes in {info.precision}, on {info.hardware}.")
+    if info.free_gib:
+        say(f"The budget has {plan.budget}.")
     for kernel, reason in info.kernel_fallbacks.items():
         warn(f"The fused {kernel} is not used, and the slower plain path is: {reason}")
     for choice, reason in fallbacks.items():

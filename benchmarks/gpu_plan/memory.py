@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all
@@ -23,16 +22,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 from benchmarks.gpu_plan.shapes import shape_of
-from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.config.recipe import Recipe
 from rl_core.model.source import describe_model
+from rl_core.run.cards import card_gib
+from rl_core.run.memory.budget import Budget, divide_card
 from rl_core.run.memory.estimate import GIB
-from rl_core.run.memory.footprint import layout_on_gpus, with_settings
+from rl_core.run.memory.footprint import layout_on_gpus, with_pack_tokens, with_settings
 from rl_core.run.memory.trainer import memory_by_stage
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.model import build_network
 from rl_core.trainer.protocol import TrainerSpec
+from rl_core.trainer.trial import full_packs
 from tests.pretend_gpu.device import pretend_gpu
 
 _MEGATRON = "policy.megatron_cfg"
@@ -41,12 +42,12 @@ OTHER_SETTINGS = (
     ("qwen3-0.6b", "policy.kernels=plain", "loss_fn.reference_policy_kl_penalty=0.1"),
     ("qwen3-0.6b", "policy.precision=float32"),
     ("qwen3-0.6b", f"{_MEGATRON}.peft.enabled=true", "loss_fn.reference_policy_kl_penalty=0.1"),
-    ("qwen3-8b", f"{_MEGATRON}.tensor_model_parallel_size=4", f"{_MEGATRON}.activation_checkpointing=false"),
+    ("qwen3-8b", f"{_MEGATRON}.tensor_model_parallel_size=4"),
+    ("qwen3-0.6b", f"{_MEGATRON}.optimizer.optimizer_cpu_offload=true"),
 )
 """Settings that no bundled recipe has. They show whether the formula holds elsewhere."""
 FIRST_LAYERS = {"qwen3-30b-a3b": 8, "qwen3.5-397b": 4, "workplace-assistant": 2}
 """These recipes are compared on their first layers. Meta tensors are slow, above all in the plain scan."""
-_PROMPT_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,28 @@ def without_weights(name: str, overrides: Sequence[str] = (), layers: int | None
         yield load_recipe(name, [*overrides, f"policy.model_name={folder}"])
 
 
-def compare(name: str, *overrides: str, layers: int | None = None) -> dict[str, float]:
-    """Compares the peak of a step. A stage cannot run without its neighbours, so a pipeline is cut to one stage."""
+def budget_on_h100(recipe: Recipe) -> Budget:
+    model = describe_model(recipe.policy)
+    return divide_card(recipe, model, layout_on_gpus(recipe, model), card_gib("h100-80gb"))
+
+
+@contextmanager
+def one_stage(name: str, overrides: Sequence[str], layers: int | None) -> Iterator[tuple[Recipe, Budget, int]]:
+    """Yields the recipe with the whole model's pack size, the whole model's budget, and the ranks of a stage.
+
+    A stage cannot run without its neighbours, so a pipeline is cut to one stage.
+    """
     with without_weights(name, overrides) as whole:
-        ranks = _ranks(whole) // whole.policy.megatron_cfg.pipeline_model_parallel_size
+        budget = budget_on_h100(whole)
+    ranks = budget.layout.ranks // whole.policy.megatron_cfg.pipeline_model_parallel_size
     with without_weights(name, overrides, layers) as recipe:
         recipe = with_settings(recipe, {f"{_MEGATRON}.pipeline_model_parallel_size": 1})
+        yield with_pack_tokens(recipe, budget.pack_tokens), budget, ranks
+
+
+def compare(name: str, *overrides: str, layers: int | None = None) -> dict[str, float]:
+    """Compares the peak of a step, with the packs that the recipe has on an H100."""
+    with one_stage(name, overrides, layers) as (recipe, _, ranks):
         (estimate,) = memory_by_stage(recipe, describe_model(recipe.policy), ranks)
         measured = _measure(recipe, ranks, trains=True)
     return {
@@ -106,13 +123,13 @@ def compare(name: str, *overrides: str, layers: int | None = None) -> dict[str, 
 def compare_state(name: str, *overrides: str) -> dict[str, float]:
     """Builds the first rank of a recipe's whole layout, and compares what it holds between steps."""
     with without_weights(name, overrides) as recipe:
-        ranks = _ranks(recipe)
+        ranks = budget_on_h100(recipe).layout.ranks
         estimate = memory_by_stage(recipe, describe_model(recipe.policy), ranks)[0]
         measured = _measure(recipe, ranks, trains=False)
     return {
         "estimated_weights_gib": estimate.weights / GIB,
         "weights_gib": measured.weights / GIB,
-        "estimated_state_gib": (estimate.offloaded + estimate.gradient) / GIB,
+        "estimated_state_gib": (estimate.state + estimate.gradient) / GIB,
         "state_gib": measured.state / GIB,
     }
 
@@ -128,19 +145,15 @@ def context_parallel_activations(layers: int | None = None) -> dict[str, float]:
     return {"cp1_gib": alone, "cp4_gib": divided, "ratio": divided / alone}
 
 
-def _ranks(recipe: Recipe) -> int:
-    return layout_on_gpus(recipe, describe_model(recipe.policy)).ranks
-
-
 def _measure(recipe: Recipe, ranks: int, *, trains: bool) -> Measured:
     spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=10)
     replicas = recipe.policy.megatron_cfg.parallelism.replicas(ranks)
-    with _first_of(ranks), pretend_gpu("meta") as gpu, closing(MegatronTrainer(spec)) as trainer:
+    with first_of(ranks), pretend_gpu("meta") as gpu, closing(MegatronTrainer(spec)) as trainer:
         trainer.step()  # Adam makes its state in the first step.
         state = gpu.live
         gpu.peak = state
         if trains:
-            trainer.forward_backward(_full_packs(recipe, replicas, trainer.model.context))
+            trainer.forward_backward(full_packs(trainer.model, recipe.policy.sequence_packing.tokens, replicas))
             trainer.step()
             is_fused = any(kernel.startswith("triton::") for kernel in gpu.kernels)
             if is_fused == (recipe.policy.kernels == "plain"):
@@ -148,34 +161,18 @@ def _measure(recipe: Recipe, ranks: int, *, trains: bool) -> Measured:
         return Measured(sum(parameter.nbytes for parameter in trainer.network.parameters()), state, gpu.peak)
 
 
-def _full_packs(recipe: Recipe, replicas: int, context: int) -> Update:
-    """Returns one group for each replica. Its prompt and its replies fill a pack exactly."""
-    random = np.random.default_rng(0)
-    room = max(recipe.policy.sequence_packing.train_mb_tokens, context - 1) - _PROMPT_TOKENS
-    longest = context - 1 - _PROMPT_TOKENS
-    rows = {}
-    for group in range(replicas):
-        prompt = random.integers(100, size=_PROMPT_TOKENS)
-        for start in range(0, room, longest):
-            length = min(longest, room - start) + 1  # The model does not read a reply's last token.
-            ids = np.concatenate([prompt, np.full(length, len(rows))])
-            tokens = Tokens(ids, np.arange(_PROMPT_TOKENS, len(ids)), str(group))
-            ones = np.ones(length, dtype=np.float32)
-            rows[len(rows)] = Row(tokens, ones, -ones, -ones, -ones)
-    return Update(rows, Denominators(replicas * room, len(rows)))
-
-
 @contextmanager
-def _first_of(ranks: int) -> Iterator[None]:
+def first_of(ranks: int) -> Iterator[None]:
     """Makes this process rank 0 of a trainer that has no weights, and whose collectives move nothing."""
     join = partial(dist.init_process_group, "fake", store=FakeStore(), rank=0, world_size=ranks)
     replacements = {
         "torch.distributed.init_process_group": lambda *_, **__: join(),
+        "torch.distributed.all_gather_object": _gather_idle_ranks,
         "torch.nn.functional.rms_norm": _rms_norm,
         "rl_core.trainer.attention.scaled_dot_product_attention": _attention,
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
         "rl_core.trainer.megatron.build_network": _build_on_meta,
-        "rl_core.trainer.state.weights.TensorFolder": lambda folder: {},
+        "rl_core.trainer.state.weights.TensorFolder": lambda folder: _NoFiles(),
         "rl_core.trainer.state.weights.WeightMap.load": lambda self: None,
         "rl_core.trainer.state.adapters.Adapters.metrics": lambda *_: {},
         # The sizes that ranks exchange have no values. Equal ones are those of an even load.
@@ -188,6 +185,17 @@ def _first_of(ranks: int) -> Iterator[None]:
         for target, replacement in replacements.items():
             stack.enter_context(patch(target, replacement))
         yield
+
+
+class _NoFiles(dict[str, Tensor]):
+    def is_float32(self, name: str) -> bool:
+        return False
+
+
+def _gather_idle_ranks(gathered: list[Any], own: Any, *_: Any, **__: Any) -> None:
+    """The other ranks say what this one does, except that they send no weights."""
+    other = own | {"is_sender": False} if isinstance(own, dict) and "is_sender" in own else own
+    gathered[:] = [own] + [other] * (len(gathered) - 1)
 
 
 def _build_on_meta(*arguments: Any) -> Any:

@@ -161,12 +161,14 @@ def _describe_fit(fit: "Fit") -> Iterator[RenderableType]:
         "a trainer's GPU": fit.training_gib,
         "a vLLM GPU": fit.generation_gib,
         "within vLLM's share": fit.vllm_gib,
+        "a GPU in a sync": fit.sync_gib,
         "the host": fit.host_gib,
     }
     for place, parts in places.items():
         if parts:
             rows = [(part.replace("_", " "), round(gib, 1)) for part, gib in parts.items() if gib]
             yield table([place, "GiB"], [*rows, ("total", round(sum(parts.values()), 1))])
+    yield f"The budget has {fit.budget}. The weight transport is {fit.weight_transport}."
     verdict = "fits" if fit.fits else "does not fit"
     yield f"By this estimate, the recipe {verdict} {fit.card}, which has {fit.card_gib} GiB."
     yield from fit.problems

@@ -3,10 +3,6 @@ defaults: qwen3-0.6b.yaml
 
 cluster: {gpus_per_node: 2}
 
-policy:
-  generation:
-    vllm_cfg: {gpu_memory_utilization: 0.85}
-
 grpo:
   async_grpo: {enabled: true, in_flight_weight_updates: true}
 

@@ -1,4 +1,4 @@
-# Qwen3-0.6B on GSM8K (OpenAI, MIT licence). vLLM and the trainer take turns on one GPU.
+# Qwen3-0.6B on GSM8K (OpenAI, MIT licence). vLLM and the trainer share one GPU.
 # Needs the `vllm` and `hub-datasets` extras.
 policy:
   model_name: Qwen/Qwen3-0.6B
@@ -6,7 +6,6 @@ policy:
   max_total_sequence_length: 1024
   tokenizer:
     chat_template_kwargs: {enable_thinking: false}
-  sequence_packing: {train_mb_tokens: 8192}
   megatron_cfg:
     optimizer: {lr: 2.0e-6}
     scheduler: {lr_warmup_iters: 10, lr_warmup_init: 2.0e-7}

@@ -8,10 +8,8 @@ policy:
   max_total_sequence_length: 8192
   tokenizer:
     chat_template_kwargs: {enable_thinking: false}
-  sequence_packing: {train_mb_tokens: 16384}
   megatron_cfg:
     tensor_model_parallel_size: 2
-    activation_checkpointing: true
     optimizer: {lr: 1.0e-6, use_distributed_optimizer: true}
     scheduler: {lr_warmup_iters: 10, lr_warmup_init: 1.0e-7}
   generation: {backend: vllm, max_new_tokens: 6144}

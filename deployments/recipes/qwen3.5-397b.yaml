@@ -1,16 +1,15 @@
 # Qwen3.5-397B-A17B learns NeMo Gym's workplace assistant, on 40 nodes of eight 80 GB GPUs.
 # 32 nodes train while four vLLM servers, of two nodes each, generate. Weights reach them over NCCL.
-# Set GYM_PYTHON and cluster.address, and change cluster.launcher unless this runs in a Slurm allocation.
+# Set GYM_PYTHON. Outside a Slurm job, also set cluster.launcher and cluster.address.
 defaults: workplace-assistant.yaml
 
 cluster:
   num_nodes: 40
-  launcher: [srun, --nodes=1, --ntasks=1, "--relative={node}"]
+  launcher: slurm
 
 policy:
   model_name: Qwen/Qwen3.5-397B-A17B
   max_total_sequence_length: 32768
-  sequence_packing: {train_mb_tokens: 32768}
   router_replay: {enabled: true}
   megatron_cfg:
     tensor_model_parallel_size: 8
@@ -21,7 +20,7 @@ policy:
   generation:
     max_new_tokens: 4096
     weight_transport: nccl
-    vllm_cfg: {tensor_parallel_size: 16, expert_parallel_size: 16, gpu_memory_utilization: 0.75, startup_timeout_s: 3600}
+    vllm_cfg: {tensor_parallel_size: 16, expert_parallel_size: 16, startup_timeout_s: 3600}
     colocated: {enabled: false, resources: {num_nodes: 8}}
 
 env:

@@ -5,6 +5,7 @@ defaults: qwen3-8b.yaml
 policy:
   model_name: nvidia/NVIDIA-Nemotron-Nano-9B-v2
   max_total_sequence_length: 16384
+  megatron_cfg: {activation_checkpointing: true}
   generation: {max_new_tokens: 2048}
 
 data:

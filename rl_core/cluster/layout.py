@@ -25,6 +25,22 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Shares:
+    """What the budget gives each engine of a GPU's memory. None leaves it to the recipe, or to the engine."""
+
+    vllm: float | None = None
+    """It is vLLM's `gpu_memory_utilization`."""
+    cache_bytes: int | None = None
+    """The size of vLLM's cache. vLLM cannot measure it while the trainer starts beside it."""
+    sequences: int | None = None
+    """The most sequences that vLLM runs at once."""
+    trainer_bytes: int | None = None
+    """The most that a rank's allocator may hold, so that it never takes what vLLM is about to need."""
+    stays: Literal["nothing", "weights", "state"] = "nothing"
+    """What the trainer leaves on the GPU in vLLM's turn. Its state is the weights, the reference and the optimizer."""
+
+
+@dataclass(frozen=True)
 class Layout:
     backend: Literal["vllm", "transformers"]
     trainer: list[Slot]
@@ -32,13 +48,14 @@ class Layout:
     servers: list[Slot]
     """Each vLLM server that Winnow starts has a slot, on its first node."""
     takes_turns: bool = False
-    """The engines do not fit on their shared GPUs together, so each moves off them while the other works."""
+    """The engines do not fit on their shared GPUs together, so each makes room while the other works."""
     warnings: tuple[str, ...] = ()
     nodes_per_server: int = 1
     """A server that spans nodes also has the same GPUs on the nodes that follow its first."""
     shares_gpus: bool = False
     """The servers and the trainer are on the same GPUs."""
     weight_transport: Transport = "folder"
+    shares: Shares = Shares()
 
     @property
     def ranks(self) -> int:

@@ -11,6 +11,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -22,6 +25,9 @@ from rl_core.config.parallelism import Parallelism
 type Precision = Literal["bfloat16", "float32"]
 
 LONGEST_HANG_TIMEOUT = timedelta(days=7)
+PLAIN_PACK_TOKENS = 4096
+PLAIN_VLLM_SHARE = 0.6
+_Share = Annotated[float, Field(gt=0, le=1)]
 
 # Winnow sets these arguments of `vllm serve` itself, and its logprobs or its weight sync depend on them.
 RESERVED_VLLM_ARGUMENTS = frozenset(
@@ -31,6 +37,18 @@ RESERVED_VLLM_ARGUMENTS = frozenset(
     | {"enable_expert_parallel", "enable_return_routed_experts", "nnodes", "node_rank", "headless"}
     | {"moe_backend", "enable_eplb", "expert_placement_strategy"}
 )
+
+
+def _or_auto(expected: str) -> WrapValidator:
+    """Refuses a value in one sentence, where pydantic would have one for each member of the union."""
+
+    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"it should be `auto` or {expected}, not {value!r}.") from None
+
+    return WrapValidator(check)
 
 
 class Tokenizer(Section):
@@ -54,10 +72,16 @@ class SequencePacking(Section):
 
     enabled: bool = True
     """Pack several samples into each micro-batch. If false, each sample is a micro-batch of its own."""
-    train_mb_tokens: PositiveInt = 4096
-    """The most tokens in a pack. A longer sample gets a pack to itself."""
+    train_mb_tokens: Annotated[PositiveInt | Literal["auto"], _or_auto("an integer above 0")] = "auto"
+    """The most tokens in a pack. A longer sample gets a pack to itself. `auto` is the largest useful pack that fits
+    the GPU, and 4096 on a CPU."""
     share_prompts: bool = True
     """Hold each common prefix once in a pack: a system prompt, a group's prompt, or turns that samples share."""
+
+    @property
+    def tokens(self) -> int:
+        """The size of a pack, unless a GPU's budget has chosen one."""
+        return PLAIN_PACK_TOKENS if self.train_mb_tokens == "auto" else self.train_mb_tokens
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         return self.unused_unless(self.enabled, "unless `enabled` is true", "train_mb_tokens", "share_prompts")
@@ -80,6 +104,8 @@ class Optimizer(Section):
     """The constant that AdamW adds to the denominator of its update."""
     use_distributed_optimizer: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = False
     """Shard the master weights and Adam's state over data-parallel ranks."""
+    optimizer_cpu_offload: Annotated[bool, OnResume.SAME_RUN] = False
+    """Keep the master weights and Adam's state in host memory, sharded, and update them there. It is slower."""
 
 
 class Scheduler(Section):
@@ -216,8 +242,9 @@ class Vllm(Section):
     """`fp8` quantises the weights at each sync. `auto` means `policy.precision`."""
     expert_parallel_size: PositiveInt = 1
     """With 1, a server splits each expert over its GPUs. With `tensor_parallel_size`, each GPU has whole experts."""
-    gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
-    """The share of each GPU's memory that vLLM takes."""
+    gpu_memory_utilization: Annotated[_Share | Literal["auto"], _or_auto("a number above 0, up to 1")] = "auto"
+    """The share of each GPU's memory that vLLM takes. `auto` is what the trainer leaves, up to 0.9. On a CPU or a
+    `generator_pool`, it is 0.6."""
     enforce_eager: bool = False
     """Turn off compilation and CUDA graphs, so that vLLM starts sooner and runs slower."""
     startup_timeout_s: PositiveFloat = 1800.0
@@ -232,6 +259,11 @@ class Vllm(Section):
     """How often a server that Winnow started is restarted after it has died or hung."""
     outage_timeout_s: NonNegativeFloat = 300.0
     """With no server left and none restarting, the run waits this many seconds. It then saves and fails."""
+
+    @property
+    def share(self) -> float:
+        """The share of the memory, unless a GPU's budget has chosen one."""
+        return PLAIN_VLLM_SHARE if self.gpu_memory_utilization == "auto" else self.gpu_memory_utilization
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         launch_keys = (
@@ -257,7 +289,7 @@ class Colocated(Section):
     """Whether the generator and the trainer share GPUs."""
 
     enabled: bool | None = None
-    """vLLM and the trainer take turns on the same GPUs. Null means true, unless training is asynchronous."""
+    """vLLM and the trainer use the same GPUs. Null means true, unless training is asynchronous."""
     resources: Resources = Resources()
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:

@@ -14,7 +14,7 @@ from rl_core.weight_sync.transports import WeightTransport
 
 
 class Engines:
-    """A trainer and a generator that are running. If they take turns, only one of them is on the GPUs at a time."""
+    """A trainer and a generator that are running. If they take turns, each makes room on the GPUs for the other."""
 
     def __init__(
         self,
@@ -72,5 +72,6 @@ class Engines:
         return checksums
 
     def _offload_trainer(self, *, keep_weights: bool = False) -> None:
-        self._trainer.offload(keep_weights=keep_weights)
+        stays = self.plan.layout.shares.stays
+        self._trainer.offload(keep_weights=keep_weights or stays != "nothing", keep_state=stays == "state")
         self._trainer_is_offloaded = True

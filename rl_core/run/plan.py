@@ -13,7 +13,9 @@ from rl_core.model.checkpoint import check_weights
 from rl_core.model.files import weight_files
 from rl_core.model.hub import Repository
 from rl_core.model.source import ModelSpec, describe_model
+from rl_core.run.memory.budget import Budget, divide_card, plain_budget
 from rl_core.run.memory.estimate import Estimate, estimate_needs
+from rl_core.run.memory.footprint import with_pack_tokens
 from rl_core.system.hardware import describe_hardware
 
 _LEAST_REPLY_TOKENS = 1024
@@ -26,6 +28,8 @@ class Plan:
     tokenizer_source: Repository
     chat: Chat
     layout: Layout
+    pack_tokens: int
+    """The most tokens in one of the trainer's packs, with `auto` resolved."""
     estimate: Estimate
     hardware: str
     gpu_gib: float | None
@@ -35,9 +39,25 @@ class Plan:
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """For each automatic choice that failed its proof at the start, the reason."""
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.pack_tokens, self.layout)
+
     def fitted_to(self, recipe: Recipe, longest_prompt: int) -> "Plan":
-        model = fit_context(self.model, recipe, longest_prompt)
-        return replace(self, model=model, estimate=estimate_needs(recipe, model, self.layout))
+        return replace(self, model=fit_context(self.model, recipe, longest_prompt)).budgeted(recipe)
+
+    def budgeted(self, recipe: Recipe) -> "Plan":
+        """Divides this machine's GPUs, if it has any."""
+        if self.gpu_gib is None:
+            return self.plain(recipe)
+        return self.with_budget(recipe, divide_card(recipe, self.model, self.layout, self.gpu_gib))
+
+    def plain(self, recipe: Recipe) -> "Plan":
+        return self.with_budget(recipe, plain_budget(recipe, self.model, self.layout, self.gpu_gib))
+
+    def with_budget(self, recipe: Recipe, budget: Budget) -> "Plan":
+        estimate = estimate_needs(with_pack_tokens(recipe, budget.pack_tokens), self.model, budget.layout)
+        return replace(self, layout=budget.layout, pack_tokens=budget.pack_tokens, estimate=estimate)
 
 
 def fit_context(model: ModelSpec, recipe: Recipe, longest_prompt: int) -> ModelSpec:
@@ -63,13 +83,15 @@ def plan_run(recipe: Recipe, *, needs_weights: bool = True) -> Plan:
         check_weights(model)
     gpus = torch.cuda.device_count()
     layout = plan_layout(recipe, model.split_limits, gpus)
-    return Plan(
+    plan = Plan(
         model=model,
         tokenizer_source=tokenizer_repository(recipe.policy.tokenizer, model),
         chat=Chat(recipe.policy, model),
         layout=layout,
+        pack_tokens=recipe.policy.sequence_packing.tokens,
         estimate=estimate_needs(recipe, model, layout),
         hardware=describe_hardware(),
         gpu_gib=torch.cuda.get_device_properties(0).total_memory / 2**30 if gpus else None,
         replays_routes=recipe.policy.router_replay.enabled,
     )
+    return plan.budgeted(recipe)

@@ -12,12 +12,14 @@ from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.cluster.layout import Layout
 from rl_core.config.recipe import Recipe
-from rl_core.errors import RunFailed
+from rl_core.errors import Interrupted, RunFailed, describe
 from rl_core.generator.protocol import Generator
 from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.run.engines import Engines
 from rl_core.run.generator import Warn, launch_servers, open_generator
+from rl_core.run.memory.budget import divide_card
+from rl_core.run.memory.footprint import CONTEXT_GIB
 from rl_core.run.plan import Plan
 from rl_core.step.schedule import choose_schedule
 from rl_core.store.checkpoints import Checkpoint
@@ -66,6 +68,7 @@ def open_engines(
                 engines = attempt.start(plan, checkpoint)
             except ProofFailed as failure:
                 plan = failure.plainer
+            if engines is None:  # The error is gone by now, and with it the GPU's tensors that its traceback held.
                 attempt.stop(other_processes)
         yield engines
 
@@ -83,7 +86,9 @@ class _Attempt:
     generator: Generator | None = None
 
     def start(self, plan: Plan, checkpoint: Checkpoint | None) -> Engines:
-        plan, trainer, generator = self._open_both(plan)
+        with self._proving_budget(plan):
+            plan, trainer, generator = self._open_both(plan)
+            plan = self._fit_packs(plan, trainer)
         if checkpoint:
             trainer.load(checkpoint.trainer_folder)
         transport = _choose_transport(self.recipe, plan, trainer, generator, self.jobs)
@@ -95,7 +100,10 @@ class _Attempt:
             ranks=plan.layout.ranks,
         )
         engines = Engines(plan, schedule, self.loop, trainer, generator, transport)
-        self._prove_transport(engines, checkpoint.progress.step if checkpoint else 0)
+        with self._proving_budget(plan):
+            if not self._is_plain(plan):
+                trainer.try_packs(plan.pack_tokens, plan.layout.shares.trainer_bytes)
+            self._prove_transport(engines, checkpoint.progress.step if checkpoint else 0)
         self.loop.run(partial(generator.prove_fast_route, self.recipe.grpo.largest_group))
         return engines
 
@@ -104,6 +112,30 @@ class _Attempt:
             self.loop.run(self.generator.aclose)
         self.jobs.monitor.close(keep=other_processes)
         self.resources.close()
+
+    @contextmanager
+    def _proving_budget(self, plan: Plan) -> Iterator[None]:
+        """Blames the budget for any failure, because neither vLLM nor NCCL says plainly that memory ran out."""
+        try:
+            yield
+        except (RunFailed, RuntimeError) as error:
+            if self._is_plain(plan) or isinstance(error, Interrupted):
+                raise
+            raise ProofFailed("budget", f"{plan.budget}: {describe(error)}", plan.plain(self.recipe)) from error
+
+    def _is_plain(self, plan: Plan) -> bool:
+        """Tells whether the budget has chosen nothing that the recipe would not give without it."""
+        return plan.budget == plan.plain(self.recipe).budget
+
+    def _fit_packs(self, plan: Plan, trainer: Trainer) -> Plan:
+        """Sizes the packs for the rank with the least free memory. Its card may be another than this host's."""
+        free_gib = trainer.info().free_gib
+        if free_gib is None or plan.layout.shares_gpus or "budget" in plan.fallbacks:
+            return plan
+        pack_tokens = divide_card(self.recipe, plan.model, plan.layout, free_gib + CONTEXT_GIB).pack_tokens
+        if not self.recipe.cluster.trainer_pool:
+            pack_tokens = min(pack_tokens, plan.pack_tokens)
+        return plan.with_budget(self.recipe, replace(plan.budget, pack_tokens=pack_tokens))
 
     def _open_both(self, plan: Plan) -> tuple[Plan, Trainer, Generator]:
         policy = self.recipe.policy

@@ -32,7 +32,7 @@ from rl_core.trainer.forward import PackForward
 from rl_core.trainer.kernels.choice import choose_kernels
 from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.model import build_network, kernel_shape
-from rl_core.trainer.optimizer import Optimizer
+from rl_core.trainer.optimizer import Optimizer, is_sharded
 from rl_core.trainer.pack import Pack, idle_pack
 from rl_core.trainer.packing import plan_packs
 from rl_core.trainer.protocol import Broadcast, BucketOffer, Logprobs, OptimizerStep, TrainerInfo, TrainerSpec
@@ -45,6 +45,7 @@ from rl_core.trainer.state.checkpoint import load_checkpoint, save_checkpoint
 from rl_core.trainer.state.offload import Offloader
 from rl_core.trainer.state.sharing import Buckets
 from rl_core.trainer.state.weights import WeightMap, is_first_in_stage
+from rl_core.trainer.trial import full_packs
 
 BUCKET_PARAMETERS = 40_000_000
 """Ranks start to sum a bucket of about this many gradients as soon as the last backward pass has filled it."""
@@ -55,6 +56,7 @@ class MegatronTrainer:
         """`check` is called before each pack, and may raise to cut a long step short."""
         self.spec = spec
         self.check = check
+        self.packing = spec.policy.sequence_packing
         try:
             self._build(torchrun)
         except BaseException:
@@ -66,6 +68,7 @@ class MegatronTrainer:
         settings = self.spec.policy.megatron_cfg
         model = fetch_weights(describe_model(self.spec.policy))
         self.device = join_ranks(self.spec, torchrun=torchrun)
+        self.free_gib = _free_gib(self.device)
         self.model = replace(model, precision=common_precision(model.precision, self.device))
         self.kernels = choose_kernels(self.spec.policy.kernels, kernel_shape(self.model, settings, self.device))
         self.network = build_network(self.model, settings, self.device, self.kernels)
@@ -79,7 +82,7 @@ class MegatronTrainer:
             WeightMap(self.reference, self.model).load()
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,  # Otherwise the packs' gradients are summed in bfloat16.
-            use_distributed_optimizer=settings.optimizer.use_distributed_optimizer,
+            use_distributed_optimizer=is_sharded(settings.optimizer, self.device),
             overlap_grad_reduce=True,
             bucket_size=BUCKET_PARAMETERS,
         )
@@ -98,7 +101,21 @@ class MegatronTrainer:
             hardware=describe_hardware(),
             kernels=self.kernels.choices,
             kernel_fallbacks=dict(self.kernels.fallbacks),
+            free_gib=self.free_gib,
         )
+
+    @megatron_device()
+    def try_packs(self, pack_tokens: int, most_bytes: int | None = None) -> None:
+        self.packing = self.packing.model_copy(update={"train_mb_tokens": pack_tokens})
+        if most_bytes and self.device.type == "cuda":
+            self.is_limited = True
+            card_bytes = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(most_bytes / card_bytes, self.device)
+        self.optimizer.create_missing_moments()
+        stages = parallel_state.get_pipeline_model_parallel_world_size()  # The first holds a pack for each.
+        packs = stages * parallel_state.get_data_parallel_world_size()
+        self.forward_backward(full_packs(self.model, pack_tokens if self.packing.enabled else 0, packs))
+        self._clear_gradient()
 
     @megatron_device()
     @torch.no_grad()
@@ -181,12 +198,12 @@ class MegatronTrainer:
     def broadcast(self, request: Broadcast) -> None:
         self.broadcaster.send(request)
 
-    def offload(self, *, keep_weights: bool = False) -> None:
+    def offload(self, *, keep_weights: bool = False, keep_state: bool = False) -> None:
         for network in filter(None, [self.network, self.reference]):
             network.set_input_tensor(None)  # A later pipeline stage still holds its last input and its gradient.
         kept = {weight.untyped_storage() for weight in self.network.parameters() if keep_weights}
         tensors = [tensor for tensor in self._state_tensors() if tensor.untyped_storage() not in kept]
-        self.offloader.park(tensors, scratch=[buffer.grad_data for buffer in self._buffers()])
+        self.offloader.park([] if keep_state else tensors, scratch=[buffer.grad_data for buffer in self._buffers()])
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
@@ -203,6 +220,8 @@ class MegatronTrainer:
     def close(self) -> None:
         if broadcaster := vars(self).pop("broadcaster", None):
             broadcaster.close()
+        if vars(self).pop("is_limited", False):
+            torch.cuda.set_per_process_memory_fraction(1.0, self.device)
         for name in vars(self).keys() - {"spec", "check", "model", "device", "kernels"}:
             vars(self).pop(name, None)
         leave_ranks()
@@ -241,7 +260,8 @@ class MegatronTrainer:
 
     def _plan(self, sequences: Mapping[int, Tokens]) -> list[list[Pack]]:
         ranks = parallel_state.get_data_parallel_world_size()
-        return plan_packs(sequences, self.spec.policy.sequence_packing, ranks, self.model.config.hidden_size)
+        in_rounds = parallel_state.get_expert_model_parallel_world_size() > 1
+        return plan_packs(sequences, self.packing, ranks, self.model.config.hidden_size, in_rounds=in_rounds)
 
     def _own_packs(self, shares: list[list[Pack]]) -> list[Pack]:
         """Returns this rank's share. Ranks that divide the experts serve each other's packs, so each runs as many."""
@@ -290,10 +310,15 @@ class MegatronTrainer:
         yield from self.network.parameters()
         if self.reference:
             yield from self.reference.parameters()
-        yield from self.optimizer.megatron.get_parameters()
-        for adam in self.optimizer.adams:
-            for moments in adam.state.values():
-                yield from filter(torch.is_tensor, moments.values())
+        yield from self.optimizer.tensors_on_device()
+
+
+def _free_gib(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return free_bytes / 2**30
 
 
 def _write_stage(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Lays sequences out in packs that hold each common prefix once, and shares the packs among ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -71,20 +72,57 @@ class _Block:
 
 
 def plan_packs(
-    sequences: Mapping[int, Tokens], config: SequencePacking, ranks: int, hidden_size: int
+    sequences: Mapping[int, Tokens], config: SequencePacking, ranks: int, hidden_size: int, *, in_rounds: bool = False
 ) -> list[list[Pack]]:
-    """Returns each data-parallel rank's packs. Their number may differ from rank to rank, and may be 0."""
+    """Returns each data-parallel rank's packs. Their number may differ from rank to rank, and may be 0.
+
+    `in_rounds` is for ranks that wait for each other in every pack, and not only after the last.
+    """
     if len({frozenset(tokens.arrays) for tokens in sequences.values()}) > 1:
         raise ValueError("Only some sequences have a per-token array, so its entries would not line up with a pack's.")
     blocks = sorted(_make_blocks(sequences, config, ranks), key=lambda block: -block.cost(hidden_size))
+    capacity = config.tokens if config.enabled else 0
+    divide = _even_rounds if in_rounds and ranks > 1 else _even_totals
+    shares = divide(blocks, capacity, ranks, hidden_size)
+    return [[_lay_out(block, sequences, capacity) for block in share] for share in shares]
+
+
+def _even_totals(blocks: Sequence[_Block], capacity: int, ranks: int, hidden_size: int) -> list[list[_Block]]:
+    """Gives the ranks about equal work in all. The blocks come costliest first."""
     shares: list[list[_Block]] = [[] for _ in range(ranks)]
     loads = np.zeros(ranks)
     for block in blocks:
         rank = int(loads.argmin())
         shares[rank].append(block)
         loads[rank] += block.cost(hidden_size)
-    capacity = config.train_mb_tokens if config.enabled else 0
-    return [[_lay_out(block, sequences, capacity) for block in _fill_packs(share, capacity)] for share in shares]
+    return [_fewest_packs(share, capacity) for share in shares]
+
+
+def _even_rounds(blocks: Sequence[_Block], capacity: int, ranks: int, hidden_size: int) -> list[list[_Block]]:
+    """Gives the ranks packs of about equal cost in each round. The blocks come costliest first."""
+    rounds = math.ceil(len(_fewest_packs(blocks, capacity)) / ranks)
+    while (packs := _spread(blocks, capacity, rounds * ranks, hidden_size)) is None:
+        rounds += 1
+    packs.sort(key=lambda pack: -pack.cost(hidden_size))
+    return [packs[rank::ranks] for rank in range(ranks)]
+
+
+def _spread(blocks: Sequence[_Block], capacity: int, count: int, hidden_size: int) -> list[_Block] | None:
+    """Puts each block into the cheapest of `count` packs that has room for it. Returns None if none has."""
+    packs = [[block] for block in blocks[:count]]
+    room = np.array([capacity - block.size for block in blocks[:count]])
+    costs = np.array([block.cost(hidden_size) for block in blocks[:count]])
+    for block in blocks[count:]:
+        for number in costs.argsort(kind="stable"):
+            size = block.size_after(packs[number][-1])
+            if capacity and size <= room[number]:
+                packs[number].append(block)
+                room[number] -= size
+                costs[number] += block.cost(hidden_size)
+                break
+        else:
+            return None
+    return list(map(_joined, packs))
 
 
 def _inputs_of(tokens: Tokens) -> list[_Input]:
@@ -105,7 +143,7 @@ def _make_blocks(sequences: Mapping[int, Tokens], config: SequencePacking, ranks
     for row, tokens in sequences.items():
         members[tokens.group if shares else row][row] = _inputs_of(tokens)
     groups = [_Block(rows, shares) for rows in members.values()]
-    capacity = config.train_mb_tokens
+    capacity = config.tokens
     if len(groups) < ranks:
         fair_share = sum(group.size for group in groups) // ranks + 1
         capacity = min(capacity, fair_share)
@@ -113,14 +151,23 @@ def _make_blocks(sequences: Mapping[int, Tokens], config: SequencePacking, ranks
         if group.size <= capacity:
             yield group
         else:
-            yield from _fill_packs((_Block({row: inputs}, shares) for row, inputs in group.rows.items()), capacity)
+            yield from _fewest_packs([_Block({row: inputs}, shares) for row, inputs in group.rows.items()], capacity)
+
+
+def _fewest_packs(blocks: Sequence[_Block], capacity: int) -> list[_Block]:
+    """Joins blocks in the order of their tokens, in which common prefixes meet, or by size if that saves a pack."""
+    by_tokens = _fill_packs(sorted(blocks, key=lambda block: block.inputs[0].key), capacity)
+    if not capacity or len(by_tokens) <= 2:
+        return by_tokens
+    by_size = _fill_packs(sorted(blocks, key=lambda block: -block.size), capacity)
+    return min(by_tokens, by_size, key=len)
 
 
 def _fill_packs(blocks: Iterable[_Block], capacity: int) -> list[_Block]:
-    """Joins blocks up to the capacity. They go in the order of their tokens, so that common prefixes meet."""
+    """Joins blocks up to the capacity, in the order in which they come."""
     packs: list[list[_Block]] = []
     room: list[int] = []
-    for block in sorted(blocks, key=lambda block: block.inputs[0].key):
+    for block in blocks:
         for number in reversed(range(len(packs))[-_OPEN_PACKS:]):
             size = block.size_after(packs[number][-1])
             if capacity and size <= room[number]:

@@ -44,6 +44,8 @@ class TrainerInfo(BaseModel, frozen=True):
     """For each fast path, `fused` or `plain`."""
     kernel_fallbacks: dict[str, str] = {}
     """For each fast path that failed its check at the start, the reason."""
+    free_gib: float | None = None
+    """The memory that was free as the trainer started, on the GPU that had the least."""
 
 
 class TensorSpec(BaseModel, frozen=True):
@@ -85,6 +87,12 @@ class BucketOffer(BaseModel, frozen=True):
 class Trainer(Protocol):
     def info(self) -> TrainerInfo:
         """Waits until the trainer has started, and returns what it chose."""
+
+    def try_packs(self, pack_tokens: int, most_bytes: int | None = None) -> None:
+        """Adopts a pack size and a limit for each GPU's memory, and raises unless a full pack can be trained on.
+
+        It changes no weight, and leaves no gradient.
+        """
 
     def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
         """Returns the logprobs at the sampling temperature, and computes no gradient."""
@@ -128,8 +136,11 @@ class Trainer(Protocol):
     def publish_untrained(self, folder: Path) -> None:
         """Copies the source's tensors that are not trained, such as a vision tower's, beside the published ones."""
 
-    def offload(self, *, keep_weights: bool = False) -> None:
-        """Gives the GPU's memory back, until `restore`. Weights that are kept can follow in a second call."""
+    def offload(self, *, keep_weights: bool = False, keep_state: bool = False) -> None:
+        """Gives the GPU's memory back, until `restore`. What is kept can follow in a second call.
+
+        With `keep_state`, only the gradient and the packs' memory go, and nothing is copied.
+        """
 
     def restore(self) -> None:
         """Moves what `offload` took away back to the GPU."""

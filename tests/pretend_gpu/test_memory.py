@@ -9,6 +9,8 @@ from rl_core.run.memory import footprint
 from rl_core.run.memory import trainer as trainer_memory
 from rl_core.trainer import logprobs
 from rl_core.trainer.kernels import logprobs as fused_logprobs
+from rl_core.vllm_plugin import fingerprints
+from rl_core.weight_sync import transports
 
 pytestmark = pytest.mark.pretend_gpu
 
@@ -38,3 +40,5 @@ def test_the_estimate_has_the_limits_of_the_code_that_it_describes():
     assert logprobs.CHUNK_LOGITS["cuda"] == trainer_memory.PLAIN_CHUNK_LOGITS
     assert footprint._EMBEDDED_CACHE_GIB * 2**30 == engine._MAX_CACHE_BYTES
     assert footprint._WEIGHT_FILE_GIB * 2**30 == files._SHARD_BYTES
+    assert footprint._BUCKET_GIB * 2**30 == transports.BUCKET_BYTES
+    assert footprint._CHECKSUM_GIB * 2**30 == 8 * fingerprints._SIDE**2

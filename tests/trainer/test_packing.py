@@ -1,7 +1,8 @@
 """The prefix tree, and samples whose history was rewritten."""
 
+from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 import pytest
@@ -34,7 +35,9 @@ def as_tokens(row_contexts, group):
 @given(st.lists(st.lists(contexts, min_size=1, max_size=2), min_size=1, max_size=12), st.integers(8, 300), st.data())
 def test_each_token_sees_exactly_its_own_context(rows, capacity, data):
     sequences = {row: as_tokens(own, data.draw(st.sampled_from("abc"))) for row, own in enumerate(rows)}
-    shares = plan_packs(sequences, SequencePacking(train_mb_tokens=capacity), data.draw(st.integers(1, 3)), 64)
+    ranks = data.draw(st.integers(1, 3))
+    in_rounds = data.draw(st.booleans())
+    shares = plan_packs(sequences, SequencePacking(train_mb_tokens=capacity), ranks, 64, in_rounds=in_rounds)
     packs = [pack for share in shares for pack in share]
     assert sorted(row for pack in packs for row in pack.rows) == list(sequences)
     for pack in packs:
@@ -48,6 +51,48 @@ def test_each_token_sees_exactly_its_own_context(rows, capacity, data):
         if len(pack.ids) <= capacity:
             prefixes = {tuple(context[:-1]) for context in wanted}
             assert len(pack.ids) == len(prefixes)
+
+
+def groups_of(reply_lengths, prompt_tokens=10):
+    """Returns a group for each list of lengths. Only a group's prompt is common to its rows."""
+    rows = {}
+    for group, lengths in enumerate(reply_lengths):
+        for length in lengths:
+            ids = np.concatenate([np.full(prompt_tokens, group), np.full(length + 1, len(rows))])
+            rows[len(rows)] = Tokens(ids, np.arange(prompt_tokens, len(ids)), str(group))
+    return rows
+
+
+@given(st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=5), min_size=3, max_size=9), st.data())
+def test_only_a_group_that_no_pack_can_hold_is_cut(reply_lengths, data):
+    sequences = groups_of(reply_lengths)
+    capacity = data.draw(st.integers(50, 200))
+    config = SequencePacking(train_mb_tokens=capacity)
+    shares = plan_packs(sequences, config, data.draw(st.integers(1, 3)), 64, in_rounds=data.draw(st.booleans()))
+    pieces = Counter(group for share in shares for pack in share for group in {sequences[r].group for r in pack.rows})
+    for group, lengths in enumerate(reply_lengths):
+        assert (pieces[str(group)] == 1) == (10 + sum(lengths) <= capacity)
+
+
+@pytest.mark.parametrize("reply_lengths", [[[30, 30, 60, 60]], [[25], [25], [55], [55]]])
+def test_packs_are_filled_by_size_where_the_order_of_tokens_would_need_one_more(reply_lengths):
+    (packs,) = plan_packs(groups_of(reply_lengths), SequencePacking(train_mb_tokens=100), 1, 64)
+    assert [len(pack.ids) for pack in packs] == [100, 100]
+
+
+@pytest.mark.parametrize(("median_reply", "capacity"), [(300, 16384), (1500, 16384), (1500, 8192)])
+def test_ranks_that_wait_for_each_other_in_every_pack_get_even_rounds(median_reply, capacity):
+    random = np.random.default_rng(0)
+    medians = random.lognormal(np.log(median_reply), 0.5, size=(64, 1))
+    sequences = groups_of((medians * random.lognormal(0, 0.5, size=(64, 16))).clip(1, 6144).astype(int), 150)
+
+    def waited_for(**options):
+        """Returns the tokens of each round's largest pack, relative to the mean rank's."""
+        shares = plan_packs(sequences, SequencePacking(train_mb_tokens=capacity), 16, 2048, **options)
+        sizes = [[len(pack.ids) for pack in share] for share in shares]
+        return sum(map(max, zip_longest(*sizes, fillvalue=0))) / np.mean([sum(share) for share in sizes])
+
+    assert waited_for(in_rounds=True) < min(1.08, waited_for())
 
 
 def tree_of_samples():

@@ -38,6 +38,9 @@ _NO_EFFECT = {
         _LORA + r"(use_triton|a2a_experimental)|policy\.optimizer\.kwargs\.(foreach|fused|master_weights)",
         _VLLM + r"(use_deep_gemm|enable_prefix_caching|env_vars(\..*)?)",
     ],
+    "Winnow keeps all of the optimizer on the host, or none of it": [
+        _MEGATRON + r"optimizer\.optimizer_offload_fraction"
+    ],
     "it chooses a kernel or a transport for experts, and Winnow routes in float32": [
         _MEGATRON + r"moe_(router_dtype|enable_deepep|hybridep_num_sms|shared_expert_overlap|grouped_gemm)",
         _MEGATRON + r"moe_(token_dispatcher_type|flex_dispatcher_backend)",
@@ -83,7 +86,7 @@ _HARMLESS_WHEN_OFF = [
     r"loss_fn\.positive_example_nll_weight|data\.(use_multiple_dataloader|custom_dataloader)",
     r"policy\.(activation_checkpointing_enabled|quant_cfg|optimizer|scheduler|draft)",
     _MEGATRON + r"(mtp_num_layers|fine_grained_activation_offloading|offload_modules)",
-    _MEGATRON + r"optimizer\.(fp16|optimizer_cpu_offload|optimizer_offload_fraction)",
+    _MEGATRON + r"optimizer\.fp16",
     _DTENSOR + r"(custom_parallel_plan|automodel_kwargs\.(backend\.fake_balanced_gate|freeze_config\.freeze_\w+))",
     _LORA + r"(dropout|lora_dtype)",
     _GENERATION + r"(quant_cfg|real_quant)",
@@ -117,7 +120,7 @@ _UNSUPPORTED = {
     r".*(fp8|quant|precision|kv_cache_dtype|is_mx|in_bf16|modelopt).*": "Winnow quantises only by vllm_cfg.precision",
     r".*expert_tensor_parallel_size": "Winnow does not split an expert: raise expert_model_parallel_size instead",
     r"policy\.draft|.*\.mtp_.*": "Winnow trains neither a draft model nor a multi-token head",
-    r".*offload.*": "Winnow keeps the optimizer and the activations on the GPU while it trains",
+    r".*offload.*": "while it trains, Winnow can keep only the optimizer on the host, with optimizer_cpu_offload",
     r"data\..*\.dataset_name": "a dataset that Winnow does not have built in: export it to a file, and set data_path",
     r"data\.(use_multiple_dataloader|custom_dataloader|num_prompts_per_dataloader)": "give each dataset a `weight`",
     r"data\..*\.(env_name|processor)": "Winnow lacks this environment or verifier: give a reward function",

@@ -44,7 +44,9 @@ def engine_arguments(policy: Policy, model: ModelSpec, layout: Layout) -> dict[s
         "moe_backend": "triton" if model.experts else None,  # The others rearrange the experts, which checksums see.
         "enable_return_routed_experts": replays or None,
         "enable_prefix_caching": replays or None,  # vLLM keeps the routes by the blocks of that cache.
-        "gpu_memory_utilization": settings.gpu_memory_utilization,
+        "gpu_memory_utilization": layout.shares.vllm or settings.share,
+        "kv_cache_memory_bytes": layout.shares.cache_bytes,
+        "max_num_seqs": layout.shares.sequences,
         "enforce_eager": settings.enforce_eager or None,
         "enable_sleep_mode": sleeps or None,
         "weight_transfer_config": {"backend": transfer_backend} if transfer_backend else None,

@@ -14,23 +14,25 @@ _MOST_GPUS_PER_NODE = 8
 _MOST_NODES = 128
 _MOST_STAGES = 8
 _MOST_CONTEXT_RANKS = 8
-_VLLM_SHARES = (0.95, 0.9, 0.85, 0.8, 0.7, 0.6)
 
 
 def trainer_changes(recipe: Recipe, model: ModelSpec) -> Iterator[Settings]:
-    """Yields no change first, and then the changes of one setting, of two, and so on."""
+    """Yields no change first, and then the changes of one setting, of two, and so on.
+
+    An optimizer on the host slows every update, so the changes that have it come after all the others.
+    """
     policy = recipe.policy
     megatron = policy.megatron_cfg
     parallelism = megatron.parallelism
     packing = policy.sequence_packing
-    pack_sizes = _halves(packing.train_mb_tokens, model.context) if packing.enabled else []
+    has_fixed_packs = packing.enabled and packing.train_mb_tokens != "auto"
     gpus = recipe.cluster.num_nodes * recipe.cluster.gpus_per_node
     experts = model.experts.count if model.experts else 0
     divides_tokens = megatron.sequence_parallel or model.experts is not None
     choices: dict[str, Sequence[bool | int | str]] = {
         "policy.kernels": ["auto"] if policy.kernels == "plain" else [],
         f"{_MEGATRON}.optimizer.use_distributed_optimizer": _switch(megatron.optimizer.use_distributed_optimizer),
-        "policy.sequence_packing.train_mb_tokens": pack_sizes,
+        "policy.sequence_packing.train_mb_tokens": ["auto"] if has_fixed_packs else [],
         f"{_MEGATRON}.activation_checkpointing": _switch(megatron.activation_checkpointing),
         f"{_MEGATRON}.sequence_parallel": _switch(divides_tokens) if parallelism.tensor > 1 else [],
         f"{_MEGATRON}.expert_model_parallel_size": _doubles(parallelism.expert, min(experts, gpus)),
@@ -38,16 +40,20 @@ def trainer_changes(recipe: Recipe, model: ModelSpec) -> Iterator[Settings]:
         f"{_MEGATRON}.pipeline_model_parallel_size": _doubles(parallelism.pipeline, _MOST_STAGES),
         f"{_MEGATRON}.context_parallel_size": _doubles(parallelism.context, min(_MOST_CONTEXT_RANKS, gpus)),
     }
-    return _fewest_first(choices)
+    yield from _fewest_first(choices)
+    if not megatron.optimizer.optimizer_cpu_offload:
+        del choices[f"{_MEGATRON}.optimizer.use_distributed_optimizer"]  # The host's state is sharded anyway.
+        for change in _fewest_first(choices):
+            yield {f"{_MEGATRON}.optimizer.optimizer_cpu_offload": True} | change
 
 
 def generator_changes(recipe: Recipe) -> Iterator[Settings]:
-    """Yields no change first. Shares that are nearer to the recipe's come earlier."""
+    """Yields no change first."""
     vllm = recipe.policy.generation.vllm_cfg
-    shares = sorted(_VLLM_SHARES, key=lambda share: abs(share - vllm.gpu_memory_utilization))
     gpus = recipe.cluster.num_nodes * recipe.cluster.gpus_per_node
-    choices: dict[str, Sequence[int | float]] = {
-        f"{_VLLM}.gpu_memory_utilization": shares,
+    choices: dict[str, Sequence[int | str]] = {
+        f"{_VLLM}.gpu_memory_utilization": ["auto"] if vllm.changed("gpu_memory_utilization") else [],
+        "policy.generation.weight_transport": ["auto"] if recipe.policy.generation.weight_transport == "ipc" else [],
         f"{_VLLM}.tensor_parallel_size": _doubles(vllm.tensor_parallel_size, gpus),
     }
     for change in _fewest_first(choices):
@@ -82,12 +88,3 @@ def _switch(is_on: bool) -> list[bool]:
 def _doubles(start: int, limit: int) -> list[int]:
     """Returns the powers of two that are above `start`, up to `limit`."""
     return [2**power for power in range(start.bit_length(), limit.bit_length())]
-
-
-def _halves(start: int, limit: int) -> list[int]:
-    """Halves `start` again and again. The last value is `limit`, because a pack must hold the longest sample."""
-    values = []
-    while start > limit:
-        start = max(start // 2, limit)
-        values.append(start)
-    return values

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rl_core.cluster.layout import Layout, Slot, plan_layout
+from rl_core.cluster.layout import Layout, Shares, Slot, plan_layout
 from rl_core.config.base import Section
 from rl_core.config.recipe import Recipe
 from rl_core.model.source import ModelSpec
@@ -15,7 +15,7 @@ type Parts = dict[str, float]
 """GiB by the name of a part."""
 
 # These are allowances for memory that is in no tensor. None of them has been measured on a GPU.
-_CONTEXT_GIB = 1.0
+CONTEXT_GIB = 1.0
 _NCCL_GIB = 1.5
 _FRAGMENTATION = 0.05
 _SLEEPING_VLLM_GIB = 2.0
@@ -25,7 +25,8 @@ _HOST_PROCESS_GIB = 4.0
 # These follow from limits in the code that holds the memory.
 _EMBEDDED_CACHE_GIB = 4.0
 _WEIGHT_FILE_GIB = 2.0
-_NCCL_BUCKETS_GIB = 0.5
+_BUCKET_GIB = 0.25
+_CHECKSUM_GIB = 0.125
 _CHECKPOINT_GIB_PER_RANK = 0.5
 
 
@@ -37,21 +38,36 @@ class Footprint:
     """It is one of vLLM's GPUs while it generates. It is empty if Winnow starts no server."""
     vllm: Parts
     """It is the least that vLLM must hold inside its share of that GPU."""
+    sync: Parts
+    """It is a shared GPU while weights pass by IPC between engines that take turns, and is otherwise empty."""
     host: Parts
     """It is the first node."""
 
 
-def estimate_footprint(recipe: Recipe, model: ModelSpec, card_gib: float) -> Footprint:
-    """Resolves the recipe's `auto` settings as a GPU host with vLLM would, whatever this machine has."""
-    if recipe.policy.precision == "auto":
-        model = replace(model, precision="bfloat16")
-    layout = layout_on_gpus(recipe, model)
+def estimate_footprint(recipe: Recipe, model: ModelSpec, layout: Layout, card_gib: float) -> Footprint:
+    """The recipe's pack size and the layout are those that the budget chose."""
+    training = trainer_parts(recipe, model, layout)
+    generation = {}
+    if layout.servers:
+        share = layout.shares.vllm or recipe.policy.generation.vllm_cfg.share
+        generation = {"vllm_share": share * card_gib} | outside_share(model, layout)
+    if layout.takes_turns:
+        generation["offloaded_trainer"] = parked_trainer(recipe, model, layout)
+    elif layout.shares_gpus:
+        trainer_gib = sum(training.values())
+        training["vllm"] = sum(generation.values())
+        generation["trainer"] = trainer_gib
     return Footprint(
-        training=_without_zeros(_training(recipe, model, layout)),
-        generation=_without_zeros(_generation(recipe, model, layout, card_gib)) if layout.servers else {},
-        vllm=_vllm(recipe, model, layout) if layout.servers else {},
+        training=_without_zeros(training),
+        generation=_without_zeros(generation),
+        vllm=vllm_parts(recipe, model, layout) if layout.servers else {},
+        sync=sync_parts(recipe, model, layout),
         host=_without_zeros(_host(recipe, model, layout)),
     )
+
+
+def with_pack_tokens(recipe: Recipe, pack_tokens: int) -> Recipe:
+    return with_settings(recipe, {"policy.sequence_packing.train_mb_tokens": pack_tokens})
 
 
 def with_settings[T: Section](section: T, settings: dict[str, Any]) -> T:
@@ -74,34 +90,53 @@ def layout_on_gpus(recipe: Recipe, model: ModelSpec) -> Layout:
     return replace(layout, weight_transport="nccl") if _uses_nccl(recipe) else layout
 
 
-def _training(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
+def trainer_parts(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
+    """Counts the fullest of the trainer's GPUs in a step, without a vLLM that is awake."""
     tensors = largest_rank(recipe, model, layout.ranks)
-    parts = {name: size / GIB for name, size in vars(tensors).items()}
-    parts["cuda_overhead"] = _trainer_outside_tensors(layout) + _FRAGMENTATION * tensors.total / GIB
+    parts = {name: size / GIB for name, size in tensors.on_gpu.items()}
+    parts["cuda_overhead"] = trainer_outside_tensors(layout) + _FRAGMENTATION * tensors.total / GIB
     if layout.takes_turns:
         parts["sleeping_vllm"] = _SLEEPING_VLLM_GIB
     if layout.backend == "transformers":
         parts["embedded_generator"] = _weights_gib(model) + _EMBEDDED_CACHE_GIB
-    # A sync runs between steps, so the tensors that it gathers take the place of a pack's.
-    gathered = _tensors_in_transit_gib(model) if layout.ranks > 1 else 0
-    parts["weight_transfer"] = max(0, gathered - parts["activations"] - parts["logits"])
-    if _uses_nccl(recipe):
-        parts["weight_transfer"] += _NCCL_BUCKETS_GIB
+    # A sync runs between steps, so its tensors take the place of a pack's.
+    beyond_pack = max(0, _sending_gib(model, layout) - parts["activations"] - parts["logits"])
+    parts["weight_transfer"] = _buffers_gib(layout) + beyond_pack
     return parts
 
 
-def _generation(recipe: Recipe, model: ModelSpec, layout: Layout, card_gib: float) -> Parts:
-    """vLLM takes its whole share, and fills what its weights leave of it with the cache."""
-    receiving = _NCCL_BUCKETS_GIB + _NCCL_GIB + _tensors_in_transit_gib(model)
+def parked_trainer(recipe: Recipe, model: ModelSpec, layout: Layout) -> float:
+    """Counts what a rank holds of its GPU in vLLM's turn."""
+    staying = max(stage.staying(layout.shares) for stage in memory_by_stage(recipe, model, layout.ranks))
+    return trainer_outside_tensors(layout) + _buffers_gib(layout) + (1 + _FRAGMENTATION) * staying / GIB
+
+
+def trainer_outside_tensors(layout: Layout) -> float:
+    return CONTEXT_GIB + _NCCL_GIB if layout.ranks > 1 else CONTEXT_GIB
+
+
+def outside_share(model: ModelSpec, layout: Layout) -> Parts:
+    """Counts what a worker of vLLM needs on top of its share, which it fills with the cache."""
+    receiving = {
+        "ipc": _BUCKET_GIB + _tensors_in_transit_gib(model),
+        "nccl": _buffers_gib(layout) + _NCCL_GIB + _tensors_in_transit_gib(model),
+    }
+    return {"cuda_overhead": CONTEXT_GIB, "weight_transfer": receiving.get(layout.weight_transport, 0) + _CHECKSUM_GIB}
+
+
+def sync_parts(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
+    """Counts the moment in which vLLM has woken its weights, and the trainer's have not left yet."""
+    if not (layout.takes_turns and layout.weight_transport == "ipc"):
+        return {}
+    keeping = replace(layout, shares=Shares(stays="weights")) if layout.shares.stays == "nothing" else layout
+    vllm = vllm_parts(recipe, model, layout)
     return {
-        "vllm_share": recipe.policy.generation.vllm_cfg.gpu_memory_utilization * card_gib,
-        "cuda_overhead": _CONTEXT_GIB,
-        "offloaded_trainer": _trainer_outside_tensors(layout) if layout.takes_turns else 0,
-        "weight_transfer": receiving if _uses_nccl(recipe) else 0,
+        "trainer": parked_trainer(recipe, model, keeping) + _sending_gib(model, layout),
+        "vllm": vllm["weights"] + vllm["workspace"] + sum(outside_share(model, layout).values()),
     }
 
 
-def _vllm(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
+def vllm_parts(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
     return {
         "weights": weight_bytes_per_gpu(model, layout.server_size) / GIB,
         "workspace": _VLLM_WORKSPACE_GIB,
@@ -115,19 +150,25 @@ def _host(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
     has_own_hosts = recipe.cluster.trainer_pool or recipe.cluster.generator_pool
     workers_here = 0 if has_own_hosts else _gpus_on_first_node(layout.servers)
     parts = {"processes": _HOST_PROCESS_GIB * (1 + ranks_here + workers_here)}
+    stages = memory_by_stage(recipe, model, layout.ranks)
+    ranks_per_stage = layout.ranks // len(stages)
+    ranks = [stages[rank // ranks_per_stage] for rank in range(ranks_here)]
+    parts["optimizer"] = sum(rank.optimizer_on_host for rank in ranks) / GIB
+    served_gib = workers_here * vllm_parts(recipe, model, layout)["weights"] if workers_here else 0
     if layout.takes_turns:
-        stages = memory_by_stage(recipe, model, layout.ranks)
-        ranks_per_stage = layout.ranks // len(stages)
-        parts["offload"] = sum(stages[rank // ranks_per_stage].offloaded for rank in range(ranks_here)) / GIB
-        parts["sleeping_vllm"] = workers_here * _vllm(recipe, model, layout)["weights"]
-    parts["weight_transfer"] = _host_transfer_gib(recipe, model, layout)
+        parts["offload"] = sum(rank.state - rank.staying(layout.shares) for rank in ranks) / GIB
+        parts["sleeping_vllm"] = served_gib
+    if layout.weight_transport == "patches":  # The sender keeps its stage's last weights, and each worker its own.
+        parts["weight_transfer"] = _weights_gib(model) / len(stages) + served_gib
+    else:
+        parts["weight_transfer"] = _host_transfer_gib(recipe, model, layout)
     parts["checkpoint"] = ranks_here * _CHECKPOINT_GIB_PER_RANK if recipe.checkpointing.enabled else 0
     return parts
 
 
 def _host_transfer_gib(recipe: Recipe, model: ModelSpec, layout: Layout) -> float:
     generation = recipe.policy.generation
-    if _uses_nccl(recipe):  # The sender hashes copies in main memory.
+    if _uses_nccl(recipe):  # The first sync also hashes copies in main memory.
         return _tensors_in_transit_gib(model)
     folders_gib = estimate_needs(recipe, model, layout).weight_transfer_gib
     if not folders_gib:
@@ -137,8 +178,15 @@ def _host_transfer_gib(recipe: Recipe, model: ModelSpec, layout: Layout) -> floa
     return file_gib + folders_gib if in_memory else file_gib
 
 
-def _trainer_outside_tensors(layout: Layout) -> float:
-    return _CONTEXT_GIB + _NCCL_GIB if layout.ranks > 1 else _CONTEXT_GIB
+def _buffers_gib(layout: Layout) -> float:
+    """Counts the buckets that a transport keeps on each rank for the whole run."""
+    return {"ipc": _BUCKET_GIB, "nccl": 2 * _BUCKET_GIB}.get(layout.weight_transport, 0)
+
+
+def _sending_gib(model: ModelSpec, layout: Layout) -> float:
+    """Counts a rank's tensors in a sync. A checksum joins a parameter's pieces into one more copy."""
+    checksums = largest_tensor_gib(model) + _CHECKSUM_GIB if layout.backend == "vllm" else 0
+    return _tensors_in_transit_gib(model) + checksums
 
 
 def _uses_nccl(recipe: Recipe) -> bool:

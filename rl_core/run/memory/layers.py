@@ -57,7 +57,7 @@ class LayerMemory:
         self.has_flash = self.is_fused and model.precision == "bfloat16"
         self.value_bytes = model.dtype.itemsize
         self.hidden_size = int(model.config.hidden_size)
-        self.tokens = max(packing.train_mb_tokens if packing.enabled else 0, model.context) / self.parallelism.context
+        self.tokens = max(packing.tokens if packing.enabled else 0, model.context) / self.parallelism.context
         self.sequence_ranks = self.parallelism.tensor if megatron.sequence_parallel or model.experts else 1
         self.column = self.tokens * self.value_bytes
         """The bytes of one value for each of this rank's tokens."""

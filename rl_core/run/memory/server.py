@@ -44,6 +44,12 @@ def cache_bytes_per_gpu(recipe: Recipe, model: ModelSpec, gpus: int) -> float:
     return sum(pattern.count(symbol) * _layer_cache(model, symbol, gpus, value_bytes) for symbol in set(pattern))
 
 
+def state_bytes_per_gpu(model: ModelSpec, gpus: int) -> float:
+    """Counts one sequence's recurrent states, which do not grow with its length."""
+    layers = [symbol for symbol in model.family.layer_pattern(model.config) if symbol in (DELTA, MAMBA)]
+    return sum(_layer_cache(model, symbol, gpus, model.dtype.itemsize) for symbol in layers)
+
+
 def _layer_cache(model: ModelSpec, symbol: str, gpus: int, value_bytes: int) -> float:
     if symbol in (MLP, MIXTURE):
         return 0

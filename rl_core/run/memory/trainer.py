@@ -1,8 +1,9 @@
 """Counts the bytes of one trainer rank's tensors on a GPU, from the family's declaration and the recipe."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import accumulate
 
+from rl_core.cluster.layout import Shares
 from rl_core.config.recipe import Recipe
 from rl_core.model.adapters import adapter_entries
 from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
@@ -24,15 +25,25 @@ class TrainerMemory:
     optimizer: float
     activations: float
     logits: float
+    optimizer_on_host: float
+    """With `optimizer_cpu_offload`, these bytes are in host memory: Adam's state, and a copy of the gradient."""
+
+    @property
+    def on_gpu(self) -> dict[str, float]:
+        return {name: size for name, size in vars(self).items() if name != "optimizer_on_host"}
 
     @property
     def total(self) -> float:
-        return float(sum(astuple(self)))
+        return sum(self.on_gpu.values())
 
     @property
-    def offloaded(self) -> float:
-        """The bytes that an offload copies to the host. It discards the gradient."""
+    def state(self) -> float:
+        """The bytes that must outlive a step. The gradient need not."""
         return self.weights + self.reference + self.optimizer
+
+    def staying(self, shares: Shares) -> float:
+        """Returns the bytes that stay on the GPU in vLLM's turn."""
+        return {"nothing": 0, "weights": self.weights, "state": self.state}[shares.stays]
 
 
 def adam_bytes(model: ModelSpec) -> int:
@@ -77,7 +88,8 @@ class _Stage:
             dense = self._adapter_parameters(routed=False)
             routed = self._adapter_parameters(routed=True)
         optimized = dense + routed
-        if megatron.optimizer.use_distributed_optimizer:
+        is_on_host = megatron.optimizer.optimizer_cpu_offload
+        if megatron.optimizer.use_distributed_optimizer or is_on_host:
             dense_replicas = self.parallelism.replicas(ranks) * self.parallelism.context
             optimized = dense / dense_replicas + routed / self.parallelism.expert_replicas(ranks)
         weights = (frozen + dense + routed) * self.pack.value_bytes
@@ -87,9 +99,10 @@ class _Stage:
             weights=weights,
             reference=weights if has_reference else 0,
             gradient=(dense + routed) * FLOAT32,
-            optimizer=optimized * adam_bytes(self.model),
+            optimizer=0 if is_on_host else optimized * adam_bytes(self.model),
             activations=self._activations(logits),
             logits=logits,
+            optimizer_on_host=optimized * 4 * FLOAT32 if is_on_host else 0,
         )
 
     def _parameters(self, *, routed: bool) -> float:

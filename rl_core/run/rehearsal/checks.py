@@ -17,7 +17,7 @@ from rl_core.errors import BadInput
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.estimate import estimate_needs
 from rl_core.run.memory.fit import check_fit
-from rl_core.run.memory.footprint import layout_on_gpus
+from rl_core.run.memory.footprint import layout_on_gpus, with_pack_tokens
 from rl_core.run.preflight import Preflight, preflight
 from rl_core.run.rehearsal.findings import Rehearsal
 from rl_core.run.reward_probe import by_split, grade_reference
@@ -39,13 +39,13 @@ def check_full_size(recipe: Recipe, model: ModelSpec, card: str | None, found: R
     if cluster.num_nodes > 1 and not (cluster.launcher or cluster.trainer_pool):
         found.warnings.append("The real run needs cluster.launcher or work pools to reach its other nodes.")
 
-    estimate = estimate_needs(recipe, model, layout)
+    fit = check_fit(recipe, model, card) if card else None
+    estimate = estimate_needs(with_pack_tokens(recipe, fit.pack_tokens) if fit else recipe, model, layout)
     found.trainer_gib_per_gpu = estimate.trainer_gib_per_gpu
     needs = f"{estimate.trainer_gib_per_gpu:.1f} GiB on each trainer GPU, and {estimate.disk_gib:,.0f} GiB of disk"
-    if card is None:
+    if fit is None:
         found.not_proved.append(f"Memory, without --gpu. The estimate is {needs}.")
         return layout
-    fit = check_fit(recipe, model, card)
     if not fit.fits:
         raise BadInput(
             " ".join([f"By the estimate, the recipe does not fit {fit.card}.", *fit.problems, str(fit.advice)])

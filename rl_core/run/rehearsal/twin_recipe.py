@@ -67,7 +67,7 @@ def _twin_policy(recipe: Recipe, model: ModelSpec) -> dict[str, Any]:
         "precision": "float32",
         "kernels": "auto",
         "tokenizer": policy["tokenizer"] | {"name": str(tokenizer_folder), "revision": None},
-        "sequence_packing": packing | {"train_mb_tokens": min(_PACK_TOKENS, packing["train_mb_tokens"])},
+        "sequence_packing": packing | {"train_mb_tokens": min(_PACK_TOKENS, recipe.policy.sequence_packing.tokens)},
         "megatron_cfg": policy["megatron_cfg"] | Parallelism().settings | even_stages,
         "generation": {
             **{key: policy["generation"][key] for key in _SAMPLING_KEYS},
