@@ -94,7 +94,7 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
     ("child", "key"),
     [
         ("policy: {megatron_cfg: {peft: {enabled: true, dropout: 0.1}}}", "policy.megatron_cfg.peft.dropout"),
-        ("policy: {megatron_cfg: {optimizer: {optimizer_cpu_offload: true}}}", f"{OPTIMIZER}.optimizer_cpu_offload"),
+        ("policy: {megatron_cfg: {optimizer: {fp16: true}}}", f"{OPTIMIZER}.fp16"),
         ("policy: {generation: {vllm_cfg: {pipeline_parallel_size: 2}}}", f"{VLLM}.pipeline_parallel_size"),
         ("policy: {train_global_batch_size: 3}", "recipe"),
         ("env: {math: {math_verify_impl: other}}", "env.math.math_verify_impl"),
@@ -111,6 +111,13 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
 def test_what_would_change_training_is_unsupported(convert, child, key):
     done = convert(child, "--json")
     assert (done.status, done.json["unsupported"]) == (1, [key])
+
+
+def test_an_optimizer_on_the_host_stays_there(convert):
+    child = "policy: {megatron_cfg: {optimizer: {optimizer_cpu_offload: true, optimizer_offload_fraction: 0.5}}}"
+    result = convert(child, "--json").json
+    assert load_recipe(result["recipe"]).policy.megatron_cfg.optimizer.optimizer_cpu_offload
+    assert f"{OPTIMIZER}.optimizer_offload_fraction" in result["dropped"]
 
 
 def test_no_key_vanishes(convert):

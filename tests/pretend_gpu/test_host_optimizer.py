@@ -74,9 +74,7 @@ def check(folder, places):
         name: {key: tensor.float() - weights["start"][key].float() for key, tensor in weights[name].items()}
         for name in RUNS
     }
-    distances = {name: distance(changes[name], changes["device"]) for name in RUNS}
-    print(distances)
-    assert max(distances.values()) < 1e-4
+    assert max(distance(changes[name], changes["device"]) for name in RUNS) < 1e-5
 
 
 @pytest.mark.parametrize(

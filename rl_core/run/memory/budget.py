@@ -77,7 +77,9 @@ def pack_sizes(recipe: Recipe, model: ModelSpec) -> list[int]:
     if packing.train_mb_tokens != "auto" or not packing.enabled:
         return [packing.tokens]
     smallest = max(model.context, _PACK_STEP)
-    largest = LARGEST_PACK_TOKENS * recipe.policy.megatron_cfg.context_parallel_size
+    parallelism = recipe.policy.megatron_cfg.parallelism
+    # A pipeline's stages are idle while it fills and drains, and fewer packs make that a larger part of a step.
+    largest = (FAST_PACK_TOKENS if parallelism.pipeline > 1 else LARGEST_PACK_TOKENS) * parallelism.context
     return [smallest, *(size for size in range(0, largest + 1, _PACK_STEP) if size > smallest)]
 
 

@@ -87,6 +87,12 @@ def test_a_hybrid_runs_no_more_sequences_than_its_cache_has_states_for(divide):
     assert divided("qwen3-8b", 39, divide=divide)[2]["max_num_seqs"] is None
 
 
+def test_a_pipeline_gets_smaller_packs_than_would_fit():
+    stages = "policy.megatron_cfg.pipeline_model_parallel_size"
+    sizes = [divided("qwen3-8b", 1000, {stages: count})[0].pack_tokens for count in (1, 2)]
+    assert sizes == [2 * FAST_PACK_TOKENS, FAST_PACK_TOKENS]
+
+
 def test_a_work_pools_card_is_not_taken_for_this_hosts():
     *_, arguments = divided("qwen3-0.6b", 79, {"cluster.generator_pool": "elsewhere"})
     assert arguments["gpu_memory_utilization"] == 0.6
