@@ -68,6 +68,11 @@ def open_engines(
                 engines = attempt.start(plan, checkpoint)
             except ProofFailed as failure:
                 plan = failure.plainer
+            except RunFailed as error:
+                if not plan.fallbacks or isinstance(error, Interrupted):
+                    raise
+                earlier = [f"The first {choice} had failed too: {reason}" for choice, reason in plan.fallbacks.items()]
+                raise RunFailed("\n".join([str(error), *earlier])) from error
             if engines is None:  # The error is gone by now, and with it the GPU's tensors that its traceback held.
                 attempt.stop(other_processes)
         yield engines

@@ -10,6 +10,7 @@ from benchmarks.gpu_plan.memory import FIRST_LAYERS, first_of, gpu_recipes, one_
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.cluster.layout import Layout, Shares, Slot
+from rl_core.errors import RunFailed
 from rl_core.generator.vllm.checksums import for_sharding, predict_checksums
 from rl_core.model.files import TensorFolder
 from rl_core.run.agreement import check_agreement
@@ -136,6 +137,18 @@ def test_a_pack_that_does_not_fit_falls_back_and_says_why(tmp_path, monkeypatch)
     with pretend_gpu(), started(tmp_path, with_little_room) as engines:
         assert engines.plan.pack_tokens == engines.for_training().packing.tokens == 4096
         assert "packs of 2,048 tokens: OutOfMemoryError: CUDA out of memory" in engines.plan.fallbacks["budget"]
+
+
+def test_if_the_fallback_fails_too_the_error_has_both_causes(tmp_path, monkeypatch):
+    causes = iter(["no room", "too little"])
+
+    def fail(*_):
+        raise RunFailed(next(causes))
+
+    monkeypatch.setattr("rl_core.run.starting.start_trainer", fail)
+    expected = pytest.raises(RunFailed, match=r"^too little\nThe first budget had failed too: packs of .*: no room$")
+    with pretend_gpu(), expected, started(tmp_path):
+        pass
 
 
 def test_packs_are_sized_for_the_memory_that_other_programs_leave(tmp_path, monkeypatch):

@@ -101,17 +101,15 @@ def test_bfloat16_gradient_stays_close_over_64_packs():
     assert distance(many_packs, exact) < 1.2 * distance(one_pack, exact)
 
 
-def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing(monkeypatch):
+def test_rows_without_gradient_skip_the_backward_pass_and_change_nothing():
     samples = [replace(s, reward=0.3) if s.group_id == "g1" else s for s in random_samples()]
     samples[0] = replace(samples[0], flagged=True)
     config = config_for()
     with local_trainer(config) as trainer:
         seen = {"train": [], "score": []}
         train, real_score = trainer.forward_backward, trainer.score
-        monkeypatch.setattr(
-            trainer, "forward_backward", lambda update: seen["train"].append([*update.rows]) or train(update)
-        )
-        monkeypatch.setattr(trainer, "score", lambda rows: seen["score"].append([*rows]) or real_score(rows))
+        trainer.forward_backward = lambda update: seen["train"].append([*update.rows]) or train(update)
+        trainer.score = lambda rows: seen["score"].append([*rows]) or real_score(rows)
         ours = through(trainer, samples, config)
     assert seen == {"train": [[1, 2, 3, 8, 9, 10, 11]], "score": [[0, 4, 5, 6, 7]]}
     theirs = by_transformers(samples, config)
