@@ -18,7 +18,7 @@ from rl_core.store.checkpoints import Checkpoints
 from rl_core.store.journal import Journal
 from rl_core.store.ledger import Ledger
 from rl_core.store.manifest import Manifest, MlflowLink, read_versioned
-from rl_core.store.migrations import with_original_rules
+from rl_core.store.migrations import with_automatic_sizes, with_original_rules
 from rl_core.system.files import write_text
 from rl_core.system.machine import home
 
@@ -58,7 +58,9 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         """The resolved recipe. It has references in the place of variables' values, and no credentials."""
         try:
-            return with_original_rules(yaml.load(self.recipe_file.read_text(encoding="utf-8"), yaml.CSafeLoader))
+            return with_automatic_sizes(
+                with_original_rules(yaml.load(self.recipe_file.read_text(encoding="utf-8"), yaml.CSafeLoader))
+            )
         except (OSError, ValueError, TypeError, LookupError, yaml.YAMLError) as error:
             raise BadInput(f"{self.recipe_file} cannot be read: {error}") from None
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from rl_core.config.base import flatten
 from rl_core.config.environments import Env
+from rl_core.config.policy import PLAIN_VLLM_SHARE
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import PromptSet
 from rl_core.data.sampler import PromptSampler
@@ -49,6 +50,23 @@ def with_original_rules(settings: dict[str, Any]) -> dict[str, Any]:
     for name in {dataset.get("env_name") or unnamed for dataset in data["train"] + data["validation"]}:
         if name in custom or "on_error" in type(Env().sections[name]).model_fields:
             settings["env"].setdefault(name, {})["on_error"] = "mask"
+    return settings
+
+
+def with_automatic_sizes(settings: dict[str, Any]) -> dict[str, Any]:
+    """Resets, in a recipe from before the budget, the old defaults that would now look like choices without effect.
+
+    Packs that are in use keep their size, because it changes the rounding.
+    """
+    policy = settings["policy"]
+    if "optimizer_cpu_offload" in policy.get("megatron_cfg", {}).get("optimizer", {}):
+        return settings
+    vllm = policy.get("generation", {}).get("vllm_cfg", {})
+    if vllm.get("gpu_memory_utilization") == PLAIN_VLLM_SHARE:
+        vllm["gpu_memory_utilization"] = "auto"
+    packing = policy.get("sequence_packing", {})
+    if packing.get("enabled") is False:
+        packing["train_mb_tokens"] = "auto"
     return settings
 
 
