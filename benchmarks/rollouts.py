@@ -164,7 +164,7 @@ def _collection_seconds(urls: Sequence[str], prompts: int, logs: Path) -> float:
 
 def _step(trainer: Trainer, queue: RolloutQueue, step: int, recipe: Recipe, streams: bool) -> Samples:
     """Runs the stages of the loop from the rollouts to the update, and returns the step's samples."""
-    pack_tokens = recipe.policy.sequence_packing.train_mb_tokens
+    pack_tokens = recipe.policy.sequence_packing.tokens
     passes = Passes(lambda: trainer, choose_schedule(recipe, side_by_side=streams, pack_tokens=pack_tokens), recipe)
     samples, gradient = passes.finish(queue.draw(step, passes.while_waiting).samples)
     train_batch(trainer, mask_batch(samples, recipe), gradient, recipe)

@@ -36,7 +36,9 @@ def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
     logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
     info = engines.for_training().info()
     plan = engines.plan
-    choices = {"weight_transport": plan.layout.weight_transport, "budget": str(plan.budget)} | engines.generator.choices
+    choices = {"budget": str(plan.budget)} | engines.generator.choices
+    if plan.layout.backend == "vllm":
+        choices["weight_transport"] = plan.layout.weight_transport
     fallbacks = {**plan.fallbacks, **engines.generator.fallbacks}
     recorded = info.model_dump(exclude={"free_gib"}) | {"choices": choices, "fallbacks": fallbacks}
     run.folder.write_manifest(manifest.model_copy(update=recorded))

@@ -165,6 +165,8 @@ def _api_processes(job: Job) -> int:
 def _run(file: Path) -> None:
     """Chooses and publishes a job's address, then replaces this process with the job's command."""
     job_file = _JobFile.model_validate_json(file.read_text())
+    if job_file.job.role == "generator":
+        file.unlink()  # Its command may hold a credential.
     host = address_towards(job_file.flow_address)
     if is_loopback_address(host) and loopback_identity() != job_file.flow_loopback:
         sys.exit(f"Error: the flow is on another host, so {job_file.flow_address} does not reach it. {_SET_ADDRESS}")

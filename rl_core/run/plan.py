@@ -83,6 +83,9 @@ def plan_run(recipe: Recipe, *, needs_weights: bool = True) -> Plan:
         check_weights(model)
     gpus = torch.cuda.device_count()
     layout = plan_layout(recipe, model.split_limits, gpus)
+    chose_patches = layout.weight_transport == "patches" and recipe.policy.generation.weight_transport == "auto"
+    if chose_patches and model.whole_config.dtype not in (None, torch.bfloat16):  # A patch changes the checkpoint.
+        layout = replace(layout, weight_transport="folder")
     plan = Plan(
         model=model,
         tokenizer_source=tokenizer_repository(recipe.policy.tokenizer, model),

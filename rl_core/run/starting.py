@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.cluster.layout import Layout
+from rl_core.config.policy import Policy
 from rl_core.config.recipe import Recipe
 from rl_core.errors import Interrupted, RunFailed, describe
 from rl_core.generator.protocol import Generator
@@ -98,16 +99,14 @@ class _Attempt:
             trainer.load(checkpoint.trainer_folder)
         transport = _choose_transport(self.recipe, plan, trainer, generator, self.jobs)
         self.resources.enter_context(closing(transport))
+        layout = plan.layout
         schedule = choose_schedule(
-            self.recipe,
-            side_by_side=plan.layout.works_side_by_side,
-            pack_tokens=self.recipe.policy.sequence_packing.train_mb_tokens,
-            ranks=plan.layout.ranks,
+            self.recipe, side_by_side=layout.works_side_by_side, pack_tokens=plan.pack_tokens, ranks=layout.ranks
         )
         engines = Engines(plan, schedule, self.loop, trainer, generator, transport)
         with self._proving_budget(plan):
             if not self._is_plain(plan):
-                trainer.try_packs(plan.pack_tokens, plan.layout.shares.trainer_bytes)
+                trainer.try_packs(plan.pack_tokens, layout.shares.trainer_bytes)
             self._prove_transport(engines, checkpoint.progress.step if checkpoint else 0)
         self.loop.run(partial(generator.prove_fast_route, self.recipe.grpo.largest_group))
         return engines
@@ -178,12 +177,19 @@ class _Attempt:
 
 def start_trainer(recipe: Recipe, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
     """Builds a single rank in this process if it can, and starts any other trainer through torchrun."""
-    spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=total_updates)
+    spec = TrainerSpec(policy=_without_server_secrets(recipe.policy), loss=recipe.loss_fn, total_updates=total_updates)
     # A rank that is stuck in native code, as in NCCL, can be ended only if it has a process of its own.
     must_be_stoppable = jobs.cluster.changed("hang_timeout_s") or layout.weight_transport == "nccl"
     if layout.ranks == 1 and not (jobs.cluster.trainer_pool or must_be_stoppable):
         return MegatronTrainer(spec, check=jobs.monitor.check)
     return RemoteTrainer(spec, layout.trainer, jobs)
+
+
+def _without_server_secrets(policy: Policy) -> Policy:
+    """Drops the settings that reach or start vLLM. They may hold credentials, and ranks read their spec from a file."""
+    servers = policy.generation.vllm_cfg.model_copy(update={"urls": [], "command": None})
+    generation = policy.generation.model_copy(update={"vllm_cfg": servers, "vllm_kwargs": {}})
+    return policy.model_copy(update={"generation": generation})
 
 
 def _choose_transport(

@@ -51,3 +51,12 @@ def test_a_server_whose_node_is_being_taken_away_is_not_restarted(tmp_path):
         assert "SIGTERM" in until(server.why_ended) and not server.can_restart
     finally:
         server.stop()
+
+
+def test_a_secret_in_a_servers_command_is_in_no_file_once_it_has_started(tmp_path):
+    server = launched(tmp_path, "true", "--hf-token=made-up-token")
+    try:
+        until(server.why_ended)
+    finally:
+        server.stop()
+    assert not [file for file in tmp_path.iterdir() if "made-up-token" in file.read_text()]
