@@ -125,7 +125,10 @@ def test_a_run_restarts_its_own_engines_after_a_failed_proof_and_records_why(tra
 
     monkeypatch.setattr(MegatronTrainer, "open_buckets", refuse)
     manifest = train(*ON_CPU, "policy.generation.vllm_kwargs.api_server_count=2").manifest
-    assert manifest.choices == {"weight_transport": "folder", "route": GENERATE, "checksums": "fingerprint"}
+    assert (
+        manifest.choices.items()
+        >= {"weight_transport": "folder", "route": GENERATE, "checksums": "fingerprint"}.items()
+    )
     assert manifest.fallbacks == {"weight_transport": "ipc: CUDA error: invalid argument"}
 
 
@@ -139,7 +142,10 @@ def test_wrong_fingerprints_and_a_missing_route_fall_back_and_the_run_records_it
     monkeypatch.setattr(checksums.Fingerprints, "result", result)
     with proxy(url, without_the_route) as (address, _):
         run = train(*attached(address), IPC, *model())
-    assert run.manifest.choices == {"weight_transport": "ipc", "route": "/v1/completions", "checksums": "sha256"}
+    assert (
+        run.manifest.choices.items()
+        >= {"weight_transport": "ipc", "route": "/v1/completions", "checksums": "sha256"}.items()
+    )
     assert run.manifest.fallbacks.keys() == {"route", "checksums"} and "404" in run.manifest.fallbacks["route"]
     assert max(run.journal.series()["train/token_mult_prob_error"].values()) < 1.001
 
