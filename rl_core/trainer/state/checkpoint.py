@@ -18,8 +18,9 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.ranks.process_group import COLLECTIVE_TIMEOUT
 from rl_core.trainer.state.adapters import Adapters
-from rl_core.trainer.state.checkpoint_files import StoredCheckpoint, write_pieces
+from rl_core.trainer.state.checkpoint_files import Contents, StoredCheckpoint, write_contents
 from rl_core.trainer.state.checkpoint_pieces import Piece, state_pieces, weight_pieces
+from rl_core.trainer.state.checkpoint_snapshot import Snapshot
 
 _COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
 _disk_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -27,7 +28,15 @@ _disk_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 def save_checkpoint(network: Any, adapters: Adapters, optimizer: Optimizer, folder: Path) -> None:
     """Writes this rank's part, and returns when the checkpoint is complete."""
-    group = _disk_group()
+    write_contents(folder, _contents(network, adapters, optimizer), _disk_group())
+
+
+def take_snapshot(network: Any, adapters: Adapters, optimizer: Optimizer, snapshot: Snapshot) -> str | None:
+    """Copies this rank's part into `snapshot`. If a host lacks the memory, no rank does, and all return the reason."""
+    return snapshot.take(_contents(network, adapters, optimizer), _disk_group())
+
+
+def _contents(network: Any, adapters: Adapters, optimizer: Optimizer) -> Contents:
     optimizer.create_missing_moments()
     model = model_state(network, adapters)
     pieces: list[Piece] = []
@@ -42,7 +51,7 @@ def save_checkpoint(network: Any, adapters: Adapters, optimizer: Optimizer, fold
     }
     if dist.get_rank() == 0:
         objects[_COMMON_KEY] = _common_state(model, optimizer, adapters)
-    write_pieces(folder, pieces, objects, group)
+    return Contents.of(pieces, objects)
 
 
 def load_checkpoint(

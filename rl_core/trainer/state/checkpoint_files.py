@@ -2,14 +2,16 @@
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from torch import Size, Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint._dedup_save_plans import dedup_save_plans
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
@@ -46,16 +48,40 @@ FILE_BYTES = 256 * 2**20
 """The most tensor data in one file. PyTorch keeps a file's tensors in main memory until it closes the file."""
 
 
-def write_pieces(folder: Path, pieces: Iterable[Piece], objects: Mapping[str, Any], group: ProcessGroup) -> None:
-    """Writes the pieces and objects of all ranks in `group`. What several ranks offer is written by one of them.
+@dataclass(frozen=True)
+class Contents:
+    """What one rank offers to a checkpoint, in the form in which it is stored."""
+
+    pieces: list[Piece]
+    objects: dict[str, bytes]
+
+    @classmethod
+    def of(cls, pieces: Iterable[Piece], objects: Mapping[str, Any]) -> Self:
+        """The objects are copied. The pieces are still views of the rank's tensors."""
+        small_pieces = [part for piece in pieces for part in piece.split(PIECE_BYTES)]
+        return cls(small_pieces, {key: _serialized(value) for key, value in objects.items()})
+
+
+def without_duplicates(contents: Contents, group: ProcessGroup) -> Contents:
+    """Gives each piece that several ranks in `group` offer to one of them, and returns what this rank keeps."""
+    planner = _SavePlanner(contents)
+    offers: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
+    dist.gather_object(planner.create_local_plan(), offers, dst=0, group=group)
+    own: list[Any] = [None]
+    dist.scatter_object_list(own, dedup_save_plans(offers) if offers else None, src=0, group=group)
+    kept = {item.index for item in own[0].items}
+    return replace(contents, pieces=[piece for index, piece in planner.pieces.items() if index in kept])
+
+
+def write_contents(folder: Path, contents: Contents, group: ProcessGroup) -> None:
+    """Writes the contents of all ranks in `group`. What several ranks offer is written by one of them.
 
     If one rank fails, all raise its error.
     """
-    small_pieces = [part for piece in pieces for part in piece.split(PIECE_BYTES)]
     # Without copying ahead, the writer pins no memory. PyTorch would keep pinned memory for the rest of the run.
     writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
-        save({}, storage_writer=writer, planner=_SavePlanner(small_pieces, objects), process_group=group)
+        save({}, storage_writer=writer, planner=_SavePlanner(contents), process_group=group)
     except CheckpointException as failure:  # It is no `Exception`, and it hides whether the cause was an I/O error.
         cause, _ = failure.failures[min(failure.failures)]
         raise cause from None
@@ -100,10 +126,10 @@ class StoredCheckpoint:
 class _SavePlanner(DefaultSavePlanner):
     """Offers this rank's pieces. The base class drops duplicates, and checks that the rest tile each tensor."""
 
-    def __init__(self, pieces: Iterable[Piece], objects: Mapping[str, Any]) -> None:
+    def __init__(self, contents: Contents) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.pieces = {_index(piece): piece for piece in pieces}
-        self.objects = objects
+        self.pieces = {_index(piece): piece for piece in contents.pieces}
+        self.objects = contents.objects
 
     def create_local_plan(self) -> SavePlan:
         items = [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in self.objects]
@@ -115,9 +141,7 @@ class _SavePlanner(DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
         if write_item.type != WriteItemType.BYTE_IO:
             return self.pieces[write_item.index].data
-        serialized = io.BytesIO()
-        torch.save([self.objects[write_item.index.fqn]], serialized)  # Megatron stores each object in a list.
-        return serialized
+        return io.BytesIO(self.objects[write_item.index.fqn])
 
 
 class _LoadPlanner(DefaultLoadPlanner):
@@ -164,6 +188,12 @@ def _group_into_files(items: Iterable[WriteItem]) -> Iterator[list[WriteItem]]:
         file.append(item)
         total += size
     yield file
+
+
+def _serialized(value: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save([value], stream)  # Megatron stores each object in a list.
+    return stream.getvalue()
 
 
 def _index(piece: Piece) -> MetadataIndex:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -32,7 +33,7 @@ from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
 from rl_core.trainer.cpu import megatron_device
 from rl_core.trainer.megatron import MegatronTrainer
-from rl_core.trainer.state import checkpoint_files
+from rl_core.trainer.state import checkpoint_files, checkpoint_snapshot
 from rl_core.trainer.state.checkpoint_pieces import Piece, state_pieces
 from tests.builders import NO_KL, local_trainer, recipe, sample, trainer_spec
 from tests.random_models import random_model
@@ -217,6 +218,38 @@ def test_saving_holds_one_file_in_memory_and_loading_two_pieces(tmp_path, monkey
     assert 0 < saving.peak <= 32_000 and 0 < loading.peak <= 2 * 8_000
 
 
+@pytest.mark.parametrize("kind", ["distributed-bfloat16", "plain-float32"])
+def test_neither_an_update_nor_an_offload_changes_a_snapshot(tmp_path, kind):
+    with local_trainer(config_of(kind)) as trainer, ThreadPoolExecutor() as threads:
+        update(trainer)
+        trainer.save(tmp_path / "at once")
+        assert trainer.snapshot() is None
+        update(trainer)
+        trainer.offload()
+        threads.submit(trainer.save_snapshot, tmp_path / "later").result()
+    assert_same_contents(tmp_path / "later", tmp_path / "at once")
+
+
+def test_a_snapshot_is_one_copy_that_lasts_until_it_is_written(tmp_path):
+    (tmp_path / "a file").touch()
+    with local_trainer(config_of("distributed-bfloat16")) as trainer:
+        update(trainer)
+        with NewTensors() as copies:
+            trainer.snapshot()
+        assert sum(copies._sizes.values()) == 14 * sum(weight.numel() for weight in trainer.network.parameters())
+        with pytest.raises(OSError):
+            trainer.save_snapshot(tmp_path / "a file/checkpoint")
+        trainer.save_snapshot(tmp_path / "checkpoint")
+        assert not copies._sizes
+
+
+def test_the_snapshots_of_one_host_must_fit_together():
+    need = partial(checkpoint_snapshot.Need, needed=3 * 2**30, available=10 * 2**30)
+    assert checkpoint_snapshot.shortage([need("a"), need("b")]) is None
+    reason = checkpoint_snapshot.shortage([need("a"), need("b"), need("b")])
+    assert reason == "a snapshot needs 6 GiB on b, which is over 50% of the 10 GiB available there"
+
+
 @contextmanager
 def on_rank(config, layout, store):
     """This process's trainer, with its gradients in several buckets."""
@@ -248,7 +281,15 @@ def pass_through_the_layouts(kind, folder):
             update(trainer)
             trainer.save(here / "ours")
             megatron_save(trainer, here / "theirs")
-            update(trainer)
+            with patch.object(checkpoint_snapshot, "available_bytes", lambda: 2**40 * (dist.get_rank() != 1)):
+                seen["shortage"] = trainer.snapshot()
+            with NewTensors() as copies:
+                trainer.snapshot()
+            seen["snapshot bytes"] = sum(copies._sizes.values())
+            with ThreadPoolExecutor() as threads:
+                writing = threads.submit(trainer.save_snapshot, here / "background")
+                update(trainer)
+                writing.result()
             seen["unbroken"] = snapshot(trainer)
             spoil(trainer)
             trainer.load(here / "ours")
@@ -331,6 +372,17 @@ def seen_in(folder):
 def test_four_ranks_write_the_keys_and_values_that_megatron_does(ranks, kind, layout):
     assert seen_in(ranks / kind / layout)[0]["buckets"] > 1
     assert_same_contents(ranks / kind / layout / "ours", ranks / kind / layout / "theirs")
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize(("kind", "layout"), STOPS)
+def test_four_ranks_copy_each_tensor_once_and_write_it_while_they_train(ranks, kind, layout):
+    here = ranks / kind / layout
+    assert_same_contents(here / "background", here / "ours")
+    stored = FileSystemReader(here / "ours").read_metadata().state_dict_metadata.values()
+    stored_bytes = sum(each.size.numel() * each.properties.dtype.itemsize for each in stored if hasattr(each, "size"))
+    assert sum(seen["snapshot bytes"] for seen in seen_in(here)) == stored_bytes
+    assert all("of the 0 GiB available" in seen["shortage"] for seen in seen_in(here))
 
 
 @pytest.mark.verify
