@@ -41,7 +41,8 @@ from rl_core.trainer.ranks.routes import with_routes
 from rl_core.trainer.state.adapters import Adapters
 from rl_core.trainer.state.broadcast import Broadcaster
 from rl_core.trainer.state.changes import Changes
-from rl_core.trainer.state.checkpoint import load_checkpoint, save_checkpoint
+from rl_core.trainer.state.checkpoint import load_checkpoint, save_checkpoint, take_snapshot
+from rl_core.trainer.state.checkpoint_snapshot import Snapshot
 from rl_core.trainer.state.offload import Offloader
 from rl_core.trainer.state.sharing import Buckets
 from rl_core.trainer.state.weights import WeightMap, is_first_in_stage
@@ -90,6 +91,7 @@ class MegatronTrainer:
         self.network.config.no_sync_func = self.ddp.no_sync  # Ranks have unequal numbers of packs, and sum only once.
         self.broadcaster = Broadcaster(self.weights)
         self.changes = Changes(self.weights)
+        self._snapshot = Snapshot()
         self.optimizer = Optimizer(self.ddp, self.spec, self.model.dtype)
         self.forward = PackForward(self.model, self.spec, self.network.config, self.device, self.kernels)
         self.expert_load = ExpertLoad(self.network, self.model, self.device)
@@ -211,7 +213,15 @@ class MegatronTrainer:
 
     @megatron_device()
     def save(self, folder: Path) -> None:
-        save_checkpoint(self.network, self.adapters, self.optimizer, folder)
+        with self._snapshot.discarded():
+            save_checkpoint(self.network, self.adapters, self.optimizer, folder)
+
+    @megatron_device()
+    def snapshot(self) -> str | None:
+        return take_snapshot(self.network, self.adapters, self.optimizer, self._snapshot)
+
+    def save_snapshot(self, folder: Path) -> None:
+        self._snapshot.write(folder)
 
     @megatron_device()
     def load(self, folder: Path, *, weights_only: bool = False) -> None:

@@ -148,6 +148,12 @@ class Trainer(Protocol):
     def save(self, folder: Path) -> None:
         """Writes the weights, the optimizer's state and the position in the schedule."""
 
+    def snapshot(self) -> str | None:
+        """Copies what `save` would write into main memory. If a host lacks that memory, it returns the reason."""
+
+    def save_snapshot(self, folder: Path) -> None:
+        """Writes that copy as `save` does, and frees it. One thread may do so while another goes on training."""
+
     def load(self, folder: Path, *, weights_only: bool = False) -> None:
         """Reads what `save` wrote, on this layout or on another."""
 

@@ -19,6 +19,7 @@ from rl_core.generator.protocol import ChecksumRequest
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import Broadcast, TrainerSpec
 from rl_core.trainer.ranks import wire
+from rl_core.trainer.ranks.saving import serve_saves
 from rl_core.trainer.ranks.watched import start_watcher
 
 
@@ -30,11 +31,14 @@ def serve(folder: Path, address: str) -> int:
     with connect() as watchers_line:
         wire.send(watchers_line, watcher=rank)
         start_watcher(watchers_line)
+    saving_line = connect()
+    wire.send(saving_line, saver=rank)
     with connect() as flow:
         wire.send(flow, rank=rank)
         try:
             spec = TrainerSpec.model_validate_json((folder / "spec.json").read_text())
             trainer = MegatronTrainer(spec, torchrun=True, check=partial(wire.send, flow, progress=True))
+            serve_saves(saving_line, trainer.save_snapshot)
             wire.send(flow, result=None)
             while command := _next_command(flow):
                 output = folder / f"logprobs-{command['id']}-{rank}.safetensors"
@@ -102,6 +106,8 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
             trainer.broadcast(Broadcast.model_validate_json(Path(path).read_text()))
         case {"do": "save", "path": path}:
             trainer.save(Path(path))
+        case {"do": "snapshot"}:
+            return trainer.snapshot()
         case {"do": "load", "path": path, "weights_only": weights_only}:
             trainer.load(Path(path), weights_only=weights_only)
         case {"do": "offload", "keep_weights": keep_weights, "keep_state": keep_state}:

@@ -21,6 +21,7 @@ from rl_core.system.files import write_text
 from rl_core.trainer.protocol import Broadcast, BucketOffer, Logprobs, OptimizerStep, Sender, TrainerInfo, TrainerSpec
 from rl_core.trainer.ranks import wire
 from rl_core.trainer.ranks.hangs import all_stacks, describe_hang, look_at_ranks
+from rl_core.trainer.ranks.saving import save_on_ranks
 
 _RANK_MODULE = "rl_core.trainer.ranks.rank"
 _RANK_ENVIRONMENT = {
@@ -41,6 +42,7 @@ class RemoteTrainer:
         self.folder = jobs.folder
         self.connections: dict[int, Connection] = {}
         self._watchers: dict[int, Connection] = {}
+        self._savers: dict[int, Connection] = {}
         self._ready = False
         self._is_in_command = False
         self._name = secrets.token_hex(4)  # A trainer that is started again has the same folder.
@@ -130,6 +132,13 @@ class RemoteTrainer:
     def save(self, folder: Path) -> None:
         self._command(do="save", path=str(folder))
 
+    def snapshot(self) -> str | None:
+        reason: str | None = self._command(do="snapshot")[0]
+        return reason
+
+    def save_snapshot(self, folder: Path) -> None:
+        save_on_ranks(self._savers, folder, self.jobs.cluster.hang_timeout_s)
+
     def load(self, folder: Path, *, weights_only: bool = False) -> None:
         self._command(do="load", path=str(folder), weights_only=weights_only)
 
@@ -137,7 +146,7 @@ class RemoteTrainer:
         with suppress(OSError):
             self.listener.shutdown(socket.SHUT_RDWR)  # This wakes the thread that waits in accept().
         self.listener.close()
-        for connection in [*self.connections.values(), *self._watchers.values()]:
+        for connection in [*self.connections.values(), *self._watchers.values(), *self._savers.values()]:
             connection.close()
 
     def _launch(self, nodes: Sequence[Slot]) -> None:
@@ -172,6 +181,8 @@ class RemoteTrainer:
                     self.connections[rank] = connection
                 case {"watcher": rank}:
                     self._watchers[rank] = connection
+                case {"saver": rank}:
+                    self._savers[rank] = connection
         except (AuthenticationError, OSError, EOFError):
             connection.close()
 
@@ -188,7 +199,7 @@ class RemoteTrainer:
         if not self._ready:
             timeout = self.jobs.cluster.startup_timeout_s
             self.jobs.monitor.wait_for(
-                lambda: len(self.connections) == len(self._watchers) == self.size,
+                lambda: len(self.connections) == len(self._watchers) == len(self._savers) == self.size,
                 timeout,
                 "the trainer's ranks to join",
             )
