@@ -90,7 +90,7 @@ def test_a_resumed_run_keeps_the_precision_that_auto_chose(train, monkeypatch):
     assert (second.path, second.manifest.precision) == (first.path, "float32")
 
 
-@pytest.mark.parametrize("moment", [pytest.param("step", marks=pytest.mark.verify), "save"])
+@pytest.mark.parametrize("moment", [pytest.param("step", marks=pytest.mark.verify), "save_snapshot"])
 @pytest.mark.slow
 def test_sigkill_leaves_no_child_and_resumes_to_the_same_weights(train, cli, settings, unbroken, moment):
     arguments = [*SHORT, *settings, f"logger.mlflow.run_name=killed-in-{moment}"]
@@ -98,7 +98,9 @@ def test_sigkill_leaves_no_child_and_resumes_to_the_same_weights(train, cli, set
         try:
             assert b"ready to die\n" in flow.stdout
             run, children = named_run(f"killed-in-{moment}"), psutil.Process(flow.pid).children(recursive=True)
-            assert cli("explain", run.path, "--json").json["total"]["generated"] == 3 * 16  # while it is still going
+            steps = 3 if moment == "step" else 4  # Step 4 trains while step 3 is being saved.
+            until(lambda: moment == "step" or len(run.journal.history()) == steps)
+            assert cli("explain", run.path, "--json").json["total"]["generated"] == steps * 16  # while it is going
             assert cli("replay", run.path).status == 0
             with pytest.raises(BadInput, match="is still going"):
                 train(resume=run)
@@ -112,13 +114,13 @@ def test_sigkill_leaves_no_child_and_resumes_to_the_same_weights(train, cli, set
 
 @pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_good(train, settings, unbroken, monkeypatch):
-    def save(self, folder, real=MegatronTrainer.save):
+    def save(self, folder, real=MegatronTrainer.save_snapshot):
         real(self, folder)
         if "000003" in str(folder):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match=r"The disk is full: .*step-000003"):
-        patch.setattr(MegatronTrainer, "save", save)
+        patch.setattr(MegatronTrainer, "save_snapshot", save)
         train(*settings, "logger.mlflow.run_name=full")
     assert_as_unbroken(train(resume=named_run("full")), unbroken)
 

@@ -121,11 +121,12 @@ def run_case(case, *, torchrun=False):
         trainer.publish(case.folder / "gradient", gradient=True)
         step = trainer.step()
         trainer.publish(case.folder / "first")
-        trainer.save(case.folder / "checkpoint")
+        assert trainer.snapshot() is None
 
         bytes_before_offload = gpu.live
         trainer.offload()
         bytes_after_offload = gpu.live
+        trainer.save_snapshot(case.folder / "checkpoint")
         trainer.restore()
         reference_logprobs = deepcopy(trainer.score(sequences, reference=True))
         _train_one_row(trainer, case.update, case.folder / "second")
