@@ -58,6 +58,23 @@ SHAPES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen3-1.7B": _QWEN3
     | {"num_hidden_layers": 28, "hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16}
     | {"tie_word_embeddings": True},
+    # No recipe has this one. It is the hybrid that has been timed on a GPU.
+    "Qwen/Qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "tie_word_embeddings": True,
+    },
     # No recipe has this one. It is here for its latent attention.
     "moonshotai/Moonlight-16B-A3B": {
         "model_type": "deepseek_v3",
