@@ -16,9 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
-from transformers import AutoConfig
 
-from benchmarks.gpu_bundle.workloads import QWEN3_06B
+from benchmarks.gpu.models import config_of
 from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.config.loading import load_recipe
 from rl_core.trainer.megatron import MegatronTrainer
@@ -55,11 +54,11 @@ def measure_pack(*overrides: str) -> dict[str, Any]:
     """Returns `pack_syncs`, `pack_roofline` and `pack_details`. `overrides` change the recipe."""
     update = _one_full_pack()
     with tempfile.TemporaryDirectory() as folder:
-        AutoConfig.for_model("qwen3", **QWEN3_06B).save_pretrained(folder)
+        config_of("qwen3-0.6b").save_pretrained(folder)
         pack_size = "policy.sequence_packing.train_mb_tokens=8192"
         recipe = load_recipe("qwen3-0.6b", [f"policy.model_name={folder}", pack_size, *overrides])
         sequences = {number: row.tokens for number, row in update.rows.items()}
-        ((pack,),) = plan_packs(sequences, recipe.policy.sequence_packing, 1, QWEN3_06B["hidden_size"])
+        ((pack,),) = plan_packs(sequences, recipe.policy.sequence_packing, 1, config_of("qwen3-0.6b").hidden_size)
         spec = TrainerSpec(policy=recipe.policy, loss=recipe.loss_fn, total_updates=10)
         with _without_values(), pretend_gpu("meta") as gpu, closing(MegatronTrainer(spec)) as trainer:
             trainer.step()  # Adam makes its state in the first step.
