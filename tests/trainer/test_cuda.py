@@ -1,14 +1,11 @@
-"""The CUDA path. `make test-gpu` runs these, and they fail where there is no GPU."""
+"""The CUDA path. `make test-gpu` runs these and `tests/gpu/`, and they fail where there is no GPU."""
 
 import pytest
 import torch
 
 from rl_core.model.families import families
-from rl_core.trainer.kernels.choice import FAST_PATHS, failure
-from rl_core.trainer.kernels.proofs import ScanShape, Shape
 from tests.builders import local_trainer, random_samples
 from tests.random_models import DENSE
-from tests.running import ASYNC
 from tests.trainer.families import case_for, check_case, expected_for, run_case
 from tests.trainer.gradients import assert_same, by_transformers, config_for, distance, on_one_rank, published, through
 
@@ -31,15 +28,6 @@ def test_gradients_equal_transformers(architecture, kernels):
     assert distance(on_one_rank(samples, config).gradient, expected.gradient) < 0.1
 
 
-@pytest.mark.parametrize("name", FAST_PATHS)
-@pytest.mark.parametrize("scan", [ScanShape(128, 128, True), ScanShape(128, 80, False)], ids=["delta", "Mamba"])
-def test_each_fast_path_passes_its_proof_at_published_sizes(name, scan):
-    pytest.importorskip(FAST_PATHS[name].package)
-    for dtype in FAST_PATHS[name].gpu_dtypes:
-        shape = Shape(8, 2, 128, 3072, True, dtype, torch.device("cuda", 0), expert_shape=(768, 2048), scan=scan)
-        assert failure(name, shape) is None
-
-
 @pytest.mark.parametrize("family", families())
 def test_every_family_equals_transformers_in_float32(family, tmp_path):
     case = case_for(family, tmp_path, "policy.kernels=fused")
@@ -56,15 +44,3 @@ def test_offloading_gives_the_memory_back_and_changes_nothing():
         assert held - torch.cuda.memory_allocated() >= 8 * sum(tensor.nbytes for tensor in before.values())
         trainer.restore()
         torch.testing.assert_close(published(trainer), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [("policy.generation.backend=transformers", *ASYNC), ("policy.generation.backend=vllm",)],
-    ids=["embedded", "vllm on the same GPU"],
-)
-def test_smoke_learns(train, settings):
-    run = train("policy.precision=bfloat16", "policy.max_total_sequence_length=512", *settings, recipe="smoke")
-    series = run.journal.series()
-    assert series["validation/accuracy"][15] > series["validation/accuracy"][0] + 0.2
-    assert max(series["train/seq_mult_prob_error_by_age/0"].values()) < 1.1

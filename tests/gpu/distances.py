@@ -6,11 +6,15 @@ from typing import Self
 import numpy as np
 import torch
 
-from benchmarks.gpu_bundle.trainers import Tensors, gradient_of
 from rl_core.algorithm.updates import Update
 from rl_core.samples.sample import Floats
 from rl_core.trainer.megatron import MegatronTrainer
+from tests.gpu.cases import Tensors, gradient_of
 
+LIMITS = {
+    "float32": {"worst logprob": 1e-4, "whole gradient": 1e-4, "worst tensor's gradient": 1e-4},
+    "bfloat16": {"worst logprob": 0.1, "whole gradient": 0.03, "worst tensor's gradient": 0.1},
+}
 _NEGLIGIBLE = 1e-3
 """A tensor counts as at least this share of the whole. An expert that no token chose has a gradient of zero."""
 
@@ -33,6 +37,12 @@ def pass_errors(actual: Pass, expected: Pass) -> dict[str, float]:
     whole, worst = relative_errors(actual.gradient, expected.gradient)
     logprob = float(np.abs(actual.logprobs - expected.logprobs).max())
     return {"worst logprob": logprob, "whole gradient": whole, "worst tensor's gradient": worst}
+
+
+def assert_close(sides: str, actual: Pass, expected: Pass, limits: dict[str, float]) -> None:
+    """NaN is above every limit."""
+    errors = pass_errors(actual, expected)
+    assert all(errors[name] <= limit for name, limit in limits.items()), f"{sides}: {errors}, with the limits {limits}"
 
 
 def relative_errors(actual: Tensors, expected: Tensors) -> tuple[float, float]:

@@ -1,0 +1,66 @@
+"""Whole runs with both engines on one card. No fast path may fall back."""
+
+import pytest
+
+from tests.builders import FP8
+from tests.generator.vllm.real_vllm import ON_CPU
+from tests.gpu.cases import model_folder
+from tests.random_models import random_model
+from tests.running import ASYNC
+
+ON_GPU = ("policy.precision=bfloat16", "policy.max_total_sequence_length=512")
+CORRECTED = "loss_fn.use_importance_sampling_correction=true"
+
+
+@pytest.fixture
+def train_on_vllm(train, tiny):
+    def train_on_vllm(*overrides, recipe=None, largest_error=1.1):
+        engines = ON_CPU if tiny else (*ON_GPU, "policy.generation.backend=vllm")
+        run = train(*engines, "policy.generation.vllm_cfg.max_restarts=0", *overrides, recipe=recipe)
+        assert_sound(run, largest_error)
+        assert tiny or run.manifest.choices["weight_transport"] == "ipc"
+        return run
+
+    return train_on_vllm
+
+
+def assert_sound(run, largest_error):
+    assert (run.manifest.fallbacks, run.manifest.kernel_fallbacks) == ({}, {})
+    assert max(run.journal.series()["train/seq_mult_prob_error_by_age/0"].values()) < largest_error
+
+
+def assert_learned(run):
+    accuracy = run.journal.series()["validation/accuracy"]
+    assert accuracy[15] > accuracy[0] + 0.2
+
+
+def test_smoke_learns_with_the_embedded_generator(train, tiny):
+    run = train(*(() if tiny else ON_GPU), "policy.generation.backend=transformers", *ASYNC, recipe="smoke")
+    assert_sound(run, largest_error=1.1)
+    assert_learned(run)
+
+
+@pytest.mark.parametrize("recipe", ["smoke", "smoke-moe", "smoke-hybrid"])
+def test_a_smoke_recipe_learns(train_on_vllm, recipe):
+    run = train_on_vllm(recipe=recipe)
+    assert_learned(run)
+    assert run.manifest.choices["checkpoint_saving"] == "background"
+
+
+def test_smoke_learns_with_carried_groups(train_on_vllm):
+    run = train_on_vllm("grpo.carry_over_groups=4", CORRECTED, recipe="smoke")
+    assert_learned(run)
+    assert "train/seq_mult_prob_error_by_age/1" in run.journal.series()
+
+
+def test_lora_trains_with_top_p(train_on_vllm):
+    train_on_vllm("policy.megatron_cfg.peft={enabled: true, dim: 4}", "policy.generation={top_p: 0.9, top_k: 50}")
+
+
+def test_a_mixture_trains_on_a_server_that_holds_fp8(train_on_vllm):
+    model = random_model("qwen3_moe", hidden_size=128, num_key_value_heads=4, moe_intermediate_size=128)
+    train_on_vllm(*FP8, f"policy.model_name={model}", "policy.router_replay.enabled=true", largest_error=1.3)
+
+
+def test_a_published_shape_trains(train_on_vllm, tiny):
+    train_on_vllm(f"policy.model_name={model_folder('tiny-qwen3-0.6b' if tiny else 'qwen3-0.6b')}")
