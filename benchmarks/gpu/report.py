@@ -53,7 +53,7 @@ def _step_figures(result: Result) -> str:
 def _training_figures(result: Result) -> str:
     baseline = result["transformers"]
     return (
-        f"{result['figure']:,.0f} tokens a second, in packs of {result['winnow']['pack_tokens']}. "
+        f"{result['figure']:,.0f} tokens a second, in packs of up to {result['winnow']['pack_tokens']}. "
         f"That is {result['figure'] / baseline['tokens_per_second']:.2f} times transformers, "
         f"with {baseline['tokens_per_second']:,.0f} at a micro-batch of {baseline['micro_batch']['size']}."
     )

@@ -51,9 +51,10 @@ def time_winnow(work: Training, model: Path, scratch: Path, overrides: Sequence[
             return trainer.step().grad_norm
 
         info = trainer.info()
+        (packs,) = trainer._plan({number: row.tokens for number, row in update.rows.items()})
         result = {
             "tokens_per_second": _tokens_of(update) / _median_seconds(step, work.timed_steps),
-            "pack_tokens": trainer.spec.policy.sequence_packing.train_mb_tokens,
+            "pack_tokens": max(len(pack.ids) for pack in packs),
             "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
             "hardware": info.hardware,
             "kernels": info.kernels,
