@@ -5,7 +5,7 @@ fraction of the width, and the limits on a piece and a file shrink with it. A ra
 
 - the peak bytes of the floating-point tensors that it makes, scaled up by the ratio of the models' sizes;
 - the growth of its peak resident memory, not scaled, for plans and metadata, which do not depend on the width;
-- when saving, its largest file, scaled up, which a GPU rank copies to the host before it writes.
+- when saving in the foreground, its largest file, scaled up, which a GPU rank copies to the host before it writes.
 
 The node's estimate assumes that all ranks peak at once. It leaves out the page cache, which the kernel can reclaim.
 """
@@ -68,7 +68,7 @@ def _storages(values: Any) -> set[Any]:
 
 
 def measure_checkpoint() -> dict[str, float]:
-    """Returns the estimates in GB. `checkpoint_host_gb` is the larger of those for saving and for loading."""
+    """Returns the estimates in GB. `checkpoint_host_gb` is the largest of those for each way to save and to load."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         widths = {key: width // _NARROWING for key, width in _WIDTHS.items()}
@@ -82,7 +82,8 @@ def measure_checkpoint() -> dict[str, float]:
     node = {part: sum(rank[part] for rank in ranks) / 1e9 for part in ranks[0]}
     saving = node["save"] + node["staging"]
     return {
-        "checkpoint_host_gb": max(saving, node["load"]),
+        "checkpoint_host_gb": max(node["snapshot"], saving, node["load"]),
+        "checkpoint_snapshot_gb": node["snapshot"],
         "checkpoint_save_gb": saving,
         "checkpoint_staging_gb": node["staging"],
         "checkpoint_load_gb": node["load"],
@@ -101,6 +102,7 @@ def _run_rank(rank: int, size: int, folder: Path) -> None:
         trainer.step()  # This gives Adam its state, which is on the GPU in a real run.
         saved = folder / "checkpoint"
         added = {"save": _added_bytes(partial(trainer.save, saved)), "load": _added_bytes(partial(trainer.load, saved))}
+        added["snapshot"] = _added_bytes(lambda: trainer.snapshot() or trainer.save_snapshot(folder / "snapshot"))
         added["staging"] = _SCALE * max(path.stat().st_size for path in saved.glob(f"__{rank}_*.distcp"))
         (folder / f"rank-{rank}.json").write_text(json.dumps(added))
         dist.barrier()
