@@ -27,7 +27,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from benchmarks.gpu_plan.checkpoint import NewTensors
-from rl_core import BadInput
+from rl_core import BadInput, RunFailed
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
 from rl_core.model.files import TensorFolder
@@ -333,9 +333,9 @@ def meet_bad_disks(trainer, folder):
     seen["waited to load"] = (folder / "read").exists()
     for group in groups:
         dist.distributed_c10d._set_pg_timeout(timedelta(minutes=10), group)
-    with on_rank_1(os, "fsync", fail), pytest.raises(OSError) as raised:
+    with on_rank_1(os, "fsync", fail), pytest.raises(RunFailed) as raised:
         trainer.save(folder / "full")
-    return seen | {"errno": raised.value.errno}
+    return seen | {"error": str(raised.value)}
 
 
 def run_rank(rank, folder):
@@ -413,8 +413,8 @@ def test_all_ranks_wait_for_a_disk_that_is_slower_than_their_time_out(ranks):
 
 
 @pytest.mark.verify
-def test_one_full_disk_is_an_io_error_on_all_ranks_and_leaves_no_checkpoint(ranks):
-    assert [seen["errno"] for seen in seen_in(ranks)] == [errno.ENOSPC] * RANKS
+def test_one_full_disk_is_reported_on_all_ranks_and_leaves_no_checkpoint(ranks):
+    assert all(seen["error"].startswith("The disk is full") for seen in seen_in(ranks))
     assert not (ranks / "full/.metadata").exists()
 
 
