@@ -41,7 +41,6 @@ def bench_on_cpu(scratch: Path, output: Path, overrides: list[str]) -> Bench:
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # With an empty list, vLLM would still try Triton's kernels.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     environment = {"PYTHONPATH": str(BUILD), "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_KVCACHE_SPACE": "1"}
-    environment["TORCH_COMPILE_DISABLE"] = "1"
     return Bench(scratch, output, [*ON_CPU, *overrides], overrides, environment)
 
 

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
 
 from benchmarks.gpu.batches import random_questions
 from benchmarks.gpu.models import END_TOKEN
@@ -78,7 +80,10 @@ def time_steps(work: Steps, model: Path, scratch: Path, micro_batch: int) -> dic
         vllm_importance_sampling_correction=False,
         generation_kwargs={"ignore_eos": not work.mean_reply_tokens},
     )
-    timer, logged = _train(work, model, config, work.prompts)
+    # On a CPU, compiling the model would take minutes, and TRL has no setting against it.
+    engine = partial(vllm_generation.LLM, enforce_eager=not torch.cuda.is_available())
+    with patch.object(vllm_generation, "LLM", engine):
+        timer, logged = _train(work, model, config, work.prompts)
     generation = fmean(timer.generation[1:])
     return {
         "steps": timer.steps[1:],

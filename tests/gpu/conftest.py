@@ -18,8 +18,11 @@ def tiny(request):
 
 
 @pytest.fixture
-def device(tiny):
-    """The real GPU, or the pretend one."""
+def device(tiny, monkeypatch):
+    """The real GPU, or the pretend one. As a reference, transformers must run its own code, and not the Hub's."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    # It then also leaves out flash-linear-attention, which rounds in float32 too.
+    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True)
     if tiny:
         from tests.pretend_gpu.device import pretend_gpu  # It needs torch's private names, which a real run must not.
     with pretend_gpu() if tiny else nullcontext():
