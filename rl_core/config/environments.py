@@ -101,6 +101,14 @@ class MultipleChoiceScoring(WorkerEnv):
         return {"": "multiple_choice"}
 
 
+class CodeScoring(WorkerEnv):
+    """The built-in `code` environment, unless the recipe defines one of that name."""
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return {"": "code"}
+
+
 class CustomEnv(UserCalls, WorkerEnv):
     """An environment that the user defines with one reward function, with several, or with a tool class."""
 
@@ -242,7 +250,7 @@ class Env(Section):
         """All environments, built-in and custom, by name."""
         built_in: dict[str, EnvSection]
         built_in = {"math": self.math, "multiple_choice": self.multiple_choice, "nemo_gym": self.nemo_gym}
-        return built_in | self.custom
+        return built_in | {"code": CodeScoring()} | self.custom
 
     def name_for(self, dataset: Dataset) -> str:
         """Returns the name of the environment that a dataset uses."""
@@ -261,6 +269,15 @@ class Env(Section):
     @classmethod
     def _null_means_on(cls, value: Any) -> Any:
         return True if value is None else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settings_of_code(cls, tree: Any) -> Any:
+        """`code` is no field, because recipes have environments of their own under that name."""
+        code = tree.get("code") if isinstance(tree, dict) else None
+        if isinstance(code, dict) and code.keys() <= CodeScoring.model_fields.keys():
+            return tree | {"code": code | {"function": "code"}}
+        return tree
 
     @model_validator(mode="before")
     @classmethod

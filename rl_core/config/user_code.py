@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from rl_core.config.base import Section, require
 from rl_core.config.meaning import OnReplay, OnResume, PathKind
 
-BUILT_IN_GRADERS = ("math", "multiple_choice", "dapo_math")
+BUILT_IN_GRADERS = ("math", "multiple_choice", "dapo_math", "code")
 
 
 def require_plain_names(names: Iterable[str]) -> None:
@@ -53,7 +53,7 @@ class RewardPart(PartWeight):
     """One of several rewards that are summed."""
 
     function: Annotated[str, PathKind.CODE]
-    """The part's reward function, or `math`, `multiple_choice` or `dapo_math`."""
+    """The part's reward function, or `math`, `multiple_choice`, `dapo_math` or `code`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,14 +1,23 @@
 """Reads a row's reference: one answer, or a list of accepted answers."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_core.data.cells import as_text, unpack
+from rl_core.data.names import first_column, lookup
 from rl_core.errors import BadInput
 
 # Where a row has several, the first wins.
 ANSWER_COLUMNS = ("expected_answer", "answer", "ground_truth", "output", "target", "label", "solution")
+TEST_COLUMNS = ("tests", "test_cases", "input_output", "verification_info", "test_list", "test")
+"""For the `code` grader these come first, because an `answer` or a `solution` beside them is a program."""
+_BESIDE_TESTS = {
+    "entry_point": ["entry_point"],
+    "fn_name": ["fn_name", "func_name"],
+    "setup": ["test_setup_code", "test_imports"],
+}
 _ANSWER_FIELDS = (*ANSWER_COLUMNS, "value", "text")
 # A worked solution may end in "#### 42", as in GSM8K.
 _FINAL_ANSWER = re.compile(r"(?:\A|\s)####[ \t]*(\S[^\n]*)\Z")
@@ -67,6 +76,21 @@ def grader_reference(value: Any, column: str) -> Any:
             "them. Set output_key to a column that holds only the answers."
         )
     return value
+
+
+def tests_reference(row: Mapping[str, Any], column: str) -> str:
+    """Returns a row's tests as one text, with what HumanEval, MBPP and LiveCodeBench keep in other columns."""
+    tests = lookup(row, column)
+    if not as_text(tests).strip():
+        return ""
+    metadata = unpack(row.get("metadata"))
+    cells = {**metadata, **row} if isinstance(metadata, Mapping) else row
+    found = {key: first_column(cells, names) for key, names in _BESIDE_TESTS.items()}
+    beside = {key: unpack(lookup(cells, name)) for key, name in found.items() if name}
+    beside = {key: value for key, value in beside.items() if as_text(value).strip()}
+    if isinstance(tests, str) and not beside:
+        return tests
+    return json.dumps(beside | {"tests": tests} if beside else tests, default=str)
 
 
 def _unpack_reference(text: str) -> Any:

@@ -9,7 +9,15 @@ from typing import Any
 from rl_core.chat.messages import PREFILL, Message, Tool, chat_messages, chat_tools, without_details
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
-from rl_core.data.answers import ANSWER_COLUMNS, accepted_answers, final_answer, grader_reference, is_finished_reply
+from rl_core.data.answers import (
+    ANSWER_COLUMNS,
+    TEST_COLUMNS,
+    accepted_answers,
+    final_answer,
+    grader_reference,
+    is_finished_reply,
+    tests_reference,
+)
 from rl_core.data.cells import as_text, unpack
 from rl_core.data.doubts import CHOICE_COLUMNS, COMPANION_COLUMNS, is_plainly_unfinished, media_columns, unshown_columns
 from rl_core.data.names import first_column, lookup, normalise_name
@@ -72,6 +80,7 @@ class Columns:
         self.for_agent = not environment.renders_prompts
         self.for_grader = bool(environment.graders)
         """A built-in grader needs a reference in every row."""
+        self.for_tests = "code" in environment.graders
         self.from_arrow = from_arrow
         self.template: str | None = None
         if dataset.prompt_file and not self.for_agent:
@@ -220,8 +229,12 @@ class Columns:
         reading.listed_tools = chat_tools(tools if isinstance(cell, list) else None)
 
     def _read_reference(self, reading: Reading) -> None:
-        column = self.dataset.output_key or _reference_column(reading.row)
+        tests_column = first_column(reading.row, TEST_COLUMNS) if self.for_tests else None
+        column = self.dataset.output_key or tests_column or _reference_column(reading.row)
         if column is None:
+            return
+        if self.for_tests:
+            reading.answers = [tests_reference(reading.row, column)]
             return
         value = lookup(reading.row, column)
         if self.for_grader:

@@ -72,7 +72,7 @@ class PromptSet:
         prompt_id = self._id(stored["line"], stored["place"])
         other_fields = json.loads(stored["facts"])
         answers = stored["answers"]
-        other_fields |= {"answer": answers[0] if answers else None, "accepted_answers": answers}
+        other_fields = {"answer": answers[0] if answers else None, "accepted_answers": answers} | other_fields
         other_fields |= {"key": stored["key"], "columns": self.columns}
         return Prompt(prompt_id, self.task, self.environment, stored["token_ids"], **other_fields)
 

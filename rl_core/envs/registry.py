@@ -17,12 +17,13 @@ from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
 from rl_core.envs.workers.calls import FunctionCalls
 from rl_core.envs.workers.pool import WorkerPool
+from rl_core.envs.workers.sandbox.run import require_sandbox
 from rl_core.errors import BadInput
 
 if TYPE_CHECKING:
     from rl_core.envs.gym.environment import GymEnvironment
 
-GRADER_VERSIONS = {"math": 3, "multiple_choice": 3, "dapo_math": 1}
+GRADER_VERSIONS = {"math": 3, "multiple_choice": 3, "dapo_math": 1, "code": 1}
 """Raise a built-in grader's version whenever some reply would get another reward. A resumed run then warns."""
 
 
@@ -87,6 +88,8 @@ def _start_pools(name: str, section: EnvSection, logs: Path, stack: AsyncExitSta
     """Starts a pool for each of an environment's functions, or one for its tool class."""
     if not isinstance(section, Scoring):  # Its code runs in servers of its own.
         return {}
+    if "code" in section.graders:
+        require_sandbox()
     targets = {"": section.tools} if isinstance(section, CustomEnv) and section.tools else section.functions
     pools = {}
     for part, target in targets.items():

@@ -65,6 +65,10 @@ def choice_reference(reference: str) -> str | None:
 
 def reference_problem(grader: str, reference: str) -> str | None:
     """Says why a built-in grader can never match the reference, and what to do. Returns None if it can."""
+    if grader == "code":
+        from rl_core.envs.grading.code.suites import suite_problem  # Its package loads the sandbox.
+
+        return suite_problem(reference)
     if grader not in ("math", "multiple_choice"):
         return None
     text = math_reference(reference)

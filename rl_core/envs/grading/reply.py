@@ -15,7 +15,7 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 def answering_part(completion: str) -> str:
     """Returns the text after the thought, or inside its answer tags. It is empty if either was left open."""
-    text = _after_thought(completion)
+    text = after_thought(completion)
     if len(text) > MAX_REPLY_LENGTH:
         return ""
     text = _SPECIAL_TOKEN.sub(" ", text)
@@ -24,7 +24,7 @@ def answering_part(completion: str) -> str:
     return text.strip()
 
 
-def _after_thought(completion: str) -> str:
+def after_thought(completion: str) -> str:
     start = 0
     thinking = False
     for tag in _THOUGHT_TAG.finditer(completion):
