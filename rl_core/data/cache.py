@@ -217,7 +217,7 @@ class Preparation:
         prompt_fields = {"messages": messages, "tools": tools, "row": reading.row, "agent": agent}
         prompt_fields["output_key"] = self.dataset.output_key
         if columns.for_tests:  # Tests are a reference, but no reply could give them as its answer.
-            prompt_fields["answer"] = None
+            prompt_fields |= {"answer": None, "output_key": columns.reference_column(row)}
         prompt_fields |= {name: getattr(reading, name) for name in ("prompt_column", "is_chat", "is_templated")}
         _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
         text = ""

@@ -228,9 +228,12 @@ class Columns:
         reading.tools = chat_tools([restore_schema(tool, from_arrow=self.from_arrow) for tool in tools or []])
         reading.listed_tools = chat_tools(tools if isinstance(cell, list) else None)
 
+    def reference_column(self, row: Mapping[str, Any]) -> str | None:
+        tests_column = first_column(row, TEST_COLUMNS) if self.for_tests else None
+        return self.dataset.output_key or tests_column or _reference_column(row)
+
     def _read_reference(self, reading: Reading) -> None:
-        tests_column = first_column(reading.row, TEST_COLUMNS) if self.for_tests else None
-        column = self.dataset.output_key or tests_column or _reference_column(reading.row)
+        column = self.reference_column(reading.row)
         if column is None:
             return
         if self.for_tests:

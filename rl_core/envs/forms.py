@@ -64,11 +64,8 @@ def _ground_truth(prompt: Prompt) -> Any:
     """Returns verl's own field as it is stored, unless the dataset's `output_key` names another reference."""
     if has_verl_reference(prompt.row) and prompt.output_key in (None, VERL_REFERENCE):
         return lookup(prompt.row, VERL_REFERENCE)
-    return (
-        prompt.accepted_answers
-        if len(prompt.accepted_answers) > 1
-        else next(iter(prompt.accepted_answers), prompt.answer)
-    )
+    answers = prompt.accepted_answers
+    return answers if len(answers) > 1 else next(iter(answers), prompt.answer)
 
 
 def trl_arguments(answers: Sequence[Answer], prompt: Prompt) -> dict[str, Any]:
