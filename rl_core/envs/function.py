@@ -108,9 +108,9 @@ class FunctionEnvironment:
     async def _score(self, answers: Sequence[Answer], prompt: Prompt) -> list[Outcome | RolloutFailed]:
         by_function = await gather(function.score(answers, prompt) for function in self.functions.values())
         by_answer = zip(*by_function, strict=True)
-        return [self._combine(dict(zip(self.functions, results, strict=True))) for results in by_answer]
+        return [self.combine(dict(zip(self.functions, results, strict=True))) for results in by_answer]
 
-    def _combine(self, results: Mapping[str, Score | RolloutFailed]) -> Outcome | RolloutFailed:
+    def combine(self, results: Mapping[str, Score | RolloutFailed]) -> Outcome | RolloutFailed:
         errors = {name: result for name, result in results.items() if isinstance(result, RolloutFailed)}
         if errors:  # An outage of one part does not excuse a reply on which another part fails.
             name = min(errors, key=lambda name: errors[name].is_outage)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -90,10 +90,10 @@ class WorkerClient:
 class WorkerPool:
     """Manages the processes that run one environment's code."""
 
-    def __init__(self, key: str, target: str, settings: Scoring, log: Path) -> None:
+    def __init__(self, key: str, target: str, settings: Scoring, log: Path, host: Sequence[str] = ()) -> None:
         """Starts to import `target`, and returns at once. `describe` waits for the import.
 
-        `key` is the environment's key in the recipe, for messages.
+        `key` is the environment's key in the recipe, for messages. `host` is the command of another kind of worker.
         """
         self.key = key
         self.timeout = settings.timeout_s
@@ -101,7 +101,7 @@ class WorkerPool:
         if location.endswith((".py", PICKLED)) and not Path(location).is_file():
             raise BadInput(f"{key}: there is no file {location}.")
         self._socket = Path(tempfile.mkdtemp(prefix="winnow-")) / "socket"  # the folder is this user's alone
-        command = [*python_module("rl_core.envs.workers.worker"), target, str(self._socket)]
+        command = [*(host or python_module("rl_core.envs.workers.worker")), target, str(self._socket)]
         self._monitor = ProcessMonitor()
         withheld = tracking_credentials() - set(settings.inherit_env if isinstance(settings, UserCalls) else ())
         self._monitor.add(Child(f"The process of {key}", command, log, cwd=Places().project, withheld=withheld))

@@ -18,7 +18,7 @@ def tool_schemas(tool_class: type) -> list[dict[str, Any]]:
     reward = methods.pop("reward", None)
     if reward is None or not methods:
         raise BadInput(f"{tool_class.__name__} needs a method reward(self, completion), and at least one other.")
-    return [_tool_schema(name, method) for name, method in methods.items()]
+    return [tool_schema(name, method) for name, method in methods.items()]
 
 
 def argument_problems(method: Any, arguments: dict[str, Any]) -> list[str]:
@@ -37,7 +37,7 @@ def argument_problems(method: Any, arguments: dict[str, Any]) -> list[str]:
     return problems
 
 
-def _tool_schema(name: str, method: Any) -> dict[str, Any]:
+def tool_schema(name: str, method: Any) -> dict[str, Any]:
     function = {"name": name, "description": inspect.getdoc(method) or "", "parameters": _parameters_schema(method)}
     return {"type": "function", "function": function}
 

@@ -16,9 +16,9 @@ import socketserver
 import sys
 import sysconfig
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -42,6 +42,8 @@ class Worker(socketserver.StreamRequestHandler):
 
     target: Any
     """The reward function or the tool class."""
+    others: list[Any]
+    """The functions that run in the same process as the target."""
     files: list[str]
     """The files that define it."""
     helpers: list[str]
@@ -198,6 +200,7 @@ def load(target: str) -> tuple[Any, str]:
     return getattr(module, name), getattr(module, "__file__", None) or ""
 
 
+@cache
 def _import(location: str) -> ModuleType:
     """Imports a file, or a module by its name. The file's folder, or else the working folder, joins the import path."""
     if not location.endswith(".py"):
@@ -241,13 +244,18 @@ def _users_files(module_names: set[str]) -> list[str]:
     return [str(path) for path in paths if path.is_file() and not path.is_relative_to(sysconfig.get_path("stdlib"))]
 
 
-if __name__ == "__main__":
+def serve(handler: type[Worker], target: str, socket: str, others: Sequence[str] = ()) -> None:
     own_modules = set(sys.modules)
-    Worker.target, named_file = load(sys.argv[1])
+    Worker.target, named_file = load(target)
+    Worker.others = [load(other)[0] for other in others]
     Worker.helpers = [] if named_file.endswith(PICKLED) else _users_files(set(sys.modules) - own_modules)
     Worker.files = [named_file] if named_file.endswith(PICKLED) else [named_file, *_source_files(Worker.target)]
     if inspect.isclass(Worker.target):
         with suppress(Exception):  # `describe` reports it
             tool_schemas(Worker.target)  # Every fork inherits the validators that this builds.
-    with Server(sys.argv[2], Worker) as server:
+    with Server(socket, handler) as server:
         server.serve_forever()
+
+
+if __name__ == "__main__":
+    serve(Worker, sys.argv[1], sys.argv[2])
