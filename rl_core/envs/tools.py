@@ -1,8 +1,9 @@
 """Runs rollouts of several turns, with tools and a reward from the user's own class."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from rl_core.chat.messages import Message, Tool, ToolCall
 from rl_core.config.secrets import hide_known
@@ -21,7 +22,7 @@ class ToolEnvironment:
         self.workers = workers
         self.shows_errors = shows_errors
         self.max_turns = max_turns
-        self.tool_names = [tool["function"]["name"] for tool in tools]
+        self.tools = tools
         self._connections = asyncio.Semaphore(connected_rollouts())
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
@@ -36,9 +37,10 @@ class ToolEnvironment:
                 await worker.call(do="begin", row=conversation.prompt.row, seed=seed)
             except CodeFailed as error:  # The class has seen nothing of the reply yet.
                 raise RolloutFailed(str(error), error.blame) from None
+            run = partial(output_of_worker, worker, shows_errors=self.shows_errors)
             with suppress(ContextOverflow):
                 while reply.tool_calls and not conversation.truncated:
-                    results = [await self._call_tool(worker, call) for call in reply.tool_calls]
+                    results = [await answer_call(call, self.tools, run) for call in reply.tool_calls]
                     if len(conversation.turns) == self.max_turns:
                         break
                     conversation.observe(results)
@@ -58,20 +60,24 @@ class ToolEnvironment:
                 raise
         return Outcome(**result)
 
-    async def _call_tool(self, worker: WorkerClient, call: ToolCall) -> Message:
-        if call.name in self.tool_names:
-            output = hide_known(await self._output_of(worker, call))  # The ledger keeps what the model sees.
-        else:
-            output = f"Error: there is no such tool. The tools are {', '.join(self.tool_names)}."
-        result = {"role": "tool", "name": call.name, "content": output}
-        if call.id:
-            result["tool_call_id"] = call.id
-        return result
 
-    async def _output_of(self, worker: WorkerClient, call: ToolCall) -> str:
-        try:
-            return str(await worker.call(do="tool", name=call.name, arguments=call.arguments))
-        except CodeFailed as error:
-            if error.is_outage or not (self.shows_errors and worker.usable):
-                raise
-            return f"Error: {clean_cause(str(error))}"
+async def answer_call(call: ToolCall, tools: Sequence[Tool], run: Callable[[ToolCall], Awaitable[str]]) -> Message:
+    """Returns the message with a call's result. `run` gets only calls of tools that exist."""
+    names = [tool["function"]["name"] for tool in tools]
+    if call.name in names:
+        output = hide_known(await run(call))  # The ledger keeps what the model sees.
+    else:
+        output = f"Error: there is no such tool. The tools are {', '.join(names)}."
+    result = {"role": "tool", "name": call.name, "content": output}
+    if call.id:
+        result["tool_call_id"] = call.id
+    return result
+
+
+async def output_of_worker(worker: WorkerClient, call: ToolCall, *, shows_errors: bool) -> str:
+    try:
+        return str(await worker.call(do="tool", name=call.name, arguments=call.arguments))
+    except CodeFailed as error:
+        if error.is_outage or not (shows_errors and worker.usable):
+            raise
+        return f"Error: {clean_cause(str(error))}"
