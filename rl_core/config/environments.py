@@ -7,6 +7,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveFloat,
+    PositiveInt,
     field_validator,
     model_validator,
 )
@@ -109,6 +110,31 @@ class CodeScoring(WorkerEnv):
         return {"": "code"}
 
 
+class OpenEnv(Section):
+    """How Winnow starts or reaches an OpenEnv server."""
+
+    url: Annotated[str | None, OnResume.SAME_RUN] = None
+    """The address of a server that is already running."""
+    command: Annotated[list[str], PathKind.COMMAND] = Field(default_factory=list)
+    """The program and arguments that start a server on 127.0.0.1. `{port}` stands for its port."""
+    folder: Annotated[str | None, PathKind.ALWAYS] = None
+    """The folder in which `command` runs. Null means the project's."""
+    num_servers: Annotated[PositiveInt, OnResume.SAME_RUN] = 1
+    """How many servers `command` starts. A server that allows one session runs one rollout at a time."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(bool(self.url) != bool(self.command), "give either url or command.")
+        if self.url:
+            require(self.url.startswith(("http://", "https://")), "url should begin with http:// or https://.")
+        else:
+            require(any("{port}" in each for each in self.command), "command needs `{port}` among its arguments.")
+        return self
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.command, "without command", "folder", "num_servers")
+
+
 class CustomEnv(UserCalls, WorkerEnv):
     """An environment that the user defines with one reward function, with several, or with a tool class."""
 
@@ -122,10 +148,31 @@ class CustomEnv(UserCalls, WorkerEnv):
     """A function that does not say so itself calls a reply correct with this reward or more. Null means exactly 1."""
     tools: Annotated[str | None, PathKind.CODE] = None
     """The tool class, as `file.py:name` or `module:name`."""
+    stepped: Annotated[str | None, PathKind.CODE] = None
+    """A class with `reset` and `step`, as `file.py:name` or `module:name`."""
+    trl: Annotated[str | None, PathKind.CODE] = None
+    """A class for TRL's `environment_factory`. `function` or `rewards` then name its `reward_funcs`, if it has any."""
+    openenv: OpenEnv | None = None
+    """An OpenEnv server. With this, `stepped` or `trl`, `on_error` is `mask` unless the recipe sets it."""
+
+    @property
+    def is_stepped(self) -> bool:
+        return bool(self.stepped or self.trl or self.openenv)
+
+    @property
+    def named_rewards(self) -> dict[str, str]:
+        """The reward functions by the names of their parts, also those that run in the process of TRL's class."""
+        if self.function:
+            return {"": self.function}
+        return {name: part.function for name, part in self.rewards.items()}
+
+    @property
+    def lists_all_parts(self) -> bool:
+        return not self.trl
 
     @property
     def calls_tools(self) -> bool:
-        return bool(self.tools)
+        return bool(self.tools) or self.is_stepped
 
     @property
     def weights(self) -> dict[str, float]:
@@ -133,9 +180,13 @@ class CustomEnv(UserCalls, WorkerEnv):
 
     @property
     def functions(self) -> dict[str, str]:
-        if self.function:
-            return {"": self.function}
-        return {name: part.function for name, part in self.rewards.items()}
+        return {} if self.trl else self.named_rewards
+
+    @model_validator(mode="before")
+    @classmethod
+    def _failed_episodes_mask(cls, tree: Any) -> Any:
+        is_stepped = isinstance(tree, dict) and any(map(tree.get, ("stepped", "trl", "openenv")))
+        return {"on_error": "mask"} | tree if is_stepped else tree
 
     @model_validator(mode="before")
     @classmethod
@@ -154,8 +205,12 @@ class CustomEnv(UserCalls, WorkerEnv):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [kind for kind in (self.function, self.rewards, self.tools) if kind]
-        require(len(kinds) == 1, "give either `function`, `rewards` or `tools`.")
+        rewards = [kind for kind in (self.function, self.rewards) if kind]
+        others = [kind for kind in (self.tools, self.stepped, self.trl, self.openenv) if kind]
+        is_one = len(others) == 1 and len(rewards) <= 1 if self.trl else len(rewards + others) == 1
+        require(is_one, "give either `function`, `rewards` or `tools`, or else `stepped`, `trl` or `openenv`.")
+        for location in filter(None, [self.stepped, self.trl, *(self.named_rewards.values() if self.trl else ())]):
+            require_location(location)
         if self.function:
             require_location(self.function, BUILT_IN_GRADERS)
         if self.tools:
@@ -167,7 +222,9 @@ class CustomEnv(UserCalls, WorkerEnv):
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         reason = "with tools"
-        return self.unused_unless(not self.tools, reason, "num_workers", "max_concurrent_calls", "correct_at")
+        yield from self.unused_unless(not self.tools, reason, "num_workers", "max_concurrent_calls", "correct_at")
+        reason = "in a stepped environment"
+        yield from self.unused_unless(not self.is_stepped, reason, "num_workers", "max_concurrent_calls")
 
 
 class NemoGym(EnvSection):

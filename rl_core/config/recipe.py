@@ -271,8 +271,10 @@ class Recipe(Algorithm, BaseSettings):
                 yield f"grpo.{key}", "without a validation set"
             for key in self.policy.generation.changed("val_temperature", "val_top_p", "val_top_k"):
                 yield f"policy.generation.{key}", "without a validation set"
-        if self.grpo.changed("max_rollout_turns") and not any(env.tools for env in self.env.custom.values()):
-            yield "grpo.max_rollout_turns", "without a tool environment"
+        if self.grpo.changed("max_rollout_turns") and not any(
+            env.tools or env.is_stepped for env in self.env.custom.values()
+        ):
+            yield "grpo.max_rollout_turns", "without a tool class or a stepped environment"
         if self.updates_per_step == 1:
             for key in self.loss_fn.changed("ratio_clip_min", "ratio_clip_max", "ratio_clip_c"):
                 yield f"loss_fn.{key}", "with one update a step, where the ratio is 1"

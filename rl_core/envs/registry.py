@@ -49,7 +49,10 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
         pools = {name: _start_pools(name, section, logs, stack) for name, section in sections.items()}
         environments.gates = await stack.enter_async_context(start_gates(recipe.grpo.gates, logs))
         for name, section in sections.items():
-            if section.functions:
+            if isinstance(section, CustomEnv) and section.is_stepped:
+                if gym or not section.openenv:
+                    await _add_stepped(environments, name, recipe, logs, stack)
+            elif section.functions:
                 await _add_functions(environments, name, pools[name], recipe, stack)
             elif isinstance(section, CustomEnv):
                 await _add_tools(environments, name, pools[name][""], recipe)
@@ -136,6 +139,19 @@ async def _add_functions(
         correct_at=custom.correct_at if custom else None,
         group_size=recipe.grpo.num_generations_per_prompt,
     )
+
+
+async def _add_stepped(
+    environments: Environments, name: str, recipe: Recipe, logs: Path, stack: AsyncExitStack
+) -> None:
+    from rl_core.envs.stepped.start import start_stepped  # It loads a web client.
+
+    started = await start_stepped(name, recipe, logs, stack)
+    environments.by_name[name] = started.environment
+    if started.tools:
+        environments.tools[name] = started.tools
+    if started.code_hash:
+        environments.code_versions[name] = started.code_hash
 
 
 async def _add_tools(environments: Environments, name: str, pool: WorkerPool, recipe: Recipe) -> None:
