@@ -16,6 +16,7 @@ TARGETS = {"short": 4.5, "long_prompt": 6.5, "long_reply": 1.5, "shared_system":
 TARGETS |= {"memory": 1.0, "overhead": 0.02, "masking": 5.0}
 ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
+TARGETS |= {"code": 10.0}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS)
 
@@ -30,6 +31,8 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
         ratios["overhead"] = details["short"]["overhead_share"]
     if "masking" in details:
         ratios["masking"] = details["masking"]["over_exp"]
+    if "code" in details:
+        ratios["code"] = min(details["code"].values())
     if "gpu_plan" in details:
         ratios |= {name: details["gpu_plan"][name] for name in GPU_PLAN_TARGETS}
     return ratios
@@ -64,6 +67,7 @@ def positive(text: str) -> int:
 
 def main(scratch: Path) -> None:
     from benchmarks import rollouts, scale
+    from benchmarks.code import code
     from benchmarks.grading import grading
     from benchmarks.speed import SpeedBenchmark
 
@@ -84,6 +88,7 @@ def main(scratch: Path) -> None:
     parts["straggler"] = partial(rollouts.straggler, scratch)
     parts["masking"] = scale.masking
     parts["grading"] = grading
+    parts["code"] = code
     parts["gpu_plan"] = gpu_plan
     parts["preparation"] = partial(scale.preparation, scratch)
     parts["ledger"] = partial(scale.ledger, scratch)

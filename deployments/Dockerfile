@@ -3,8 +3,9 @@
 # The wheels of torch and vLLM bring CUDA's libraries; the host's NVIDIA runtime brings the driver.
 FROM python:3.12-slim
 
-# Triton and torch.compile call a C compiler at run time, and `--project GIT_URL` needs git.
-RUN apt-get update && apt-get install --yes --no-install-recommends build-essential git && rm -rf /var/lib/apt/lists/*
+# Triton and torch.compile call a C compiler at run time, `--project GIT_URL` needs git, and the sandbox bubblewrap.
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap build-essential git \
+    && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir uv
 
 RUN --mount=type=bind,target=/source \
