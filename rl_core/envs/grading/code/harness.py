@@ -4,6 +4,7 @@ It gets no expected value, and imports nothing of Winnow. It writes a line of JS
 fails to give a result. The program could forge those lines, which would gain it nothing that printing would not.
 """
 
+import gc
 import json
 import marshal
 import numbers
@@ -36,12 +37,15 @@ def run_tests(
     known: dict[str, object] = {}
     if form != "streams":
         exec(_PRELUDE, known)
+    gc.freeze()  # A test's process then copies fewer pages.
     for given in inputs:
         child = os.fork()
         if child == 0:
             signal.setitimer(signal.ITIMER_PROF, seconds)
             signal.setitimer(signal.ITIMER_REAL, wall_seconds)
             _run_test(program, form, given, function, known)
+            if form != "streams":
+                os._exit(0)
             return  # The interpreter now ends as a script's does: it waits for threads, and flushes its streams.
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status:
@@ -73,7 +77,7 @@ def _run_test(program: str, form: str, given: object, function: str, known: dict
 
 def _find(function: str, names: dict[str, object]) -> Callable[..., object]:
     owner = names.get("Solution")
-    found = getattr(owner(), function) if callable(owner) and hasattr(owner, function) else names[function]
+    found: object = getattr(owner(), function) if callable(owner) and hasattr(owner, function) else names[function]
     assert callable(found)
     return found
 

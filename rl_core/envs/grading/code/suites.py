@@ -49,14 +49,15 @@ def read_suite(reference: str) -> Suite:
         raise BadInput(f"The tests are for {settings['language']}, and `code` runs only Python.")
 
     if isinstance(tests, str) or _is_list_of(tests, str):
-        assertions = split_assertions(_lines([settings.get("setup", ""), tests]), settings.get("entry_point"))
+        assertions = split_assertions(_lines([settings.get("setup", ""), tests]), _name(settings.get("entry_point")))
         return Suite("assertions", [assertions.source], seconds, assertions=assertions)
     inputs, outputs = _inputs_and_outputs(tests)
     cases = tests if isinstance(tests, list) else [{}]
-    function = settings.get("fn_name") or cases[0].get("fn_name")
+    function = _name(settings.get("fn_name") or cases[0].get("fn_name"))
     if function:
-        return _calls(str(function), inputs, outputs, seconds)
-    if any(str(case.get("testtype") or case.get("type")).startswith("function") for case in cases):
+        return _calls(function.removeprefix("Solution()."), inputs, outputs, seconds)
+    says_calls = any(str(case.get("testtype") or case.get("type")).startswith("function") for case in cases)
+    if says_calls or any(isinstance(each, list) and each and not _is_list_of(each, str) for each in inputs):
         raise BadInput("The tests call a function, and do not name it. Add `fn_name`.")
     return Suite("streams", list(map(_lines, inputs)), seconds, [[_lines(output)] for output in outputs])
 
@@ -126,6 +127,14 @@ def _lines(value: Any) -> str:
     if value is None or isinstance(value, Mapping):
         raise BadInput(f"A test's input or output should be text, not {value!r:.40}. For calls, add `fn_name`.")
     return str(value).replace("\r\n", "\n")
+
+
+def _name(value: Any) -> str | None:
+    """Returns a function's name. An entry point may also be a method, as in `Solution().add`."""
+    name = str(value or "").strip()
+    if name and not name.removeprefix("Solution().").isidentifier():
+        raise BadInput(f"The tests call {value!r:.40}, which is not the name of a function.")
+    return name or None
 
 
 def _seconds(value: Any) -> float:

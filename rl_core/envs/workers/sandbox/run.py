@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from functools import cache
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rl_core.envs.workers.sandbox.command import MAIN
@@ -58,7 +58,7 @@ def require_sandbox() -> str:
     """Returns bubblewrap's path, once a program in it has failed to get out. Otherwise it raises `BadInput`."""
     if sys.platform != "linux":
         raise BadInput("Generated code runs only in a sandbox, which needs Linux.")
-    bwrap = shutil.which("bwrap") or shutil.which("bwrap", path=os.fspath(PurePosixPath(sys.executable).parent))
+    bwrap = shutil.which("bwrap") or shutil.which("bwrap", path=Path(sys.executable).parent)
     if bwrap is None:
         raise BadInput(f"Generated code runs only in a sandbox, and there is no `bwrap` on PATH. {_INSTALL}")
     with tempfile.NamedTemporaryFile() as private, socket.create_server(("127.0.0.1", 0)) as server:
