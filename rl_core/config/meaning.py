@@ -52,6 +52,8 @@ class PathKind(Enum):
     """If it exists, or starts with `.` or `~`. Otherwise it is a hub name, a program on PATH or a file inside Gym."""
     COMMAND = auto()
     """The first entry of the list is treated as `IF_FOUND`. The other entries are arguments."""
+    RECIPE_FOLDER = auto()
+    """Always. If the key is not set, its value is the folder of the file or override that set the keys beside it."""
     CODE = auto()
     """If it has the form `file.py:name`, and not `module:name`."""
     TEMPLATE = auto()

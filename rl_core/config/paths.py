@@ -16,6 +16,7 @@ def anchor_paths(node: Any, folder_of: Callable[[Key], Path | None], key: Key = 
     `folder_of` gives the folder that a key's value is relative to, or None to leave the value as it is.
     """
     if isinstance(node, dict):
+        node = _with_recipe_folder(node, folder_of, key)
         return {name: anchor_paths(value, folder_of, (*key, name)) for name, value in node.items()}
     if isinstance(node, list):
         return [anchor_paths(value, folder_of, (*key, index)) for index, value in enumerate(node)]
@@ -28,10 +29,20 @@ def anchor_paths(node: Any, folder_of: Callable[[Key], Path | None], key: Key = 
     return os.path.normpath(folder / expanded)
 
 
+def _with_recipe_folder(section: dict[str, Any], folder_of: Callable[[Key], Path | None], key: Key) -> dict[str, Any]:
+    """Fills in a section's `folder`, if that is marked as `RECIPE_FOLDER`, from where its first key was set."""
+    if not section or section.get("folder"):
+        return section
+    if path_kind(Recipe, ".".join(map(str, (*key, "folder")))) is not PathKind.RECIPE_FOLDER:
+        return section
+    folder = folder_of((*key, next(iter(section))))
+    return section | {"folder": str(folder)} if folder else section
+
+
 def _is_path(key: Key, value: str, folder: Path) -> bool:
     dotted_key = ".".join(map(str, key))
     match path_kind(Recipe, dotted_key):
-        case PathKind.ALWAYS:
+        case PathKind.ALWAYS | PathKind.RECIPE_FOLDER:
             return True
         case PathKind.IF_FOUND:
             return _names_local_file(value, folder)

@@ -279,7 +279,7 @@ class Recipe(Algorithm, BaseSettings):
         for dataset in self.data.train + self.data.validation:
             if not self.env.sections[self.env.name_for(dataset)].renders_prompts:
                 for key in dataset.changed("prompt_file", "system_prompt_file"):
-                    yield f"A dataset's {key}", "on rows for NeMo Gym"
+                    yield f"A dataset's {key}", "on rows for an agent"
             elif dataset.changed("agent"):
                 yield "A dataset's agent", "outside NeMo Gym"
 

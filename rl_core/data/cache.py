@@ -121,7 +121,7 @@ class Preparation:
         fingerprint = self.chat.fingerprint if self.chat else None
         settings: list[Any] = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
         settings += [dataset.apply_chat_template, columns.template, columns.system_prompt]
-        settings += [self.rules_version, columns.for_trl, columns.calls_tools]
+        settings += [self.rules_version, columns.for_trl, columns.calls_tools, columns.for_agent]
         rendering = [self.environment, self.section.graders, self.tools, fingerprint, self.token_limit]
         return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 

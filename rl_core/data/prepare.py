@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_core.chat.messages import Tool
 from rl_core.config.data import Dataset
+from rl_core.config.environments import NemoGym
 from rl_core.config.recipe import Recipe
 from rl_core.data.cache import Preparation, ReadStats
 from rl_core.data.held_out import choose_held_out, rows_to_leave_out, shared_rows
@@ -148,7 +149,7 @@ def _datasets(train: list[_ReadSet], validation: list[_ReadSet], recipe: Recipe)
     columns: dict[str, set[str]] = defaultdict(set)
     for read in train + validation:
         columns[read.prompts.environment] |= read.stats.columns
-        if not recipe.env.sections[read.prompts.environment].renders_prompts:
+        if isinstance(recipe.env.sections[read.prompts.environment], NemoGym):
             datasets.agents |= read.stats.agents
     for split, sets, prepared in [("train", train, datasets.train), ("validation", validation, datasets.validation)]:
         for read in sets:
