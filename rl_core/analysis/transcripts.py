@@ -10,6 +10,7 @@ import pyarrow as pa
 from rl_core.chat.messages import ToolCall
 from rl_core.chat.replies import ReplyParser
 from rl_core.samples.sample import Turn
+from rl_core.samples.turn_tree import TurnNode, turn_tree
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,11 @@ class Exchange:
     """What was added to the context before the turn: the prompt, the results of tools, or a rewritten history."""
     said: str
     tool_calls: tuple[ToolCall, ...]
-    turn: Turn
+    node: TurnNode
+
+    @property
+    def turn(self) -> Turn:
+        return self.node.turn
 
 
 def rows_to_read(table: pa.Table, limit: int, step: int) -> list[int]:
@@ -42,11 +47,10 @@ def rows_to_read(table: pa.Table, limit: int, step: int) -> list[int]:
 
 
 def exchanges(row: dict[str, Any], parser: ReplyParser) -> Iterator[Exchange]:
-    """Yields the turns of a row of the ledger."""
+    """Yields the turns of a row of the ledger, in the order of their tree."""
     ids = row["token_ids"]
-    position = 0
-    for turn in (Turn(**fields) for fields in row["turns"]):
-        seen = parser.tokenizer.decode(ids[position : turn.start], clean_up_tokenization_spaces=False)
+    for node in turn_tree(ids, [Turn(**fields) for fields in row["turns"]]):
+        turn = node.turn
+        seen = parser.tokenizer.decode(ids[node.input_start : turn.start], clean_up_tokenization_spaces=False)
         reply = parser.parse(ids[: turn.start], ids[turn.start : turn.end], tools=())
-        yield Exchange(seen, reply.text, reply.tool_calls, turn)
-        position = turn.end
+        yield Exchange(seen, reply.text, reply.tool_calls, node)

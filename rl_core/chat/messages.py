@@ -54,14 +54,14 @@ def chat_messages(items: Sequence[Any]) -> list[Message]:
             case "message":
                 messages.append(_message(item))
             case "reasoning":
-                reasoning = _content_text(item.get("summary") or item.get("content"))
+                reasoning = content_text(item.get("summary") or item.get("content"))
                 thinking += f"<think>{reasoning}</think>"
             case "function_call":
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
                 messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
             case "function_call_output":
-                messages.append({"role": "tool", "content": _content_text(item.get("output"))})
+                messages.append({"role": "tool", "content": content_text(item.get("output"))})
             case other:
                 raise BadInput(f"input items of the type {other} are not supported.")
         if thinking and item.get("type") != "reasoning" and messages[-1]["role"] == "assistant":
@@ -102,7 +102,7 @@ def _message(item: Mapping[str, Any]) -> Message:
     role = _ROLES.get(str(item.get("role")).lower())
     if role is None:
         raise BadInput(f"a message's role should be one of {', '.join(_ROLES)}, not {item.get('role')!r}.")
-    message: Message = {"role": role, "content": _content_text(item.get("content"))}
+    message: Message = {"role": role, "content": content_text(item.get("content"))}
     message |= {key: item[key] for key in _DETAILS if item.get(key) is not None}
     if calls := item.get("tool_calls") or item.get("function_call"):
         if not isinstance(calls, list):
@@ -124,10 +124,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return converted
 
 
-def _content_text(content: Any) -> str:
+def content_text(content: Any) -> str:
     """Returns the text of a message's content, which may be a string, a part or a list of parts."""
     if isinstance(content, list):
-        return "".join(map(_content_text, content))
+        return "".join(map(content_text, content))
     if not isinstance(content, Mapping):
         return "" if content is None else str(content)
     if not isinstance(content.get("text"), str):

@@ -1,18 +1,20 @@
-"""One rollout, held as the very tokens that were sampled. The tool loop and the Gym endpoint both go through it."""
+"""One rollout, held as the very tokens that were sampled. Every environment goes through it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rl_core.algorithm.truncation import Truncation
-from rl_core.chat.messages import PREFILL, Message, Reply, Tool, ToolCall
+from rl_core.chat.messages import PREFILL, Message, Reply, Tool
 from rl_core.data.prompts import Prompt
-from rl_core.errors import BadInput
-from rl_core.generator.protocol import Completion, Generator, Request
-from rl_core.samples.arrays import TokenArrays, append_turn, join_contexts
+from rl_core.envs.context import Context
+from rl_core.envs.context import ContextOverflow as ContextOverflow
+from rl_core.generator.protocol import Generator, Request
+from rl_core.samples.arrays import join_contexts
 from rl_core.samples.sample import Sample, Turn
 
 if TYPE_CHECKING:
@@ -81,23 +83,11 @@ class Outcome:
         return self.reward == 1 if self.correct is None else self.correct
 
 
-class ContextOverflow(Exception):
-    """There is no room for another token. The conversation is truncated, and can still be scored."""
-
-
-@dataclass(frozen=True)
-class _Context:
-    """Tokens that the model saw as one sequence, and the turns that it generated among them."""
-
-    token_ids: list[int]
-    turns: list[Turn]
-    arrays: TokenArrays
-
-
 class Conversation:
     """A prompt, followed by the model's replies and whatever the environment put between them.
 
-    `token_ids`, `turns` and `arrays` are those of the current context. `restart` begins another.
+    An environment drives the current context, and `restart` begins another. The endpoint adds to `contexts` itself,
+    because an agent may have several going at once.
     """
 
     def __init__(self, sampler: SamplingContext, prompt: Prompt, seed: int, affinity: int = 0) -> None:
@@ -105,73 +95,75 @@ class Conversation:
         self.prompt = prompt
         self.seed = seed
         self.affinity = affinity
-        self.token_ids = list(prompt.token_ids)
-        self.messages = list(prompt.messages)
-        self.prefill: list[int] = []
-        """The start of the first reply, if the prompt supplies it. These tokens are not sampled, so not trained on."""
-        if self.messages and self.messages[-1].get(PREFILL):
-            self.prefill = sampler.chat.prefill_tokens(self.messages.pop()["content"], prompt.token_ids)
-        self.tools = list(prompt.tools)
-        self.turns: list[Turn] = []
-        self.logprobs: list[float] = []
-        self.arrays: TokenArrays = {}
         self.truncated = False
-        self._last_calls: Sequence[ToolCall] = ()
-        self._earlier: list[_Context] = []
+        self.current = Context(sampler, prompt.token_ids, prompt.messages, prompt.tools)
+        self.contexts = [self.current]
+        messages = self.current.messages
+        if messages and messages[-1].get(PREFILL):
+            self.current.prefill = sampler.chat.prefill_tokens(messages.pop()["content"], prompt.token_ids)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.current.token_ids
+
+    @property
+    def turns(self) -> list[Turn]:
+        return self.current.turns
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.current.messages
+
+    @property
+    def tools(self) -> list[Tool]:
+        return self.current.tools
 
     @property
     def turn_count(self) -> int:
         """The number of replies so far, in all contexts."""
-        return len(self.turns) + sum(len(context.turns) for context in self._earlier)
+        return sum(len(context.turns) for context in self.contexts)
 
     def restart(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
-        """Replaces the prompt or the whole history, as a Gym agent may. Earlier turns keep their own context."""
-        if self.turns:
-            self._earlier.append(_Context(self.token_ids, self.turns, self.arrays))
-            self.turns = []
-            self.arrays = {}
-        self.messages = list(messages)
-        self.prefill = []
-        self.tools = list(tools)
-        chat = self.sampler.chat
-        if tools and chat.call_problem:
-            raise BadInput(chat.call_problem)
-        (ids,) = chat.encode([chat.render(messages, tools)])
-        self.token_ids = []
-        self._append(ids)
+        """Replaces the prompt or the whole history. Earlier turns keep their own context."""
+        with self._noting_overflow():
+            self.current = Context.rendered(self.sampler, messages, tools)
+        self.contexts.append(self.current)
 
     async def reply(self, max_tokens: int | None = None) -> Reply:
         """Samples the model's next turn, and adds it to the conversation. The first reply begins with the prefill."""
-        sampler = self.sampler
-        room = sampler.context - len(self.token_ids)
-        limit = min(sampler.max_new_tokens, room, max_tokens or room)
-        seed = derive_seed(self.seed, self.turn_count) if self.turn_count else self.seed
-        known_inputs = self.turns[-1].end - 1 if self.turns else 0
-        request = sampler.request(self.token_ids, limit, seed, self.affinity, known_inputs)
-        completion = await sampler.generator.generate(request)
-        prefill = [] if self.turns else self.prefill
-        before_reply = request.prompt[: len(request.prompt) - len(prefill)]
-        reply = sampler.chat.replies.parse(before_reply, [*prefill, *completion.token_ids], self.tools)
-        self._last_calls = reply.tool_calls
-        self._add_turn(completion, reply)
+        earlier_turns = self.turn_count
+        seed = derive_seed(self.seed, earlier_turns) if earlier_turns else self.seed
+        reply = await self.current.reply(seed, self.affinity, max_tokens)
+        self.truncated |= self.turns[-1].finish_reason == "length"
         return reply
 
     def observe(self, messages: Sequence[Message]) -> None:
         """Adds what followed the last reply, such as tool output."""
-        chat = self.sampler.chat
-        calls = self._last_calls
-        self._append(chat.tokens_between_replies(self.messages, calls, messages, self.tools, self.token_ids[-1]))
-        self.messages += [chat.stand_in(calls), *messages]
+        with self._noting_overflow():
+            self.current.observe(messages)
+
+    def start_over(self) -> None:
+        """Discards the contexts that the endpoint has added, before an agent runs a second time."""
+        self.contexts = [self.current]
+        self.truncated = False
 
     def to_sample(self, sample_id: str, group_id: str, outcome: Outcome) -> Sample:
-        current = _Context(self.token_ids, self.turns, self.arrays)
-        whole = _join([*self._earlier, current] if self.turns else self._earlier) if self._earlier else current
+        """Returns the sample, whose tokens are those of each context that has a turn, one after another."""
+        contexts = [context for context in self.contexts if context.turns] or [self.current]
+        token_ids: list[int] = []
+        logprobs: list[float] = []
+        turns: list[Turn] = []
+        for context in contexts:
+            turns += _moved(context.turns, len(token_ids))
+            token_ids += context.token_ids
+            logprobs += context.logprobs
+        lengths = [len(context.token_ids) for context in contexts]
         return Sample(
             id=sample_id,
             group_id=group_id,
-            token_ids=np.array(whole.token_ids, dtype=np.int32),
-            turns=tuple(whole.turns),
-            generation_logprobs=np.array(self.logprobs, dtype=np.float32),
+            token_ids=np.array(token_ids, dtype=np.int32),
+            turns=tuple(turns),
+            generation_logprobs=np.array(logprobs, dtype=np.float32),
             reward=outcome.reward,
             truncated=self.truncated,
             flagged=outcome.flagged,
@@ -179,7 +171,7 @@ class Conversation:
             task=self.prompt.task,
             prompt_id=self.prompt.id,
             seed=self.seed,
-            arrays=whole.arrays,
+            arrays=join_contexts([context.arrays for context in contexts], lengths),
             environment=self.prompt.environment,
             data_source=self.prompt.data_source,
             stated_correct=outcome.correct,
@@ -191,39 +183,20 @@ class Conversation:
             prompt_key=self.prompt.key,
         )
 
-    def _add_turn(self, completion: Completion, reply: Reply) -> None:
-        start = len(self.token_ids)
-        self.token_ids += completion.token_ids
-        self.logprobs += completion.logprobs
-        self.arrays = append_turn(self.arrays, completion.arrays)
-        self.truncated |= completion.finish_reason == "length"
-        turn = Turn(
-            start=start,
-            end=len(self.token_ids),
-            finish_reason=completion.finish_reason,
-            weight_version=completion.weight_version,
-            invalid_tool_call=reply.invalid_tool_call,
-            malformed_thinking=reply.malformed_thinking,
-        )
-        self.turns.append(turn)
-
-    def _append(self, ids: list[int]) -> None:
-        if len(self.token_ids) + len(ids) >= self.sampler.context:
+    @contextmanager
+    def _noting_overflow(self) -> Iterator[None]:
+        try:
+            yield
+        except ContextOverflow:
             self.truncated = True
-            raise ContextOverflow
-        self.token_ids += ids
+            raise
 
 
-def _join(contexts: Sequence[_Context]) -> _Context:
-    token_ids: list[int] = []
-    turns = []
-    for context in contexts:
-        start = len(token_ids)
-        for turn in context.turns:
-            turns.append(replace(turn, start=start + turn.start, end=start + turn.end, context_start=start))
-        token_ids += context.token_ids
-    lengths = [len(context.token_ids) for context in contexts]
-    return _Context(token_ids, turns, join_contexts([context.arrays for context in contexts], lengths))
+def _moved(turns: Sequence[Turn], start: int) -> Sequence[Turn]:
+    """Returns the turns of a context that begins at `start` in its sample."""
+    if not start:
+        return turns
+    return [replace(turn, start=start + turn.start, end=start + turn.end, context_start=start) for turn in turns]
 
 
 def derive_seed(*parts: int) -> int:

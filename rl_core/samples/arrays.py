@@ -89,8 +89,16 @@ def append_turn(earlier: TokenArrays, turn: TokenArrays) -> TokenArrays:
     return dict(turn) | {array: np.concatenate([values, turn[array]]) for array, values in earlier.items()}
 
 
+def leading_entries(arrays: TokenArrays, *, input_tokens: int, generated_tokens: int) -> TokenArrays:
+    """Returns each array's entries for that many of the first tokens that it covers."""
+    counts = {"input_tokens": input_tokens, "generated_tokens": generated_tokens}
+    return {array: values[: counts[array.covers]] for array, values in arrays.items()}
+
+
 def join_contexts(contexts: Sequence[TokenArrays], lengths: Sequence[int]) -> TokenArrays:
     """Joins the arrays of contexts that have these numbers of tokens. A token that nothing read gets zeros."""
+    if len(contexts) == 1:
+        return contexts[0]
     joined = {}
     for array in contexts[0]:
         pieces = [context[array] for context in contexts]

@@ -31,7 +31,7 @@ _PLAIN_WORDS = re.compile(r"[A-Za-z0-9]+((, |[ _:-])[A-Za-z0-9]+)*")
 _SPAN_NANOSECONDS = 10**6  # The ledger has no times, so the spans' times only give their order.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Part:
     """What becomes one span."""
 
@@ -39,6 +39,8 @@ class _Part:
     kind: str
     inputs: dict[str, Any]
     outputs: dict[str, Any]
+    inside: "_Part | None" = None
+    """The part whose span holds this one's. None means the whole rollout."""
 
 
 class Traces:
@@ -112,13 +114,25 @@ def _whole_rollout(row: dict[str, Any], turns: list[Exchange]) -> _Part:
 
 
 def _turns_and_calls(turns: list[Exchange]) -> Iterator[_Part]:
-    for number, exchange in enumerate(turns, start=1):
-        turn = exchange.turn
+    """Yields each part after the one that holds it. Of several contexts, each is inside the turn that it follows."""
+    is_branched = any(exchange.turn.context_start for exchange in turns)
+    contexts: dict[int, _Part] = {}
+    by_number: dict[int | None, _Part] = {}
+    next_inputs = {exchange.node.follows: exchange.seen for exchange in turns}
+    for exchange in turns:
+        node = exchange.node
+        turn = node.turn
+        if is_branched and turn.context_start not in contexts:
+            name = f"context {len(contexts) + 1}"
+            contexts[turn.context_start] = _Part(name, "CHAIN", {}, {}, by_number.get(node.follows))
+            yield contexts[turn.context_start]
+        context = contexts.get(turn.context_start)
         outputs = {"text": exchange.said, "finish_reason": turn.finish_reason, "tokens": turn.end - turn.start}
-        yield _Part(f"turn {number}", "LLM", {"text": exchange.seen}, outputs)
-        answer = {"next_input": turns[number].seen} if number < len(turns) else {}
+        by_number[node.number] = _Part(f"turn {node.number}", "LLM", {"text": exchange.seen}, outputs, context)
+        yield by_number[node.number]
+        answer = {"next_input": next_inputs[node.number]} if node.number in next_inputs else {}
         for call in exchange.tool_calls:
-            yield _Part(call.name[:100], "TOOL", call.arguments, answer)
+            yield _Part(call.name[:100], "TOOL", call.arguments, answer, context)
 
 
 def _spans(trace_id: str, parts: list[_Part], time: float, failure: str | None) -> list["Span"]:
@@ -126,6 +140,11 @@ def _spans(trace_id: str, parts: list[_Part], time: float, failure: str | None) 
     from mlflow.entities import Span
 
     began = int(time * 1e9)
+    numbers = {part: number for number, part in enumerate(parts)}
+    parents = [numbers[part.inside] if part.inside else 0 for part in parts]
+    ends = list(range(1, len(parts) + 1))
+    for number in reversed(range(len(parts))):
+        ends[parents[number]] = max(ends[parents[number]], ends[number])
     spans = []
     for number, part in enumerate(parts):
         attributes = {
@@ -138,10 +157,10 @@ def _spans(trace_id: str, parts: list[_Part], time: float, failure: str | None) 
         fields = {
             "trace_id": trace_id,
             "span_id": f"{number + 1:016x}",
-            "parent_span_id": None if is_root else f"{1:016x}",
+            "parent_span_id": None if is_root else f"{parents[number] + 1:016x}",
             "name": part.name,
             "start_time_unix_nano": began + number * _SPAN_NANOSECONDS,
-            "end_time_unix_nano": began + (len(parts) if is_root else number + 1) * _SPAN_NANOSECONDS,
+            "end_time_unix_nano": began + ends[number] * _SPAN_NANOSECONDS,
             "status": {"code": "ERROR" if is_root and failure else "OK"},
             "attributes": {key: json.dumps(value) for key, value in attributes.items()},
         }

@@ -11,7 +11,8 @@ from rl_core.chat.arguments import parameter_types, typed_value
 from rl_core.chat.messages import PREFILL, ToolCall, chat_messages
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.envs.conversation import Conversation, SamplingContext
-from rl_core.envs.endpoint.server import Rollout, _next_turn
+from rl_core.envs.endpoint.completions import GymCompletions
+from rl_core.envs.endpoint.rollout import Rollout
 from rl_core.envs.grading.math import reward
 from rl_core.envs.workers.schemas import tool_schemas
 from rl_core.errors import BadInput
@@ -330,13 +331,19 @@ def test_the_schema_types_a_value_but_never_converts_it_to_fit(schema, text, val
 def test_gym_gets_the_calls_and_its_results_continue_the_turn(name):
     text = after_prompt(name, [ADD])
     rollout = Rollout(converse(name, text, text))
-    (choice,) = asyncio.run(_next_turn(rollout, {"messages": QUESTION, "tools": TOOLS}))["choices"]
+    api = GymCompletions()
+
+    def ask(messages):
+        body = {"messages": messages, "tools": TOOLS}
+        return api.write(asyncio.run(rollout.respond(api.read(body))), body)["choices"]
+
+    (choice,) = ask(QUESTION)
     said = choice["message"]
     (call,) = said["tool_calls"]
     assert (choice["finish_reason"], call["function"]) == ("tool_calls", {"name": "add", "arguments": '{"amount": 2}'})
 
     result = {"role": "tool", "tool_call_id": call["id"], "content": "result 0"}
-    (choice,) = asyncio.run(_next_turn(rollout, {"messages": [*QUESTION, said, result], "tools": TOOLS}))["choices"]
+    (choice,) = ask([*QUESTION, said, result])
     assert choice["message"]["prompt_token_ids"] == said["prompt_token_ids"] + chat_with(name).encode([text])[0]
 
 

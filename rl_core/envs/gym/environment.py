@@ -16,6 +16,7 @@ from rl_core.config.environments import NemoGym
 from rl_core.config.secrets import HIDDEN
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
+from rl_core.envs.endpoint.rollout import require_turns
 from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.envs.function import NAMED_FOR_CORRECTNESS
 from rl_core.envs.gym.servers import servers_token, start_servers
@@ -49,21 +50,10 @@ class GymEnvironment:
 
     async def roll_out(self, conversation: Conversation) -> Outcome:
         prompt = conversation.prompt
-        with self.endpoint.expecting(conversation) as rollout:
-            row = _row_with_ticket(prompt, rollout.ticket)
-            try:
-                result = await self._run_agent(prompt, row)
-            finally:
-                # The agent saw only a refusal, and may have hidden it. The endpoint knows the cause.
-                if rollout.fatal:
-                    raise rollout.fatal
-                if rollout.failure:
-                    raise RolloutFailed(rollout.failure)
+        async with self.endpoint.expecting(conversation) as rollout:
+            result = await self._run_agent(prompt, _row_with_ticket(prompt, rollout.key))
         outcome = _with_parts(_outcome(result), result.get("reward_components"), self.weights)
-        if not conversation.turn_count:
-            if conversation.truncated:
-                raise RolloutFailed("the agent's first request was already too long for the context")
-            raise RolloutFailed(f"the agent made no request to {self.endpoint.url} with the row's metadata")
+        require_turns(conversation, f"to {self.endpoint.url} with the row's metadata")
         response = result.get("response") or {}
         details = response.get("incomplete_details") or {}
         if details.get("reason") == "max_output_tokens":

@@ -13,7 +13,7 @@ from rl_core.cluster.children import Child, ProcessMonitor, free_port
 from rl_core.config.environments import NemoGym
 from rl_core.config.secrets import scrub, tracking_credentials
 from rl_core.config.yaml_text import literal
-from rl_core.envs.endpoint.openai import MODEL_NAME
+from rl_core.envs.endpoint.protocol import MODEL_NAME
 from rl_core.envs.endpoint.server import Endpoint
 from rl_core.envs.gym.token_check import TOKEN_VARIABLE
 from rl_core.errors import BadInput

@@ -1,11 +1,11 @@
 """Agents that misbehave, against the real policy endpoint."""
 
+import asyncio
 import json
 import time
 
 import httpx
 import pytest
-from fastapi.testclient import TestClient
 
 from rl_core import BadInput
 from rl_core.cluster.children import free_port
@@ -72,15 +72,18 @@ def test_a_request_without_a_ticket_needs_the_agents_key(play):
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"metadata": 1}', b'{"metadata": {"winnow_rollout": []}}'])
 def test_a_malformed_request_without_the_key_gets_401(body):
-    assert TestClient(Endpoint().app).post("/v1/chat/completions", content=body).status_code == 401
+    async def post():
+        async with Endpoint().serving() as endpoint, httpx.AsyncClient(verify=False, timeout=60) as client:
+            return await client.post(f"{endpoint.url}/chat/completions", content=body)
+
+    assert asyncio.run(post()).status_code == 401
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("stream", True),
         ("n", 2),
-        ("stop", ["."]),
+        ("stop", [1]),
         ("tool_choice", "required"),
         ("response_format", {"type": "json_object"}),
         ("top_logprobs", 5),
@@ -110,9 +113,8 @@ def test_an_agent_that_wants_one_call_gets_the_first(play, parallel, names):
     assert [each["function"]["name"] for each in replies[0]["tool_calls"]] == names
 
 
-def test_a_repeated_request_is_one_turn_and_turns_join(play):
+def test_turns_join_by_the_ids_that_gym_sends_back(play):
     def agent(ask, opening):
-        ask(opening)
         ask([*opening, ask(opening) | {"content": "text that the agent tidied"}, MORE])
 
     sample = play(agent)
