@@ -16,10 +16,12 @@ from rl_core.config.data import Dataset
 from rl_core.config.meaning import OnReplay, OnResume, PathKind
 from rl_core.config.user_code import (
     BUILT_IN_GRADERS,
+    Agent,
     PartWeight,
     RewardPart,
     Scoring,
     UserCalls,
+    Verifiers,
     require_location,
     require_plain_names,
 )
@@ -114,10 +116,22 @@ class CustomEnv(UserCalls, WorkerEnv):
     """A function that does not say so itself calls a reply correct with this reward or more. Null means exactly 1."""
     tools: Annotated[str | None, PathKind.CODE] = None
     """The tool class, as `file.py:name` or `module:name`."""
+    agent: Agent | None = None
+    """The agent that runs the rollouts. `function` or `rewards` then grade its answer."""
+    verifiers: Verifiers | None = None
+    """A verifiers environment, which runs the rollouts and rewards them."""
+
+    @property
+    def renders_prompts(self) -> bool:
+        return not (self.agent or self.verifiers)
 
     @property
     def calls_tools(self) -> bool:
-        return bool(self.tools)
+        return bool(self.tools or self.agent or self.verifiers)
+
+    @property
+    def lists_all_parts(self) -> bool:
+        return not self.verifiers
 
     @property
     def weights(self) -> dict[str, float]:
@@ -146,8 +160,9 @@ class CustomEnv(UserCalls, WorkerEnv):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [kind for kind in (self.function, self.rewards, self.tools) if kind]
-        require(len(kinds) == 1, "give either `function`, `rewards` or `tools`.")
+        kinds = [kind for kind in (self.function, self.rewards, self.tools, self.verifiers) if kind]
+        require(len(kinds) == 1, "give either `function`, `rewards`, `tools` or `verifiers`.")
+        require(self.functions or not self.agent, "an agent needs `function` or `rewards` to grade its answer.")
         if self.function:
             require_location(self.function, BUILT_IN_GRADERS)
         if self.tools:
@@ -158,8 +173,10 @@ class CustomEnv(UserCalls, WorkerEnv):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        reason = "with tools"
-        return self.unused_unless(not self.tools, reason, "num_workers", "max_concurrent_calls", "correct_at")
+        for_functions = ("num_workers", "max_concurrent_calls", "correct_at")
+        yield from self.unused_unless(not self.tools, "with tools", *for_functions)
+        for_workers = (*for_functions, "timeout_s", "inherit_env", "on_error")
+        yield from self.unused_unless(not self.verifiers, "with verifiers", *for_workers)
 
 
 class NemoGym(EnvSection):

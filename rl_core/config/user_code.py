@@ -1,8 +1,8 @@
-"""The sections that name the user's own code: the parts of a reward, gates, and how they are called."""
+"""The sections that name the user's own code: the parts of a reward, gates, agents, and how they are called."""
 
 import re
-from collections.abc import Iterable
-from typing import Annotated, Self
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -59,6 +59,57 @@ class RewardPart(PartWeight):
     def _check(self) -> Self:
         require_location(self.function, BUILT_IN_GRADERS)
         return self
+
+
+class AgentProcess(Section):
+    """How the process of an agent runs."""
+
+    folder: Annotated[str | None, OnResume.SAME_RUN, PathKind.RECIPE_FOLDER] = None
+    """The working folder. Null means the folder of the recipe that names the agent."""
+    inherit_env: Annotated[list[str], OnResume.SAME_RUN] = Field(default_factory=list)
+    """The environment variables that it gets, besides `PATH`, `HOME` and a few such."""
+    timeout_s: PositiveFloat = 1800.0
+    """The time limit for one rollout, in seconds. A slower rollout is ended, and masked."""
+
+
+class Agent(AgentProcess):
+    """A program or a function that runs each rollout, and calls the policy over HTTP."""
+
+    command: Annotated[list[str], PathKind.COMMAND] = Field(default_factory=list)
+    """The program and its arguments. It reads the row as JSON on standard input, and prints its answer."""
+    function: Annotated[str | None, PathKind.CODE] = None
+    """The function, as `file.py:name` or `module:name`. It takes the row, and returns its answer."""
+    shown_columns: list[str] = Field(default_factory=list)
+    """Columns that the agent gets although they would be withheld as the reference answer."""
+    max_concurrent: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
+    """The most rollouts that run at once. Null means 64 for a command, and otherwise `grpo.max_concurrent_rollouts`."""
+    num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
+    """The number of processes that share the rollouts of an `async` function. Any other agent has one for each."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        require(bool(self.command) != bool(self.function), "give either `command` or `function`.")
+        if self.function:
+            require_location(self.function)
+        return self
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.function, "with a command", "num_workers")
+
+
+class Verifiers(AgentProcess):
+    """An environment of the verifiers library, which runs in a Python environment of its own."""
+
+    python: Annotated[str, OnResume.SAME_RUN, PathKind.IF_FOUND]
+    """The Python interpreter that has verifiers installed."""
+    taskset: str
+    """The taskset's id: a module that is installed there, or that is in the working folder."""
+    tasks_file: Annotated[str, OnResume.SAME_RUN, PathKind.ALWAYS]
+    """Winnow writes a row for each task to this file. Give it, or a part of it, as a dataset's `data_path`."""
+    max_tasks: PositiveInt | None = None
+    """Only this many of the first tasks are used. An infinite taskset needs it."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """verifiers' own `env` settings, such as `taskset` and `agent`."""
 
 
 class CustomGate(UserCalls):

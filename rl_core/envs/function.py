@@ -84,14 +84,14 @@ class FunctionEnvironment:
 
     async def roll_out_group(self, conversations: Sequence[Conversation]) -> list[Outcome]:
         answers = await gather(map(self._answer, conversations))
-        results = await self._score(answers, conversations[0].prompt)
+        results = await self.score(answers, conversations[0].prompt)
         return [result.outcome() if isinstance(result, RolloutFailed) else result for result in results]
 
     async def score_answer(self, prompt: Prompt, answer: str) -> Outcome:
         """A function that takes groups gets a whole group of this answer, because it may rely on a group's size."""
         is_batched = any(function.takes_groups for function in self.functions.values())
         given = Answer(answer, graded=f"Answer: \\boxed{{{answer}}}", plain=answer, token_ids=list(answer.encode()))
-        result, *_ = await self._score([given] * (self.group_size if is_batched else 1), prompt)
+        result, *_ = await self.score([given] * (self.group_size if is_batched else 1), prompt)
         if isinstance(result, RolloutFailed):
             raise result
         return result
@@ -105,7 +105,7 @@ class FunctionEnvironment:
             plain = str(conversation.sampler.chat.tokenizer.decode(ids, skip_special_tokens=True))
         return Answer(reply.text, reply.graded, plain, ids, conversation.sampler.state_at(turn.weight_version))
 
-    async def _score(self, answers: Sequence[Answer], prompt: Prompt) -> list[Outcome | RolloutFailed]:
+    async def score(self, answers: Sequence[Answer], prompt: Prompt) -> list[Outcome | RolloutFailed]:
         by_function = await gather(function.score(answers, prompt) for function in self.functions.values())
         by_answer = zip(*by_function, strict=True)
         return [self._combine(dict(zip(self.functions, results, strict=True))) for results in by_answer]

@@ -20,6 +20,7 @@ from rl_core.envs.workers.pool import WorkerPool
 from rl_core.errors import BadInput
 
 if TYPE_CHECKING:
+    from rl_core.envs.agents.environment import Agents
     from rl_core.envs.gym.environment import GymEnvironment
 
 GRADER_VERSIONS = {"math": 3, "multiple_choice": 3, "dapo_math": 1}
@@ -35,6 +36,8 @@ class Environments:
     code_versions: dict[str, str] = field(default_factory=dict)
     """For each environment or part of a reward, its built-in grader's version or the hashes of its files."""
     gym: "GymEnvironment | None" = None
+    agents: "dict[str, Agents]" = field(default_factory=dict)
+    """The environments whose rollouts a program, a function or verifiers runs."""
     gates: OwnGates = field(default_factory=OwnGates)
 
 
@@ -50,13 +53,15 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
         for name, section in sections.items():
             if section.functions:
                 await _add_functions(environments, name, pools[name], recipe, stack)
-            elif isinstance(section, CustomEnv):
+            elif isinstance(section, CustomEnv) and section.tools:
                 await _add_tools(environments, name, pools[name][""], recipe)
             elif isinstance(section, NemoGym) and gym:
                 from rl_core.envs.gym.environment import connect_gym  # It loads a web server.
 
                 environments.gym = await stack.enter_async_context(connect_gym(section, logs))
                 environments.by_name[name] = environments.gym
+            if isinstance(section, CustomEnv) and (section.agent or section.verifiers):
+                await _add_agents(environments, name, section, logs, stack)
         yield environments
 
 
@@ -133,6 +138,25 @@ async def _add_functions(
         correct_at=custom.correct_at if custom else None,
         group_size=recipe.grpo.num_generations_per_prompt,
     )
+
+
+async def _add_agents(
+    environments: Environments, name: str, section: CustomEnv, logs: Path, stack: AsyncExitStack
+) -> None:
+    """Starts an environment's agent. The reward functions that grade its answers have started already."""
+    from rl_core.envs.agents.environment import start_agent  # These load a web server.
+    from rl_core.envs.agents.verifiers import start_verifiers
+
+    agents: Agents
+    if section.verifiers:
+        agents = await stack.enter_async_context(start_verifiers(name, section.verifiers, logs))
+    else:
+        rewards = environments.by_name[name]
+        assert section.agent and isinstance(rewards, FunctionEnvironment)
+        agents = await stack.enter_async_context(start_agent(name, section.agent, rewards, logs))
+    environments.by_name[name] = agents
+    environments.agents[name] = agents
+    environments.code_versions[f"{name}.{'verifiers' if section.verifiers else 'agent'}"] = agents.code_version
 
 
 async def _add_tools(environments: Environments, name: str, pool: WorkerPool, recipe: Recipe) -> None:

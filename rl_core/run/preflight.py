@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from rl_core.config.recipe import Algorithm, Recipe
 from rl_core.data.prepare import ANY_LENGTH, Datasets, prepare_datasets
 from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
+from rl_core.envs.agents.probe import AgentProbe, probe_agents
 from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.registry import Environments, start_environments
 from rl_core.envs.tool_format import check_tool_format
@@ -53,6 +54,7 @@ class Preflight:
     gates: list[GateProbe]
     reward_probes: list[RewardProbe]
     warnings: list[str]
+    agent_probes: list[AgentProbe] = field(default_factory=list)
 
 
 def preflight(
@@ -65,9 +67,10 @@ def preflight(
     resuming: bool = False,
     needs_weights: bool = True,
 ) -> Preflight:
-    """Prepares the data, and tries the rewards and the gates. The environments stay up until the loop is closed.
+    """Prepares the data, and tries the rewards, agents and gates. The environments stay up until the loop is closed.
 
-    Without `model`, prompts are neither rendered nor measured. Without `servers`, NeMo Gym is not started.
+    Without `model`, prompts are neither rendered nor measured, and no agent is tried. Without `servers`, NeMo Gym is
+    not started.
     """
     environments = loop.enter(start_environments(recipe, logs, gym=servers))
     if model:
@@ -88,6 +91,7 @@ def preflight(
         raise BadInput(unmatchable[0])
     prompts = PromptSampler(datasets.train, recipe)
     reward_probes = probe_rewards(datasets, environments, chat, loop, resuming=resuming)
+    agent_probes = probe_agents(datasets, environments, plan.chat, plan.model.context, loop) if plan else []
 
     warnings = [*recipe.warnings(), *unmatchable]
     if plan:
@@ -98,8 +102,10 @@ def preflight(
         warnings += _own_gate_warnings(recipe, environments.gates, datasets.train[0][0], plan.chat, loop)
     warnings += [warning for report in datasets.reports for warning in report.warnings()]
     warnings += [f"In {probe.name} ({probe.split}), {probe.problem}." for probe in reward_probes if probe.problem]
+    warnings += [f"{probe.problem}." for probe in agent_probes if probe.problem]
     distinct_warnings = list(dict.fromkeys(warnings))
-    return Preflight(plan, environments, datasets, prompts, probe_gates(recipe), reward_probes, distinct_warnings)
+    gates = probe_gates(recipe)
+    return Preflight(plan, environments, datasets, prompts, gates, reward_probes, distinct_warnings, agent_probes)
 
 
 def probe_gates(config: Algorithm) -> list[GateProbe]:

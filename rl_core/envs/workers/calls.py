@@ -12,7 +12,7 @@ from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool
 from rl_core.envs.workers.worker import BEAT_SECONDS
 
 
-class _WorkerLost(Exception):
+class WorkerLost(Exception):
     """A shared worker died, or something blocked its event loop. Which of its calls did that is unknown."""
 
 
@@ -38,15 +38,17 @@ class _SharedWorker:
         self._has_calls = asyncio.Event()
         self._reading = asyncio.create_task(self._read())
 
-    async def call(self, time_limit: float, request: dict[str, Any]) -> Any:
+    async def call(self, time_limit: float, request: dict[str, Any], *, retires_on_failure: bool = False) -> Any:
         number = next(self._numbers)
         self.calls[number] = _Call(time_limit)
         self._has_calls.set()
         self.client.writer.write(json.dumps(request | {"number": number}).encode() + b"\n")
+        reply: dict[str, Any] = {}
         try:
             reply = await self.calls[number].reply
         finally:
             del self.calls[number]
+            self.is_retired |= retires_on_failure and "result" not in reply
             if self.is_retired and not self.calls:
                 self.close()
         if "error" in reply:
@@ -71,7 +73,7 @@ class _SharedWorker:
                 else:
                     self._deliver(json.loads(line))
         for call in self._waiting():
-            call.reply.set_exception(_WorkerLost())
+            call.reply.set_exception(WorkerLost())
         self.close()
 
     def _waiting(self) -> list[_Call]:
@@ -105,7 +107,7 @@ class FunctionCalls:
         """Returns the call's result, or raises `CodeFailed`. A call gets the time limit once for each sample."""
         time_limit = self.pool.timeout * samples
         if self._in_flight:
-            with suppress(_WorkerLost):  # The call is then repeated alone, so that only the one at fault fails.
+            with suppress(WorkerLost):  # The call is then repeated alone, so that only the one at fault fails.
                 async with self._in_flight:
                     return await (await self._least_busy()).call(time_limit, request)
         async with self._own_workers:
@@ -116,6 +118,14 @@ class FunctionCalls:
                     except WorkerDied:
                         if worker.calls_made == 1:  # Otherwise something that an earlier call left may have ended it.
                             raise
+
+    async def call_once(self, **request: Any) -> Any:
+        """Makes a call in a shared worker, and raises `WorkerLost` where `call` would repeat it.
+
+        If the call fails, the worker takes no more, so that what the call has started is killed with it.
+        """
+        worker = await self._least_busy()
+        return await worker.call(self.pool.timeout, request, retires_on_failure=True)
 
     def close(self) -> None:
         for worker in self._shared:

@@ -16,7 +16,8 @@ no reply avoids, or a reply in another form."""
 
 # Clients are recognised by the names of their exception classes, so that none of them has to be imported.
 _OUTAGE_CLASS = re.compile(
-    r"Connect(ion)?(Error|Closed|Failure)|Disconnected|(Read|Write|Connect|Pool|API|Server|Socket)Timeout"
+    r"Connect(ion)?(Error|Closed|Failure|Refused|Reset)|(Read|Write|Connect|Pool|API|Server|Socket)Timeout"
+    r"|Disconnected"
     r"|NetworkError|RemoteProtocolError|ProxyError|IncompleteRead|ChunkedEncodingError|gaierror|RateLimit|Throttl|Unavailable"
 )
 _OUTAGE_TEXT = re.compile(
@@ -60,6 +61,11 @@ def blame(error: BaseException, completion: str = "") -> Blame:
     if any(_is_parsing_error(each, completion) for each in errors):
         return "reply"
     return "unknown"
+
+
+def blame_of_program(last_words: str) -> Blame:
+    """Says what explains a program's failure, from the last line that it wrote to standard error."""
+    return "outage" if _OUTAGE_CLASS.search(last_words) or _OUTAGE_TEXT.search(last_words) else "unknown"
 
 
 def _with_causes(error: object, seen: set[int]) -> Iterator[BaseException]:

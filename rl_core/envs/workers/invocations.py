@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from rl_core.envs.workers.acting import act_alone, act_beside_others, read_answer
 from rl_core.envs.workers.failures import MissingColumn
 from rl_core.envs.workers.results import as_json, read_batch, read_measure, read_reward
 from rl_core.errors import BadInput
@@ -81,6 +82,12 @@ def invocation(function: Callable[..., Any], request: dict[str, Any]) -> Invocat
         case {"do": "score_as_verl_batch", "arguments": arguments}:
             read_all = partial(read_batch, size=len(arguments["solution_strs"]), form=form)
             return Invocation(partial(_call_by_name, function, arguments), read_all)
+        case {"do": "act", "row": row, "variables": variables, "seed": seed}:
+            return Invocation(partial(act_alone, function, Row(row), variables, seed), read_answer)
+        case {"do": "act", "row": row, "variables": variables}:
+            return Invocation(partial(act_beside_others, function, Row(row), variables), read_answer)
+        case {"do": "call", "arguments": arguments}:
+            return Invocation(partial(function, **arguments), as_json)
         case {"do": "measure", "sample": fields}:
             return Invocation(partial(function, GateSample(**fields)), read_measure)
     raise ValueError(f"unknown request {request}")

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import psutil
 
 from rl_core.cluster.children import Child, ProcessMonitor
 from rl_core.config.secrets import tracking_credentials
-from rl_core.config.user_code import Scoring, UserCalls
+from rl_core.config.user_code import Agent, Scoring, UserCalls
 from rl_core.envs.protocol import CodeFailed, RolloutFailed
 from rl_core.envs.workers.pickled import PICKLED
 from rl_core.envs.workers.process_tree import kill_tree, waits_on_network
@@ -28,6 +29,10 @@ _DIED = f"the worker process died, or its reply was over {_MAX_REPLY_BYTES // 2*
 
 class WorkerDied(CodeFailed):
     """A worker ended without a reply."""
+
+
+class TimedOut(CodeFailed):
+    """A call overran its time limit."""
 
 
 class WorkerClient:
@@ -70,11 +75,11 @@ class WorkerClient:
             raise CodeFailed(reply["error"], reply["blame"])
         return reply["result"]
 
-    def timed_out(self, seconds: float, *, is_responsive: bool = False) -> CodeFailed:
+    def timed_out(self, seconds: float, *, is_responsive: bool = False) -> TimedOut:
         """Explains a call that overran. Call it before the worker is killed."""
         if self.process and waits_on_network(self.process, is_responsive=is_responsive):
-            return CodeFailed(f"timed out after {seconds:g} s, while it waited for a server", "outage")
-        return CodeFailed(f"timed out after {seconds:g} s", "timeout")
+            return TimedOut(f"timed out after {seconds:g} s, while it waited for a server", "outage")
+        return TimedOut(f"timed out after {seconds:g} s", "timeout")
 
     def _checked(self, reply: Any) -> dict[str, Any]:
         if not isinstance(reply, dict) or reply.get("number") != self.calls_made:
@@ -90,10 +95,12 @@ class WorkerClient:
 class WorkerPool:
     """Manages the processes that run one environment's code."""
 
-    def __init__(self, key: str, target: str, settings: Scoring, log: Path) -> None:
+    def __init__(
+        self, key: str, target: str, settings: Scoring | Agent, log: Path, environment: Mapping[str, str] | None = None
+    ) -> None:
         """Starts to import `target`, and returns at once. `describe` waits for the import.
 
-        `key` is the environment's key in the recipe, for messages.
+        `key` is the environment's key in the recipe, for messages. With `environment`, the code gets no other variable.
         """
         self.key = key
         self.timeout = settings.timeout_s
@@ -104,7 +111,10 @@ class WorkerPool:
         command = [*python_module("rl_core.envs.workers.worker"), target, str(self._socket)]
         self._monitor = ProcessMonitor()
         withheld = tracking_credentials() - set(settings.inherit_env if isinstance(settings, UserCalls) else ())
-        self._monitor.add(Child(f"The process of {key}", command, log, cwd=Places().project, withheld=withheld))
+        if environment is not None:
+            withheld = set(os.environ)
+        folder = Path(settings.folder) if isinstance(settings, Agent) and settings.folder else Places().project
+        self._monitor.add(Child(f"The process of {key}", command, log, environment, cwd=folder, withheld=withheld))
         self._idle: list[WorkerClient] = []
 
     async def describe(self) -> dict[str, Any]:
@@ -113,7 +123,7 @@ class WorkerPool:
             await asyncio.to_thread(self._monitor.wait_for, self._socket.exists, _IMPORT_TIMEOUT_SECONDS, "its import")
             await asyncio.sleep(0.01)  # the socket exists an instant before it listens
             async with self.worker() as worker:
-                description = dict(await worker.call(do="describe"))
+                description = dict(await worker.call(do="describe", time_limit=_IMPORT_TIMEOUT_SECONDS))
         except (RunFailed, RolloutFailed) as error:
             raise BadInput(f"{self.key} cannot be loaded. {error}") from None
         files = dict.fromkeys(Path(file).resolve() for file in description.pop("files") if Path(file).is_file())

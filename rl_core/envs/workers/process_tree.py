@@ -33,6 +33,18 @@ def kill_tree(root: psutil.Process) -> None:
     _signal_group(root.pid, signal.SIGKILL)
 
 
+def end_descendants() -> None:
+    """Kills all that this process has started, and waits until it is gone. It must have called `become_root`."""
+    with suppress(ChildProcessError):  # It has no child left.
+        while True:
+            if os.waitpid(-1, os.WNOHANG) != (0, 0):
+                continue
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+            os.waitpid(-1, 0)
+
+
 def _signal_group(group: int, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)

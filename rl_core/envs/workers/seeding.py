@@ -3,10 +3,12 @@
 import inspect
 import random
 import sys
+from collections.abc import Callable
+from typing import Any
 
 
-def seed_generators(seed: int, tool_class: type) -> None:
-    """Seeds `random`, NumPy and torch if they are imported, and the generators that the class or its module holds."""
+def seed_generators(seed: int, target: Callable[..., Any]) -> None:
+    """Seeds `random`, NumPy and torch if they are imported, and the generators in a class or in its module."""
     numpy = sys.modules.get("numpy")
     torch = sys.modules.get("torch")
     seeds = random.Random(seed)
@@ -16,7 +18,7 @@ def seed_generators(seed: int, tool_class: type) -> None:
     if torch:
         torch.manual_seed(seeds.getrandbits(63))
 
-    for value in _shared_values(tool_class):
+    for value in _shared_values(target):
         if isinstance(value, random.Random):
             value.seed(seeds.getrandbits(63))
         elif numpy and isinstance(value, numpy.random.RandomState):
@@ -27,11 +29,11 @@ def seed_generators(seed: int, tool_class: type) -> None:
             value.manual_seed(seeds.getrandbits(63))
 
 
-def _shared_values(tool_class: type) -> list[object]:
-    """Returns the attributes of a class and its bases, and the globals of their modules."""
+def _shared_values(target: Callable[..., Any]) -> list[object]:
+    """Returns the attributes of a function, or of a class and its bases, and the globals of their modules."""
     values: list[object] = []
-    for base in tool_class.__mro__[:-1]:
-        values += vars(base).values()
+    for base in target.__mro__[:-1] if inspect.isclass(target) else [target]:
+        values += getattr(base, "__dict__", {}).values()
         if module := inspect.getmodule(base):
             values += vars(module).values()
     return values
