@@ -139,6 +139,22 @@ def _counts_table(key_name: str, entries: Mapping[Any, "SampleCounts"], total: "
     return table(header, rows)
 
 
+def _describe_passages(sample: "SampleDetail", *, full_text: bool) -> Iterator[str]:
+    """Yields a sample's text. If its turns form a tree, each gets a heading, and each branch is indented."""
+    is_tree = any(passage.turn and (passage.follows or 0) != passage.turn - 1 for passage in sample.passages)
+    is_tree |= any(passage.depth for passage in sample.passages)
+    last_turn = None
+    for passage in sample.passages:
+        indent = "  " + "    " * passage.depth
+        if is_tree and passage.turn not in (None, last_turn):
+            place = f"after turn {passage.follows}" if passage.follows else "in a new context"
+            yield f"{indent}Turn {passage.turn}, {place}"
+        last_turn = passage.turn
+        text = passage.text if full_text else shortened(passage.text, _MAX_PASSAGE_CHARACTERS)
+        marker = ">" if passage.generated else "|"
+        yield "\n".join(f"{indent}{marker} {line}" for line in text.split("\n"))
+
+
 def _describe_sample(sample: "SampleDetail", *, full_text: bool) -> Iterator[RenderableType]:
     """Yields a sample's fate, its text, its gate readings and the tokens with the largest logprob gaps."""
     causes = [cause for cause in [*sample.reasons, sample.dropped] if cause]
@@ -153,10 +169,7 @@ def _describe_sample(sample: "SampleDetail", *, full_text: bool) -> Iterator[Ren
         yield f"Its reward is a penalty, because the reward failed on it: {sample.reward_error}"
     if sample.zeroed_tokens:
         yield f"{sample.zeroed_tokens:,} of its tokens had no policy gradient: {', '.join(sample.zeroed_by)}"
-    for passage in sample.passages:
-        text = passage.text if full_text else shortened(passage.text, _MAX_PASSAGE_CHARACTERS)
-        marker = ">" if passage.generated else "|"
-        yield "\n".join(f"  {marker} {line}" for line in text.split("\n"))
+    yield from _describe_passages(sample, full_text=full_text)
     readings = [(gate.name, gate.enabled, gate.value, gate.threshold, gate.fired) for gate in sample.gates]
     yield table(["gate", "on", "value", "fires above", "fired"], readings)
     gaps = [(gap.position, repr(gap.token), gap.generation_logprob, gap.policy_logprob) for gap in sample.worst_tokens]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from rl_core.algorithm.zeroed import REASONS as ZEROING_REASONS
 from rl_core.analysis.stored import gate_names
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Sample
+from rl_core.samples.turn_tree import turn_tree
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import gate_settings, samples_of
 
@@ -32,6 +32,12 @@ class Passage:
 
     generated: bool
     text: str
+    turn: int | None = None
+    """The number of the turn that this is, or that it is the input of."""
+    follows: int | None = None
+    """The number of the last turn that the model had seen by then."""
+    depth: int = 0
+    """How many times the path to the turn has branched into another context."""
 
 
 @dataclass(frozen=True)
@@ -161,14 +167,15 @@ def _detail(table: pa.Table, decode: Decode) -> SampleDetail:
 
 
 def _passages(sample: Sample, decode: Decode) -> Iterator[Passage]:
-    edges = [0]
-    for turn in sample.turns:
-        edges += [turn.start, turn.end]
-    edges.append(len(sample.token_ids))
-    for number, (start, end) in enumerate(pairwise(edges)):
-        if start < end:
-            generated = number % 2 == 1  # Input and generated turns alternate.
-            yield Passage(generated, decode(sample.token_ids[start:end].tolist()))
+    """Yields each turn after its input, in the order of their tree, and then what no turn has read."""
+    ids = sample.token_ids.tolist()
+    for node in turn_tree(ids, sample.turns):
+        turn = node.turn
+        if node.input_start < turn.start:
+            yield Passage(False, decode(ids[node.input_start : turn.start]), node.number, node.follows, node.depth)
+        yield Passage(True, decode(ids[turn.start : turn.end]), node.number, node.follows, node.depth)
+    if unread := ids[sample.turns[-1].end if sample.turns else 0 :]:
+        yield Passage(False, decode(unread))
 
 
 def _worst_tokens(sample: Sample, decode: Decode) -> Iterator[TokenGap]:
