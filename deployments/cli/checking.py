@@ -107,6 +107,7 @@ def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str
         "gates": checked.gates,
         "warnings": checked.warnings,
         "examples": checked.reward_probes,
+        "agents": checked.agent_probes,
         "steps": checked.prompts.total_steps,
         "context": plan.model.context if plan else None,
         "layout": plan.layout if plan else None,
@@ -127,6 +128,9 @@ def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[Ren
         yield f"Its reference: {shortened(references, _MAX_PROMPT_CHARACTERS)}"
         if example.reward is not None:
             yield f"That answer gets the reward {example.reward:g}."
+    for agent in checked.agent_probes:
+        counts = f"calls: {agent.calls}, contexts: {agent.contexts}"
+        yield f"\nThe agent of env.{agent.environment} ran on {agent.prompt_id} with made-up replies ({counts})."
     rows = [
         (gate.name, gate.key or "always on", gate.enabled, gate.threshold or None, gate.catches)
         for gate in checked.gates

@@ -70,7 +70,14 @@ def check_data_and_rewards(recipe: Recipe, twin: Recipe, found: Rehearsal) -> in
                 seconds = _GRADING_SECONDS / len(prompt_sets)
                 loop.run(partial(_grade_references, scorer, prompts, f"{prompts.task} ({split})", seconds, found))
             else:
-                found.not_proved.append(f"The reward of a right answer in {prompts.task} ({split}), which Gym gives.")
+                found.not_proved.append(
+                    f"The reward of a right answer in {prompts.task} ({split}), which its agent gives."
+                )
+    for agent in checked.agent_probes:
+        if agent.problem:
+            found.warnings.append(f"{agent.problem}.")
+        else:
+            found.proved.append(f"The agent of env.{agent.environment} runs, and the endpoint serves its calls.")
     for report in checked.datasets.reports:
         found.proved.append(f"The {report.summary()}.")
         found.warnings += report.warnings()
