@@ -62,6 +62,14 @@ gpu-bundle: install
 
 verify: .cache/gpu-bundle-env/.installed
 
+verify: .cache/verifiers/.installed
+
+# verifiers pins a release of mcp that vLLM refuses, so it has an environment of its own.
+.cache/verifiers/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D)/bin/python verifiers==0.4.0
+	@touch $@
+
 # Only some releases of transformers' dependencies bring pydantic. Without it, a test shows that the bundle has its own.
 .cache/gpu-bundle-env/.installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)

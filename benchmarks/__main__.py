@@ -14,7 +14,7 @@ from rl_core.system.machine import turn_telemetry_off
 RESULTS = Path(__file__).with_name("results.json")
 TARGETS = {"short": 4.5, "long_prompt": 6.5, "long_reply": 1.5, "shared_system": 10.0, "moe": 4.0, "hybrid": 4.0}
 TARGETS |= {"memory": 1.0, "overhead": 0.02, "masking": 5.0}
-ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75}
+ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "agents": 3.0}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS)
@@ -64,6 +64,7 @@ def positive(text: str) -> int:
 
 def main(scratch: Path) -> None:
     from benchmarks import rollouts, scale
+    from benchmarks.agents import agents
     from benchmarks.grading import grading
     from benchmarks.speed import SpeedBenchmark
 
@@ -82,6 +83,7 @@ def main(scratch: Path) -> None:
         parts[name] = partial(benchmark.compare, name, resized, arguments.rounds)
     parts["controller_cpu"] = partial(rollouts.controller_cpu, scratch)
     parts["straggler"] = partial(rollouts.straggler, scratch)
+    parts["agents"] = partial(agents, scratch)
     parts["masking"] = scale.masking
     parts["grading"] = grading
     parts["gpu_plan"] = gpu_plan

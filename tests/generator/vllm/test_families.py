@@ -119,14 +119,14 @@ def test_the_flow_trains_on_the_servers_routes(train, url, settings):
 def test_the_routes_of_each_turn_reach_the_sample_through_the_gym_endpoint(url, settings, tmp_path):
     async def converse():
         endpoint = Endpoint()
-        async with endpoint.serving("127.0.0.1", 0), httpx.AsyncClient(timeout=120, verify=False) as agent:
-            with endpoint.expecting(conversation) as rollout:
-                messages = []
-                for text in ("Hi", "More", "Again"):
-                    messages.append({"role": "user", "content": text})
-                    body = {"messages": messages, "metadata": {TICKET: rollout.ticket}}
-                    reply = await agent.post(f"{endpoint.url}/chat/completions", json=body)
-                    messages.append(reply.json()["choices"][0]["message"])
+        client = httpx.AsyncClient(timeout=120, verify=False)
+        async with endpoint.serving(), client as agent, endpoint.expecting(conversation) as rollout:
+            messages = []
+            for text in ("Hi", "More", "Again"):
+                messages.append({"role": "user", "content": text})
+                body = {"messages": messages, "metadata": {TICKET: rollout.key}}
+                reply = await agent.post(f"{endpoint.url}/chat/completions", json=body)
+                messages.append(reply.json()["choices"][0]["message"])
 
     with attach(url, tmp_path, *settings) as server:
         server.sync(server.plan.model.folder)
