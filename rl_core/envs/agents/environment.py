@@ -121,7 +121,7 @@ async def start_agent(
         endpoint = await stack.enter_async_context(Endpoint().serving())
         # A client that is made at import gets an error from the endpoint, and never reaches a hosted model.
         environment = agent_environment(key, settings) | endpoint.variables(None)
-        pool = WorkerPool(key, settings.function or PROGRAM_HOST, settings, log, environment)
+        pool = WorkerPool(key, settings.function or PROGRAM_HOST, settings, log, environment=environment)
         stack.enter_context(closing(pool))
         description = await pool.describe()
         if description["tools"] is not None:

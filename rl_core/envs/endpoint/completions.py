@@ -16,7 +16,7 @@ _MIN_LOGPROB = -1e4
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
 _OPTIONS = Options(
-    any_value={"messages", "tools", "parallel_tool_calls", "stop", "reasoning_effort", *_TOKEN_LIMITS},
+    any_value={"messages", "tools", "parallel_tool_calls", "stop", "reasoning_effort", "verbosity", *_TOKEN_LIMITS},
     only_values={
         "add_generation_prompt": [True],
         "continue_final_message": [False],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rl_core.chat.messages import content_text
 from rl_core.envs.endpoint.completions import OpenAiErrors, function_tools, template_messages
-from rl_core.envs.endpoint.options import Options, objects, token_limit
+from rl_core.envs.endpoint.options import Options, objects, refusal, token_limit
 from rl_core.envs.endpoint.protocol import MODEL_NAME, ChatRequest, Json, Response, event
 from rl_core.errors import BadInput
 
@@ -19,12 +19,12 @@ _OPTIONS = Options(
         "parallel_tool_calls",
         "previous_response_id",
         "reasoning",
+        "text",
         "tools",
     },
     only_values={
         "background": [False],
         "include": [["reasoning.encrypted_content"]],
-        "text": [{"format": {"type": "text"}}],
         "tool_choice": ["auto", "none"],
         "top_logprobs": [0],
         "truncation": ["disabled"],
@@ -37,6 +37,8 @@ class Responses(OpenAiErrors):
 
     def read(self, body: Json) -> ChatRequest:
         _OPTIONS.check(body)
+        if (body.get("text") or {}).get("format") not in (None, {"type": "text"}):
+            raise refusal(body, "text")
         given = body.get("input")
         items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given, "input")
         if body.get("instructions"):

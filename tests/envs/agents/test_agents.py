@@ -157,7 +157,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
     ("row", "output_key", "expected"),
     [
         ({"Expected Answer": 1, "solution": "so 1", "target": 5}, None, {"target": 5}),
-        ({"label": 1, "level": 2}, None, {"level": 2}),
+        ({"label": 1, "tests": ["assert f()"], "level": 2}, None, {"level": 2}),
         ({"gold": 1, "label": "easy"}, "gold", {"label": "easy"}),
         (
             {"meta": '{"gold": 1, "id": 2}', "other": '{"id": 2}'},
