@@ -17,10 +17,12 @@ from rl_core.config.data import Dataset
 from rl_core.config.meaning import OnReplay, OnResume, PathKind
 from rl_core.config.user_code import (
     BUILT_IN_GRADERS,
+    Agent,
     PartWeight,
     RewardPart,
     Scoring,
     UserCalls,
+    Verifiers,
     require_location,
     require_plain_names,
 )
@@ -148,6 +150,10 @@ class CustomEnv(UserCalls, WorkerEnv):
     """A function that does not say so itself calls a reply correct with this reward or more. Null means exactly 1."""
     tools: Annotated[str | None, PathKind.CODE] = None
     """The tool class, as `file.py:name` or `module:name`."""
+    agent: Agent | None = None
+    """The agent that runs the rollouts. `function` or `rewards` then grade its answer."""
+    verifiers: Verifiers | None = None
+    """A verifiers environment, which runs the rollouts and rewards them."""
     stepped: Annotated[str | None, PathKind.CODE] = None
     """A class with `reset` and `step`, as `file.py:name` or `module:name`."""
     trl: Annotated[str | None, PathKind.CODE] = None
@@ -167,12 +173,16 @@ class CustomEnv(UserCalls, WorkerEnv):
         return {name: part.function for name, part in self.rewards.items()}
 
     @property
-    def lists_all_parts(self) -> bool:
-        return not self.trl
+    def renders_prompts(self) -> bool:
+        return not (self.agent or self.verifiers)
 
     @property
     def calls_tools(self) -> bool:
-        return bool(self.tools) or self.is_stepped
+        return bool(self.tools or self.agent or self.verifiers or self.is_stepped)
+
+    @property
+    def lists_all_parts(self) -> bool:
+        return not (self.verifiers or self.trl)
 
     @property
     def weights(self) -> dict[str, float]:
@@ -206,11 +216,12 @@ class CustomEnv(UserCalls, WorkerEnv):
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         rewards = [kind for kind in (self.function, self.rewards) if kind]
-        others = [kind for kind in (self.tools, self.stepped, self.trl, self.openenv) if kind]
+        others = [kind for kind in (self.tools, self.verifiers, self.stepped, self.trl, self.openenv) if kind]
         is_one = len(others) == 1 and len(rewards) <= 1 if self.trl else len(rewards + others) == 1
-        require(is_one, "give either `function`, `rewards` or `tools`, or else `stepped`, `trl` or `openenv`.")
+        require(is_one, "give either `function`, `rewards`, `tools`, `verifiers`, `stepped`, `trl` or `openenv`.")
         for location in filter(None, [self.stepped, self.trl, *(self.named_rewards.values() if self.trl else ())]):
             require_location(location)
+        require(self.functions or not self.agent, "an agent needs `function` or `rewards` to grade its answer.")
         if self.function:
             require_location(self.function, BUILT_IN_GRADERS)
         if self.tools:
@@ -221,8 +232,10 @@ class CustomEnv(UserCalls, WorkerEnv):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        reason = "with tools"
-        yield from self.unused_unless(not self.tools, reason, "num_workers", "max_concurrent_calls", "correct_at")
+        for_functions = ("num_workers", "max_concurrent_calls", "correct_at")
+        yield from self.unused_unless(not self.tools, "with tools", *for_functions)
+        for_workers = (*for_functions, "timeout_s", "inherit_env", "on_error")
+        yield from self.unused_unless(not self.verifiers, "with verifiers", *for_workers)
         reason = "in a stepped environment"
         yield from self.unused_unless(not self.is_stepped, reason, "num_workers", "max_concurrent_calls")
 

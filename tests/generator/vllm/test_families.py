@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import closing, contextmanager
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 
 import httpx
 import numpy as np
@@ -10,21 +11,21 @@ import pytest
 import torch
 
 from rl_core import RunFailed
+from rl_core.algorithm.truncation import Truncation
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome, SamplingContext
 from rl_core.envs.endpoint.server import TICKET, Endpoint
 from rl_core.generator.protocol import Request
-from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.files import TensorFolder
 from rl_core.run.generator import launch_servers, open_generator
 from rl_core.run.plan import plan_run
-from rl_core.samples.arrays import ROUTED_EXPERTS
+from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS
 from tests.builders import hf_logprobs, smoke
 from tests.generator.embedded.test_families import plain_routes
-from tests.generator.vllm.real_vllm import ON_CPU, attached, vllm_server, write_newer_weights
-from tests.generator.vllm.test_vllm import LARGE_UPDATES, proxy
+from tests.generator.vllm.real_vllm import ON_CPU, attached, checksums_of, vllm_server, write_newer_weights
+from tests.generator.vllm.test_vllm import GENERATE, LARGE_UPDATES, proxy
 from tests.random_models import hf_model, random_model
 from tests.running import logged, reward
 
@@ -67,7 +68,8 @@ class Attached:
     def sync(self, folder, claimed=None):
         async def transfer(version):
             await self.generator.load_folder(folder)
-            return cache(partial(predict_checksums, TensorFolder(claimed or folder), self.plan.model))
+            shardings = self.generator.wanted_checksums.shardings
+            return checksums_of(TensorFolder(claimed or folder), self.plan.model, *shardings)
 
         self.loop.run(partial(self.generator.update, 1, transfer))
 
@@ -98,6 +100,9 @@ def assert_serves_and_takes_new_weights(url, folder, *overrides):
         if server.plan.model.family.serving.reloads_stacked_experts:
             server.sync(source)
         server.assert_generates_as(hf_model(source))
+        server.loop.run(partial(server.generator.prove_fast_route, 2))
+        assert server.generator.choices["route"] == GENERATE
+        server.assert_generates_as(hf_model(source))
         newer = write_newer_weights(server.plan.model, folder / "newer")
         server.sync(newer)
         server.assert_generates_as(hf_model(write_newer_weights(server.plan.model, folder / "plain", for_vllm=False)))
@@ -109,24 +114,65 @@ def test_logprobs_and_routes_equal_transformers_before_and_after_a_sync(url, set
     assert_serves_and_takes_new_weights(url, tmp_path, *settings)
 
 
+def test_both_routes_give_the_same_tokens_logprobs_routes_and_kept_sets(url, settings, tmp_path):
+    requests = [
+        replace(request, truncation=truncation, reports_kept_tokens=True, known_inputs=known_inputs)
+        for request, known_inputs in zip(REQUESTS, (200, 0, 0), strict=True)
+        for truncation in (Truncation(top_k=3), Truncation(top_p=0.05), Truncation(top_k=30))
+    ]
+    with attach(url, tmp_path, *settings) as server:
+        as_text = [server.loop.run(partial(server.generator.generate, request)) for request in requests]
+        server.loop.run(partial(server.generator.prove_fast_route, 8))
+        assert server.generator.choices["route"] == GENERATE
+        as_tokens = [server.loop.run(partial(server.generator.generate, request)) for request in requests]
+    for request, text, tokens in zip(requests, as_text, as_tokens, strict=True):
+        assert (text.token_ids, text.finish_reason) == (tokens.token_ids, tokens.finish_reason)
+        np.testing.assert_allclose(tokens.logprobs, text.logprobs, rtol=0, atol=1e-4)
+        np.testing.assert_array_equal(tokens.arrays[ROUTED_EXPERTS], text.arrays[ROUTED_EXPERTS], strict=True)
+        np.testing.assert_array_equal(np.sort(tokens.arrays[KEPT_TOKENS]), np.sort(text.arrays[KEPT_TOKENS]))
+        assert len(tokens.arrays[ROUTED_EXPERTS]) == len(request.prompt) + 5 - request.known_inputs
+
+
+def test_a_group_that_the_token_route_refuses_stays_on_the_text_route(url, settings, tmp_path):
+    with attach(url, tmp_path, *settings) as server:
+        server.loop.run(partial(server.generator.prove_fast_route, 65))
+        assert server.generator.choices["route"] == "/v1/completions"
+        assert "max_num_seqs (64)" in server.generator.fallbacks["route"]
+
+
+def test_an_attached_server_that_refuses_five_stop_strings_is_told_its_variable(url, settings, tmp_path):
+    with (
+        attach(url, tmp_path, *settings, "policy.generation.stop_strings=[a, b, c, d, e]") as server,
+        pytest.raises(RunFailed, match="VLLM_MAX_STOP_STRINGS"),
+    ):
+        server.loop.run(partial(server.generator.generate, REQUESTS[1]))
+
+
 def test_the_flow_trains_on_the_servers_routes(train, url, settings):
-    run = train(*attached(url), *settings, LARGE_UPDATES, reward("by_length"), "grpo.num_prompts_per_step=2")
+    run = train(
+        *attached(url),
+        *settings,
+        "policy.generation.weight_transport=ipc",
+        LARGE_UPDATES,
+        reward("by_length"),
+        "grpo.num_prompts_per_step=2",
+    )
     errors = [error for _, error in logged(run, "train/token_mult_prob_error")]
-    assert len(errors) == 2 and max(errors) < 1.001
+    assert len(errors) == 2 and max(errors) < 1.001 and not run.manifest.fallbacks
     assert [share for _, share in logged(run, "train/moe/rerouted_share")] == [0, 0]
 
 
 def test_the_routes_of_each_turn_reach_the_sample_through_the_gym_endpoint(url, settings, tmp_path):
     async def converse():
         endpoint = Endpoint()
-        async with endpoint.serving("127.0.0.1", 0), httpx.AsyncClient(timeout=120, verify=False) as agent:
-            with endpoint.expecting(conversation) as rollout:
-                messages = []
-                for text in ("Hi", "More", "Again"):
-                    messages.append({"role": "user", "content": text})
-                    body = {"messages": messages, "metadata": {TICKET: rollout.ticket}}
-                    reply = await agent.post(f"{endpoint.url}/chat/completions", json=body)
-                    messages.append(reply.json()["choices"][0]["message"])
+        client = httpx.AsyncClient(timeout=120, verify=False)
+        async with endpoint.serving(), client as agent, endpoint.expecting(conversation) as rollout:
+            messages = []
+            for text in ("Hi", "More", "Again"):
+                messages.append({"role": "user", "content": text})
+                body = {"messages": messages, "metadata": {TICKET: rollout.key}}
+                reply = await agent.post(f"{endpoint.url}/chat/completions", json=body)
+                messages.append(reply.json()["choices"][0]["message"])
 
     with attach(url, tmp_path, *settings) as server:
         server.sync(server.plan.model.folder)
