@@ -97,7 +97,7 @@ class HostedClass:
     def __init__(self, key: str, settings: CustomEnv, log: Path) -> None:
         self.settings = settings
         host = [*python_module("rl_core.envs.stepped.host"), *settings.named_rewards.values()]
-        self.pool = WorkerPool(key, str(settings.stepped or settings.trl), settings, log, host)
+        self.pool = WorkerPool(key, str(settings.stepped or settings.trl), settings, log, host=host)
         self.tools: list[Tool] = []
         self._episode: Callable[[WorkerClient], Episode]
         self._connections = asyncio.Semaphore(connected_rollouts())
