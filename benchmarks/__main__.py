@@ -14,8 +14,9 @@ from rl_core.system.machine import turn_telemetry_off
 RESULTS = Path(__file__).with_name("results.json")
 TARGETS = {"short": 4.5, "long_prompt": 6.5, "long_reply": 1.5, "shared_system": 10.0, "moe": 4.0, "hybrid": 4.0}
 TARGETS |= {"memory": 1.0, "overhead": 0.02, "masking": 5.0}
-ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "long_tail": 0.5}
+ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "long_tail": 0.5, "agents": 3.0}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
+TARGETS |= {"code": 10.0}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS)
 
@@ -30,6 +31,8 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
         ratios["overhead"] = details["short"]["overhead_share"]
     if "masking" in details:
         ratios["masking"] = details["masking"]["over_exp"]
+    if "code" in details:
+        ratios["code"] = min(details["code"].values())
     if "gpu_plan" in details:
         ratios |= {name: details["gpu_plan"][name] for name in GPU_PLAN_TARGETS}
     return ratios
@@ -64,6 +67,8 @@ def positive(text: str) -> int:
 
 def main(scratch: Path) -> None:
     from benchmarks import rollouts, scale
+    from benchmarks.agents import agents
+    from benchmarks.code import code
     from benchmarks.grading import grading
     from benchmarks.speed import SpeedBenchmark
 
@@ -83,8 +88,10 @@ def main(scratch: Path) -> None:
     parts["controller_cpu"] = partial(rollouts.controller_cpu, scratch)
     parts["straggler"] = partial(rollouts.straggler, scratch)
     parts["long_tail"] = partial(rollouts.long_tail, scratch)
+    parts["agents"] = partial(agents, scratch)
     parts["masking"] = scale.masking
     parts["grading"] = grading
+    parts["code"] = code
     parts["gpu_plan"] = gpu_plan
     parts["preparation"] = partial(scale.preparation, scratch)
     parts["ledger"] = partial(scale.ledger, scratch)

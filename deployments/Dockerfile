@@ -3,10 +3,10 @@
 # The wheels of torch and vLLM bring CUDA's libraries; the host's NVIDIA runtime brings the driver.
 FROM python:3.12-slim
 
-# Triton and torch.compile call a C compiler at run time, and `--project GIT_URL` needs git.
+# Triton and torch.compile call a C compiler at run time, `--project GIT_URL` needs git, and the sandbox bubblewrap.
 # No wheel brings the verbs library or its drivers, and without them NCCL uses TCP instead of InfiniBand or RoCE.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends build-essential git libibverbs1 ibverbs-providers \
+    && apt-get install --yes --no-install-recommends bubblewrap build-essential git libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir uv
 

@@ -118,7 +118,7 @@ class Preparation:
         fingerprint = self.chat.fingerprint if self.chat else None
         settings: list[Any] = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
         settings += [dataset.apply_chat_template, columns.template, columns.system_prompt]
-        settings += [self.rules_version, columns.for_trl, columns.calls_tools]
+        settings += [self.rules_version, columns.for_trl, columns.calls_tools, columns.for_agent]
         rendering = [self.environment, self.section.graders, self.tools, fingerprint, self.token_limit]
         return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
 
@@ -230,6 +230,8 @@ class Preparation:
         tools = list(self.tools) or reading.tools
         prompt_fields = {"messages": messages, "tools": tools, "row": reading.row, "agent": agent}
         prompt_fields["output_key"] = self.dataset.output_key
+        if columns.for_tests:  # Tests are a reference, but no reply could give them as its answer.
+            prompt_fields |= {"answer": None, "output_key": columns.reference_column(row)}
         prompt_fields |= {name: getattr(reading, name) for name in ("prompt_column", "is_chat", "is_templated")}
         _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
         text = ""

@@ -17,12 +17,14 @@ from rl_core.envs.protocol import Environment
 from rl_core.envs.tools import ToolEnvironment
 from rl_core.envs.workers.calls import FunctionCalls
 from rl_core.envs.workers.pool import WorkerPool
+from rl_core.envs.workers.sandbox.run import require_sandbox
 from rl_core.errors import BadInput
 
 if TYPE_CHECKING:
+    from rl_core.envs.agents.environment import Agents
     from rl_core.envs.gym.environment import GymEnvironment
 
-GRADER_VERSIONS = {"math": 3, "multiple_choice": 3, "dapo_math": 1}
+GRADER_VERSIONS = {"math": 3, "multiple_choice": 3, "dapo_math": 1, "code": 1}
 """Raise a built-in grader's version whenever some reply would get another reward. A resumed run then warns."""
 
 
@@ -35,6 +37,8 @@ class Environments:
     code_versions: dict[str, str] = field(default_factory=dict)
     """For each environment or part of a reward, its built-in grader's version or the hashes of its files."""
     gym: "GymEnvironment | None" = None
+    agents: "dict[str, Agents]" = field(default_factory=dict)
+    """The environments whose rollouts a program, a function or verifiers runs."""
     gates: OwnGates = field(default_factory=OwnGates)
 
 
@@ -48,15 +52,20 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
         pools = {name: _start_pools(name, section, logs, stack) for name, section in sections.items()}
         environments.gates = await stack.enter_async_context(start_gates(recipe.grpo.gates, logs))
         for name, section in sections.items():
-            if section.functions:
+            if isinstance(section, CustomEnv) and section.is_stepped:
+                if gym or not section.openenv:
+                    await _add_stepped(environments, name, recipe, logs, stack)
+            elif section.functions:
                 await _add_functions(environments, name, pools[name], recipe, stack)
-            elif isinstance(section, CustomEnv):
+            elif isinstance(section, CustomEnv) and section.tools:
                 await _add_tools(environments, name, pools[name][""], recipe)
             elif isinstance(section, NemoGym) and gym:
                 from rl_core.envs.gym.environment import connect_gym  # It loads a web server.
 
                 environments.gym = await stack.enter_async_context(connect_gym(section, logs))
                 environments.by_name[name] = environments.gym
+            if isinstance(section, CustomEnv) and (section.agent or section.verifiers):
+                await _add_agents(environments, name, section, logs, stack)
         yield environments
 
 
@@ -87,6 +96,8 @@ def _start_pools(name: str, section: EnvSection, logs: Path, stack: AsyncExitSta
     """Starts a pool for each of an environment's functions, or one for its tool class."""
     if not isinstance(section, Scoring):  # Its code runs in servers of its own.
         return {}
+    if "code" in section.graders:
+        require_sandbox()
     targets = {"": section.tools} if isinstance(section, CustomEnv) and section.tools else section.functions
     pools = {}
     for part, target in targets.items():
@@ -133,6 +144,38 @@ async def _add_functions(
         correct_at=custom.correct_at if custom else None,
         group_size=recipe.grpo.num_generations_per_prompt,
     )
+
+
+async def _add_stepped(
+    environments: Environments, name: str, recipe: Recipe, logs: Path, stack: AsyncExitStack
+) -> None:
+    from rl_core.envs.stepped.start import start_stepped  # It loads a web client.
+
+    started = await start_stepped(name, recipe, logs, stack)
+    environments.by_name[name] = started.environment
+    if started.tools:
+        environments.tools[name] = started.tools
+    if started.code_hash:
+        environments.code_versions[name] = started.code_hash
+
+
+async def _add_agents(
+    environments: Environments, name: str, section: CustomEnv, logs: Path, stack: AsyncExitStack
+) -> None:
+    """Starts an environment's agent. The reward functions that grade its answers have started already."""
+    from rl_core.envs.agents.environment import start_agent  # These load a web server.
+    from rl_core.envs.agents.verifiers import start_verifiers
+
+    agents: Agents
+    if section.verifiers:
+        agents = await stack.enter_async_context(start_verifiers(name, section.verifiers, logs))
+    else:
+        rewards = environments.by_name[name]
+        assert section.agent and isinstance(rewards, FunctionEnvironment)
+        agents = await stack.enter_async_context(start_agent(name, section.agent, rewards, logs))
+    environments.by_name[name] = agents
+    environments.agents[name] = agents
+    environments.code_versions[f"{name}.{'verifiers' if section.verifiers else 'agent'}"] = agents.code_version
 
 
 async def _add_tools(environments: Environments, name: str, pool: WorkerPool, recipe: Recipe) -> None:
