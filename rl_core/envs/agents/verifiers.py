@@ -106,7 +106,8 @@ async def start_verifiers(name: str, settings: Verifiers, logs: Path) -> AsyncIt
     async with AsyncExitStack() as stack:
         endpoint = await stack.enter_async_context(Endpoint().serving())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="winnow-")))  # Only this user opens it.
-        (scratch / "settings.json").write_text(settings.model_dump_json())
+        for_host = {"taskset": settings.taskset, "max_tasks": settings.max_tasks, "config": settings.config}
+        (scratch / "settings.json").write_text(json.dumps(for_host))
         environment = agent_environment(key, settings, python)
         # A judge that the environment's code makes without an address would otherwise call Prime's hosted models.
         environment["PRIME_INFERENCE_URL"] = endpoint.variables(None)["OPENAI_BASE_URL"]
