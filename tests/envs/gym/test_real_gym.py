@@ -45,7 +45,7 @@ def agents(package, tmp_path_factory):
     port = free_port()
     with closing(ProcessMonitor()) as monitor:
         endpoint = Endpoint()
-        endpoint.url = f"http://127.0.0.1:{port}/v1"
+        endpoint.root = f"http://127.0.0.1:{port}"
         urls = start_servers(settings, endpoint, tmp_path_factory.mktemp("gym"), monitor)
         yield f"env.nemo_gym={json.dumps({'agents': urls, 'port': port, 'token': endpoint.token})}"
 
