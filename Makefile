@@ -16,7 +16,7 @@ DEBIAN = @PATH=$$PATH:/usr/sbin:/sbin command -v $(1) >/dev/null || { sudo=$$([ 
 	$$sudo apt-get update -qq && $$sudo apt-get install -y -qq $(2) >/dev/null; }
 
 .PHONY: demo install lint test test-all test-gpu verify same bench bench-gpu docs constraints
-.PHONY: chromium bubblewrap iproute2
+.PHONY: chromium bubblewrap iproute2 openenv
 
 demo: install
 	$(BIN)/winnow train demo
@@ -39,7 +39,7 @@ test-all: test $(VLLM_CPU)/libvllm-cpu.so $(GYM)/.installed $(CLUSTER)/.installe
 # Too slow for CI: the longest flows, the GPU targets at a tiny size, a dead worker, installs from a wheel and from git,
 # exports in transformers 4.57, and the flows and deployments on the newest Prefect, which cannot be installed beside vLLM.
 verify: $(VLLM_CPU)/libvllm-cpu.so $(TRANSFORMERS_4)/.installed $(GYM)/.installed $(CLUSTER)/.installed $(SLURM)/.unpacked \
-		$(OPENENV)/.installed .cache/verifiers/.installed bubblewrap iproute2
+		openenv .cache/verifiers/.installed bubblewrap iproute2
 	$(BIN)/python $(PYTEST) -m "long or verify"
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
 	grep -E '^(torch|transformers|mlflow)==' constraints.txt > $(NEWEST)/constraints.txt
@@ -88,6 +88,8 @@ bubblewrap:
 # The test on three hosts makes them from network namespaces.
 iproute2:
 	$(call DEBIAN,ip,iproute2)
+
+openenv: $(OPENENV)/.installed
 
 # Only the server of examples/openenv needs OpenEnv, whose dependencies differ from Winnow's.
 $(OPENENV)/.installed: | $(BIN)/uv

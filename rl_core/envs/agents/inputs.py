@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.config.user_code import AgentProcess
-from rl_core.data.answers import ANSWER_COLUMNS
+from rl_core.data.answers import ANSWER_COLUMNS, TEST_COLUMNS
 from rl_core.data.cells import unpack
 from rl_core.data.columns import has_verl_reference
 from rl_core.data.names import first_column, normalise_name
@@ -17,7 +17,6 @@ from rl_core.system.machine import NO_TELEMETRY
 
 _ALWAYS_WITHHELD = {"answer", "expected_answer", "ground_truth", "solution", "reward_model"}
 """Rows often hold the answer twice, as verl's do in `extra_info`. So these names are withheld at any depth."""
-_HIDDEN_TESTS = ("tests", "test_cases", "input_output", "verification_info", "test_list", "test")
 _ALWAYS_INHERITED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH", "TMPDIR", "TZ", "USER")
 _FIXED = {
     **NO_TELEMETRY,
@@ -31,7 +30,7 @@ def row_for_agent(prompt: Prompt, shown: Collection[str]) -> dict[str, Any]:
     reference = prompt.output_key
     if reference is None and not has_verl_reference(prompt.row):
         reference = first_column(prompt.row, ANSWER_COLUMNS)
-    withheld = {normalise_name(reference or ""), *_HIDDEN_TESTS}
+    withheld = {normalise_name(reference or ""), *TEST_COLUMNS}
     shown = set(map(normalise_name, shown))
     row = {}
     for name, value in prompt.row.items():
