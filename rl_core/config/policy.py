@@ -367,6 +367,8 @@ class Policy(Section):
     """Changes to the model's `config.json`, for both engines and the export, such as YaRN's `rope_scaling`."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """The dtype to compute in. `auto` is bfloat16 where the hardware has it natively. Master weights are float32."""
+    float32_logits: bool = False
+    """Both engines leave the output layer's sums in float32. Otherwise they round the logits to `precision`."""
     kernels: Annotated[Literal["auto", "fused", "plain"], OnResume.SAME_RUN] = "auto"
     """On a GPU, `auto` uses each fused kernel that passes its check at the start. `fused` fails if one does not."""
     max_total_sequence_length: PositiveInt | None = None

@@ -46,6 +46,7 @@ class ModelSpec:
     context: int
     """The most tokens that a sample may have, prompt included."""
     generates_in_fp8: bool
+    float32_logits: bool
 
     @property
     def config(self) -> Any:
@@ -119,6 +120,7 @@ def describe_model(policy: Policy) -> ModelSpec:
         precision=_choose_precision(policy),
         context=context,
         generates_in_fp8=policy.generates_in_fp8,
+        float32_logits=policy.float32_logits,
     )
 
 

@@ -52,6 +52,8 @@ def engine_arguments(policy: Policy, model: ModelSpec, layout: Layout) -> dict[s
         "weight_transfer_config": {"backend": transfer_backend} if transfer_backend else None,
         "worker_extension_cls": EXTENSION,
     }
+    if model.float32_logits:
+        arguments["hf_overrides"] = arguments.get("hf_overrides", {}) | {"head_dtype": "float32"}
     for flag, value in generation.vllm_kwargs.items():
         name = flag.replace("-", "_")
         both_are_mappings = isinstance(value, dict) and isinstance(arguments.get(name), dict)
