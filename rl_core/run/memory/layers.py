@@ -98,7 +98,7 @@ class LayerMemory:
         first_width = self.model.family.rule_for("mlp.experts.weight1", MIXTURE).width(self.model.config)
         activated_gate = 0 if self.is_fused else first_width - experts.width
         rows = by_choice * self.hidden_size
-        inner = by_choice * (first_width + activated_gate + 2 * experts.width)
+        inner = by_choice * (first_width + activated_gate + (1 if self.is_fused else 2) * experts.width)
         scores = routed_tokens * experts.count * FLOAT32
         shared = self._mlp(MIXTURE, is_fused=False).kept + (self.residual if experts.shared_gate else 0)
         row_copies = 4 if self.parallelism.expert > 1 else 3

@@ -154,7 +154,8 @@ class _Stage:
         hidden_states = pack.tokens * pack.hidden_size * (3 * pack.value_bytes + FLOAT32)
         matrix = vocabulary * pack.hidden_size
         if pack.is_fused:
-            return hidden_states + (pack.tokens * min(vocabulary, FUSED_SLICE) + matrix) * pack.value_bytes
+            logit_bytes = pack.value_bytes + (FLOAT32 if self.model.float32_logits else 0)
+            return hidden_states + pack.tokens * min(vocabulary, FUSED_SLICE) * logit_bytes + matrix * pack.value_bytes
         chunk = min(pack.tokens * vocabulary, PLAIN_CHUNK_LOGITS)
         return hidden_states + chunk * (2 * pack.value_bytes + FLOAT32) + matrix * (pack.value_bytes + FLOAT32)
 
