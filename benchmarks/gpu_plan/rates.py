@@ -30,6 +30,8 @@ RATES = {
     "product": Rate(750e12),
     "float32 product": Rate(40e12),  # Assumed: 60% of the peak without tensor cores.
     "grouped product": Rate(520e12),
+    "accumulating grouped product": Rate(400e12, passes=0.5),  # Assumed.
+    "fused scan": Rate(30e12, passes=8.0),  # Assumed.
     "flash attention 2": Rate(300e12, passes=2.0),
     "flash attention 4": Rate(650e12, passes=2.3),
     "elementwise": Rate(30e12),  # Assumed.
@@ -45,7 +47,8 @@ class Kernel:
     kind: str = "elementwise"
     """Its key in `RATES`."""
     atomic_bytes: int = 0
-    is_from_python: bool = False
+    python_launches: int = 0
+    """The kernels that Python launches for it, if it is not an operator of torch's."""
 
     @property
     def arithmetic_s(self) -> float:
@@ -60,7 +63,7 @@ class Kernel:
 
     @property
     def host_s(self) -> float:
-        return TRITON_HOST_S if self.is_from_python else OPERATOR_HOST_S
+        return self.python_launches * TRITON_HOST_S or OPERATOR_HOST_S
 
 
 def elapsed_s(stretches: list[list[Kernel]]) -> float:

@@ -17,6 +17,7 @@ def _ragged_groups() -> list[tuple[int, list[int]]]:
 
 
 _SMALL = shape_of("Qwen/Qwen3-0.6B")
+_HYBRID = shape_of("Qwen/Qwen3.5-0.8B")
 _EVEN = [(512, [512] * 16)] * 4
 # A model that is cut to its first layers has its vocabulary cut about in proportion.
 STEPS = {
@@ -24,7 +25,10 @@ STEPS = {
     "0.6b-long": Work(_SMALL, [(200, [8000] * 4)] * 2, 16384),
     "8b": Work(shape_of("Qwen/Qwen3-8B", 8) | {"vocab_size": 32768}, _EVEN, 8704),
     "30b-a3b": Work(shape_of("Qwen/Qwen3-30B-A3B", 3) | {"vocab_size": 12288}, _EVEN, 8704),
-    "3.5-0.8b-4096": Work(shape_of("Qwen/Qwen3.5-0.8B"), _EVEN, 4096),
+    "3.5-0.8b": Work(_HYBRID, _EVEN, 17408),
+    "3.5-0.8b-4096": Work(_HYBRID, _EVEN, 4096),
+    "3.5-0.8b-plain-scan": Work(_HYBRID, _EVEN, 17408, without=["scan"]),
+    "3.5-0.8b-plain-scan-4096": Work(_HYBRID, _EVEN, 4096, without=["scan"]),
     "0.6b-8192": Work(_SMALL, _EVEN, 8192),
     "0.6b-8704": Work(_SMALL, _EVEN, 8704),
     "0.6b-ragged-4096": Work(_SMALL, _ragged_groups(), 4096),

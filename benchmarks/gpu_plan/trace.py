@@ -12,7 +12,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 from transformers import AutoConfig
 
 from benchmarks.gpu_plan.rates import Kernel
@@ -34,8 +33,18 @@ OPERATIONS = {
     "swiglu_forward": 12,
     "swiglu_backward": 16,
     "merge_attention": 5,
+    "gather_and_sum": 1,
+    "convolution_forward": 25,
+    "convolution_backward": 40,
+    "convolution_transposed": 8,
+    "quack::forward": 5,
+    "quack::backward": 10,
+    "fla::forward": 0,
+    "fla::backward": 0,
 }
-"""Each Triton kernel's operations for an entry of its largest tensor. An exponential or a division counts as 8."""
+"""Each kernel's operations for an entry of its largest tensor. An exponential or a division counts as 8."""
+PYTHON_LAUNCHES = {"flash4::backward": 2, "fla::forward": 5, "fla::backward": 8}
+"""The host's cost of these calls, counted in Triton launches. It is assumed. Every other call counts as one."""
 
 aten = torch.ops.aten
 
@@ -49,6 +58,8 @@ class Work:
     groups: Sequence[tuple[int, Sequence[int]]]
     """The length of each prompt, and those of its replies."""
     pack_tokens: int
+    without: Sequence[str] = ()
+    """The fast paths that are left out."""
 
     @property
     def tokens(self) -> int:
@@ -97,6 +108,7 @@ class Trace:
 
 
 def trace_step(work: Work) -> Trace:
+    """Every fast path that serves the model is in use, except for those in `work.without`."""
     trace = Trace()
 
     def record(*call: Any) -> None:
@@ -107,7 +119,12 @@ def trace_step(work: Work) -> Trace:
         trace.packs.append(pack)
         return run(forward, network, pack, **options)
 
-    with _spec(work) as spec, _without_values(), pretend_gpu("meta") as gpu, closing(MegatronTrainer(spec)) as trainer:
+    with (
+        _spec(work) as spec,
+        _without_values(work.without),
+        pretend_gpu("meta", has_fla=True) as gpu,
+        closing(MegatronTrainer(spec)) as trainer,
+    ):
         trainer.step()  # Adam makes its state in the first step.
         gpu.syncs.clear()
         gpu.peak = gpu.live
@@ -128,36 +145,52 @@ def _describe(
 ) -> Kernel | None:
     """Returns None for an operator that launches nothing."""
     if not isinstance(kernel, torch._ops.OpOverload):
-        name = kernel.fn.__name__
-        operations = OPERATIONS[name] * max(tensor.numel() for tensor in inputs)
-        return Kernel(name, _bytes(inputs), operations, is_from_python=True)
+        return _describe_launch(kernel, arguments, inputs + outputs, packs)
     operator = kernel.overloadpacket
     name = operator.__name__
     if kernel.is_view or "empty" in name or operator is aten._unsafe_view or kernel.namespace == "c10d":
         return None
     traffic = _traffic(operator, inputs, outputs)
-    if operator in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm):
-        kind = "float32 product" if inputs[-1].dtype == torch.float32 else "product"
-        return Kernel(name, traffic, flop_registry[operator](*arguments, out_val=outputs[0]), kind)
+    if operator in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm_):
+        left, right = arguments[:2] if operator in (aten.mm, aten.bmm) else arguments[1:3]
+        kind = "float32 product" if left.dtype == torch.float32 else "product"
+        return Kernel(name, traffic, 2 * left.numel() * right.shape[-1], kind)
     if operator is aten._grouped_mm:
         return Kernel(name, traffic, 2 * inputs[0].numel() * inputs[1].shape[-1], "grouped product")
     if "flash_attention" in name:
-        is_backward = "backward" in name
-        is_causal = next(argument for argument in arguments if isinstance(argument, bool))
-        flops = _attention_flops(packs[-1], inputs[0], is_causal, is_backward)
-        return Kernel(name, traffic, flops, "flash attention 2")
+        return Kernel(name, traffic, _attention_flops(name, arguments, packs[-1]), "flash attention 2")
     if operator in (aten.index_add, aten.index_add_):
         return Kernel(name, traffic, atomic_bytes=inputs[-1].nbytes)
     return Kernel(name, traffic)
 
 
-def _attention_flops(pack: Pack, query: Tensor, is_causal: bool, is_backward: bool) -> int:
-    """Counts two products for each visible pair of a query and a key, and five in the backward pass."""
+def _describe_launch(kernel: Any, arguments: tuple[Any, ...], tensors: list[Tensor], packs: list[Pack]) -> Kernel:
+    """Describes a Triton kernel, or the stand-in for a library's kernels that has this name."""
+    name = kernel if isinstance(kernel, str) else kernel.fn.__name__
+    if not isinstance(kernel, str) and kernel.fn.__module__.endswith("fused_swiglu_triton"):
+        name = "swiglu_forward" if "fwd" in name else "swiglu_backward"
+        tensors = list({id(tensor): tensor for tensor in tensors}.values())  # It repeats one in the place of None.
+    if name.startswith("flash4"):
+        kind, flops = "flash attention 4", _attention_flops(name, arguments, packs[-1])
+    elif name == "add_expert_gradients":
+        kind, flops = "accumulating grouped product", 2 * tensors[0].numel() * tensors[1].shape[1]
+    else:
+        kind = "fused scan" if name.startswith("fla::") else "elementwise"
+        flops = OPERATIONS[name] * max(tensor.numel() for tensor in tensors)
+    return Kernel(name, _bytes(tensors), flops, kind, python_launches=PYTHON_LAUNCHES.get(name, 1))
+
+
+def _attention_flops(name: str, arguments: tuple[Any, ...], pack: Pack) -> int:
+    """Counts two products for each visible pair of a query and a key, and five in the backward pass.
+
+    It knows no sliding window.
+    """
+    is_causal = next(argument for argument in arguments if isinstance(argument, bool))
     if is_causal:
         pairs = sum(len(part.own) * (len(part.own) + 1) // 2 for part in pack.segments)
     else:
         pairs = sum(len(part.own) * part.prefix_length for part in pack.segments)
-    return (10 if is_backward else 4) * pairs * query.shape[1:].numel()
+    return (10 if "backward" in name else 4) * pairs * arguments[0].shape[1:].numel()
 
 
 def _traffic(operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
@@ -168,6 +201,8 @@ def _traffic(operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         return 2 * _bytes(outputs)
     if operator in (aten.index_add, aten.index_add_, aten.scatter_add_):
         return 3 * _bytes(inputs[-1:])
+    if operator is aten.addmm:  # With `out`, its result is among the inputs too.
+        return _bytes(inputs[:3] + outputs)
     if operator is aten._fused_adamw_:  # It writes the weights and both moments, and only reads the gradient.
         return _bytes(inputs) * 7 // 4
     if operator is aten.native_layer_norm_backward:  # A second kernel reads both again, for the weight's gradient.
@@ -189,14 +224,15 @@ def _spec(work: Work) -> Iterator[TrainerSpec]:
 
 
 @contextmanager
-def _without_values() -> Iterator[None]:
+def _without_values(left_out: Sequence[str]) -> Iterator[None]:
     """Lets the trainer start without weights, and without the kernels' proofs, which compare values."""
     replacements = {
         "rl_core.trainer.megatron.fetch_weights": lambda model: model,
         "rl_core.trainer.megatron.build_network": _build_on_meta,
         "rl_core.trainer.state.weights.TensorFolder": lambda folder: {},
         "rl_core.trainer.state.weights.WeightMap.load": lambda self: None,
-        "rl_core.trainer.kernels.choice.failure": lambda *_: None,
+        "rl_core.trainer.kernels.choice.failure": lambda name, _: "it is left out" if name in left_out else None,
+        "rl_core.trainer.kernels.choice.find_spec": lambda _: True,
         "torch.distributed.all_gather_object": _gather_alone,
         "torch.nn.functional.rms_norm": _rms_norm,
     }

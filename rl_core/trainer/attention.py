@@ -1,7 +1,7 @@
 """Computes attention over a pack. Each token sees its segment's prefix, and its segment's tokens up to itself.
 
 The cost follows what each token can see. The plain path, which is here, pads blocks of similar size into a few batches.
-The fused one is in `kernels/attention.py`.
+The fused one is in `kernels/attention/`.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from rl_core.model.operators import without_cudnn_attention
 from rl_core.samples.sample import Ints
 from rl_core.trainer.layout import PackLayout
 
@@ -139,7 +140,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket) -> Tenso
     if query.is_cuda:
         # With a mask and fewer key heads than query heads, CUDA's SDPA would keep every score.
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
-        output = scaled_dot_product_attention(query, key, value, bucket.bias, is_causal=bucket.bias is None)
+        with without_cudnn_attention():
+            output = scaled_dot_product_attention(query, key, value, bucket.bias, is_causal=bucket.bias is None)
     elif query.dtype == torch.bfloat16 and bucket.bias is not None and key.shape[2] <= _PLAIN_PRODUCT_KEYS:
         # The CPU's SDPA gains nothing from bf16, and its matrix products do.
         output = _attend_by_products(query, key, value, bucket.bias)

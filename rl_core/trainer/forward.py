@@ -1,6 +1,7 @@
 """Runs a pack through a network. The last pipeline stage gives logprobs, and the others give hidden states."""
 
 from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -34,7 +35,9 @@ class PackForward:
         self.replays_routes = policy.router_replay.enabled
         self.has_experts = model.experts is not None
         self.device = device
-        self.token_logprobs: Callable[..., Tensor] = kernels.fused.get("logprobs", token_logprobs)
+        fastest: Callable[..., Tensor] = kernels.fused.get("logprobs", token_logprobs)
+        self.token_logprobs = partial(fastest, float32_logits=model.float32_logits)
+        self.plain_logprobs = partial(token_logprobs, float32_logits=model.float32_logits)
         self.rotary_width = model.rotary_width
         self.rotary = None
         if model.family.rotary:
@@ -101,7 +104,7 @@ class PackForward:
             arguments = (predicting, weight, targets, self.temperature, self.tensor_group)
             if is_reference or not self.truncation:
                 return self.token_logprobs(*arguments)
-            truncated = token_logprobs(*arguments, self._kept_sets(pack, wanted))
+            truncated = self.plain_logprobs(*arguments, self._kept_sets(pack, wanted))
             if not self.has_kl_penalty:
                 return truncated
             return torch.stack([truncated, self.token_logprobs(*arguments)], dim=1)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rl_core.model.operators import logits_of
 from rl_core.trainer.kept_sets import KeptSets
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
@@ -15,7 +16,14 @@ KEPT_LOGITS = 2**26
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any, kept_sets: KeptSets | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    group: Any,
+    kept_sets: KeptSets | None = None,
+    *,
+    float32_logits: bool = False,
 ) -> Tensor:
     """Returns the logprob of each of `targets`, given `hidden` of the shape [tokens, hidden size].
 
@@ -23,7 +31,7 @@ def token_logprobs(
     With `kept_sets`, each target's distribution is renormalised over its set.
     """
     keep = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEPT_LOGITS
-    head = _Head(weight, temperature, group, kept_sets)
+    head = _Head(weight, temperature, group, kept_sets, float32_logits)
     logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, head, targets, keep)
     return logprobs
 
@@ -31,11 +39,14 @@ def token_logprobs(
 class _Head:
     """This rank's slice of the output layer, used without autograd."""
 
-    def __init__(self, weight: Tensor, temperature: float, group: Any, kept_sets: KeptSets | None) -> None:
+    def __init__(
+        self, weight: Tensor, temperature: float, group: Any, kept_sets: KeptSets | None, float32_logits: bool
+    ) -> None:
         self.weight = weight.detach()
         self.temperature = temperature
         self.group = group
         self.kept_sets = kept_sets
+        self.float32_logits = float32_logits
         self.chunk_rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
 
     def chunks(self, count: int) -> list[slice]:
@@ -53,7 +64,7 @@ class _Head:
         which is the one-hot target minus the softmax: [tokens, this rank's vocabulary].
         """
         targets = targets[chunk]
-        logits = (hidden[chunk] @ self.weight.T).float()
+        logits = logits_of(hidden[chunk], self.weight, in_float32=self.float32_logits).float()
         if self.temperature != 1:
             logits /= self.temperature
         if self.kept_sets:

@@ -17,8 +17,9 @@ from rl_core.config.policy import Megatron
 from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MLP
 from rl_core.model.source import ModelSpec
 from rl_core.trainer.kernels.choice import Kernels
+from rl_core.trainer.kernels.layers import fuse_additions_with_norms, fuse_weight_gradients
 from rl_core.trainer.kernels.proofs import ScanShape, Shape
-from rl_core.trainer.layers.specs import layer_specs
+from rl_core.trainer.layers.specs import has_output_norms, layer_specs, layer_windows
 from rl_core.trainer.state.weights import network_weights
 
 
@@ -58,6 +59,10 @@ def build_network(model: ModelSpec, settings: Megatron, device: torch.device, ke
     multiplier = torch.tensor(model.family.multipliers(model.config).embedding, dtype=model.dtype, device="cpu").item()
     if network.pre_process and multiplier != 1:
         network.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded * multiplier)
+    if add_gradient := kernels.fused.get("weight_gradients"):
+        fuse_weight_gradients(network, add_gradient)
+    if add_and_normalise := kernels.fused.get("norm"):
+        fuse_additions_with_norms(network, add_and_normalise)
     return network
 
 
@@ -89,15 +94,35 @@ def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> 
         has_plain_heads=has_plain_heads,
         has_swiglu=has_swiglu,
         expert_shape=(model.experts.width, config.hidden_size) if model.experts else None,
-        scan=_scan_shape(config, pattern),
+        scan=_scan_shape(model, config, head_ranks),
+        hidden_size=config.hidden_size,
+        experts_per_token=model.experts.top_k if model.experts else 0,
+        has_plain_residual=model.family.multipliers(model.config).residual == 1 and not has_output_norms(model),
+        has_centred_norms=config.layernorm_zero_centered_gamma,
+        has_windows=any(layer_windows(model)),
+        has_sinks=config.softmax_type == "learnable",
+        has_float32_logits=model.float32_logits,
     )
 
 
-def _scan_shape(config: Any, pattern: str) -> ScanShape | None:
+def _scan_shape(model: ModelSpec, config: Any, head_ranks: int) -> ScanShape | None:
+    pattern = model.family.layer_pattern(model.config)
     if DELTA in pattern:
-        return ScanShape(config.linear_key_head_dim, config.linear_value_head_dim, has_delta_rule=True)
+        return ScanShape(
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+            has_delta_rule=True,
+            heads=config.linear_num_value_heads // head_ranks,
+            taps=config.linear_conv_kernel_dim,
+        )
     if MAMBA in pattern:
-        return ScanShape(config.mamba_state_dim, config.mamba_head_dim, has_delta_rule=False)
+        return ScanShape(
+            config.mamba_state_dim,
+            config.mamba_head_dim,
+            has_delta_rule=False,
+            heads=config.mamba_num_heads // head_ranks,
+            taps=model.config.conv_kernel,
+        )
     return None
 
 

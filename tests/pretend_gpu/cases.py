@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ import torch.distributed as dist
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.updates import Update
 from rl_core.model.files import TensorFolder
-from rl_core.model.source import describe_model
 from rl_core.trainer.kernels.choice import FAST_PATHS
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerInfo, TrainerSpec
@@ -53,9 +53,15 @@ OPTIONS = {
 KERNELS = {
     "logprobs": {"triton::logprobs_forward", "triton::logprobs_backward"},
     "rope": {"triton::rope_forward", "triton::rope_backward"},
-    "swiglu": {"triton::swiglu_forward", "triton::swiglu_backward"},
+    "swiglu": {"triton::_fwd_kernel_mr", "triton::_bwd_kernel_mr"},
     "attention": {"aten::_flash_attention_backward"},
+    "flash4": {"flash4::forward", "flash4::backward"},
+    "norm": {"quack::forward", "quack::backward"},
     "experts": {"aten::_grouped_mm"},
+    "expert_gradients": {"triton::add_expert_gradients"},
+    "rows": {"triton::gather_and_sum"},
+    "convolution": {"triton::convolution_forward", "triton::convolution_backward", "triton::convolution_transposed"},
+    "scan": {"fla::forward", "fla::backward"},
 }
 
 
@@ -111,7 +117,11 @@ def case_for(name, folder):
 def run_case(case, *, torchrun=False):
     """Trains a step and saves it. Then it trains the next step twice: after an offload, and after a load."""
     sequences = {number: replace(row.tokens, arrays={}) for number, row in case.update.rows.items()}
-    with pretend_gpu() as gpu, closing(MegatronTrainer(case.spec, torchrun=torchrun)) as trainer:
+    with (
+        patch("rl_core.trainer.kernels.choice.NARROWEST_NORM", 0),
+        pretend_gpu(has_fla=True) as gpu,
+        closing(MegatronTrainer(case.spec, torchrun=torchrun)) as trainer,
+    ):
         assert trainer.device.type == "cuda"
         gpu.kernels.clear()  # The kernels' checks at the start do not count as their use.
         unreplayed = deepcopy(trainer.score(sequences)) if case.spec.policy.router_replay.enabled else {}
@@ -261,16 +271,14 @@ def _check_kernels(policy, outcomes):
         assert outcome.info.kernel_fallbacks == {}
         for name, choice in outcome.info.kernels.items():
             path = FAST_PATHS[name]
-            can_run = getattr(torch, policy.precision) in path.gpu_dtypes and bool(find_spec(path.package))
+            can_run = getattr(torch, policy.precision) in path.gpu_dtypes and (
+                name == "scan" or bool(find_spec(path.package))
+            )
             assert (choice == "fused") == (can_run and policy.kernels != "plain"), name
     ran = set().union(*(outcome.kernels for outcome in outcomes))
     fused = {name for name, choice in outcomes[0].info.kernels.items() if choice == "fused"}
-    model = describe_model(policy)
-    layers = range(model.config.num_hidden_layers)
-    has_sinks = model.family.megatron_options(model.config).get("softmax_type") == "learnable"
-    if has_sinks or all(model.family.window(model.config, layer) for layer in layers):  # Such layers may all be plain.
+    if "flash4" in fused:  # It takes the place of the other.
         fused.discard("attention")
-        ran -= KERNELS["attention"]
     for name, kernels in KERNELS.items():
         assert kernels & ran == (kernels if name in fused else set())
     assert "aten::_fused_adamw_" in ran

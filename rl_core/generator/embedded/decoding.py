@@ -16,6 +16,7 @@ from torch import Tensor
 from rl_core.generator.embedded.routes import RouteRecorder, Routes
 from rl_core.generator.embedded.sampling import kept_tokens, sample_tokens, truncate
 from rl_core.generator.protocol import Completion, Request, Stops
+from rl_core.model.operators import plain_scans, without_cudnn_attention
 from rl_core.model.source import ModelSpec
 from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS, TokenArray
 from rl_core.samples.sample import FinishReason
@@ -101,7 +102,8 @@ class DecodeBatch(ABC):
         """Samples one more token of every live reply, and returns the replies that it finished."""
         if self.decoder.recorder:
             self.decoder.recorder.clear()  # A pass that failed may have left some routes behind.
-        logits = self._next_logits() if self._row_of else self._first_logits()
+        with without_cudnn_attention(), plain_scans():
+            logits = self._next_logits() if self._row_of else self._first_logits()
         temperatures = self._tensor([reply.request.temperature for reply in self.live])
         truncations = [reply.request.truncation for reply in self.live]
         if any(truncations):

@@ -17,6 +17,7 @@ from rl_core.generator.embedded.routes import RouteRecorder
 from rl_core.generator.embedded.weights import WeightWriter
 from rl_core.generator.protocol import Completion, Generator, Request, Stops
 from rl_core.model.files import TensorFolder
+from rl_core.model.operators import plain_scans
 from rl_core.model.source import ModelSpec
 from rl_core.system.threads import release_openmp_threads
 
@@ -31,8 +32,9 @@ class EmbeddedGenerator(Generator):
     ) -> None:
         super().__init__()
         model = load_model(spec)
-        state_bytes = measure_state_bytes(spec, model)
-        self.batch_type: type[DecodeBatch] = LaneBatch if switch_to_lanes(spec, model) else CachedBatch
+        with plain_scans():
+            state_bytes = measure_state_bytes(spec, model)
+            self.batch_type: type[DecodeBatch] = LaneBatch if switch_to_lanes(spec, model) else CachedBatch
         recorder = RouteRecorder(model) if returns_routes else None
         self.decoder = Decoder(spec, model, stops, detokenise, recorder, state_bytes)
         self._writer = WeightWriter(spec, model)

@@ -3,19 +3,31 @@
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from rl_core.errors import BadInput
 from rl_core.generator.embedded.cpu_linear import tune_for_decoding
 from rl_core.generator.embedded.weights import WeightWriter, unnesting
 from rl_core.model.files import TensorFolder
+from rl_core.model.operators import logits_of
 from rl_core.model.source import ModelSpec
+
+
+class _Float32Head(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return logits_of(input.flatten(0, -2), self.weight, in_float32=True).view(*input.shape[:-1], -1)
 
 
 def load_model(spec: ModelSpec) -> Any:
     """Returns the model on the GPU if there is one. A vision tower is left out."""
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        spec.folder, config=spec.config, dtype=spec.dtype, key_mapping=unnesting(spec), output_loading_info=True
+        spec.folder,
+        config=spec.config,
+        dtype=spec.dtype,
+        key_mapping=unnesting(spec),
+        output_loading_info=True,
+        use_kernels=False,  # Otherwise transformers downloads kernels from the Hub, and runs them.
     )
     model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers.
@@ -26,4 +38,6 @@ def load_model(spec: ModelSpec) -> Any:
         WeightWriter(spec, model).restore_float32(TensorFolder(spec.folder))
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     tune_for_decoding(model)
+    if spec.float32_logits and spec.dtype != torch.float32:
+        model.lm_head.__class__ = _Float32Head
     return model

@@ -1,4 +1,4 @@
-"""Computes the logprobs of chosen tokens, a slice of the vocabulary at a time, with no float32 logits in memory.
+"""Computes the logprobs of chosen tokens, a slice of the vocabulary at a time.
 
 The forward pass keeps one normaliser for each token, and the backward pass computes each slice's logits again.
 Slicing the vocabulary, and not the tokens, lets one product write each part of the weight's gradient.
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rl_core.model.operators import logits_of
 from rl_core.trainer.kernels import launcher
 
 SLICE = 16384
@@ -20,27 +21,29 @@ _ROWS = 4
 _COLUMNS = 2048
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Tensor:
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any, *, float32_logits: bool = False
+) -> Tensor:
     """Returns the logprob of each of `targets`, given `hidden` of the shape [tokens, hidden size].
 
     `weight` is this rank's part of the output layer, and `group` has the ranks that hold the other parts.
     """
     own_targets = targets - group.rank() * len(weight)
-    logprobs: Tensor = _Logprobs.apply(hidden, weight, own_targets, float(temperature), group)
+    logprobs: Tensor = _Logprobs.apply(hidden, weight, own_targets, float(temperature), group, float32_logits)
     return logprobs
 
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any
+        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any, in_float32: bool
     ) -> Tensor:
         # There is a row for each rank's normalisers, and one for the targets' logits. One sum shares them all.
         table = hidden.new_zeros(group.size() + 1, len(hidden), dtype=torch.float32)
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
         by_tile = []
         for start in range(0, len(weight), SLICE):
-            logits = hidden @ weight[start : start + SLICE].T
+            logits = logits_of(hidden, weight[start : start + SLICE], in_float32=in_float32)
             by_tile.append(chosen.new_empty(triton.cdiv(logits.shape[1], _COLUMNS), len(hidden)))
             _launch(logprobs_forward, (logits, targets, by_tile[-1], chosen), start, temperature)
             del logits
@@ -52,18 +55,20 @@ class _Logprobs(torch.autograd.Function):
         context.save_for_backward(hidden, weight, targets, normalisers)
         context.temperature = temperature
         context.group = group
+        context.in_float32 = in_float32
         return table[-1] - normalisers
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None, None, None]:
         hidden, weight, targets, normalisers = context.saved_tensors
         upstream = upstream.contiguous()
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if context.needs_input_grad[1] else None
         for start in range(0, len(weight), SLICE):
             part = slice(start, start + SLICE)
-            logits = hidden @ weight[part].T
-            logit_grads = logits  # The kernel works in place.
+            logits = logits_of(hidden, weight[part], in_float32=context.in_float32)
+            works_in_place = logits.dtype == hidden.dtype
+            logit_grads = logits if works_in_place else torch.empty_like(logits, dtype=hidden.dtype)
             tensors = (logits, targets, normalisers, upstream, logit_grads)
             _launch(logprobs_backward, tensors, start, context.temperature)
             hidden_grad += logit_grads @ weight[part]
@@ -72,7 +77,7 @@ class _Logprobs(torch.autograd.Function):
             del logits, logit_grads, tensors
         if context.group.size() > 1:
             dist.all_reduce(hidden_grad, group=context.group)
-        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None, None
 
 
 def _launch(kernel: Any, tensors: tuple[Tensor, ...], start: int, temperature: float) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,12 +13,18 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.layers.context import by_heads, by_tokens, own_heads
 from rl_core.trainer.layers.norm import Norm, whole_parameter
 from rl_core.trainer.layout import PackLayout
 
-type Attend = Callable[[Tensor, Tensor, Tensor, PackLayout], Tensor]
+
+@dataclass(frozen=True)
+class Attend:
+    """The functions that compute attention. Both have the arguments of `attend_padded`."""
+
+    full: Callable[..., Tensor]
+    with_window_or_sinks: Callable[..., Tensor]
+
 
 _LATENT_NORM_EPSILON = 1e-6  # transformers does not apply the config's `rms_norm_eps` to these norms.
 
@@ -57,8 +64,9 @@ class PackedAttention(torch.nn.Module):
             query = query * (self.scale * math.sqrt(query.shape[-1]))
         window = self.window if self.window and self.window < layout.derived(_longest_sequence) else None
         if window is None and self.sinks is None:
-            return self.attend(query, key, value, layout)
-        return attend_padded(query, key, value, layout, window, None if self.sinks is None else own_heads(self.sinks))
+            return self.attend.full(query, key, value, layout)
+        sinks = None if self.sinks is None else own_heads(self.sinks)
+        return self.attend.with_window_or_sinks(query, key, value, layout, window, sinks)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
         groups = {"tp_group": parallel_state.get_tensor_model_parallel_group(), "dp_cp_group": metadata["dp_cp_group"]}

@@ -17,12 +17,14 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
 from rl_core.model.families.family import MIXTURE, Experts
 from rl_core.trainer.layers.router import Router, count_choices
 from rl_core.trainer.layout import PackLayout, Routing
+from rl_core.trainer.rows import Moves, SumRows
 
-_GROUPED_ALIGNMENT = 8
+GROUPED_ALIGNMENT = 8
 """A grouped product in bfloat16 needs every size but the number of rows to be a multiple of this."""
 
 
@@ -34,7 +36,9 @@ class MixtureParts:
     pattern: str
     product: Callable[[Tensor, Tensor, Tensor], Tensor]
     """It has the arguments of `expert_products`."""
-    activation: Callable[[Tensor], Tensor]
+    activation: Callable[[Tensor, Tensor], Tensor]
+    """It takes the first product and the rows' weights, by which it multiplies its result."""
+    sum_rows: SumRows
 
 
 class MixtureLayer(TransformerLayer):  # type: ignore[misc]
@@ -66,13 +70,13 @@ class Mixture(MegatronModule):  # type: ignore[misc]
     def forward(self, hidden: Tensor, routing: Routing) -> Tensor:
         tokens = hidden.flatten(0, 1)
         chosen, weights = self.router(tokens, routing)
-        by_expert = chosen.flatten().argsort(stable=True)
-        rows = tokens.index_select(0, by_expert // chosen.shape[1])
-        row_weights = weights.flatten().index_select(0, by_expert).to(rows.dtype)[:, None]
+        is_alone = self.groups.ep.size() == 1
+        choices = Moves.sorting(chosen.flatten(), spare_rows=int(is_alone))
+        moves = choices.grouped(chosen.shape[1], self.parts.sum_rows)
+        row_weights = choices.spread(weights.view(-1, 1).to(tokens.dtype))
         counts = count_choices(chosen, self.parts.experts.count)
-        compute = self.experts if self.groups.ep.size() == 1 else self._compute_on_all_ranks
-        by_token = compute(rows, row_weights, counts).index_select(0, by_expert.argsort())
-        output: Tensor = by_token.view(*chosen.shape, -1).sum(1).view(hidden.shape)
+        compute = self.experts if is_alone else self._compute_on_all_ranks
+        output = moves.collect(compute(moves.spread(tokens), row_weights, counts)).view(hidden.shape)
         return output if self.shared_experts is None else output + self.shared_experts(hidden)
 
     def _compute_on_all_ranks(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -85,9 +89,9 @@ class Mixture(MegatronModule):  # type: ignore[misc]
         rows, weights = (all_to_all(group, tensor, received_sizes, sent_sizes) for tensor in (rows, weights))
 
         own_experts = torch.arange(received.shape[1], device=rows.device).repeat(group.size())
-        by_expert = own_experts.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
-        outputs = self.experts(rows.index_select(0, by_expert), weights.index_select(0, by_expert), received.sum(0))
-        returned: Tensor = all_to_all(group, outputs.index_select(0, by_expert.argsort()), sent_sizes, received_sizes)
+        moves = Moves.sorting(own_experts.repeat_interleave(received.flatten(), output_size=len(rows)), spare_rows=1)
+        outputs = self.experts(moves.spread(rows), moves.spread(weights), received.sum(0))
+        returned: Tensor = all_to_all(group, moves.collect(outputs), sent_sizes, received_sizes)
         return returned
 
 
@@ -110,14 +114,22 @@ class StackedExperts(MegatronModule):  # type: ignore[misc]
         self.adapters: Any = torch.nn.ModuleDict()
 
     def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        """Takes rows that are sorted by expert, with their routing weights and the number of rows of each expert."""
+        """Takes rows that are sorted by expert, with their routing weights and the number of rows of each expert.
+
+        One spare row comes last. torch's grouped product asks for it, and it serves a rank that got no other.
+        """
         inner = self._multiply(rows, "weight1", counts)
         if self.first:
-            inner = inner + self.first["bias"].repeat_interleave(counts, 0, output_size=len(rows))
-        output = self._multiply(self.parts.activation(inner) * weights, "weight2", counts)
+            inner = inner + self._biases(self.first["bias"], torch.ones_like(weights), counts)
+        output = self._multiply(self.parts.activation(inner, weights), "weight2", counts)
         if self.second:
-            output = output + weights * self.second["bias"].repeat_interleave(counts, 0, output_size=len(rows))
+            output = output + self._biases(self.second["bias"], weights, counts)
         return output
+
+    def _biases(self, biases: Tensor, factors: Tensor, counts: Tensor) -> Tensor:
+        """Returns each row's bias times its factor. As a product, it sums the gradient in float32."""
+        zeros = (0, GROUPED_ALIGNMENT - 1)
+        return self.parts.product(pad(factors, zeros), pad(biases[..., None], zeros), counts)
 
     def _multiply(self, rows: Tensor, name: str, counts: Tensor) -> Tensor:
         product = self.parts.product
@@ -125,7 +137,7 @@ class StackedExperts(MegatronModule):  # type: ignore[misc]
         if name not in self.adapters or not self.adapters[name].enabled:
             return output
         a, b = self.adapters[name].factors()
-        if self.adapters[name].dim % _GROUPED_ALIGNMENT:
+        if self.adapters[name].dim % GROUPED_ALIGNMENT:
             product = expert_products
         return output + product(product(rows, a, counts) * self.adapters[name].scale, b, counts)
 
@@ -146,6 +158,10 @@ class StackedExperts(MegatronModule):  # type: ignore[misc]
 
 
 def expert_products(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    """Multiplies the rows of each expert by its matrix, of [experts, outputs, inputs]. This is the plain path."""
-    pairs = zip(torch.split(rows, counts.tolist()), matrices.unbind(), strict=True)
-    return torch.cat([torch.nn.functional.linear(own_rows, matrix) for own_rows, matrix in pairs])
+    """Multiplies the rows of each expert by its matrix, of [experts, outputs, inputs]. This is the plain path.
+
+    The last row is spare. Its result and its gradient may be anything.
+    """
+    *by_expert, _ = torch.split(rows, [*counts.tolist(), 1])
+    products = [linear(own_rows, matrix) for own_rows, matrix in zip(by_expert, matrices.unbind(), strict=True)]
+    return torch.cat([*products, rows.new_zeros(1, matrices.shape[1])])

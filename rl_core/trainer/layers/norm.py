@@ -1,9 +1,12 @@
 """RMSNorm. Megatron's local one refuses both sequence parallelism and a weight that is centred on zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+type AddAndNormalise = Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
 
 
 class Norm(torch.nn.Module):
@@ -13,13 +16,29 @@ class Norm(torch.nn.Module):
         self.eps = eps
         self.centred = config.layernorm_zero_centered_gamma if centred is None else centred
         self.weight = whole_parameter(config, hidden_size)
+        self._next_result: Tensor | None = None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        rms_norm = torch.nn.functional.rms_norm
-        if not self.centred and self.weight.dtype == hidden.dtype:
-            return rms_norm(hidden, self.weight.shape, self.weight, self.eps)
-        weight = self.weight.float() + self.centred  # bfloat16 would round most of a small weight away.
-        return rms_norm(hidden.float(), weight.shape, weight, self.eps).to(hidden.dtype)
+        result = self._next_result
+        self._next_result = None
+        return normalise(hidden, self.weight, self.eps, self.centred) if result is None else result
+
+    def add_input(
+        self, fused: AddAndNormalise, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, _dropout: float
+    ) -> Tensor:
+        """Ends the layer before this norm with its residual addition. The next `forward` returns the normalised sum."""
+        output, bias = output_and_bias
+        update = output if bias is None else output + bias
+        self._next_result, total = fused(update, residual, self.weight, self.eps, self.centred)
+        return total
+
+
+def normalise(hidden: Tensor, weight: Tensor, epsilon: float, centred: bool) -> Tensor:
+    rms_norm = torch.nn.functional.rms_norm
+    if not centred and weight.dtype == hidden.dtype:
+        return rms_norm(hidden, weight.shape, weight, epsilon)
+    weight = weight.float() + centred  # bfloat16 would round most of a small weight away.
+    return rms_norm(hidden.float(), weight.shape, weight, epsilon).to(hidden.dtype)
 
 
 def whole_parameter(config: Any, *shape: int) -> Any:

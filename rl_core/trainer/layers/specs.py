@@ -21,22 +21,25 @@ from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.layers import FusedMlp, FusedSelfAttention
 from rl_core.trainer.kernels.proofs import plain_swiglu
-from rl_core.trainer.layers.attention import EagerSelfAttention, LatentAttention, PackedAttention
+from rl_core.trainer.layers.attention import Attend, EagerSelfAttention, LatentAttention, PackedAttention
 from rl_core.trainer.layers.mixture import Mixture, MixtureLayer, MixtureParts, expert_products
 from rl_core.trainer.layers.norm import Norm
-from rl_core.trainer.layers.recurrent import DeltaNet, Mamba
+from rl_core.trainer.layers.recurrent import DeltaNet, Mamba, Recurrence, convolve
+from rl_core.trainer.rows import sum_rows
 from rl_core.trainer.scan import scan
 
 
 def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
     """Returns the spec of the whole stack. `config` is Megatron's."""
     add = _residual_add(model.family.multipliers(model.config).residual)
-    attend = kernels.fused.get("attention", attend_padded)
-    recurrence = {"scan": kernels.fused.get("scan", scan)}
+    attend = Attend(
+        full=kernels.first_of("flash4", "attention", plain=attend_padded),
+        with_window_or_sinks=kernels.first_of("flash4", "windows", plain=attend_padded),
+    )
+    recurrence = {"recurrence": Recurrence(kernels.fused.get("convolution", convolve), kernels.fused.get("scan", scan))}
     gpt_layer = get_gpt_layer_local_submodules(normalization="RMSNorm")
 
-    has_output_norms = any(rule.megatron == "output_norm" for rule in model.family.weights)
-    layer_class = _NormedOutputLayer if has_output_norms else TransformerLayer
+    layer_class = _NormedOutputLayer if has_output_norms(model) else TransformerLayer
 
     def mixing_layer(mixer: Any) -> Any:
         parts = TransformerLayerSubmodules(input_layernorm=Norm, self_attention=mixer, self_attn_bda=add)
@@ -50,7 +53,9 @@ def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
     mamba = ModuleSpec(Mamba, recurrence, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
     layers = HybridStackSubmodules(
         attention_layer=mixing_layer(
-            _attention(gpt_layer.self_attention, partial(PackedAttention, attend, _windows(model)), config, kernels)
+            _attention(
+                gpt_layer.self_attention, partial(PackedAttention, attend, layer_windows(model)), config, kernels
+            )
         ),
         mla_layer=mixing_layer(ModuleSpec(LatentAttention, params={"attend": attend})),
         gdn_layer=mixing_layer(ModuleSpec(DeltaNet, recurrence, delta_parts)),
@@ -74,7 +79,12 @@ class _NormedOutputLayer(TransformerLayer):  # type: ignore[misc]
         return residual + self.output_norm(output_and_bias[0])
 
 
-def _windows(model: ModelSpec) -> list[int | None]:
+def has_output_norms(model: ModelSpec) -> bool:
+    return any(rule.megatron == "output_norm" for rule in model.family.weights)
+
+
+def layer_windows(model: ModelSpec) -> list[int | None]:
+    """Returns the sliding window of each of Megatron's layers."""
     layers = model.family.layers(model.config)
     return [model.family.window(model.config, number) for number, symbols in enumerate(layers) for _ in symbols]
 
@@ -99,16 +109,24 @@ def _mlp(builder: Any, kernels: Kernels) -> Any:
 
 def _mixture(model: ModelSpec, kernels: Kernels, *, config: Any, **options: Any) -> Mixture:
     assert model.experts
-    activation = kernels.fused.get("swiglu", plain_swiglu) if config.gated_linear_unit else config.activation_func
     if model.experts.clamped_swiglu:
-        activation = partial(_clamped_swiglu, *model.experts.clamped_swiglu)
+        activation: Any = partial(_weighted, partial(_clamped_swiglu, *model.experts.clamped_swiglu))
+    elif config.gated_linear_unit:
+        activation = kernels.fused.get("swiglu", plain_swiglu)
+    else:
+        activation = partial(_weighted, config.activation_func)
     parts = MixtureParts(
         experts=model.experts,
         pattern=model.family.layer_pattern(model.config),
-        product=kernels.fused.get("experts", expert_products),
+        product=kernels.first_of("expert_gradients", "experts", plain=expert_products),
         activation=activation,
+        sum_rows=kernels.fused.get("rows", sum_rows),
     )
     return Mixture(parts, config=config, **options)
+
+
+def _weighted(activation: Callable[[Tensor], Tensor], inner: Tensor, weights: Tensor) -> Tensor:
+    return activation(inner) * weights
 
 
 def _clamped_swiglu(sharpness: float, limit: float, joined: Tensor) -> Tensor:

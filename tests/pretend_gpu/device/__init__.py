@@ -20,6 +20,7 @@ from .collectives import nccl_over_gloo
 from .flash import flash_attention
 from .functions import Functions
 from .interpreter import interpreted_triton
+from .libraries import kernel_libraries
 from .operators import Operators
 from .runtime import cuda_runtime
 from .state import Gpu, on_gpu
@@ -28,7 +29,7 @@ __all__ = ["Gpu", "on_gpu", "pretend_gpu"]
 
 
 @contextmanager
-def pretend_gpu(backing: str = "cpu") -> Iterator[Gpu]:
+def pretend_gpu(backing: str = "cpu", *, has_fla: bool = False) -> Iterator[Gpu]:
     """Gives this thread, and the threads that it starts, a GPU. With `backing="meta"` its tensors have no values.
 
     Import the code under test first, because some libraries remember at import whether there was a GPU.
@@ -38,6 +39,7 @@ def pretend_gpu(backing: str = "cpu") -> Iterator[Gpu]:
         stack.enter_context(cuda_runtime(gpu))
         stack.enter_context(nccl_over_gloo(gpu))
         stack.enter_context(flash_attention())
+        stack.enter_context(kernel_libraries(gpu, has_fla=has_fla))
         stack.enter_context(interpreted_triton(gpu))
         stack.enter_context(_in_new_threads(gpu))
         stack.enter_context(_in_backward_passes(gpu))

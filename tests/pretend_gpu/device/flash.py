@@ -16,12 +16,12 @@ def flash_attention() -> Iterator[None]:
         torch.library._scoped_library("aten", "IMPL") as library,
         patch("torch.nn.attention.varlen._should_use_cudnn", lambda _: False),
     ):
-        library.impl("_flash_attention_forward", _forward, "CPU")
-        library.impl("_flash_attention_backward", _backward, "CPU")
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
         yield
 
 
-def _forward(
+def forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -48,7 +48,7 @@ def _forward(
     return output, log_sum_exp, random_state, torch.zeros((), dtype=torch.uint64), query.new_empty(0)
 
 
-def _backward(
+def backward(
     gradient: Tensor,
     query: Tensor,
     key: Tensor,
@@ -82,11 +82,13 @@ def _backward(
 
 
 def _scores(query: Tensor, key: Tensor, causal: bool, options: dict[str, Any]) -> Tensor:
-    """Returns [heads, queries, keys]. A causal mask is aligned at the bottom right."""
+    """Returns [heads, queries, keys]. A causal mask and a window are aligned at the bottom right."""
     scores = _by_head(query, query) @ _by_head(key, query).mT * _scale(query, options)
     if not (causal or options.get("window_size_right") == 0):
         return scores
     visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
+    if options.get("window_size_left") not in (None, -1):
+        visible = visible.triu(len(key) - len(query) - options["window_size_left"])
     return scores.masked_fill(~visible, -torch.inf)
 
 
@@ -124,8 +126,8 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, dropout: float, opt
     _require(query.stride(-1) == key.stride(-1) == value.stride(-1) == 1, "Input must have contiguous last dimension")
     _require(query.shape[-1] % 8 == 0 and query.shape[-1] <= 256, "head_size must be a multiple of 8, at most 256")
     _require(query.shape[-2] % key.shape[-2] == 0, "Number of heads in key/value must divide number of heads in query")
-    slides = options.get("window_size_left") not in (None, -1) or options.get("window_size_right") not in (None, -1, 0)
-    if query.dim() != 3 or dropout or slides or any(map(torch.is_tensor, options.values())):
+    sees_ahead = options.get("window_size_right") not in (None, -1, 0)
+    if query.dim() != 3 or dropout or sees_ahead or any(map(torch.is_tensor, options.values())):
         raise NotImplementedError("The pretend GPU has only the plain variable-length form of FlashAttention.")
 
 

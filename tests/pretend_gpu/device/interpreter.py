@@ -53,7 +53,20 @@ def interpreted_triton(gpu: Gpu) -> Iterator[None]:
         # The tensors are on the host already. Its copies of them would form cycles, and so outlive the launch.
         no_copies = {"_init_args_hst": lambda _, *arguments: arguments, "_restore_args_dev": lambda *_: None}
         stack.enter_context(patch.multiple(interpreter.GridExecutor, **no_copies))
+        stack.enter_context(patch.object(interpreter.InterpreterBuilder, "create_dot", _dot_of_bfloat16(interpreter)))
         yield
+
+
+def _dot_of_bfloat16(interpreter: Any) -> Any:
+    """The interpreter holds bfloat16 as 16-bit integers, and its `dot` would multiply those."""
+    create_dot = interpreter.InterpreterBuilder.create_dot
+
+    def widened(handle: Any) -> Any:
+        if not handle.dtype.is_bf16():
+            return handle
+        return interpreter.TensorHandle((handle.data.astype("uint32") << 16).view("float32"), interpreter.tl.float32)
+
+    return lambda builder, left, right, *others: create_dot(builder, widened(left), widened(right), *others)
 
 
 def _call_method(tensor: Any, function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ _TAKE_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_p
 _REFUSE_HOST_SCALARS = {aten.stack, aten._fused_adam_, aten._fused_adamw_}
 _READ_A_VALUE = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal}
 _SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount}
+_WIDEN_THEIR_RESULT = {aten.mm.dtype, aten.addmm.dtype_out}
 
 
 class Operators(TorchDispatchMode):
@@ -53,6 +54,8 @@ class Operators(TorchDispatchMode):
             result = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         elif func.overloadpacket is aten._grouped_mm:
             result = grouped_product(self.gpu, *args)
+        elif func in _WIDEN_THEIR_RESULT:
+            result = _widened_product(func, *args, **kwargs)
         else:
             result = func(*args, **kwargs)
         outputs = tensors_in([result])
@@ -92,6 +95,15 @@ class Operators(TorchDispatchMode):
     def _record(self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.gpu.kernels[func._schema.name] += 1
         self.gpu.on_kernel(func, args, inputs, outputs)
+
+
+def _widened_product(func: Any, *args: Any, out: Tensor | None = None) -> Tensor:
+    """Multiplies with `out_dtype`, which only CUDA's kernels take."""
+    *addends, left, right, dtype = args
+    if left.dtype != right.dtype or dtype not in (left.dtype, torch.float32):
+        raise RuntimeError(f"out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs ({func})")
+    product = sum(addends, left.float() @ right.float()).to(dtype)
+    return product if out is None else out.copy_(product)
 
 
 def _check_mixed_devices(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> None:

@@ -38,7 +38,7 @@ class Gpu:
         self.kernels: Counter[str] = Counter()
         """How often each operator and each Triton kernel ran on the device."""
         self.on_kernel: Callable[[Any, tuple[Any, ...], list[Tensor], list[Tensor]], None] = lambda *_: None
-        """It gets each operator or Triton kernel, with its arguments, its input tensors and its output tensors."""
+        """It gets each operator, Triton kernel or stand-in's name, with its arguments, its inputs and its outputs."""
         self.nccl_groups: set[str] = set()
         """The names of the process groups that refuse host tensors."""
         self._downloads: list[tuple[Tensor, Tensor]] = []

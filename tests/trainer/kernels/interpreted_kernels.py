@@ -7,22 +7,32 @@ import pytest
 import torch
 
 from rl_core.trainer.attention import attend_padded
-from rl_core.trainer.kernels import attention, flash, launcher, logprobs, proofs
+from rl_core.trainer.kernels import launcher, logprobs, proofs
+from rl_core.trainer.kernels.attention import calls
+from rl_core.trainer.kernels.attention import flash2 as flash
 from rl_core.trainer.kernels.choice import failure, paths_for
 from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.pack import Segment
 
-SMALL = proofs.Shape(1, 3, 24, 100, has_head_norms=True, dtype=torch.float32, device=torch.device("cpu"))
+SMALL = replace(
+    proofs.Shape(1, 3, 24, 100, has_head_norms=True, dtype=torch.float32, device=torch.device("cpu")),
+    hidden_size=40,
+    expert_shape=(24, 40),
+    scan=proofs.ScanShape(8, 8, has_delta_rule=False, taps=3),
+    has_windows=True,
+    has_sinks=True,
+    has_float32_logits=True,
+)
 SHAPES = {
     "no power of two": SMALL,
-    "no head norms": replace(SMALL, groups=3, queries_per_group=1, head_size=64, has_head_norms=False),
-    "qwen3": replace(SMALL, groups=2, queries_per_group=2, head_size=128, mlp_width=3072),
+    "no head norms": replace(SMALL, groups=3, queries_per_group=1, head_size=64, has_head_norms=False, has_sinks=False),
+    "qwen3": replace(SMALL, groups=2, queries_per_group=2, head_size=128, mlp_width=3072, has_float32_logits=False),
 }
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", paths_for(SMALL))
+@pytest.mark.parametrize("name", [name for name in paths_for(SMALL) if name != "scan"])
 def test_values_and_gradients_equal_the_plain_paths(name, shape, dtype):
     assert failure(name, replace(SHAPES[shape], dtype=dtype)) is None
 
@@ -36,8 +46,11 @@ def test_values_and_gradients_equal_the_plain_paths(name, shape, dtype):
         ("rope", "rope_forward", 4),
         ("rope", "rope_backward", 5),
         ("rope", "rope_backward", 6),
-        ("swiglu", "swiglu_forward", 1),
-        ("swiglu", "swiglu_backward", 2),
+        ("rows", "gather_and_sum", 2),
+        ("convolution", "convolution_forward", 4),
+        ("convolution", "convolution_backward", 5),
+        ("convolution", "convolution_backward", 6),
+        ("convolution", "convolution_transposed", 3),
         ("attention", "merge_attention", 5),
         ("attention", "merge_attention", 6),
     ],
@@ -75,12 +88,14 @@ PROMPT = Segment(range(2, 5))
     ],
     ids=["idle", "nothing shared", "single tokens", "more replies than copies"],
 )
-def test_attention_on_the_smallest_packs(segments):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (None, True), (1, False), (3, True)])
+def test_attention_on_the_smallest_packs(segments, window, has_sinks):
     tokens = segments[-1].own.stop
     layout = PackLayout(segments, torch.ones(tokens, 8), torch.zeros(tokens, 8))
     torch.manual_seed(0)
     inputs = [torch.randn(tokens, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    outputs = [attend(*inputs, layout) for attend in (attention.attend, attend_padded)]
+    sinks = torch.randn(4) if has_sinks else None
+    outputs = [attend(*inputs, layout, window, sinks) for attend in (calls.attend_with_flash2, attend_padded)]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in outputs))
 

@@ -11,7 +11,7 @@ from tests.trainer.gradients import assert_same, by_transformers, config_for, di
 
 FUSED = "policy.kernels=fused"
 KERNELS = {"merge_attention"} | {
-    f"{name}_{direction}" for name in ("logprobs", "rope", "swiglu") for direction in ("forward", "backward")
+    f"{name}_{direction}" for name in ("logprobs", "rope") for direction in ("forward", "backward")
 }
 
 

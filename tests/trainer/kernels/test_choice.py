@@ -8,7 +8,8 @@ import torch
 
 from rl_core.errors import BadInput, RunFailed
 from rl_core.trainer.kernels import choice, experts, proofs
-from rl_core.trainer.kernels.spans import PREFIX_COPIES, prefix_spans
+from rl_core.trainer.kernels.attention.spans import PREFIX_COPIES, prefix_spans
+from rl_core.trainer.layout import PackLayout
 from rl_core.trainer.pack import Segment
 from rl_core.trainer.scan import scan
 from tests.builders import local_trainer, random_samples
@@ -44,8 +45,9 @@ def skips_empty_experts(rows, matrices, counts):
     return experts.expert_products(rows, matrices, counts[(counts == 0).argsort(stable=True)])
 
 
-def loses_the_gradient_of_the_first_state(query, key, value, decay, beta, state, rows):
-    return scan(query, key, value, decay, beta, state.detach(), rows)
+def forgets_the_prompt(query, key, value, decay, beta, layout):
+    alone = [Segment(segment.own) for segment in layout.segments]
+    return scan(query, key, value, decay, beta, PackLayout(alone, layout.cos[:, 0], layout.sin[:, 0]))
 
 
 @pytest.fixture
@@ -97,14 +99,16 @@ def test_auto_leaves_out_only_the_path_that_fails_and_trains_correctly(plant, sw
     [
         ("nemotron_h", "experts", f"{__name__}:skips_empty_experts", "its output 1 differs"),
         ("qwen3_5_moe_text", "experts", f"{__name__}:does_not_compile", "OSError: no C compiler"),
-        ("qwen3_5_moe_text", "scan", f"{__name__}:loses_the_gradient_of_the_first_state", "gradient of input 5"),
+        ("qwen3_5_moe_text", "scan", f"{__name__}:forgets_the_prompt", "its output 1 differs"),
         ("nemotron_h", "scan", "a_missing_module:scan", "ModuleNotFoundError"),
     ],
 )
 def test_a_hybrid_mixture_leaves_out_only_the_path_that_fails(monkeypatch, architecture, name, function, reason):
     monkeypatch.setattr(choice, "candidates", lambda *_: ["experts", "scan"])
     for path, planted in {"scan": "rl_core.trainer.scan:scan", name: function}.items():
-        monkeypatch.setitem(choice.FAST_PATHS, path, replace(choice.FAST_PATHS[path], function=planted))
+        monkeypatch.setitem(
+            choice.FAST_PATHS, path, replace(choice.FAST_PATHS[path], function=planted, package="torch")
+        )
     samples = random_samples(groups=1)
     config = config_for(architecture=architecture, size=len(samples))
     with local_trainer(config) as trainer:
@@ -114,13 +118,6 @@ def test_a_hybrid_mixture_leaves_out_only_the_path_that_fails(monkeypatch, archi
     torch.testing.assert_close({key: actual[key] for key in expected.gradient}, expected.gradient, rtol=0, atol=1e-4)
     assert {path for path, chosen in info.kernels.items() if chosen == "fused"} == {"experts", "scan"} - {name}
     assert list(info.kernel_fallbacks) == [name] and reason in info.kernel_fallbacks[name]
-
-
-@pytest.mark.parametrize("is_installed", [True, False])
-def test_the_fused_scan_is_tried_only_where_its_package_is_installed(monkeypatch, is_installed):
-    monkeypatch.setattr(choice, "find_spec", lambda package: is_installed or package != "fla")
-    shape = proofs.Shape(1, 1, 8, 8, False, torch.bfloat16, torch.device("cuda"), scan=proofs.ScanShape(8, 8, True))
-    assert ("scan" in choice.candidates("fused", shape)) == is_installed
 
 
 def test_fused_refuses_to_fall_back(plant):

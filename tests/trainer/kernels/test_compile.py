@@ -1,6 +1,7 @@
 """Every launch that the proofs make compiles for an H100, with no GPU."""
 
 import pkgutil
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -8,22 +9,23 @@ import torch
 
 from rl_core.trainer import kernels
 from rl_core.trainer.kernels import launcher, proofs
-from rl_core.trainer.kernels.choice import FAST_PATHS, paths_for
+from rl_core.trainer.kernels.choice import FAST_PATHS
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
 SHAPES = {
-    "qwen3": proofs.Shape(8, 2, 128, 3072, has_head_norms=True, dtype=torch.bfloat16, device=CPU),
-    "float32 and odd sizes": proofs.Shape(1, 7, 24, 100, has_head_norms=False, dtype=torch.float32, device=CPU),
+    "qwen3": proofs.Shape(8, 2, 128, 3072, True, torch.bfloat16, CPU, hidden_size=2048, experts_per_token=8),
+    "float32 and odd sizes": proofs.Shape(
+        1, 7, 24, 100, False, torch.float32, CPU, hidden_size=36, experts_per_token=3
+    ),
 }
+WITH_OWN_KERNELS = ["logprobs", "rope", "attention", "rows", "convolution", "expert_gradients"]
 
 
 def all_kernels():
-    borrowed = {name for name, path in FAST_PATHS.items() if path.package != "torch"}  # These have none of their own.
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if module.name not in borrowed]
-    modules = [import_module(f"{kernels.__name__}.{name}") for name in names]
+    modules = [import_module(module.name) for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")]
     members = [member for module in modules for member in vars(module).values()]
     return {member.fn.__name__ for member in members if isinstance(member, triton.JITFunction)}
 
@@ -49,12 +51,15 @@ def test_every_kernel_compiles_for_sm90(shape, monkeypatch):
         compiled.setdefault(kernel.fn.__name__, []).append(compile_for_sm90(kernel, arguments, constants))
 
     monkeypatch.setattr(launcher, "launch", launch)
-    for name in paths_for(SHAPES[shape]):
+    sizes = replace(SHAPES[shape], expert_shape=(128, 256), scan=proofs.ScanShape(8, 8, shape == "qwen3"))
+    for name in WITH_OWN_KERNELS:
         path = FAST_PATHS[name]
         with pytest.raises(proofs.Differs):  # No kernel has run.
-            path.prove(pkgutil.resolve_name(path.function), SHAPES[shape])
+            path.prove(pkgutil.resolve_name(path.function), sizes)
     assert set(compiled) == all_kernels()
     for name, variants in compiled.items():
         assert all(variant.asm["cubin"] and ".target sm_90" in variant.asm["ptx"] for variant in variants)
-        if shape == "qwen3":
+        if shape == "qwen3" and name == "add_expert_gradients":
+            assert "wgmma" in variants[0].asm["ptx"] and "cp.async" in variants[0].asm["ptx"]
+        elif shape == "qwen3":
             assert "ld.global.v4" in variants[0].asm["ptx"], f"{name} does not load 16 bytes at a time."

@@ -1,7 +1,7 @@
-"""Describes a pack's attention as two calls of a variable-length kernel: over segments, and over prefixes."""
+"""Describes a pack's attention as calls of a variable-length kernel: over segments and prefixes, or over windows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Self
 
@@ -28,7 +28,9 @@ class Spans:
     most_queries: int
     most_keys: int
     causal: bool
-    """If it is true, each stretch has as many keys as queries."""
+    """If it is true, the last keys of each stretch are the queries' own."""
+    earlier_keys: int | None = None
+    """Under a sliding window, the most keys that a query sees before its own."""
 
     @classmethod
     def of(cls, query_counts: Sequence[int], key_counts: Sequence[int], device: torch.device, *, causal: bool) -> Self:
@@ -46,6 +48,22 @@ class Prefixes:
     """The place in the pack of each key of `spans`."""
     has_prefix: Tensor
     """For each token of the pack, 1 if it sees a prefix and otherwise 0."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    spans: Spans
+    places: Tensor | None
+    """The place in the pack of each key of `spans`. None means that they are the pack's keys as they lie."""
+
+
+def window_spans(segments: Sequence[Segment], window: int, device: torch.device) -> Windows:
+    """Puts before each segment's own keys those of its prefix that its first token sees."""
+    keys = [segment.visible[max(0, segment.prefix_length - window + 1) :] for segment in segments]
+    spans = Spans.of([len(segment.own) for segment in segments], list(map(len, keys)), device, causal=True)
+    has_prefixes = any(segment.parent for segment in segments)
+    places = upload(np.concatenate(keys), device) if has_prefixes else None
+    return Windows(replace(spans, earlier_keys=window - 1), places)
 
 
 def segment_spans(segments: Sequence[Segment], device: torch.device) -> Spans:

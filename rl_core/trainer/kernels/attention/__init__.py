@@ -1,0 +1,1 @@
+"""A pack's attention on the kernels of FlashAttention 2 or 4."""
