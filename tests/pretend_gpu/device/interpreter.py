@@ -54,7 +54,22 @@ def interpreted_triton(gpu: Gpu) -> Iterator[None]:
         no_copies = {"_init_args_hst": lambda _, *arguments: arguments, "_restore_args_dev": lambda *_: None}
         stack.enter_context(patch.multiple(interpreter.GridExecutor, **no_copies))
         stack.enter_context(patch.object(interpreter.InterpreterBuilder, "create_dot", _dot_of_bfloat16(interpreter)))
+        stack.enter_context(patch.object(interpreter.InterpreterBuilder, "cast_impl", _rounding_cast(interpreter)))
         yield
+
+
+def _rounding_cast(interpreter: Any) -> Any:
+    """A GPU rounds to the nearest bfloat16, and ties to even. The interpreter would cut the last bits off."""
+    plain_cast = interpreter.InterpreterBuilder.cast_impl
+
+    def cast(builder: Any, source: Any, dtype: Any) -> Any:
+        if not (source.dtype.scalar.is_fp32() and dtype.scalar.is_bf16()):
+            return plain_cast(builder, source, dtype)
+        bits = source.data.view("uint32")
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return interpreter.TensorHandle(rounded.astype("uint16"), dtype.scalar)
+
+    return cast
 
 
 def _dot_of_bfloat16(interpreter: Any) -> Any:
