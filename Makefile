@@ -60,7 +60,7 @@ docs: install
 	$(BIN)/python -m docs.generate
 
 # With TINY=1, these two rehearse on a CPU, with the pretend GPU and the tests' build of vLLM.
-ENGINES := $(if $(TINY),$(VLLM_CPU)/libvllm-cpu.so,.venv/.gpu)
+ENGINES := $(if $(TINY),$(VLLM_CPU)/libvllm-cpu.so,.venv/.engines)
 
 test-gpu: $(ENGINES)
 	$(BIN)/pytest $(if $(TINY),tests/gpu -m verify,-m gpu)
@@ -109,10 +109,6 @@ $(BIN)/uv:
 
 .venv/.engines: .venv/.installed
 	$(PINNED) --editable '.[vllm]' --group engines
-	@touch $@
-
-.venv/.gpu: .venv/.installed
-	$(PINNED) --editable '.[vllm,fla]'
 	@touch $@
 
 $(VLLM_CPU)/.plugin: $(shell find tests/generator/vllm/cpu_build/plugin -name '*.py') | .venv/.engines

@@ -6,6 +6,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from rl_core.model.operators import plain_scans
+
 pytest.register_assert_rewrite("tests.gpu.cases", "tests.gpu.distances")
 
 SIZES = [pytest.param(False, marks=pytest.mark.gpu, id="gpu"), pytest.param(True, marks=pytest.mark.verify, id="tiny")]
@@ -21,11 +23,9 @@ def tiny(request):
 def device(tiny, monkeypatch):
     """The real GPU, or the pretend one. As a reference, transformers must run its own code, and not the Hub's."""
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
-    # It then also leaves out flash-linear-attention, which rounds in float32 too.
-    monkeypatch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True)
     if tiny:
         from tests.pretend_gpu.device import pretend_gpu  # It needs torch's private names, which a real run must not.
-    with pretend_gpu() if tiny else nullcontext():
+    with plain_scans(), pretend_gpu() if tiny else nullcontext():
         yield torch.device("cuda", 0)
         torch.cuda.synchronize()  # A kernel's error appears later than its launch.
         gc.collect()
