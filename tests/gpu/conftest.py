@@ -25,7 +25,7 @@ def device(tiny, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     if tiny:
         from tests.pretend_gpu.device import pretend_gpu  # It needs torch's private names, which a real run must not.
-    with plain_scans(), pretend_gpu() if tiny else nullcontext():
+    with plain_scans(), pretend_gpu(has_fla=True) if tiny else nullcontext():
         yield torch.device("cuda", 0)
         torch.cuda.synchronize()  # A kernel's error appears later than its launch.
         gc.collect()

@@ -69,7 +69,7 @@ def by_trainer(case, precision, kernels):
 
 
 def reference_model(case, dtype):
-    return hf_model(case.model, dtype=dtype, experts_implementation="eager").to("cuda:0").train()
+    return hf_model(case.model, dtype=dtype, experts_implementation="eager", use_kernels=False).to("cuda:0").train()
 
 
 def by_transformers(case, dtype):

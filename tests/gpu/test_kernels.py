@@ -1,5 +1,7 @@
 """Checks each fused kernel alone against its plain twin."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -19,9 +21,10 @@ SCANS = (ScanShape(128, 128, has_delta_rule=True), ScanShape(128, 80, has_delta_
     ("name", "dtype"), [(name, dtype) for name in FAST_PATHS for dtype in FAST_PATHS[name].gpu_dtypes]
 )
 def test_a_fast_path_passes_its_proof_at_published_sizes(device, tiny, name, dtype):
-    pytest.importorskip(FAST_PATHS[name].package)
+    if not find_spec(FAST_PATHS[name].package):
+        pytest.skip("Its package comes with the extra `vllm`.")
     config = config_of("tiny-qwen3-0.6b" if tiny else "qwen3-0.6b")
-    for scan in SCANS if name == "scan" else [None]:
+    for scan in SCANS if name in ("scan", "convolution") else [None]:
         shape = Shape(
             groups=config.num_key_value_heads,
             queries_per_group=config.num_attention_heads // config.num_key_value_heads,
@@ -32,7 +35,13 @@ def test_a_fast_path_passes_its_proof_at_published_sizes(device, tiny, name, dty
             device=device,
             expert_shape=EXPERT_SHAPE,
             scan=scan,
+            hidden_size=EXPERT_SHAPE[1],
+            has_windows=True,
+            has_sinks=True,
+            has_float32_logits=True,
         )
+        if not FAST_PATHS[name].serves(shape):
+            pytest.skip("This GPU is older than Hopper.")
         assert failure(name, shape) is None
 
 
