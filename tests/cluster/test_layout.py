@@ -120,7 +120,7 @@ def test_nccl_is_refused_where_it_cannot_work(monkeypatch, overrides, here, mess
 
 def test_nccl_needs_gpus_and_vllm_only_where_the_engines_run(monkeypatch):
     monkeypatch.setattr(transport, "find_spec", lambda name: True)
-    assert plan(NCCL, *APART).servers == [Slot(0, (1,))]
+    assert plan(VLLM, NCCL, *APART).servers == [Slot(0, (1,))]
     monkeypatch.setattr(transport, "find_spec", lambda name: None)
     assert plan(NCCL, "cluster={trainer_pool: a, generator_pool: b}", here=0).servers
     with pytest.raises(BadInput, match="vLLM in the trainer's environment"):

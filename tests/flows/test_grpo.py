@@ -90,7 +90,8 @@ def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run, completed_ta
     assert (progress.type, progress.data, progress.description) == ("progress", 100, "Step 15 of 15")
     assert "960 samples = 960 trained" in summary.data
     log = (smoke_run.logs / "flow.log").read_text()
-    assert len(completed_tasks) == 15 * 10 + 10 and "step 15: train policy" in completed_tasks
+    assert len(completed_tasks) == 15 * 10 + 11
+    assert {"step 10: take snapshot", "step 10: write snapshot", "step 15: train policy"} <= set(completed_tasks)
     assert "step 15/15" in log and "prefect.task_runs: Finished in state Completed" not in log
 
 

@@ -36,6 +36,7 @@ def cases(layouts, sharings=SHARING):
 TWO_RANKS = cases(["DP", "TP", "PP", "EP"]) + cases(["TP+SP", "CP+recompute"], ["shared"])
 TWO_RANKS += [("qwen3", "PP+first", "shared"), ("nemotron_h", "PP+last", "shared")]
 SAMPLE = TWO_RANKS[:-2:4] + TWO_RANKS[-2:]
+SAMPLE += [(name, "TP", "shared") for name in ARCHITECTURES if name not in {key[0] for key in SAMPLE}]
 THE_REST = [key for key in TWO_RANKS if key not in SAMPLE]
 FOUR_RANKS = cases(["EP+PP", "EP+TP+DP+recompute", "CP+PP"], ["shared"])
 

@@ -181,7 +181,8 @@ async def test_no_server_restarts_while_the_trainer_has_the_gpus():
 
 
 @on_a_loop
-async def test_a_server_that_dies_during_a_sync_does_not_fail_it():
+async def test_a_server_that_dies_during_a_sync_does_not_fail_it(monkeypatch):
+    monkeypatch.setattr(supervision, "HEALTH_PERIOD_SECONDS", math.inf)  # The sync must be the first to notice.
     async with two_servers() as scene:
 
         async def transfer(_):

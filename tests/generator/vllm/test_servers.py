@@ -43,7 +43,7 @@ def test_a_python_without_winnow_gets_the_token_check(tmp_path):
 
 def test_a_server_whose_node_is_being_taken_away_is_not_restarted(tmp_path):
     before = set(psutil.Process().children())
-    server = launched(tmp_path, "sleep", "600")
+    server = launched(tmp_path, "sh", "-c", "exec sleep 600", "sh")
     try:
         until((tmp_path / "vllm-0.address").exists)
         (supervisor,) = set(psutil.Process().children()) - before
