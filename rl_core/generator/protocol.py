@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -12,6 +13,8 @@ from pydantic import BaseModel
 from rl_core.algorithm.truncation import Truncation
 from rl_core.samples.arrays import TokenArrays
 from rl_core.samples.sample import FinishReason
+
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -113,9 +116,10 @@ class Generator(ABC):
         """
         self._admitting.clear()
         try:
-            while self._running and not in_flight:
+            while self._running and not (in_flight or self._needs_sync_to_go_on):
                 self._idle.clear()
-                await self._idle.wait()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._idle.wait(), _POLL_SECONDS)
             await self._pause()
             checksums = await transfer(version)
             await self._resume(version)
@@ -163,6 +167,11 @@ class Generator(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Releases the generator's connections and memory."""
+
+    @property
+    def _needs_sync_to_go_on(self) -> bool:
+        """Whether no request can finish until a server has been given weights."""
+        return False
 
     @abstractmethod
     async def _generate(self, request: Request) -> Completion: ...

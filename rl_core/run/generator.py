@@ -11,6 +11,7 @@ from functools import partial
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.config.policy import Policy
+from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Generator, Stops
 from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.generator.vllm.completions import TextFormat
@@ -49,7 +50,11 @@ def open_generator(
     if not servers:
         return loop.enter(aclosing(_open_embedded(plan, stops)))
     generator = loop.enter(aclosing(loop.run(open_vllm)))
-    loop.run(generator.survey)
+    try:
+        loop.run(generator.survey)
+    except RunFailed:
+        loop.run(generator.aclose)  # It would restart the servers that a fallback is about to stop.
+        raise
     return generator
 
 

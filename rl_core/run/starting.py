@@ -133,12 +133,15 @@ class _Attempt:
 
     def _fit_packs(self, plan: Plan, trainer: Trainer) -> Plan:
         """Sizes the packs for the rank with the least free memory. Its card may be another than this host's."""
-        free_gib = trainer.info().free_gib
-        if free_gib is None or plan.layout.shares_gpus or "budget" in plan.fallbacks:
+        info = trainer.info()
+        if info.free_gib is None or "budget" in plan.fallbacks:
             return plan
-        pack_tokens = divide_card(self.recipe, plan.model, plan.layout, free_gib + CONTEXT_GIB).pack_tokens
-        if not self.recipe.cluster.trainer_pool:
-            pack_tokens = min(pack_tokens, plan.pack_tokens)
+        pack_tokens = plan.pack_tokens
+        if not plan.layout.shares_gpus:
+            fitting = divide_card(self.recipe, plan.model, plan.layout, info.free_gib + CONTEXT_GIB).pack_tokens
+            pack_tokens = fitting if self.recipe.cluster.trainer_pool else min(pack_tokens, fitting)
+        if "fused" not in (info.kernels.get("attention"), info.kernels.get("flash4")):  # See `pack_sizes`.
+            pack_tokens = min(pack_tokens, self.recipe.policy.sequence_packing.tokens)
         return plan.with_budget(self.recipe, replace(plan.budget, pack_tokens=pack_tokens))
 
     def _open_both(self, plan: Plan) -> tuple[Plan, Trainer, Generator]:

@@ -1,5 +1,6 @@
 """The order of a sync's steps, and faults in the middle of one, with a real trainer and scripted servers."""
 
+from concurrent.futures import wait
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -16,6 +17,7 @@ from rl_core.weight_sync.ipc import IpcTransport
 from tests.builders import local_trainer, recipe
 from tests.generator.vllm.scripted_server import ScriptedServer, running
 from tests.generator.vllm.test_pool import Restartable
+from tests.running import until
 
 
 class Recording(ScriptedServer):
@@ -96,3 +98,18 @@ def test_the_only_server_fails_in_an_update_and_is_restarted_and_served_within_t
     assert (metrics["failed_syncs"], metrics["restarts"], metrics["rejoins"]) == (1, 1, 1)
     assert completion.weight_version == 1 and server.label.endswith("-1")
     assert calls.count("/init_weight_transfer_engine") == 2
+
+
+def test_a_sync_does_not_wait_for_requests_that_wait_for_it_and_a_busy_trainer_is_no_outage(trainer, calls):
+    with engines_with(1, trainer, calls) as (engines, (server,)):
+        pool = engines.generator.pool
+        server.fails_at = "/update_weights"
+        engines.sync(1)
+        until(lambda: engines.generator.awaits_sync)
+        settings = pool.settings
+        pool.settings = settings.model_copy(update={"outage_timeout_s": 1})
+        generating = engines.loop.submit(partial(engines.generator.generate, Request((5,), 1, 1.0, seed=0)))
+        assert not wait([generating], timeout=1.5).done
+        pool.settings = settings
+        engines.sync(2)
+        assert engines.loop.wait(generating).token_ids and server.label.endswith("-2")

@@ -39,7 +39,6 @@ class VllmGenerator(Generator):
         self._checksums: Checksums | None = None
         self._joined: set[tuple[str, int]] = set()
         """The receivers that took the last update through `receive_updates`."""
-        self._awaits_sync = False
         self._asked_for_sync: set[tuple[Server, int]] = set()
         supervisors = [Supervisor(pool, server, self._catch_up, takes_turns=takes_turns) for server in pool.servers]
         self._supervising = [asyncio.create_task(supervisor.run()) for supervisor in supervisors]
@@ -65,7 +64,7 @@ class VllmGenerator(Generator):
 
     @property
     def awaits_sync(self) -> bool:
-        return self._awaits_sync
+        return self.pool.awaits_sync
 
     @property
     def choices(self) -> dict[str, str]:
@@ -163,13 +162,17 @@ class VllmGenerator(Generator):
             if server.is_restarting:  # The loop would otherwise wait for the thread that waits for this server.
                 await asyncio.to_thread(server.process.retire)
 
+    @property
+    def _needs_sync_to_go_on(self) -> bool:
+        return self.pool.awaits_sync and not self.pool.serving
+
     async def _generate(self, request: Request) -> Completion:
         return await self._dispatcher.generate(request)
 
     async def _pause(self) -> None:
         await self._hold_pool()
         await self._on_each(self.pool.vouch)  # The new label would hide a restart from replies that are on their way.
-        self._awaits_sync = False
+        self.pool.awaits_sync = False
         if not self._asleep:
             await self._admit_waiting_servers()
         await self._on_each(self._pause_one)
@@ -195,7 +198,7 @@ class VllmGenerator(Generator):
         # A sync interrupts the other servers, so one that keeps failing gets one extra sync for each version.
         elif not self.pool.serving or (server, server.losses) not in self._asked_for_sync:
             self._asked_for_sync.add((server, server.losses))
-            self._awaits_sync = True
+            self.pool.awaits_sync = True
 
     async def _admit_waiting_servers(self) -> None:
         """Without a folder that holds the weights, only a sync can reach a server that is left out."""

@@ -57,6 +57,8 @@ class ServerPool:
         self.fallbacks: dict[str, str] = {}
         self.label: str | None = None
         """The label of the current weights. It is None until the first sync."""
+        self.awaits_sync = False
+        """A server is back, and only the trainer can give it the weights."""
         self.exclusive = asyncio.Lock()
         """Held during a sync, while the servers sleep, and while one of them catches up."""
         self._owner = uuid.uuid4().hex[:8]  # It is in each label, so that another run's cannot pass for ours.
@@ -189,4 +191,7 @@ class ServerPool:
             if waited > self.settings.outage_timeout_s or all(server.is_given_up for server in self.servers):
                 faults = " ".join(f"{server.connection.name}: {server.fault.rstrip('.')}." for server in self.servers)
                 raise GeneratorLost(f"No vLLM server is left, after a wait of {waited:.0f} s. {faults}")
+            slept_at = time.monotonic()
             await asyncio.sleep(_OUTAGE_POLL_SECONDS)
+            if self.awaits_sync and self._outage_began:  # The trainer may be busy for long, and that is no outage.
+                self._outage_began += time.monotonic() - slept_at

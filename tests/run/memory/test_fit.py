@@ -157,3 +157,8 @@ def test_it_says_so_when_no_setting_helps(monkeypatch):
     monkeypatch.setitem(CARDS, "small", 4)
     result = fit("qwen3-8b", "small")
     assert (result.fits, result.overrides) == (False, []) and "use a larger card" in result.advice
+
+
+@pytest.mark.parametrize("setting", ["policy.precision=float32", "policy.kernels=plain"])
+def test_plain_attention_keeps_small_packs(setting):
+    assert fit("qwen3-0.6b", "h100-80gb", setting).pack_tokens == 4096
