@@ -104,7 +104,7 @@ def prefect_server(home):
     from deployments.prefect_server import start_prefect, using_api
 
     def import_engines():
-        import_module("rl_core.run.engines")
+        import_module("rl_core.run.starting")
         freeze_imports()
 
     os.environ["PREFECT_HOME"] = str(home / "prefect")

@@ -289,6 +289,7 @@ def test_engines_that_share_gpus_take_turns_and_sleep_does_not_undo_a_sync(url, 
         engines.for_training()
         assert error_on(engines, replace(LONG, temperature=1.0), 1) < 1.001
         engines.for_generation(1)
+        monkeypatch.undo()  # A closed trainer has no attributes left to take back.
     assert order == [
         *("/sleep?level=1&mode=keep", "restore", "step", "offload", "/wake_up?tags=weights", "/collective_rpc"),
         *("/wake_up?tags=kv_cache", "/reset_prefix_cache?reset_running_requests=true", "/collective_rpc"),
