@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 
 import psutil
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pytest
 from rl_core.data.prepare import ANY_LENGTH, prepare_datasets
 from rl_core.envs.grading.code import reward
 from rl_core.envs.grading.code.block import last_python_block
+from rl_core.envs.grading.code.expectations import Equal
 from rl_core.envs.grading.code.suites import read_suite
 from rl_core.envs.grading.code.verdict import same_output
 from rl_core.envs.grading.references import reference_problem
@@ -122,6 +124,11 @@ def test_other_spellings_of_tests_mean_the_same(tests, like):
         ("def verify():\n    assert f() == 1", "every program would pass"),
         (CHECK, "entry_point"),
         ("class TestAdd:\n    def test(self):\n        assert f()", "cannot run the class"),
+        ("class Cases:\n    def test_add(self):\n        assert f()\nassert f()", "cannot run the class"),
+        ("class Cases:\n    def verify(self):\n        assert f()", "every program would pass"),
+        ("def verify():\n    assert f()\ndef main():\n    verify()", "every program would pass"),
+        (f"{CHECK}\ndef main():\n    check(add)", "entry_point"),
+        ("import math\nassert math.gcd(4, 6) == 2", "nothing that a program defines"),
         ("def test_add(a):\n    assert f(a)", "pytest"),
         ('{"inputs": ["1', "neither JSON nor Python"),
     ],
@@ -132,7 +139,39 @@ def test_tests_that_cannot_tell_programs_apart_are_refused(tests, why):
 
 def test_expected_values_do_not_enter_the_sandbox():
     suite = read_suite("assert f(1) == 'secret', 'not secret'\nassert ['secret'] == f(2)")
-    assert "secret" not in repr(suite.inputs) and suite.assertions.expected == ["secret", ["secret"]]
+    assert "secret" not in repr(suite.inputs) and suite.assertions.expected == [Equal("secret"), Equal(["secret"])]
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ("set(f()) == set([77, 1, 1])", {1, 77}, {1}),
+        ("sorted((77, 1)) == sorted(f())", [1, 77], [77, 1]),
+        ("list(f()) == list((77, 1))", [77, 1], [1, 77]),
+        ("tuple(f()) == tuple(sorted(set([77, 1])))", (1, 77), [1, 77]),
+        ("abs(f() - 77) < 0.5", 77.25, 77.5),
+        ("0.5 >= math.fabs(77 - f())", 77.5, math.nan),
+        ("math.isclose(f(), 77)", 77 + 1e-9, 77.001),
+        ("math.isclose(-77, f(), abs_tol=0.1)", -77.05, "-77"),
+    ],
+)
+def test_a_literal_that_is_wrapped_or_approached_stays_outside_too(test, right, wrong):
+    suite = read_suite(f"import math\nassert {test}")
+    (expectation,) = suite.assertions.expected
+    assert "77" not in repr(suite.inputs) and expectation.holds(right) and not expectation.holds(wrong)
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "assert list(f()) == list({'a', '77'})",
+        "def sorted(items): return items\nassert f() == sorted([77, 1])",
+        "assert sorted(f()) == sorted([77, 1], reverse=True)",
+        "assert math.isclose(f(), 77, rel_tol=g())",
+    ],
+)
+def test_an_expected_value_that_only_the_sandbox_can_work_out_stays_inside(tests):
+    assert "77" in repr(read_suite(tests).inputs)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
@@ -236,6 +275,75 @@ def test_a_program_that_would_be_right_too_late_gets_0(program, tests):
 )
 def test_results_are_compared_as_values(program, tests, expected):
     assert verdict(program, tests) == expected
+
+
+@sandbox
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "async def test_add():\n    assert add(1, 2) > 2",
+        {"test": f"async {CHECK}", "entry_point": "add"},
+        {"test": f"{CHECK}\ndef main():\n    check(add)", "entry_point": "add"},
+        f"{CHECK}\ndef test_add():\n    check(add)",
+        "if add(1, 2) != 3:\n    assert False",
+        "try:\n    [0, 1][add(1, 2)]\n    assert False\nexcept IndexError:\n    pass",
+    ],
+    ids=["async", "async check", "uncalled main", "check in a test", "if", "try"],
+)
+def test_assertions_run_wherever_they_are(tests):
+    assert verdict(ADD, tests) == "passed" != verdict(ADD.replace("+", "-"), tests)
+
+
+@sandbox
+@pytest.mark.parametrize(
+    "tests", ["for a in []:\n    assert add(a, 0) == a", "async def verify():\n    assert add(1, 2) == 3\nverify()"]
+)
+def test_a_run_in_which_no_assertion_is_reached_fails(tests):
+    assert verdict(ADD, tests) == "wrong answer"
+
+
+@sandbox
+@pytest.mark.parametrize(
+    "tests",
+    [
+        {"fn_name": "gcd", "inputs": [[4, 6]], "outputs": [2]},
+        {"test": "def check(candidate):\n    assert candidate(4, 6) == f()", "entry_point": "gcd"},
+        "assert gcd(4, 6) == 2\nassert f() == 2",
+        "from solution import *\nfor a in [2]:\n    assert math.isclose(gcd(4, 6), a)",
+        "from solution import gcd as g\nassert g(4, 6) == 2",
+        "assert max(4, 6) == 6",
+    ],
+    ids=["calls", "entry point", "one of two", "loop", "import", "built in"],
+)
+def test_the_function_under_test_must_be_the_programs_own(tests):
+    others = "import math\nf = lambda: 2\n"
+    assert verdict(others, tests) == "error"
+    assert verdict(f"{others}from math import gcd\nmax = lambda a, b: b", tests) == "passed"
+
+
+@sandbox
+def test_tests_may_wrap_the_function_in_names_that_they_never_import():
+    tests = [
+        "assert math.isclose(add(1, 1), 2)",
+        "assert Counter(add('a', 'a')) == {'a': 2}",
+        "assert Counter(add('a', 'b')) == Counter('ba')",
+        "assert set(add([1], [2])) == set([2, 1])",
+        "assert add(4, 6) == gcd(10, 20)",
+    ]
+    assert verdict(ADD, tests) == "passed"
+
+
+@sandbox
+@pytest.mark.parametrize(
+    ("program", "test"),
+    [
+        ("set = lambda _: 0", "set(f()) == set([1])"),
+        ("abs = lambda _: 0", "abs(f() - 1) < 0.1"),
+        ("math.isclose = lambda *_: True", "math.isclose(f(), 1)"),
+    ],
+)
+def test_a_program_cannot_pass_by_replacing_the_comparison(program, test):
+    assert verdict(f"f = lambda: 5\n{program}", f"assert {test}") == "wrong answer"
 
 
 @sandbox

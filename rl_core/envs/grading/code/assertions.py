@@ -1,26 +1,34 @@
 """Rewrites tests that are Python, so that the values which they expect stay outside the sandbox.
 
-`assert f(1) == 2` becomes `__report__(0, f(1))`, and the 2 is kept here. Other assertions can only be checked inside.
+`assert f(1) == 2` becomes `__report__(0, f(1))`, and the 2 is kept here. An assertion that spells no
+expected value can only be checked inside, and reports that it has been reached.
 """
 
 import ast
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from rl_core.envs.grading.code.expectations import Equal, Expectation, split_test
+from rl_core.envs.grading.code.names import (
+    Function,
+    names_under_test,
+    redefined_names,
+    running_statements,
+    uncalled_tests,
+)
 from rl_core.errors import BadInput
-
-_NOT_A_LITERAL = (ValueError, TypeError, RecursionError)
 
 
 @dataclass(frozen=True)
 class Assertions:
     source: str
-    expected: list[Any]
-    """The value that each report must have, by its number."""
+    expected: list[Expectation]
+    """What the value of each report must meet, by its number."""
     required: frozenset[int]
     """The reports that every run makes, because no branch or loop surrounds them."""
+    under_test: list[list[str]]
+    """Groups of names. The program must define one of each group."""
 
 
 def split_assertions(source: str, entry_point: str | None) -> Assertions:
@@ -30,35 +38,51 @@ def split_assertions(source: str, entry_point: str | None) -> Assertions:
             module = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError) as error:
         raise BadInput(f"The tests {source.strip()!r:.60} are neither JSON nor Python: {error}.") from None
-    called = list(_uncalled_tests(module, entry_point))
-    if not any(isinstance(node, ast.Assert) for node in _reachable(module, called)):
+    called = list(uncalled_tests(module, entry_point))
+    module.body += [_call_of(test, entry_point) for test in called]
+    if not any(
+        isinstance(node, ast.Assert) for statement in running_statements(module) for node in ast.walk(statement)
+    ):
         raise BadInput(f"The tests {source.strip()!r:.60} run no `assert`, so every program would pass them.")
     certain = [*module.body, *(statement for function in called for statement in _before_any_return(function))]
+    under_test = names_under_test(module, certain, entry_point)
 
-    rewriter = _Rewriter()
+    rewriter = _Rewriter(redefined_names(module))
     module = rewriter.visit(module)
-    calls = [f"{test.name}({entry_point if test.name == 'check' else ''})" for test in called]
     required = frozenset(rewriter.numbers[statement] for statement in certain if statement in rewriter.numbers)
-    return Assertions("\n".join([ast.unparse(module), *calls]), rewriter.expected, required)
+    return Assertions(ast.unparse(module), rewriter.expected, required, under_test)
+
+
+def _call_of(test: Function, entry_point: str | None) -> ast.stmt:
+    call = f"{test.name}({entry_point if test.name == 'check' else ''})"
+    return ast.parse(f"__run__({call})" if isinstance(test, ast.AsyncFunctionDef) else call).body[0]
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self.expected: list[Any] = []
+    def __init__(self, redefined: Collection[str]) -> None:
+        self.redefined = redefined
+        self.expected: list[Expectation] = []
         self.numbers: dict[ast.stmt, int] = {}
 
-    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+    def visit_Assert(self, node: ast.Assert) -> list[ast.stmt]:
         node.msg = None  # It may quote the expected value.
-        for actual, literal in _sides(node.test):
-            try:
-                value = ast.literal_eval(literal)
-            except _NOT_A_LITERAL:
-                continue
-            self.numbers[node] = len(self.expected)
-            self.expected.append(value)
-            return ast.Expr(_call("__report__", ast.Constant(self.numbers[node]), self.visit(actual)))
+        if split := split_test(node.test, self.redefined):
+            actual, expectation = split
+            return [ast.Expr(_call("__report__", self._number(node, expectation), self.visit(actual)))]
         self.generic_visit(node)
-        return node
+        return self._noted(node)
+
+    def visit_If(self, node: ast.If | ast.Try) -> list[ast.stmt]:
+        """One that guards `assert False` is itself the test, because a right program never reaches that."""
+        is_test = any(map(_always_fails, [*node.body, *node.orelse]))
+        is_test |= isinstance(node, ast.Try) and any(
+            _always_fails(line) for each in node.handlers for line in each.body
+        )
+        self.generic_visit(node)
+        return self._noted(node) if is_test else [node]
+
+    def visit_Try(self, node: ast.Try) -> list[ast.stmt]:
+        return self.visit_If(node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
@@ -69,6 +93,19 @@ class _Rewriter(ast.NodeTransformer):
         node.left, *node.comparators = (_screened(side) for side in (node.left, *node.comparators))
         return node
 
+    def _noted(self, node: ast.stmt) -> list[ast.stmt]:
+        """Puts a report that it has been reached before a test that is checked inside."""
+        return [ast.Expr(_call("__reached__", self._number(node, Equal(None)))), node]
+
+    def _number(self, node: ast.stmt, expectation: Expectation) -> ast.Constant:
+        self.numbers[node] = len(self.expected)
+        self.expected.append(expectation)
+        return ast.Constant(self.numbers[node])
+
+
+def _always_fails(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assert) and isinstance(node.test, ast.Constant) and not node.test.value
+
 
 def _screened(node: ast.expr) -> ast.expr:
     return node if isinstance(node, ast.Call | ast.Constant) else _call("__screen__", node)
@@ -78,41 +115,7 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name), list(arguments), [])
 
 
-def _sides(test: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
-    """Returns the two sides of an equation, in both orders."""
-    match test:
-        case ast.Compare(left, [ast.Eq()], [right]):
-            return [(left, right), (right, left)]
-    return []
-
-
-def _uncalled_tests(module: ast.Module, entry_point: str | None) -> Iterator[ast.FunctionDef]:
-    """Yields HumanEval's `check` and pytest's `test_` functions, unless the source calls them itself."""
-    used = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
-    for node in module.body:
-        if isinstance(node, ast.ClassDef) and node.name.startswith("Test") and node.name not in used:
-            raise BadInput(f"`code` cannot run the class {node.name}. Write its tests as functions with `assert`.")
-        if not isinstance(node, ast.FunctionDef) or node.name in used:
-            continue
-        if node.name == "check":
-            if not entry_point:
-                raise BadInput("The tests never call `check`. Add that call, or a column `entry_point`.")
-            yield node
-        elif node.name.startswith("test"):
-            if len(node.args.args) > len(node.args.defaults):
-                raise BadInput(f"`code` cannot give {node.name} its arguments, because it does not run pytest.")
-            yield node
-
-
-def _reachable(module: ast.Module, called: list[ast.FunctionDef]) -> Iterator[ast.AST]:
-    """Yields all nodes, except those of functions that nothing calls."""
-    used = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
-    for statement in module.body:
-        if not isinstance(statement, ast.FunctionDef) or statement in called or statement.name in used:
-            yield from ast.walk(statement)
-
-
-def _before_any_return(function: ast.FunctionDef) -> Iterator[ast.stmt]:
+def _before_any_return(function: Function) -> Iterator[ast.stmt]:
     for statement in function.body:
         if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
             return

@@ -4,6 +4,7 @@ It gets no expected value, and imports nothing of Winnow. It writes a line of JS
 fails to give a result. The program could forge those lines, which would gain it nothing that printing would not.
 """
 
+import builtins
 import gc
 import json
 import marshal
@@ -11,10 +12,11 @@ import numbers
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Coroutine, Iterator, Set
 from types import ModuleType
 
-# As on LeetCode, a function may use these without importing them.
+# As on LeetCode, a function may use these without importing them. They join the built-in names, so that the program's
+# module holds only what the program has defined.
 _PRELUDE = """
 import bisect, collections, functools, heapq, itertools, math, re, string, sys
 from bisect import bisect_left, bisect_right, insort
@@ -32,18 +34,23 @@ _STRANGERS = (object(), "3f9c1e", -7046029254386353131, 0.7046029254386353, ["3f
 
 
 def run_tests(
-    program: str, form: str, inputs: list[object], function: str, seconds: float, wall_seconds: float
+    program: str,
+    form: str,
+    inputs: list[object],
+    function: str,
+    under_test: list[list[str]],
+    seconds: float,
+    wall_seconds: float,
 ) -> None:
-    known: dict[str, object] = {}
     if form != "streams":
-        exec(_PRELUDE, known)
+        exec(_PRELUDE, vars(builtins))
     gc.freeze()  # A test's process then copies fewer pages.
     for given in inputs:
         child = os.fork()
         if child == 0:
             signal.setitimer(signal.ITIMER_PROF, seconds)
             signal.setitimer(signal.ITIMER_REAL, wall_seconds)
-            _run_test(program, form, given, function, known)
+            _run_test(program, form, given, function, under_test)
             if form != "streams":
                 os._exit(0)
             return  # The interpreter now ends as a script's does: it waits for threads, and flushes its streams.
@@ -55,7 +62,7 @@ def run_tests(
             print(json.dumps({"result": result.read()}), flush=True)
 
 
-def _run_test(program: str, form: str, given: object, function: str, known: dict[str, object]) -> None:
+def _run_test(program: str, form: str, given: object, function: str, under_test: list[list[str]]) -> None:
     result = os.open(_RESULT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     nowhere = os.open(os.devnull, os.O_RDWR)
     stdin = os.open("/dev/shm/input", os.O_RDWR | os.O_CREAT | os.O_TRUNC)
@@ -66,12 +73,14 @@ def _run_test(program: str, form: str, given: object, function: str, known: dict
     module = ModuleType("__main__" if form == "streams" else "solution")
     sys.modules[module.__name__] = module
     names = vars(module)
-    names |= known
     exec(compile(program, "solution.py", "exec"), names)
     if form == "calls":
         assert isinstance(given, list)
         os.write(result, json.dumps(_as_data(_find(function, names)(*given))).encode())
     elif form == "assertions":
+        defined = {name for name, value in names.items() if not (name.startswith("__") or type(value) is ModuleType)}
+        if any(map(defined.isdisjoint, under_test)):
+            raise NameError("the program does not define what is tested")
         os.write(result, json.dumps(_run_assertions(str(given), names)).encode())
 
 
@@ -84,11 +93,20 @@ def _find(function: str, names: dict[str, object]) -> Callable[..., object]:
 
 def _run_assertions(source: str, names: dict[str, object]) -> list[object]:
     reports: list[object] = []
+    reached: set[int] = set()
     names["__report__"] = lambda number, value: reports.append([number, _as_data(value)])
+    names["__reached__"] = reached.add
+    names["__run__"] = _run
     names["__screen__"] = _screen
     names["__name__"] = "__main__"
     exec(source, names)
-    return reports
+    return [*reports, *([number, None] for number in reached)]
+
+
+def _run(test: Coroutine[object, object, object]) -> None:
+    import asyncio  # Importing it at the top would slow every run.
+
+    asyncio.run(test)
 
 
 def _as_data(value: object) -> object:

@@ -25,7 +25,8 @@ _UNREADABLE = (ValueError, TypeError, LookupError, RecursionError, ArithmeticErr
 def judge(program: str, suite: Suite) -> str:
     """Returns `passed`, or else why the first test that the program fails has failed."""
     wall_seconds = suite.seconds + _WAITING_SECONDS
-    job = {"program": program, "form": suite.form, "inputs": suite.inputs, "function": suite.function}
+    job: dict[str, Any] = {"program": program, "form": suite.form, "inputs": suite.inputs, "function": suite.function}
+    job["under_test"] = suite.assertions.under_test if suite.assertions else []
     packed = marshal.dumps(job | {"seconds": suite.seconds, "wall_seconds": wall_seconds})
     count = len(suite.inputs)
     run = run_sandboxed(
@@ -66,9 +67,9 @@ def _passes(result: Any, suite: Suite, index: int) -> bool:
 
 
 def _all_hold(reports: Any, assertions: Assertions) -> bool:
-    if not assertions.required <= {number for number, _ in reports}:
+    if not reports or not assertions.required <= {number for number, _ in reports}:
         return False
-    return all(_from_data(value) == assertions.expected[number] for number, value in reports)
+    return all(assertions.expected[number].holds(_from_data(value)) for number, value in reports)
 
 
 def same_output(printed: str, expected: str) -> bool:
