@@ -27,12 +27,15 @@ class _Full(Exception):
         self.capacity = capacity
 
 
-@dataclass
 class Session:
     """One connection, for which the server keeps one instance of its environment."""
 
-    socket: aiohttp.ClientWebSocketResponse[bool]
-    timeout: float
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse[bool], timeout: float) -> None:
+        self.socket = socket
+        self.timeout = timeout
+        self._answers: asyncio.Queue[str | None] = asyncio.Queue()
+        """The server's messages. None follows the last one."""
+        self._reading = asyncio.create_task(self._read())
 
     async def ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
         """Sends a message, and returns the data of the answer."""
@@ -40,14 +43,14 @@ class Session:
             async with asyncio.timeout(self.timeout):
                 with suppress(ConnectionError):  # A server that has closed the connection may have said why.
                     await self.socket.send_json({"type": kind} if data is None else {"type": kind, "data": data})
-                message = await self.socket.receive()
+                message = await self._answers.get()
         except TimeoutError:
             raise CodeFailed(f"the OpenEnv server gave no answer in {self.timeout:g} s", "timeout") from None
-        if message.type is not aiohttp.WSMsgType.TEXT:
+        if message is None:
             raise RolloutFailed("the OpenEnv server closed the connection", "outage")
         answer = None
         with suppress(ValueError):
-            answer = json.loads(message.data)
+            answer = json.loads(message)
         match answer:
             case {"type": "error", "data": {"code": "CAPACITY_REACHED", "max_sessions": int() as capacity}}:
                 raise _Full(capacity)
@@ -57,7 +60,22 @@ class Session:
                 raise CodeFailed(f"{error.get('code')}: {error.get('message')}")
             case {"data": dict() as result}:
                 return result
-        raise RolloutFailed(f"the server's answer is not OpenEnv's: {message.data!r:.200}", "code")
+        raise RolloutFailed(f"the server's answer is not OpenEnv's: {message!r:.200}", "code")
+
+    async def close(self) -> None:
+        try:
+            await self.socket.close()
+        finally:
+            self._reading.cancel()
+
+    async def _read(self) -> None:
+        """Reads at all times. aiohttp answers pings only while it reads, and a server hangs up without an answer."""
+        try:
+            with suppress(aiohttp.ClientError, OSError):  # The answer to a ping may find the connection closed.
+                while (message := await self.socket.receive()).type is aiohttp.WSMsgType.TEXT:
+                    self._answers.put_nowait(message.data)
+        finally:
+            self._answers.put_nowait(None)
 
 
 @dataclass
@@ -113,10 +131,11 @@ class Sessions:
         except (aiohttp.ClientError, OSError) as error:
             self.monitor.check()
             raise RolloutFailed(f"cannot reach the OpenEnv server: {describe(error)}", "outage") from None
+        session = Session(socket, self.timeout)
         try:
-            yield Session(socket, self.timeout)
+            yield session
         finally:
-            await socket.close()
+            await session.close()
 
 
 async def _is_admitted(session: Session, server: _Server) -> bool:

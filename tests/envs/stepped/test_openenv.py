@@ -1,3 +1,4 @@
+import asyncio
 import json
 from contextlib import closing
 from functools import partial
@@ -85,6 +86,19 @@ def test_the_tools_of_an_mcp_server_are_called_until_it_is_done(tmp_path):
         assert [(sample.reward, len(sample.turns)) for sample in samples] == [(1, 3)] * 3
         assert "Adds to the total." in text and "<|tool|>Error:" in text and "<|tool|>2<|end|>" in text
         assert [sample.reward for sample in scene.play(in_turn("No call"))] == [0] * 3
+
+
+@pytest.mark.verify
+def test_an_episode_outlasts_a_turn_that_is_longer_than_the_servers_patience_with_pings(tmp_path):
+    command = [*server_command("grid"), "--ws-ping-interval", "0.5", "--ws-ping-timeout", "5"]
+    pauses = iter([8])
+
+    async def slow_at_first(*_):
+        await asyncio.sleep(next(pauses, 0))
+        return MOVE
+
+    with staged(tmp_path, started("grid", command=command)) as scene:
+        assert [(sample.reward, sample.failure) for sample in scene.play(slow_at_first)] == [(1, None)] * 3
 
 
 @pytest.mark.verify
