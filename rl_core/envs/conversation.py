@@ -123,6 +123,11 @@ class Conversation:
         """The number of replies so far, in all contexts."""
         return sum(len(context.turns) for context in self.contexts)
 
+    def all_replies(self) -> str:
+        """Returns the text of every reply so far, in all contexts."""
+        replies = [context.token_ids[turn.start : turn.end] for context in self.contexts for turn in context.turns]
+        return "\n".join(map(self.sampler.chat.replies.decode, replies))
+
     def restart(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
         """Replaces the prompt or the whole history. Earlier turns keep their own context."""
         with self._noting_overflow():

@@ -1,13 +1,14 @@
 """Defines what every environment must provide."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 from rl_core.config.secrets import Secrets, known_secrets, redact, scrub
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
-from rl_core.envs.workers.failures import Blame
+from rl_core.envs.workers.failures import Blame, Doubt, is_quoted
 
 _LONGEST_CAUSE = 2000
 
@@ -15,9 +16,10 @@ _LONGEST_CAUSE = 2000
 class RolloutFailed(Exception):
     """One rollout has no reward, with this message as the cause. Its sample is masked as `rollout_failed`."""
 
-    def __init__(self, message: str, blame: Blame = "unknown") -> None:
+    def __init__(self, message: str, blame: Blame = "unknown", doubt: Doubt | None = None) -> None:
         super().__init__(message)
         self.blame = blame
+        self.doubt = doubt
 
     @property
     def is_outage(self) -> bool:
@@ -33,6 +35,19 @@ class CodeFailed(RolloutFailed):
 
     def outcome(self) -> Outcome:
         return replace(super().outcome(), is_reward_error=not self.is_outage)
+
+
+@contextmanager
+def discounting_replies(conversation: Conversation) -> Iterator[None]:
+    """Keeps a failure from counting as an outage because of words that it quotes from any of the rollout's replies."""
+    try:
+        yield
+    except RolloutFailed as error:
+        if error.is_outage and error.doubt:
+            replies = conversation.all_replies()
+            if all(is_quoted(words, replies) for words in error.doubt.words):
+                error.blame = error.doubt.otherwise
+        raise
 
 
 def clean_cause(cause: str) -> str:

@@ -9,7 +9,7 @@ from rl_core.chat.messages import Message, Tool, ToolCall
 from rl_core.config.secrets import hide_known
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
-from rl_core.envs.protocol import CodeFailed, RolloutFailed, clean_cause
+from rl_core.envs.protocol import CodeFailed, RolloutFailed, clean_cause, discounting_replies
 from rl_core.envs.workers.pool import WorkerClient, WorkerPool
 from rl_core.system.open_files import connected_rollouts
 
@@ -38,14 +38,15 @@ class ToolEnvironment:
             except CodeFailed as error:  # The class has seen nothing of the reply yet.
                 raise RolloutFailed(str(error), error.blame) from None
             run = partial(output_of_worker, worker, shows_errors=self.shows_errors)
-            with suppress(ContextOverflow):
+            with discounting_replies(conversation), suppress(ContextOverflow):
                 while reply.tool_calls and not conversation.truncated:
                     results = [await answer_call(call, self.tools, run) for call in reply.tool_calls]
                     if len(conversation.turns) == self.max_turns:
                         break
                     conversation.observe(results)
                     reply = await conversation.reply()
-            result = await worker.call(do="finish", completion=reply.content)
+            with discounting_replies(conversation):
+                result = await worker.call(do="finish", completion=reply.content)
             return Outcome(**result)
 
     async def score_answer(self, prompt: Prompt, answer: str) -> Outcome:

@@ -24,7 +24,7 @@ from rl_core.envs.endpoint.rollout import require_turns
 from rl_core.envs.endpoint.server import Endpoint
 from rl_core.envs.forms import Answer
 from rl_core.envs.function import FunctionEnvironment
-from rl_core.envs.protocol import RolloutFailed
+from rl_core.envs.protocol import RolloutFailed, discounting_replies
 from rl_core.envs.workers.calls import FunctionCalls, WorkerLost
 from rl_core.envs.workers.pool import WorkerPool
 from rl_core.errors import BadInput
@@ -82,7 +82,9 @@ class AgentEnvironment:
         seed = derive_seed(conversation.seed, 1)
         try:
             async with self.endpoint.expecting(conversation) as rollout:
-                answer = await self.runner.run(Assignment(row, self.endpoint.variables(rollout), seed), alone=alone)
+                assignment = Assignment(row, self.endpoint.variables(rollout), seed, conversation.all_replies)
+                with discounting_replies(conversation):
+                    answer = await self.runner.run(assignment, alone=alone)
         except AgentCrashed as error:
             if not (rollout.overflowed or conversation.turn_count):  # No reply can be to blame.
                 raise RolloutFailed(str(error), error.blame) from None

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from rl_core.data.prompts import Prompt
 from rl_core.errors import BadInput
 from rl_core.system.machine import NO_TELEMETRY
 
-_ALWAYS_WITHHELD = {"answer", "expected_answer", "ground_truth", "solution", "reward_model"}
-"""Rows often hold the answer twice, as verl's do in `extra_info`. So these names are withheld at any depth."""
+_ANSWERS = {"answer", "expected_answer", "ground_truth", "reward_model", "solution", "solutions", "canonical_solution"}
+_TESTS = {*TEST_COLUMNS, "challenge_test_list", "private_tests", "private_test_cases", "generated_tests"}
+_SAID = ("content", "tool_calls", "function_call")
+"""The fields of a message that hold what was said."""
 _ALWAYS_INHERITED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH", "TMPDIR", "TZ", "USER")
 _FIXED = {
     **NO_TELEMETRY,
@@ -30,42 +33,79 @@ def row_for_agent(prompt: Prompt, shown: Collection[str]) -> dict[str, Any]:
     reference = prompt.output_key
     if reference is None and not has_verl_reference(prompt.row):
         reference = first_column(prompt.row, ANSWER_COLUMNS)
-    withheld = {normalise_name(reference or ""), *TEST_COLUMNS}
-    shown = set(map(normalise_name, shown))
-    row = {}
-    for name, value in prompt.row.items():
-        column = normalise_name(name)
-        if column in shown:
-            row[name] = value
-        elif column == normalise_name(prompt.prompt_column or ""):
-            row[name] = _without_last_reply(value)
-        elif not _is_withheld(column, withheld):
-            row[name] = _without(value, column, withheld)
-    return row
+    names = _ANSWERS | _TESTS
+    if not _TESTS.isdisjoint(_field_names(prompt.row)):
+        names.add("code")  # It is the solution, as in MBPP.
+    withholding = _Withholding(
+        names,
+        normalise_name(reference or ""),
+        normalise_name(prompt.prompt_column or ""),
+        set(map(normalise_name, shown)),
+    )
+    return withholding.from_fields(prompt.row, "")
 
 
-def _is_withheld(path: str, withheld: Collection[str]) -> bool:
-    _, _, last_name = path.rpartition(".")
-    return path in withheld or last_name in _ALWAYS_WITHHELD
+@dataclass(frozen=True)
+class _Withholding:
+    """Removes references from a row. A path, such as `meta.gold`, names a column or a field inside one."""
+
+    names: Collection[str]
+    """Rows often hold the answer twice, as verl's do in `extra_info`. So these names are withheld at any depth."""
+    reference: str
+    prompt: str
+    shown: Collection[str]
+
+    def from_fields(self, fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        kept = {}
+        for name, cell in fields.items():
+            path = prefix + normalise_name(str(name))
+            if path in self.shown or (prefix and "role" in fields and name in _SAID):
+                kept[name] = cell
+            elif path == self.prompt or not (path == self.reference or path.rpartition(".")[2] in self.names):
+                kept[name] = self._from_cell(cell, path)
+        return kept
+
+    def _from_cell(self, cell: Any, path: str) -> Any:
+        """A cell that was saved as text stays text if nothing is removed from it."""
+        value = unpack(cell)
+        is_prompt = path == self.prompt
+        if is_prompt and isinstance(cell, str) and not (isinstance(value, list) and any(map(_role, value))):
+            return cell  # The prompt's text only looks like data.
+        cleaned: Any = value
+        if isinstance(value, list):
+            cleaned = [self._from_cell(item, path) for item in _without_last_reply(value, keeps_one=is_prompt)]
+        elif isinstance(value, Mapping) and not _is_about_a_tool(value):
+            cleaned = self.from_fields(value, f"{path}.")
+        return cell if cleaned == value else cleaned
 
 
-def _without(cell: Any, path: str, withheld: Collection[str]) -> Any:
-    """Removes the withheld fields from a cell. One that was saved as text stays text if it has none."""
+def _field_names(cell: Any) -> Iterator[str]:
+    """Yields the names of a cell's fields, at any depth."""
     value = unpack(cell)
-    if not isinstance(value, Mapping):
-        return cell
-    paths = {name: f"{path}.{normalise_name(name)}" for name in value}
-    kept = [name for name in value if not _is_withheld(paths[name], withheld)]
-    cleaned = {name: _without(value[name], paths[name], withheld) for name in kept}
-    return cell if cleaned == value else cleaned
+    if isinstance(value, Mapping) and not _is_about_a_tool(value):
+        yield from (normalise_name(str(name)).rpartition(".")[2] for name in value)
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _field_names(item)
 
 
-def _without_last_reply(cell: Any) -> Any:
-    """Removes the assistant's message that ends a chat, because that is the reference of supervised data."""
-    messages = unpack(cell)
-    if not (isinstance(messages, list) and len(messages) > 1 and isinstance(messages[-1], Mapping)):
-        return cell
-    return messages[:-1] if str(messages[-1].get("role")).lower() == "assistant" else cell
+def _is_about_a_tool(value: Mapping[str, Any]) -> bool:
+    """Recognises a JSON schema, and a call in a history. In these, `answer` is the name of a parameter."""
+    return (value.get("type") == "object" and "properties" in value) or value.get("type") == "function_call"
+
+
+def _without_last_reply(items: list[Any], *, keeps_one: bool) -> list[Any]:
+    """Removes the assistant's messages that end a chat, because they are the reference of supervised data."""
+    end = len(items)
+    while end > keeps_one and _role(items[end - 1]) in ("assistant", "gpt", "model"):
+        end -= 1
+    return items[:end]
+
+
+def _role(item: Any) -> str:
+    """Returns a message's role, which ShareGPT calls `from`. Anything else has none."""
+    return str(item.get("role") or item.get("from") or "").lower() if isinstance(item, Mapping) else ""
 
 
 def agent_environment(key: str, settings: AgentProcess, python: str = sys.executable) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ from rl_core.config.secrets import scrub
 from rl_core.config.user_code import Agent
 from rl_core.envs.protocol import CodeFailed, RolloutFailed
 from rl_core.envs.workers.calls import FunctionCalls
-from rl_core.envs.workers.failures import Blame, blame_of_program
+from rl_core.envs.workers.failures import Blame, Doubt, blame_of_program
 from rl_core.envs.workers.pool import TimedOut, WorkerPool
 from rl_core.errors import BadInput
 from rl_core.system.files import hash_content, hash_json, write_text
@@ -25,8 +25,8 @@ _QUOTED_CHARACTERS = 500
 class AgentCrashed(CodeFailed):
     """An agent ended with an error. A reply may have caused that."""
 
-    def __init__(self, message: str, blame: Blame, output: str = "") -> None:
-        super().__init__(message, blame)
+    def __init__(self, message: str, blame: Blame, doubt: Doubt | None = None, output: str = "") -> None:
+        super().__init__(message, blame, doubt)
         self.output = output
 
 
@@ -37,6 +37,8 @@ class Assignment:
     row: Mapping[str, Any]
     variables: Mapping[str, str]
     seed: int
+    replies: Callable[[], str]
+    """Returns what the policy has said to it so far."""
 
 
 class Runner(Protocol):
@@ -70,7 +72,7 @@ class ProgramRunner:
         cause = f"the agent {result['failure']}{quoted}. Its output is in {log}"
         if result["stopped"]:
             raise RolloutFailed(cause, "timeout")
-        raise AgentCrashed(cause, blame_of_program(last_words), output)
+        raise AgentCrashed(cause, blame_of_program(last_words, assignment.replies()), output=output)
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class FunctionRunner:
         except TimedOut:
             raise RolloutFailed(f"the agent timed out after {self.pool.timeout:g} s", "timeout") from None
         except CodeFailed as error:
-            raise AgentCrashed(f"the agent failed: {error}", error.blame) from None
+            raise AgentCrashed(f"the agent failed: {error}", error.blame, error.doubt) from None
 
 
 def check_program(key: str, settings: Agent, environment: Mapping[str, str]) -> str:

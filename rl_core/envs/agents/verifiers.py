@@ -53,7 +53,8 @@ class VerifiersEnvironment:
             address = self.endpoint.variables(rollout)["ANTHROPIC_BASE_URL"]
             episode = await self._run_episode({"task": int(str(task)), "address": address, "key": rollout.key})
         if episode["failure"]:  # Its traces have a reward of 0, which says nothing about the replies.
-            raise RolloutFailed(f"the episode failed: {episode['failure']}", blame_of_program(episode["failure"]))
+            blame = blame_of_program(episode["failure"], conversation.all_replies())
+            raise RolloutFailed(f"the episode failed: {episode['failure']}", blame)
         require_turns(conversation, "in a role that is trained")
         conversation.truncated |= any(trace["is_truncated"] for trace in episode["traces"])
         return _outcome(episode["traces"])

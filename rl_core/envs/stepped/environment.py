@@ -10,7 +10,7 @@ from rl_core.config.secrets import hide_known
 from rl_core.data.cells import as_text
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
-from rl_core.envs.protocol import RolloutFailed
+from rl_core.envs.protocol import RolloutFailed, discounting_replies
 
 _SEEDS = 2**31
 """Every library takes a seed below this."""
@@ -41,14 +41,15 @@ class SteppedEnvironment:
         seed = derive_seed(self.seed, conversation.sampler.is_for_training, conversation.affinity)
         async with self.open_episode() as episode:
             _add_to_prompt(conversation, await _reset(episode, conversation.prompt, seed))
-            with suppress(ContextOverflow):
+            with discounting_replies(conversation), suppress(ContextOverflow):
                 for turn in range(1, self.max_turns + 1):
                     reply = await conversation.reply()
                     seen = [] if conversation.truncated else await episode.step(reply)
                     if not seen or turn == self.max_turns:
                         break
                     conversation.observe([each | {"content": hide_known(each["content"])} for each in seen])
-            return self._with_verdict(await episode.finish(conversation))
+            with discounting_replies(conversation):
+                return self._with_verdict(await episode.finish(conversation))
 
     async def score_answer(self, prompt: Prompt, answer: str) -> Outcome:
         """Plays an episode in which this answer is the only reply."""

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from rl_core.envs.protocol import CodeFailed
+from rl_core.envs.workers.failures import Doubt
 from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool
 from rl_core.envs.workers.worker import BEAT_SECONDS
 
@@ -52,7 +53,7 @@ class _SharedWorker:
             if self.is_retired and not self.calls:
                 self.close()
         if "error" in reply:
-            raise CodeFailed(reply["error"], reply["blame"])
+            raise CodeFailed(reply["error"], reply["blame"], Doubt(**reply["doubt"]))
         return reply["result"]
 
     def close(self) -> None:

@@ -3,8 +3,9 @@
 import errno
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Literal
 
@@ -41,6 +42,14 @@ class MissingColumn(KeyError):
     """Marks, as its cause, the `KeyError` for a column that a row lacks."""
 
 
+@dataclass(frozen=True)
+class Doubt:
+    """The words of an error that point to an outage, and the blame that holds instead if replies have said them all."""
+
+    words: Sequence[str]
+    otherwise: Blame
+
+
 def blame(error: BaseException, completion: str = "") -> Blame:
     """Says what explains an exception that was raised while `completion` was scored."""
     if isinstance(error, BadInput):  # the code returned something that is no reward
@@ -63,9 +72,27 @@ def blame(error: BaseException, completion: str = "") -> Blame:
     return "unknown"
 
 
-def blame_of_program(last_words: str) -> Blame:
+def doubt_about(error: BaseException, completion: str) -> Doubt:
+    """Returns what is needed to judge an exception again, by someone who knows all of the rollout's replies."""
+    errors = list(_with_causes(error, set()))
+    patterns = [_OUTAGE_TEXT, _TIMEOUT] if any(map(_came_from_the_network, errors)) else [_OUTAGE_TEXT]
+    words = sorted({found[0] for each in errors for pattern in patterns for found in pattern.finditer(str(each))})
+    return Doubt(words, blame(error, "\n".join([completion, *words])))
+
+
+def blame_of_program(last_words: str, replies: str) -> Blame:
     """Says what explains a program's failure, from the last line that it wrote to standard error."""
-    return "outage" if _OUTAGE_CLASS.search(last_words) or _OUTAGE_TEXT.search(last_words) else "unknown"
+    found = [each[0] for pattern in (_OUTAGE_CLASS, _OUTAGE_TEXT) for each in pattern.finditer(last_words)]
+    return "unknown" if all(is_quoted(words, replies) for words in found) else "outage"
+
+
+def is_quoted(words: str, replies: str) -> bool:
+    """Tells whether replies have these words. Case and punctuation do not count, because parsing changes them."""
+    return _plain(words) in _plain(replies)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\W_]+", " ", text.lower())
 
 
 def _with_causes(error: object, seen: set[int]) -> Iterator[BaseException]:
@@ -106,7 +133,7 @@ def _is_outage(error: BaseException, completion: str) -> bool:
 
 def _says(error: BaseException, words: re.Pattern[str], completion: str) -> bool:
     """Looks for words in an error's message. Those that it quotes from the reply do not count."""
-    return any(found[0].lower() not in completion.lower() for found in words.finditer(str(error)))
+    return any(not is_quoted(found[0], completion) for found in words.finditer(str(error)))
 
 
 def _came_from_the_network(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ from rl_core.cluster.children import Child, ProcessMonitor
 from rl_core.config.secrets import tracking_credentials
 from rl_core.config.user_code import Agent, Scoring, UserCalls
 from rl_core.envs.protocol import CodeFailed, RolloutFailed
+from rl_core.envs.workers.failures import Doubt
 from rl_core.envs.workers.pickled import PICKLED
 from rl_core.envs.workers.process_tree import kill_tree, waits_on_network
 from rl_core.errors import BadInput, RunFailed
@@ -72,7 +73,7 @@ class WorkerClient:
             if reply is None:
                 self.kill()
         if "error" in reply:
-            raise CodeFailed(reply["error"], reply["blame"])
+            raise CodeFailed(reply["error"], reply["blame"], Doubt(**reply["doubt"]))
         return reply["result"]
 
     def timed_out(self, seconds: float, *, is_responsive: bool = False) -> TimedOut:
@@ -142,7 +143,10 @@ class WorkerPool:
 
     @asynccontextmanager
     async def worker(self, *, reuse: bool = False) -> AsyncIterator[WorkerClient]:
-        """Yields a worker. With `reuse`, it may have served before and is kept afterwards; otherwise it is new."""
+        """Yields a new worker, which is killed afterwards with all that it has started.
+
+        With `reuse`, it may have served before, and is kept.
+        """
         worker = self._idle.pop() if reuse and self._idle else await self.connect()
         try:
             yield worker
@@ -150,7 +154,7 @@ class WorkerPool:
             if reuse and worker.usable:
                 self._idle.append(worker)
             else:
-                worker.writer.close()
+                worker.kill()
 
     def close(self) -> None:
         for worker in self._idle:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,7 +27,7 @@ def kill_tree(root: psutil.Process) -> None:
     _signal_group(root.pid, signal.SIGSTOP)  # so that it starts nothing more
     descendants = []
     with suppress(psutil.Error):
-        descendants = root.children(recursive=True)
+        descendants = root.children(recursive=True) if _may_have_children(root.pid) else []
     for process in descendants:
         with suppress(psutil.Error):
             process.kill()
@@ -43,6 +44,14 @@ def end_descendants() -> None:
                 with suppress(psutil.Error):
                     process.kill()
             os.waitpid(-1, 0)
+
+
+def _may_have_children(pid: int) -> bool:
+    """Asks Linux about one process. psutil reads all of the machine's, which is too slow to do for every rollout."""
+    try:
+        return any((thread / "children").read_text() for thread in Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return True
 
 
 def _signal_group(group: int, number: signal.Signals) -> None:

@@ -18,12 +18,13 @@ import sysconfig
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rl_core.envs.workers.failures import blame
+from rl_core.envs.workers.failures import blame, doubt_about
 from rl_core.envs.workers.invocations import Row, describe_function, invocation
 from rl_core.envs.workers.pickled import PICKLED, unpickle_function
 from rl_core.envs.workers.process_tree import become_root
@@ -67,7 +68,7 @@ class Worker(socketserver.StreamRequestHandler):
             try:
                 with self._ending_forks():
                     reply = {"result": self._dispatch(request)}
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 reply = _failure(error, request)
             signal.alarm(0)  # One that the user's code has left would go off in another sample's call.
             self._send(reply | {"number": request["number"]})
@@ -95,13 +96,17 @@ class Worker(socketserver.StreamRequestHandler):
         """Runs many calls of an asynchronous function at once. Each reply has the `number` of its request."""
         reader, writer = await asyncio.open_unix_connection(sock=self.connection, limit=_MAX_REQUEST_BYTES)
         calls: set[asyncio.Task[None]] = set()
+        serving = asyncio.current_task()
+        assert serving
 
         async def answer(request: dict[str, Any]) -> None:
             try:
                 invoked = invocation(type(self).target, request)
                 with self._ending_forks():
                     reply = {"result": invoked.read(await invoked.call())}
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
+                if serving.done() or serving.cancelling():  # The worker is ending, and this call may not be at fault.
+                    raise
                 reply = _failure(error, request)
             writer.write(_line(reply | {"number": request["number"]}))
 
@@ -217,9 +222,11 @@ def _import(location: str) -> ModuleType:
 
 def _failure(error: BaseException, request: dict[str, Any]) -> dict[str, Any]:
     traceback.print_exception(error)
+    completion = request.get("completion") or json.dumps(request.get("arguments"))
     return {
         "error": describe(error),
-        "blame": blame(error, request.get("completion") or json.dumps(request.get("arguments"))),
+        "blame": blame(error, completion),
+        "doubt": asdict(doubt_about(error, completion)),
     }
 
 

@@ -44,6 +44,9 @@ def as_told(row):
         time.sleep(1000)
     if task == "die":
         os._exit(3)
+    if task == "count":
+        ask(history, "Again")
+        int(history[-1]["content"])
     if task == "overflow":
         ask(history, "x" * 5000)
     if task == "outage":

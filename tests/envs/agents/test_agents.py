@@ -118,6 +118,13 @@ def test_failures_that_no_reply_explains_are_masked_and_spare_the_other_rollouts
 
 
 @pytest.mark.slow
+def test_a_reply_cannot_pass_a_crash_off_as_an_outage_nor_hide_one(play):
+    crashed, down = play("count", "outage", said="Rate limit")
+    assert "invalid literal" in crashed.reward_error and not crashed.had_outage
+    assert down.had_outage
+
+
+@pytest.mark.slow
 def test_an_agent_whose_process_dies_fails_alone(play):
     first, dead, last = play("Hi", "die", "Hi")
     assert [(each.reward, len(each.turns)) for each in (first, last)] == [(1, 2)] * 2
@@ -151,6 +158,10 @@ def test_what_a_healthy_agent_leaves_running_is_ended(kind, tmp_path):
 
 
 CHAT = [{"role": "user", "content": "Hi"}]
+REPLY = {"role": "assistant", "content": "1"}
+TOOLS = [{"name": "submit", "parameters": {"type": "object", "properties": {"answer": {}, "tests": {}}}}]
+HISTORY = [{"role": "assistant", "tool_calls": [{"function": {"arguments": '{"answer": 2}'}}]}, *CHAT]
+HARMLESS = {"code": "FR", "tools": TOOLS, "history": HISTORY, "sizes": "[1, 2]"}
 
 
 @pytest.mark.parametrize(
@@ -167,6 +178,16 @@ CHAT = [{"role": "user", "content": "Hi"}]
         ({"reward_model": {"ground_truth": 1}, "extra_info": {"answer": 1, "id": 2}}, None, {"extra_info": {"id": 2}}),
         ({"reward_model.ground_truth": 1}, None, {}),
         ({"prompt": [*CHAT, {"role": "assistant", "content": "1"}]}, None, {}),
+        ({"messages": json.dumps([*CHAT, REPLY, REPLY]), "chosen": [REPLY]}, None, {"messages": CHAT, "chosen": []}),
+        ({"meta": {"chats": [[*CHAT, REPLY]]}}, None, {"meta": {"chats": [CHAT]}}),
+        ({"talk": [{"from": "human"}, {"from": "gpt", "value": "1"}]}, None, {"talk": [{"from": "human"}]}),
+        ({"parts": [{"id": 2, "answer": 1}, '{"solution": 1}']}, None, {"parts": [{"id": 2}, {}]}),
+        ({"prompt": [CHAT[0] | {"answer": 1}]}, None, {}),
+        ({"prompt": '{"answer": "?"}'}, None, {"prompt": '{"answer": "?"}'}),
+        ({"meta": {"test_cases": [1], "code": "f", "id": 2}, "meta.tests": 1}, None, {"meta": {"id": 2}}),
+        ({"canonical_solution": "f", "solutions": ["f"], "private_tests": [1]}, None, {}),
+        ({"code": "f", "test_list": ["assert f()"], "challenge_test_list": []}, None, {}),
+        (HARMLESS, None, HARMLESS),
     ],
 )
 def test_the_reference_is_withheld_wherever_the_row_has_it(row, output_key, expected):

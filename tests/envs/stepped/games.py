@@ -1,6 +1,8 @@
 """Environments as users write them."""
 
 import random
+import subprocess
+from pathlib import Path
 
 
 class Guess:
@@ -22,6 +24,18 @@ class Guess:
             case "stop":
                 return None, 1, False, True, {"correct": True, "level": self.level}
         return f"not {action}", 0.25, False, {}
+
+
+class Shell:
+    """It starts a program that it never ends, and reads its first action only at its second step."""
+
+    def reset(self, folder):
+        self.actions = []
+        Path(folder, str(subprocess.Popen(["sleep", "1000"], start_new_session=True).pid)).touch()
+
+    def step(self, action):
+        self.actions.append(action)
+        return ("Go on", 0, False) if len(self.actions) == 1 else (None, int(self.actions[0]), True)
 
 
 class Broken:

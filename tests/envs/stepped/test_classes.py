@@ -2,12 +2,14 @@ import re
 from itertools import cycle
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rl_core.errors import BadInput
 from tests.builders import recipe
 from tests.envs.stepped.playing import has_failed, in_turn, staged, text_of
 from tests.rollout.scripted import call
+from tests.running import until
 
 GAMES = Path(__file__).with_name("games.py")
 
@@ -63,6 +65,23 @@ def test_failures_can_be_penalised_but_not_those_before_the_first_reply(tmp_path
     assert sorted(sample.reward for sample in samples if sample.row["level"] == "easy") == [0, 1, 1]
     huge = [sample for sample in samples if sample.row["level"] == "huge"]
     assert [has_failed(sample, "leaves no room") for sample in huge] == [True] * 3
+
+
+@pytest.mark.slow
+def test_what_an_episode_has_started_ends_with_it_and_an_earlier_reply_is_no_outage(tmp_path):
+    pids = tmp_path / "pids"
+    pids.mkdir()
+    with staged(tmp_path, f"{{stepped: '{GAMES}:Shell'}}", rows=[{"prompt": "Play", "folder": str(pids)}]) as scene:
+        assert [sample.reward for sample in scene.play(in_turn("1"))] == [1] * 3
+        for sample in scene.play(in_turn("rate limit", "1")):
+            assert has_failed(sample, "invalid literal") and not sample.had_outage
+        started = {int(file.name) for file in pids.iterdir()}
+        assert len(started) >= 6
+
+        def running():
+            return {each.pid for each in psutil.process_iter(["status"]) if each.info["status"] != "zombie"}
+
+        until(lambda: started.isdisjoint(running()))
 
 
 def test_a_class_for_trl_has_tools_and_is_scored_by_itself_and_by_functions_that_read_it(tmp_path):

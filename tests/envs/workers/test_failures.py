@@ -6,7 +6,7 @@ import httpx
 import pytest
 import requests
 
-from rl_core.envs.workers.failures import blame
+from rl_core.envs.workers.failures import Doubt, blame, blame_of_program, doubt_about
 from tests.envs.judge import judge
 
 
@@ -84,3 +84,15 @@ def test_other_errors(error, expected):
 
 def test_a_reply_cannot_pass_its_error_off_as_an_outage():
     assert blame(ValueError("invalid literal: 'connection refused'"), "connection refused") == "reply"
+    assert blame(ValueError(str({"status": 503})), '{"status": 503}') != "outage"
+
+
+def test_only_the_words_that_no_reply_has_said_make_a_programs_failure_an_outage():
+    last_words = "ValueError: 'ConnectionError' after HTTP 503"
+    replies = ["", "ConnectionError", "ConnectionError\nhttp 503"]
+    assert [blame_of_program(last_words, each) for each in replies] == ["outage", "outage", "unknown"]
+
+
+def test_an_outage_is_in_doubt_only_if_it_rests_on_words():
+    assert doubt_about(ValueError("rate limit"), "") == Doubt(["rate limit"], "unknown")
+    assert doubt_about(ConnectionRefusedError("rate limit"), "").otherwise == "outage"

@@ -22,7 +22,8 @@ def scene(request, tmp_path_factory):
 @settings(max_examples=5)
 @given(actions=st.lists(st.sampled_from([*SUCCEEDS, *FAILS]), min_size=SIZE, max_size=SIZE))
 @example(actions=list(SUCCEEDS))
-@example(actions=[*FAILS, "nothing", "dawdles"])
+@example(actions=list(FAILS))
+@example(actions=["is cancelled", "nothing", "raises a group", "dawdles", "crashes", "nothing", "hangs", "prints"])
 def test_whatever_a_reward_does_each_sample_has_its_own_result_or_its_own_failure(scene, actions):
     replies = (f"{action} {number}" for number, action in enumerate(actions))
     for number, sample in enumerate(scene.play(lambda *_: next(replies))):

@@ -24,6 +24,10 @@ def write_everywhere():
         print("noise", file=sys.stderr)
 
 
+def throw(error):
+    raise error
+
+
 SUCCEEDS = {
     "nothing": lambda: None,
     "prints": write_everywhere,
@@ -37,6 +41,8 @@ SUCCEEDS = {
 FAILS = {
     "raises": (lambda: 1 / 0, "ZeroDivisionError"),
     "exits": (lambda: sys.exit(3), "SystemExit"),
+    "is cancelled": (lambda: throw(asyncio.CancelledError()), "CancelledError"),
+    "raises a group": (lambda: throw(BaseExceptionGroup("tasks", [asyncio.CancelledError()])), "BaseExceptionGroup"),
     "crashes": (lambda: os._exit(3), "died"),
     "forks and dies": (fork_and_die, "died"),
     "answers late": (lambda: time.sleep(1.5), "timed out"),
