@@ -41,7 +41,7 @@ def rehearse(
     try:
         load_recipe(recipe, overrides or [])  # These fail before Prefect starts.
         check_run_folder(Rehearsal())
-        with running_flows(meanwhile=lambda: import_for_good("flows.rehearsal", "rl_core.run.engines")):
+        with running_flows(meanwhile=lambda: import_for_good("flows.rehearsal", "rl_core.run.starting")):
             from flows import rehearsal as flow
 
             found = flow.rehearse(recipe, overrides, gpu)

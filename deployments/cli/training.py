@@ -77,7 +77,7 @@ def warm_up(*recipes: "config.Recipe", resuming: bool = False) -> None:
         plan = run_preflight(recipe, servers=False, resuming=resuming).plan
         assert plan
         plan.model.weights_folder()
-    import_for_good("flows.grpo", "rl_core.run.engines")
+    import_for_good("flows.grpo", "rl_core.run.starting")
 
 
 def export(

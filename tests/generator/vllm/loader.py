@@ -28,7 +28,8 @@ BUCKET_BYTES = 30_001
 
 
 def engine_config(arguments):
-    (architecture,) = json.loads(Path(arguments["model"], "config.json").read_text())["architectures"]
+    settings = json.loads(Path(arguments["model"], "config.json").read_text()) | arguments.get("hf_overrides", {})
+    (architecture,) = settings["architectures"]
     # vLLM would otherwise start a process to inspect the class.
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
     return EngineArgs(**arguments).create_engine_config()
