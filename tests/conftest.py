@@ -38,6 +38,7 @@ LONGEST_FIRST = (
     "tests/deployments/cluster/test_kubernetes.py",
     "tests/flows/test_interruption.py",
     "tests/weight_sync/test_nccl.py",
+    "tests/weight_sync/test_ipc.py",
     "tests/trainer/ranks/test_remote.py",
     "tests/flows/test_nightly.py",
     "tests/flows/test_resume.py",

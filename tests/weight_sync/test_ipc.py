@@ -151,8 +151,8 @@ def test_wrong_fingerprints_and_a_missing_route_fall_back_and_the_run_records_it
 
 
 def test_in_turns_the_weights_leave_only_after_the_transfer_and_requests_outlast_it(url, tmp_path, monkeypatch):
-    def offload(self, *, keep_weights=False, real=MegatronTrainer.offload):
-        real(self, keep_weights=keep_weights)
+    def offload(self, real=MegatronTrainer.offload, **options):
+        real(self, **options)
         is_resident = all(weight.untyped_storage().nbytes() for weight in self.network.parameters())
         calls.append(("weights stay" if is_resident else "weights leave", None))
 

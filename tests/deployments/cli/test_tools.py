@@ -83,7 +83,7 @@ def test_the_model_sees_every_field_and_choice_of_a_tool(asked, template):
     assert [word for word in words if word not in prompt] == []
 
 
-def test_an_agent_that_asks_for_a_stream_or_two_choices_gets_400(evaluated, tmp_path):
+def test_an_agent_gets_a_stream_but_400_for_two_choices(evaluated, tmp_path):
     def agent(method, path, row):
         if method == "GET":
             return 200, {}
@@ -104,5 +104,5 @@ def test_an_agent_that_asks_for_a_stream_or_two_choices_gets_400(evaluated, tmp_
     with serving(agent) as url:
         gym = f"env.nemo_gym={{port: {port}, token: theirs, agents: {{a: '{url}'}}}}"
         plain, stream, two = evaluated(lambda *_: "Yes", "smoke", data, gym)
-    assert statuses == {"plain": 200, "stream": 400, "two": 400}
-    assert plain["reward"] == 1 and "stream: true" in stream["failure"] and "n: 2" in two["failure"]
+    assert statuses == {"plain": 200, "stream": 200, "two": 400}
+    assert plain["reward"] == stream["reward"] == 1 and "n: 2" in two["failure"]
