@@ -77,7 +77,7 @@ def test_check_says_whether_a_recipe_fits_a_card_and_what_to_change(cli):
     def check(*overrides):
         return cli("check", "smoke", reward("digit"), *overrides, "--gpu", "h100-80gb", "--json")
 
-    fit = check().json["fit"]
+    fit = check("policy.precision=bfloat16").json["fit"]
     assert (fit["fits"], fit["pack_tokens"], fit["takes_turns"], fit["weight_transport"]) == (True, 34816, False, "ipc")
     huge_packs = "policy.sequence_packing.train_mb_tokens=100000000"
     too_large = check(huge_packs)

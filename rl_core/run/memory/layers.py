@@ -145,10 +145,12 @@ class LayerMemory:
             floats = 6 * key + 5 * value + 5 * SCAN_CHUNK_TOKENS + state
         else:
             floats = 4 * key + value + 3 * SCAN_CHUNK_TOKENS + state
-        scanned = floats * sizes.heads / self.parallelism.tensor * self.tokens * FLOAT32
+        per_float = sizes.heads / self.parallelism.tensor * self.tokens * FLOAT32
+        scanned = floats * per_float
+        in_backward = scanned / 4 + 2 * state * per_float  # It holds the states' gradients by round, and joined.
         filtered = 2 * sizes.filtered_width / self.parallelism.tensor * self.column
         gated = 5 * self._split_bytes(symbol, 1)
-        return LayerBytes(self._split_bytes(symbol, 0) + filtered + scanned + gated, scanned / 4)
+        return LayerBytes(self._split_bytes(symbol, 0) + filtered + scanned + gated, in_backward)
 
     def _split_bytes(self, symbol: str, split_dim: int) -> float:
         """Counts the outputs of a layer's matrices split by rows (0), or the inputs of those split by columns (1)."""
