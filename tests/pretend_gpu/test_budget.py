@@ -140,6 +140,7 @@ def test_a_pack_that_does_not_fit_falls_back_and_says_why(tmp_path, monkeypatch)
 
 
 def test_if_the_fallback_fails_too_the_error_has_both_causes(tmp_path, monkeypatch):
+    monkeypatch.setattr(budgets, "LARGEST_PACK_TOKENS", 2048)
     causes = iter(["no room", "too little"])
 
     def fail(*_):
@@ -154,6 +155,6 @@ def test_if_the_fallback_fails_too_the_error_has_both_causes(tmp_path, monkeypat
 def test_packs_are_sized_for_the_memory_that_other_programs_leave(tmp_path, monkeypatch):
     with pretend_gpu(), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (GIB, 79 * GIB))
-        assert plan_run(smoke(*TINY, "policy.generation.backend=transformers")).pack_tokens > 32768
+        assert plan_run(smoke(*TINY, "policy.generation.backend=transformers")).pack_tokens == 4096
         with started(tmp_path) as engines:
             assert (engines.plan.pack_tokens, engines.plan.fallbacks) == (1024, {})

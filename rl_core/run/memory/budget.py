@@ -82,7 +82,7 @@ def pack_sizes(recipe: Recipe, model: ModelSpec) -> list[int]:
     largest = (FAST_PACK_TOKENS if parallelism.pipeline > 1 else LARGEST_PACK_TOKENS) * parallelism.context
     if model.precision != "bfloat16" or recipe.policy.kernels == "plain":
         # Plain attention copies a prompt's keys for each reply, which neither the estimate nor the trial pack counts.
-        largest = packing.tokens
+        largest = min(largest, packing.tokens)
     return [smallest, *(size for size in range(0, largest + 1, _PACK_STEP) if size > smallest)]
 
 
