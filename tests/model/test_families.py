@@ -33,7 +33,7 @@ def test_only_its_declaration_names_qwen2():
         file for package in ("rl_core", "tasks", "flows", "deployments") for file in (ROOT / package).rglob("*.py")
     ]
     naming = [file for file in source if "qwen2" in file.read_text().lower()]
-    assert naming == [ROOT / "rl_core/model/families/qwen2.py"]
+    assert naming == [ROOT / "rl_core/model/families/qwen/qwen2.py"]
 
 
 def test_a_mistral_config_with_layer_types_has_a_window_only_in_those_layers(tmp_path):

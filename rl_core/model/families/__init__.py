@@ -1,8 +1,8 @@
-"""The model families that Winnow trains. A file in this package that defines a `Family` also registers it."""
+"""The model families that Winnow trains. A file in or under this package that defines a `Family` also registers it."""
 
 from functools import cache
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from rl_core.model.families.family import Family
 
@@ -11,9 +11,8 @@ from rl_core.model.families.family import Family
 def families() -> dict[str, Family]:
     """Returns every family, by the `model_type` in its models' config.json."""
     found = {}
-    for file in iter_modules(__path__):
-        module = import_module(f"{__name__}.{file.name}")
-        for value in vars(module).values():
+    for file in walk_packages(__path__, prefix=f"{__name__}."):
+        for value in vars(import_module(file.name)).values():
             if isinstance(value, Family):
                 found[value.model_type] = value
     return found
