@@ -172,6 +172,8 @@ class Megatron(Section):
     """The number of ranks in a pipeline stage among which a mixture's experts are divided."""
     freeze_moe_router: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = False
     """Keep the weights of a mixture's routers as they are."""
+    freeze_vision_tower: Annotated[bool, OnResume.FIXED, OnReplay.GRADIENT] = True
+    """Keep the weights of the vision tower as they are."""
     moe_router_load_balancing_type: Annotated[Literal["none", "aux_loss"], OnReplay.GRADIENT] = "none"
     """`aux_loss` adds the Switch Transformer's loss, which evens out the experts' load within each pack."""
     moe_aux_loss_coeff: Annotated[NonNegativeFloat, OnReplay.GRADIENT] = 0.001
@@ -378,6 +380,10 @@ class Policy(Section):
     """A gradient with a larger norm is scaled down to this norm. Null means no clipping."""
     train_global_batch_size: PositiveInt | None = None
     """The number of samples in one optimizer update. Null means all the samples of a step."""
+    language_model_only: bool = False
+    """Leave the model's vision tower out of both engines, which saves its memory. Images are then refused."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Settings of transformers' processor of images, for both engines and the export, such as `max_pixels`."""
     tokenizer: Annotated[Tokenizer, OnReplay.NOT_MEASURED] = Tokenizer()
     sequence_packing: Annotated[SequencePacking, OnResume.SAME_RUN] = SequencePacking()
     megatron_cfg: Megatron = Megatron()
@@ -395,6 +401,9 @@ class Policy(Section):
             "vLLM computes FP8 products from bfloat16, so generation.vllm_cfg.precision: fp8 needs that precision.",
         )
         return self
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from self.unused_unless(not self.language_model_only, "without the vision tower", "processor_kwargs")
 
 
 class Cluster(Section):

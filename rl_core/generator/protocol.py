@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from rl_core.algorithm.truncation import Truncation
 from rl_core.samples.arrays import TokenArrays
+from rl_core.samples.images import PlacedImage
 from rl_core.samples.sample import FinishReason
 
 _POLL_SECONDS = 0.5
@@ -64,6 +65,8 @@ class Request:
     """The completion must have the array `KEPT_TOKENS`."""
     known_inputs: int = 0
     """The caller has the arrays of this many input tokens from earlier turns, so the completion's begin after them."""
+    images: tuple[PlacedImage, ...] = ()
+    """The images in the prompt. Prompts with the same tokens are the same only as far as their images are."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,19 @@ UNTRUNCATED_LOGPROBS = TokenArray(
 )
 """The policy's logprobs over the whole vocabulary. Scoring adds them if top-k or top-p meets a KL penalty."""
 
-TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS, ROUTE_PLACES, KEPT_TOKENS, UNTRUNCATED_LOGPROBS)
+IMAGE_SLOTS = TokenArray(
+    name="image_slots",
+    dtype=np.int64,
+    covers="input_tokens",
+    used_by="forward",
+    in_ledger=False,
+)
+"""[input tokens, 2]: for a placeholder, its image's hash as a number and its row of that image's features.
+
+Text has zeros. The array follows from `Sample.images`, and only a sample that has images gets it.
+"""
+
+TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS, ROUTE_PLACES, KEPT_TOKENS, UNTRUNCATED_LOGPROBS, IMAGE_SLOTS)
 
 
 def arrays_by_name() -> dict[str, TokenArray]:
