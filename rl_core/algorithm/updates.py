@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS, TokenArrays, arrays_used_by
+from rl_core.samples.images import image_arrays
 from rl_core.samples.sample import Floats, Ints, Sample
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ class Tokens:
 
     @classmethod
     def of(cls, sample: Sample) -> "Tokens":
-        arrays = arrays_used_by("forward", sample.arrays)
+        inputs = sample.token_ids[: sample.turns[-1].end - 1] if sample.turns else ()
+        arrays = {**arrays_used_by("forward", sample.arrays), **image_arrays(inputs, sample.images)}
         return cls(sample.token_ids, sample.positions, sample.group_id, arrays, sample.context_starts)
 
 

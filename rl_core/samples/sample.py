@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_core.samples.arrays import TokenArrays, check_arrays
+from rl_core.samples.images import PlacedImage
 
 type Floats = NDArray[np.floating]
 type Ints = NDArray[np.integer]
@@ -77,6 +78,7 @@ class Sample:
     prompt_id: str = ""
     seed: int = 0
     arrays: TokenArrays = field(default_factory=dict)
+    images: tuple[PlacedImage, ...] = ()
     environment: str | None = None
     data_source: str | None = None
     stated_correct: bool | None = None

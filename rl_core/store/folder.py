@@ -34,6 +34,7 @@ class RunFolder:
         self.path = path
         self.ledger = Ledger(path / "ledger")
         self.validation = Ledger(path / "validation")
+        self.images = self.ledger.images
         self.journal = Journal(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.recipe_file = path / "recipe.yaml"

@@ -15,8 +15,10 @@ from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.zeroed import Zeroed
 from rl_core.errors import BadInput
 from rl_core.samples.arrays import TokenArrays, arrays_by_name
+from rl_core.samples.images import PlacedImage
 from rl_core.samples.sample import Sample, Turn
 from rl_core.system.files import atomic
+from rl_core.system.images import ImageStore, image_cache
 
 _TURN = pa.struct(
     {
@@ -29,6 +31,7 @@ _TURN = pa.struct(
         "context_start": pa.int32(),
     }
 )
+_IMAGE = pa.struct({"hash": pa.string(), "start": pa.int32(), "end": pa.int32()})
 # These columns hold the sample's attributes of the same names.
 _SAMPLE_COLUMNS = {
     **dict.fromkeys(["id", "group_id", "task", "prompt_id", "failure", "dropped", "reward_error"], pa.string()),
@@ -46,12 +49,14 @@ _JSON_COLUMNS = ("reward_info", "gate_results")
 class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.images = ImageStore(folder.parent / "images")
 
     def steps(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("step-")) for path in self.folder.glob("step-*.parquet"))
 
     def write(self, step: int, batch: MaskedBatch) -> None:
         """Writes the step's file atomically, in the place of any earlier one."""
+        keep_images(batch.samples, self.images)
         columns = _sample_columns(step, batch.samples) | _masking_columns(batch)
         columns |= _zeroed_columns({}, len(batch.samples))
         columns["age"] = pa.array([_age(sample, step) for sample in batch.samples], pa.int64())
@@ -67,6 +72,7 @@ class Ledger:
 
     def write_samples(self, step: int, samples: Sequence[Sample]) -> None:
         """Writes samples that meet no gate and get no advantage, such as those of a validation."""
+        keep_images(samples, self.images)
         self._write(step, samples_table(step, samples))
 
     def _write(self, step: int, table: pa.Table) -> None:
@@ -96,6 +102,12 @@ class Ledger:
         return self.folder / f"step-{step:06}.parquet"
 
 
+def keep_images(samples: Sequence[Sample], store: ImageStore) -> None:
+    """Copies the samples' images out of the cache. Call it before writing rows that name them."""
+    if hashes := {image.hash for sample in samples for image in sample.images}:
+        store.copy_from(image_cache(), hashes)
+
+
 def samples_table(step: int, samples: Sequence[Sample]) -> pa.Table:
     return pa.table(_sample_columns(step, samples))
 
@@ -111,6 +123,8 @@ def samples_of(table: pa.Table) -> list[Sample]:
     columns["arrays"] = _token_arrays_of(table)
     for name in stored.intersection(_JSON_COLUMNS):
         columns[name] = [json.loads(text or "{}") for text in table[name].to_pylist()]
+    if "images" in stored:
+        columns["images"] = [tuple(PlacedImage(**image) for image in row) for row in table["images"].to_pylist()]
     if "reward_parts" in stored:
         columns["reward_parts"] = [parts or {} for parts in table["reward_parts"].to_pylist()]
     samples = [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
@@ -160,6 +174,8 @@ def _optional_columns(samples: Sequence[Sample]) -> dict[str, Any]:
     columns = {}
     if parts := {name: pa.float64() for sample in samples for name in sample.reward_parts}:
         columns["reward_parts"] = pa.array([sample.reward_parts or None for sample in samples], pa.struct(parts))
+    if any(sample.images for sample in samples):
+        columns["images"] = pa.array([list(map(vars, sample.images)) for sample in samples], pa.list_(_IMAGE))
     for name in _JSON_COLUMNS:
         values = [getattr(sample, name) for sample in samples]
         if any(values):
