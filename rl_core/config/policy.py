@@ -365,6 +365,10 @@ class Policy(Section):
     """The model to train: a hub name, a folder, `builtin:tiny`, `builtin:tiny-moe` or `builtin:tiny-hybrid`."""
     revision: Annotated[str | None, OnResume.FIXED] = None
     """The branch, tag or commit of a model on the hub. Null means `main`. A run keeps the commit that it began with."""
+    reference_model_name: Annotated[str | None, PathKind.IF_FOUND] = None
+    """The reference of the KL penalty or of DPO: any model with the policy's vocabulary. Null means `model_name`."""
+    reference_revision: str | None = None
+    """The branch, tag or commit of a reference on the hub. Null means `main`."""
     hf_config_overrides: dict[str, Any] = Field(default_factory=dict)
     """Changes to the model's `config.json`, for both engines and the export, such as YaRN's `rope_scaling`."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -379,7 +383,8 @@ class Policy(Section):
     max_grad_norm: Annotated[PositiveFloat | None, OnReplay.NOT_MEASURED] = 1.0
     """A gradient with a larger norm is scaled down to this norm. Null means no clipping."""
     train_global_batch_size: PositiveInt | None = None
-    """The number of samples in one optimizer update. Null means all the samples of a step."""
+    """The number of samples in one optimizer update. Null means all the samples of a step. For SFT and DPO, it is the
+    number of rows in a step, and null means 32."""
     language_model_only: bool = False
     """Leave the model's vision tower out of both engines, which saves its memory. Images are then refused."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -401,6 +406,9 @@ class Policy(Section):
             "vLLM computes FP8 products from bfloat16, so generation.vllm_cfg.precision: fp8 needs that precision.",
         )
         return self
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        return self.unused_unless(self.reference_model_name, "without reference_model_name", "reference_revision")
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         yield from self.unused_unless(not self.language_model_only, "without the vision tower", "processor_kwargs")

@@ -20,8 +20,8 @@ class TokenArray:
     dtype: type[np.generic]
     covers: Literal["input_tokens", "generated_tokens"]
     """The input tokens are all that the model read: every token before the last generated one."""
-    used_by: Literal["forward", "loss"]
-    """The forward pass finds the array in `Pack.arrays`, and the loss finds it in `Row.arrays`."""
+    used_by: Literal["forward", "loss", "objective"]
+    """The forward pass finds the array in `Pack.arrays`, and the loss in `Row.arrays`. No rank gets another."""
     in_ledger: bool
 
 
@@ -79,7 +79,23 @@ IMAGE_SLOTS = TokenArray(
 Text has zeros. The array follows from `Sample.images`, and only a sample that has images gets it.
 """
 
-TOKEN_ARRAYS: tuple[TokenArray, ...] = (ROUTED_EXPERTS, ROUTE_PLACES, KEPT_TOKENS, UNTRUNCATED_LOGPROBS, IMAGE_SLOTS)
+TEACHER_LOGPROBS = TokenArray(
+    name="teacher_logprobs",
+    dtype=np.float32,
+    covers="generated_tokens",
+    used_by="objective",
+    in_ledger=True,
+)
+"""The teacher's logprobs over the whole vocabulary, at the sampling temperature."""
+
+TOKEN_ARRAYS: tuple[TokenArray, ...] = (
+    ROUTED_EXPERTS,
+    ROUTE_PLACES,
+    KEPT_TOKENS,
+    UNTRUNCATED_LOGPROBS,
+    IMAGE_SLOTS,
+    TEACHER_LOGPROBS,
+)
 
 
 def arrays_by_name() -> dict[str, TokenArray]:

@@ -37,7 +37,7 @@ _SAMPLE_COLUMNS = {
     **dict.fromkeys(["id", "group_id", "task", "prompt_id", "failure", "dropped", "reward_error"], pa.string()),
     **dict.fromkeys(["environment", "data_source"], pa.string()),
     **dict.fromkeys(["seed", "length", "weight_version"], pa.int64()),
-    **dict.fromkeys(["truncated", "flagged", "correct", "stated_correct", "had_outage"], pa.bool_()),
+    **dict.fromkeys(["truncated", "flagged", "correct", "stated_correct", "had_outage", "preferred"], pa.bool_()),
     "reward": pa.float64(),
     "token_ids": pa.list_(pa.int32()),
     **dict.fromkeys(["generation_logprobs", "policy_logprobs", "reference_logprobs"], pa.list_(pa.float32())),
