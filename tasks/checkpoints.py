@@ -71,14 +71,14 @@ def is_checkpoint_due(run: Run, progress: Progress, background: BackgroundSave, 
     if not (recipe.checkpointing.enabled and recipe.validates_at(progress.step, last=last)):
         return False
     background.wait()  # The ranking must not depend on the disk's speed.
-    return run.folder.checkpoints.would_be_among_best(progress.score, recipe.checkpointing)
+    return run.folder.checkpoints.would_be_among_best(progress.score, recipe.ranking)
 
 
 @task(**SAFE_TO_REPEAT)
 @timed("timing/checkpoint")
 def save_checkpoint(run: Run, engines: "Engines", progress: Progress, source_state: Mapping[str, int]) -> None:
     """Saves the weights, the optimizer, the schedule and the position in the data."""
-    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.checkpointing, source_state)
+    run.folder.checkpoints.save(progress, engines.for_training().save, run.recipe.ranking, source_state)
 
 
 @task(**RUN_ONCE)
@@ -96,7 +96,7 @@ def write_snapshot(
     run: Run, write_trainer: Callable[[Path], None], progress: Progress, source_state: Mapping[str, int]
 ) -> None:
     """Saves what `save_checkpoint` does, without using the trainer's own tensors. It runs beside the next steps."""
-    run.folder.checkpoints.save(progress, write_trainer, run.recipe.checkpointing, source_state)
+    run.folder.checkpoints.save(progress, write_trainer, run.recipe.ranking, source_state)
 
 
 @task(**SAFE_TO_REPEAT)

@@ -45,7 +45,7 @@ def log_late_validation(run: Run, checkpoint: Checkpoint, validation: Metrics) -
     """Adds a validation to the step from which the run has resumed, and ranks that step's checkpoint by it."""
     score = validation.get(run.recipe.checkpoint_metric)
     if score is not None:
-        run.folder.checkpoints.rank(checkpoint, score, run.recipe.checkpointing)
+        run.folder.checkpoints.rank(checkpoint, score, run.recipe.ranking)
     run.folder.journal.add_to_last(validation | lap())
     run.tracker.wake()
     if "validation/accuracy" in validation:

@@ -16,11 +16,9 @@ from pydantic import (
 
 from rl_core.config.base import Section, require
 from rl_core.config.meaning import OnReplay, OnResume
-from rl_core.config.user_code import CustomGate, require_plain_names
+from rl_core.config.objectives.course import Course
 from rl_core.errors import nearest
 from rl_core.samples.gates import GATE_NAMES
-
-_TAKEN_NAMES = (*GATE_NAMES, "trained", "masked", "dropped", "unknown", "advantage_clip")
 
 
 class RewardScaling(Section):
@@ -118,19 +116,13 @@ class AsyncGrpo(Section):
         return self.unused_unless(self.enabled, "unless `enabled` is true")
 
 
-class Grpo(Section):
+class Grpo(Course):
     """The size of a step, validation, gates, advantages and dynamic sampling."""
 
     num_prompts_per_step: PositiveInt = 32
     """The number of prompts that a step trains on. Each prompt gives one group of samples."""
     num_generations_per_prompt: PositiveInt = 16
     """The number of samples in a group."""
-    max_num_steps: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
-    """The run ends after this many steps, or earlier at `max_num_epochs`. If both are null, it lasts one epoch."""
-    max_num_epochs: Annotated[PositiveInt | None, OnResume.SAME_RUN] = None
-    """The run ends after this many epochs. An epoch is as many prompts as the training sets have rows."""
-    seed: NonNegativeInt = 42
-    """The seed for the order of prompts and for every sample."""
     max_rollout_turns: PositiveInt = 8
     """The most turns that a tool environment lets the model take."""
     max_concurrent_rollouts: Annotated[PositiveInt, OnResume.SAME_RUN] = 1024
@@ -147,14 +139,6 @@ class Grpo(Section):
     random_rewards: bool = False
     """Train on random numbers in the place of the rewards, which are still computed. A rehearsal sets this."""
 
-    val_period: Annotated[NonNegativeInt, OnResume.SAME_RUN] = 0
-    """The number of steps between validations. 0 turns periodic validation off."""
-    val_at_start: Annotated[bool | None, OnResume.SAME_RUN] = None
-    """Validate before the first step. Null means true if there is a validation set."""
-    val_at_end: Annotated[bool | None, OnResume.SAME_RUN] = None
-    """Validate after the last step. Null means true if there is a validation set."""
-    max_val_samples: PositiveInt | None = None
-    """The most validation prompts to use, taken evenly from all sets."""
     val_num_generations_per_prompt: PositiveInt = 1
     """The number of samples for each validation prompt, which is the k of pass@k."""
 
@@ -162,8 +146,6 @@ class Grpo(Section):
     """Turn on the `overlong` gate, which masks truncated samples."""
     seq_logprob_error_threshold: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = Field(None, ge=1)
     """The `seq_logprob_error` gate masks samples whose error, never below 1, exceeds this. Null turns it off."""
-    gates: Annotated[dict[str, CustomGate], OnReplay.MASKS_OR_ADVANTAGES] = Field(default_factory=dict)
-    """Gates of your own, by name."""
     exclude_from_baseline: Annotated[list[str], OnReplay.MASKS_OR_ADVANTAGES] = Field(default_factory=list)
     """Gates whose masked samples also leave their group's baseline, and get advantage 0."""
     advantage_clip_low: Annotated[float | None, OnReplay.MASKS_OR_ADVANTAGES] = None
@@ -208,18 +190,6 @@ class Grpo(Section):
     def syncs_in_flight(self) -> bool:
         """Whether running requests go on under new weights, instead of finishing first."""
         return self.carry_over_groups > 0 or self.async_grpo.in_flight_weight_updates
-
-    @property
-    def masks_by_own_gates(self) -> bool:
-        return any(gate.enabled for gate in self.gates.values())
-
-    @field_validator("gates")
-    @classmethod
-    def _free_names(cls, gates: dict[str, CustomGate]) -> dict[str, CustomGate]:
-        require_plain_names(gates)
-        for name in gates:
-            require(name not in _TAKEN_NAMES, f"Winnow uses the name {name} itself. Give your gate another.")
-        return gates
 
     @field_validator("exclude_from_baseline")
     @classmethod

@@ -3,19 +3,24 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rl_core.config.algorithm import Grpo, Loss
-from rl_core.config.base import Key, Section, require
+from rl_core.config.base import Key, Section, changed_keys, require
 from rl_core.config.data import Data
 from rl_core.config.environments import Env, EnvSection
 from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
+from rl_core.config.objectives.course import Course
+from rl_core.config.objectives.sections import Distillation, Dpo, Sft, objective_defaults
 from rl_core.config.policy import Cluster, Policy
 from rl_core.errors import nearest
 from rl_core.samples.gates import gates_for
+
+STORED_ROWS_PER_STEP = 32
+_MOST_NAMED_KEYS = 8
 
 
 class Checkpointing(Section):
@@ -29,9 +34,10 @@ class Checkpointing(Section):
     """How many checkpoints to keep beside the latest: the best, and then the most recent. A validation that is among
     the best is always saved."""
     metric_name: str | None = None
-    """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation."""
-    higher_is_better: bool = True
-    """Whether a higher value of `metric_name` makes a checkpoint better."""
+    """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation. For
+    SFT and DPO, it means `validation/loss` or `train/loss`."""
+    higher_is_better: bool | None = None
+    """Whether a higher value of `metric_name` makes a checkpoint better. Null means true, unless that is a loss."""
     checkpoint_must_save_by: str | None = None
     """A time as `DD:HH:MM:SS`. The run saves and stops before it has run so long, and its next start resumes it."""
 
@@ -41,6 +47,13 @@ class Checkpointing(Section):
         is_time = isinstance(text, str) and re.fullmatch(r"\d{1,3}(:\d{1,2}){3}", text) and text.strip("0:")
         require(text is None or is_time, 'write a time above zero as DD:HH:MM:SS, in quotes: "00:03:45:00".')
         return text
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes the better of two scores the higher one."""
+        if self.higher_is_better is None:
+            return -1 if (self.metric_name or "").endswith("loss") else 1
+        return 1 if self.higher_is_better else -1
 
     @property
     def time_limit(self) -> timedelta | None:
@@ -90,6 +103,9 @@ class Algorithm(Section):
     """The part of a recipe that decides masks, advantages and loss. It needs neither a model nor data."""
 
     grpo: Grpo = Grpo()
+    sft: Sft | None = None
+    dpo: Dpo | None = None
+    distillation: Distillation | None = None
     loss_fn: Annotated[Loss, OnReplay.GRADIENT] = Loss()
     env: Env = Env()
 
@@ -97,6 +113,63 @@ class Algorithm(Section):
     def environments(self) -> list[str]:
         """The names of the environments in use. Without data, those are all."""
         return list(self.env.sections)
+
+    @property
+    def course(self) -> Course:
+        """The section that has the run's length, its seed, its validations and its own gates."""
+        return self.sft or self.dpo or self.grpo
+
+    @property
+    def generates(self) -> bool:
+        """Whether the samples are rollouts. Otherwise they are stored, and the run has no generator."""
+        return self.course is self.grpo
+
+    @property
+    def group_size(self) -> int:
+        """The number of samples that a row of the data gives."""
+        if self.generates:
+            return self.grpo.num_generations_per_prompt
+        return 2 if self.dpo else 1
+
+    @property
+    def loss(self) -> Loss:
+        """The settings of the loss. For stored samples, it is minus the advantage times the logprob."""
+        if self.generates:
+            return self.loss_fn
+        return Loss(disable_ppo_ratio=True, reference_policy_kl_penalty=0.0, token_level_loss=self.dpo is None)
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether a reference policy scores the samples."""
+        return bool(self.dpo or self.loss.reference_policy_kl_penalty)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_objective_defaults(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        for key, value in objective_defaults(tree).items():
+            section, name = key.split(".")
+            if isinstance(given := tree.get(section, {}), dict):
+                tree = tree | {section: {name: value} | given}
+        return tree
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        chosen = self.changed("sft", "dpo", "distillation")
+        require(len(chosen) < 2, f"A recipe has one objective, and this one has {' and '.join(chosen)}.")
+        if not self.generates:
+            keys = self._rollout_keys()
+            named = ", ".join(keys[:_MOST_NAMED_KEYS]) + (" and more" if len(keys) > _MOST_NAMED_KEYS else "")
+            moved = [key for key in keys if key.removeprefix("grpo.").split(".")[0] in Course.model_fields]
+            hint = f" For {moved[0]}, write {moved[0].replace('grpo', self.course.key, 1)}." if moved else ""
+            require(not keys, f"`{self.course.key}` trains on stored samples, so {named} would have no effect.{hint}")
+        return self
+
+    def _rollout_keys(self) -> list[str]:
+        """Names the keys that are set, and that act only on samples which a generator makes."""
+        sections = {"grpo": self.grpo, "loss_fn": self.loss_fn, "env": self.env}
+        return [key for name, section in sections.items() for key in _set_keys(name, section)]
 
     @model_validator(mode="after")
     def _check_kl_in_reward(self) -> Self:
@@ -168,16 +241,31 @@ class Recipe(Algorithm, BaseSettings):
         yield from super().warnings(prefix)
 
     @property
+    def prompts_per_draw(self) -> int:
+        """The number of rows that are taken from the data at once."""
+        if self.generates:
+            return self.grpo.prompts_per_draw
+        return self.policy.train_global_batch_size or STORED_ROWS_PER_STEP
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.grpo.samples_per_step if self.generates else self.prompts_per_draw * self.group_size
+
+    @property
     def samples_per_update(self) -> int:
-        return self.policy.train_global_batch_size or self.grpo.samples_per_step
+        if not self.generates:
+            return self.samples_per_step
+        return self.policy.train_global_batch_size or self.samples_per_step
 
     @property
     def updates_per_step(self) -> int:
-        return self.grpo.samples_per_step // self.samples_per_update
+        return self.samples_per_step // self.samples_per_update
 
     @property
     def environments(self) -> list[str]:
-        """The names of the environments that some dataset uses."""
+        """The names of the environments that some dataset uses. Stored samples need none."""
+        if not self.generates:
+            return []
         names = [self.env.name_for(dataset) for dataset in self.data.train + self.data.validation]
         return list(dict.fromkeys(names))
 
@@ -191,29 +279,56 @@ class Recipe(Algorithm, BaseSettings):
         """The name of the metric that ranks checkpoints."""
         if self.checkpointing.metric_name:
             return self.checkpointing.metric_name
-        return "validation/accuracy" if self.data.has_validation else "train/reward"
+        if self.data.has_validation:
+            return self.validation_metric
+        return "train/reward" if self.generates else "train/loss"
+
+    @property
+    def validation_metric(self) -> str:
+        """The name of a validation's main result."""
+        return "validation/accuracy" if self.generates else "validation/loss"
+
+    @property
+    def ranking(self) -> Checkpointing:
+        """`checkpointing`, with the metric that it ranks by."""
+        return self.checkpointing.model_copy(update={"metric_name": self.checkpoint_metric})
 
     @property
     def validates_at_start(self) -> bool:
-        return self.data.has_validation and self.grpo.val_at_start is not False
+        return self.data.has_validation and self.course.val_at_start is not False
 
     def validates_at(self, step: int, *, last: bool) -> bool:
         """Returns whether validation runs after this step."""
         if not self.data.has_validation:
             return False
-        periodic = self.grpo.val_period > 0 and step % self.grpo.val_period == 0
-        return periodic or (last and self.grpo.val_at_end is not False)
+        periodic = self.course.val_period > 0 and step % self.course.val_period == 0
+        return periodic or (last and self.course.val_at_end is not False)
 
     def saves_at(self, step: int, *, last: bool) -> bool:
         """Returns whether a checkpoint is due after this step."""
         return self.checkpointing.enabled and (last or step % self.checkpointing.save_period == 0)
 
+    def _rollout_keys(self) -> list[str]:
+        generation = self.policy.generation.model_copy(update={"stop_token_ids": None})  # They end stored turns too.
+        keys = [*super()._rollout_keys(), *_set_keys("policy.generation", generation)]
+        keys += _set_keys("policy.router_replay", self.policy.router_replay)
+        keys += [f"cluster.{key}" for key in self.cluster.changed("generator_pool")]
+        return keys + [f"guards.{key}" for key in self.guards.changed("max_logprob_error")]
+
+    @model_validator(mode="after")
+    def _check_reference(self) -> Self:
+        require(
+            self.has_reference or self.policy.reference_model_name is None,
+            "policy.reference_model_name would have no effect, because only DPO and a KL penalty read a reference.",
+        )
+        return self
+
     @model_validator(mode="after")
     def _check_updates(self) -> Self:
         require(
-            self.grpo.samples_per_step % self.samples_per_update == 0,
+            self.samples_per_step % self.samples_per_update == 0,
             f"policy.train_global_batch_size ({self.samples_per_update}) must divide the "
-            f"{self.grpo.samples_per_step} samples of a step.",
+            f"{self.samples_per_step} samples of a step.",
         )
         require(
             self.updates_per_step == 1 or not self.loss_fn.force_on_policy_ratio,
@@ -245,8 +360,9 @@ class Recipe(Algorithm, BaseSettings):
             require(all_named, f"give each dataset an env_name: the recipe defines {' and '.join(self.env.custom)}.")
         for key in ("val_period", "val_at_start", "val_at_end"):
             require(
-                self.data.has_validation or not getattr(self.grpo, key),
-                f"grpo.{key} asks for validation, but there is no data.validation or split_validation_size.",
+                self.data.has_validation or not getattr(self.course, key),
+                f"{self.course.key}.{key} asks for validation, but there is no data.validation or "
+                "split_validation_size.",
             )
         return self
 
@@ -265,6 +381,13 @@ class Recipe(Algorithm, BaseSettings):
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
         yield from super().unused_keys()
+        if not self.data.has_validation:
+            for key in self.course.changed("max_val_samples"):
+                yield f"{self.course.key}.{key}", "without a validation set"
+        if self.generates:
+            yield from self._unused_rollout_keys()
+
+    def _unused_rollout_keys(self) -> Iterator[tuple[str, str]]:
         for name, section in self.env.sections.items():
             if name not in self.environments and section.changed():
                 yield f"env.{name}", "because no dataset has that env_name"
@@ -272,7 +395,7 @@ class Recipe(Algorithm, BaseSettings):
             for key in self.cluster.changed("generator_pool"):
                 yield f"cluster.{key}", "unless Winnow starts vLLM servers"
         if not self.data.has_validation:
-            for key in self.grpo.changed("max_val_samples", "val_num_generations_per_prompt"):
+            for key in self.grpo.changed("val_num_generations_per_prompt"):
                 yield f"grpo.{key}", "without a validation set"
             for key in self.policy.generation.changed("val_temperature", "val_top_p", "val_top_k"):
                 yield f"policy.generation.{key}", "without a validation set"
@@ -289,6 +412,11 @@ class Recipe(Algorithm, BaseSettings):
                     yield f"A dataset's {key}", "on rows for an agent"
             elif dataset.changed("agent"):
                 yield "A dataset's agent", "outside NeMo Gym"
+
+
+def _set_keys(name: str, section: Section) -> list[str]:
+    """Names each key in a section that is not at its default."""
+    return changed_keys({name: type(section)().model_dump()}, {name: section.model_dump()})
 
 
 def on_resume(key: str) -> OnResume:

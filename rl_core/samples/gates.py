@@ -8,6 +8,7 @@ from operator import attrgetter
 import numpy as np
 from pydantic import BaseModel
 
+from rl_core.samples.arrays import TEACHER_LOGPROBS
 from rl_core.samples.sample import MAX_REWARD, Flags, Floats, Sample
 
 
@@ -27,8 +28,15 @@ class Gate:
     """The recipe key that holds its switch or its threshold. A gate without one is always on."""
     default_threshold: float = 0.0
     """The threshold when the key holds no number. It lets a gate that is off say what it would have masked."""
+    needs_rollouts: bool = False
+    """It reads what only a generator or an environment can say, so it is off for stored samples."""
+
+    def applies(self, config: BaseModel) -> bool:
+        return not self.needs_rollouts or attrgetter("generates")(config)
 
     def enabled(self, config: BaseModel) -> bool:
+        if not self.applies(config):
+            return False
         if self.key is None:
             return True
         return attrgetter(self.key)(config) not in (None, False)
@@ -64,7 +72,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class OwnGate(Gate):
-    """A gate under `grpo.gates`. Its function has run in a worker before, and has left its result in the sample."""
+    """One of the user's `gates`. Its function has run in a worker before, and has left its result in the sample."""
 
     def enabled(self, config: BaseModel) -> bool:
         return bool(_own_settings(config)[self.name].enabled)
@@ -77,17 +85,17 @@ class OwnGate(Gate):
         return replace(super().read(samples, config), is_verdict=is_verdict)
 
 
-_own_settings = attrgetter("grpo.gates")
+_own_settings = attrgetter("course.gates")
 
 
-def _own_gate(name: str) -> OwnGate:
+def _own_gate(section: str, name: str) -> OwnGate:
     def measure(sample: Sample) -> float:
         result = sample.gate_results.get(name, math.nan)
         return math.nan if isinstance(result, str) else result
 
     return OwnGate(
         name=name,
-        key=f"grpo.gates.{name}.enabled",
+        key=f"{section}.gates.{name}.enabled",
         summary="The recipe's own function returned true, or a number above the threshold.",
         measure=measure,
         plant=lambda sample: replace(sample, gate_results={name: True}),
@@ -95,11 +103,11 @@ def _own_gate(name: str) -> OwnGate:
 
 
 def _count_non_finite(sample: Sample) -> int:
-    """Counts a sample's logprobs that are not finite, and its reward if unusable. A failed rollout needs no reward."""
+    """Counts a sample's logprobs that are not finite, and its reward if it needs one and that is unusable."""
     count = 0
-    if sample.failure is None and not sample.has_reward:
+    if not (sample.has_reward or sample.is_stored or sample.failure is not None):
         count += 1
-    unchecked = [sample.reference_logprobs]
+    unchecked = [sample.reference_logprobs, sample.arrays.get(TEACHER_LOGPROBS)]
     # A finite disagreement already shows that the generator's and the policy's logprobs are all finite.
     if not math.isfinite(sample.disagreement.worst_gap):
         unchecked += [sample.generation_logprobs, sample.policy_logprobs]
@@ -107,6 +115,12 @@ def _count_non_finite(sample: Sample) -> int:
         if logprobs is not None:
             count += len(logprobs) - int(np.count_nonzero(np.isfinite(logprobs)))
     return count
+
+
+def _with_disagreement(sample: Sample) -> Sample:
+    if sample.generation_logprobs is None:
+        return sample
+    return replace(sample, generation_logprobs=sample.generation_logprobs - 10)
 
 
 GATES = (
@@ -120,7 +134,7 @@ GATES = (
         name="non_finite",
         summary=f"The reward is NaN or beyond ±{MAX_REWARD:,.0f}, or a generated token's logprob is NaN or infinite.",
         measure=_count_non_finite,
-        plant=lambda sample: replace(sample, generation_logprobs=sample.generation_logprobs + np.nan),
+        plant=lambda sample: replace(sample, policy_logprobs=np.full(sample.length, np.nan, np.float32)),
     ),
     Gate(
         name="overlong",
@@ -128,6 +142,7 @@ GATES = (
         summary="A turn was cut off at its token limit, or the conversation overflowed the context.",
         measure=attrgetter("truncated"),
         plant=lambda sample: replace(sample, truncated=True),
+        needs_rollouts=True,
     ),
     Gate(
         name="env_flag",
@@ -135,6 +150,7 @@ GATES = (
         summary="The environment set `mask_sample`.",
         measure=attrgetter("flagged"),
         plant=lambda sample: replace(sample, flagged=True),
+        needs_rollouts=True,
     ),
     Gate(
         name="seq_logprob_error",
@@ -142,12 +158,16 @@ GATES = (
         default_threshold=2.0,
         summary="Generator and trainer disagree: the mean over tokens of exp(abs(logprob gap)) is above the threshold.",
         measure=attrgetter("disagreement.error"),
-        plant=lambda sample: replace(sample, generation_logprobs=sample.generation_logprobs - 10),
+        plant=_with_disagreement,
+        needs_rollouts=True,
     ),
 )
 GATE_NAMES = tuple(gate.name for gate in GATES)
+PAIR_GATE = "other_reply"
+"""The reason for which a reply of a preference pair is masked when a gate has masked only the other one."""
 
 
 def gates_for(config: BaseModel) -> tuple[Gate, ...]:
     """Returns the built-in gates, and then the recipe's own."""
-    return (*GATES, *map(_own_gate, _own_settings(config)))
+    section = attrgetter("course.key")(config)
+    return (*GATES, *(_own_gate(section, name) for name in _own_settings(config)))

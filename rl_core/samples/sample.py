@@ -29,7 +29,7 @@ _SAFE_EXPONENT = 60.0  # Below this, a sum of exponentials fits float32.
 
 @dataclass(frozen=True)
 class Turn:
-    """The tokens `start:end` of a sample, generated in one request."""
+    """The tokens `start:end` of a sample, generated in one request. In a stored sample, they are trained on."""
 
     start: int
     end: int
@@ -54,14 +54,15 @@ class Disagreement:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One rollout. Each logprob array has an entry for every generated token, and for no other."""
+    """One rollout, or one stored conversation. Each logprob array has an entry for every token of its turns."""
 
     id: str
     group_id: str
     token_ids: Ints
     turns: tuple[Turn, ...]
-    generation_logprobs: Floats
-    reward: float
+    generation_logprobs: Floats | None = None
+    """The generator's logprobs. A stored sample has none."""
+    reward: float = math.nan
     """The reward as the environment gave it, or NaN if it gave none."""
     truncated: bool = False
     """A turn was cut off at its token limit, or the conversation overflowed the context."""
@@ -93,6 +94,8 @@ class Sample:
     """How the reward's code failed on this reply, if no outage explains it. Any `reward` is then a penalty."""
     had_outage: bool = False
     """A service that the environment needs was down, so the failure says nothing about the reply."""
+    preferred: bool | None = None
+    """For a reply of a preference pair, whether it is the chosen one. The pair is its group."""
     row: Mapping[str, Any] | None = None
     """The dataset's row. The ledger does not keep it."""
     prompt_key: int | None = None
@@ -102,10 +105,15 @@ class Sample:
         if self.arrays:
             check_arrays(self.arrays, input_tokens=self.turns[-1].end - 1, generated_tokens=self.length)
 
-    @property
+    @cached_property
     def length(self) -> int:
-        """The number of generated tokens."""
-        return len(self.generation_logprobs)
+        """The number of tokens in its turns."""
+        return sum(turn.end - turn.start for turn in self.turns)
+
+    @property
+    def is_stored(self) -> bool:
+        """It comes from a dataset, so it has neither a generator's logprobs nor a reward."""
+        return self.generation_logprobs is None
 
     @property
     def positions(self) -> Ints:
@@ -130,11 +138,13 @@ class Sample:
     @property
     def weight_version(self) -> int | None:
         """The version of the weights that generated the oldest turn."""
+        if self.is_stored:
+            return None
         return min((turn.weight_version for turn in self.turns), default=None)
 
     @cached_property
     def disagreement(self) -> Disagreement:
-        if self.policy_logprobs is None or not self.length:
+        if self.generation_logprobs is None or self.policy_logprobs is None or not self.length:
             return Disagreement()
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = self.generation_logprobs - self.policy_logprobs
