@@ -34,7 +34,7 @@ def best_step(run: RunFolder) -> int:
     saved = {checkpoint.progress.step for checkpoint in run.checkpoints.all()}
     if not metric.startswith("validation/"):
         steps = (steps & saved) or steps
-    sign = 1 if recipe.checkpointing.higher_is_better else -1
+    sign = recipe.ranking.sign
     return max(steps, key=lambda step: (sign * values[step], step in saved, step))
 
 

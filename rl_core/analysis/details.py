@@ -180,7 +180,7 @@ def _passages(sample: Sample, decode: Decode) -> Iterator[Passage]:
 
 def _worst_tokens(sample: Sample, decode: Decode) -> Iterator[TokenGap]:
     """Yields the tokens on which the generator and the trainer disagree most."""
-    if sample.policy_logprobs is None:
+    if sample.policy_logprobs is None or sample.generation_logprobs is None:
         return
     with np.errstate(invalid="ignore"):
         gaps = np.abs(sample.generation_logprobs - sample.policy_logprobs)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_core.config.draft import BUNDLED, Draft
 from rl_core.config.nemo.direct import is_nemo_recipe, load_nemo_recipe
+from rl_core.config.objectives.sections import objective_defaults
 from rl_core.config.recipe import Recipe
 from rl_core.config.references import loadable, with_references
 from rl_core.system.machine import Places
@@ -34,6 +35,7 @@ def load_recipe(
     for override in overrides:
         draft.add_override(override, project)
     draft.set_defaults(defaults or {})
+    draft.set_defaults(objective_defaults(draft.tree))
     return with_references(draft.build(Recipe), draft.tree)
 
 

@@ -69,7 +69,7 @@ class Checkpoints:
         """Tells whether fewer than `keep_top_k` checkpoints have a score that is as good as this one."""
         if score is None or not math.isfinite(score):
             return False
-        sign = 1 if settings.higher_is_better else -1
+        sign = settings.sign
         scores = [checkpoint.progress.score for checkpoint in self.all()]
         return sum(other is not None and sign * other >= sign * score for other in scores) < settings.keep_top_k
 
@@ -116,7 +116,7 @@ def _read_checkpoint(path: Path) -> Checkpoint:
 
 def _best_paths(checkpoints: list[Checkpoint], settings: Checkpointing) -> list[Path]:
     """Returns the paths of the `keep_top_k` checkpoints with the best finite scores. A tie goes to the later one."""
-    sign = 1 if settings.higher_is_better else -1
+    sign = settings.sign
     sort_keys = {}
     for checkpoint in checkpoints:
         score = checkpoint.progress.score
