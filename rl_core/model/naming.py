@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rl_core.model.families.family import EMBEDDING_MODULE, Family, WeightRule
+from rl_core.model.families.family import EMBEDDING_MODULE, TOWER_MODULE, Family, WeightRule
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ def full_name(name: str, root: str, layer: int | None, expert: int | None = None
 
 
 def locate(family: Family, config: Any, hf_name: str) -> TensorPlace | None:
-    """Finds the rule of a checkpoint's tensor. Returns None for one that is not trained, as in a vision tower."""
+    """Finds the rule of a checkpoint's tensor. Returns None for one that no engine loads, as in an unused tower."""
+    if rule := tower_rule(family, hf_name):
+        return TensorPlace(rule, layer=None, part=0, expert=None, suffix="")
     roots = "|".join(map(re.escape, family.hf_roots))
     layer = None
     symbols: list[str | None] = [None]
@@ -55,6 +57,20 @@ def locate(family: Family, config: Any, hf_name: str) -> TensorPlace | None:
                 if name + suffix == hf_name:
                     return TensorPlace(rule, layer, part, expert, suffix)
     return None
+
+
+def tower_rule(family: Family, hf_name: str) -> WeightRule | None:
+    """Returns the rule of a tensor of the vision tower. The trainer holds each one whole, as transformers does."""
+    path = family.vision and family.vision.tower_path(hf_name)
+    if not (family.vision and path):
+        return None
+    module, name = path
+    return WeightRule(
+        megatron=f"{TOWER_MODULE}.base.{module}.{name}",
+        hf=(hf_name,),
+        vllm=f"{family.vision.tower[module]}.{name}",
+        is_tensor=True,
+    )
 
 
 def _names(rule: WeightRule, family: Family, expert: int | None) -> Iterator[tuple[str, int | None, str]]:

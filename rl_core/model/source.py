@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from rl_core.model.adapters import parts_by_layer
 from rl_core.model.dequantise import METHODS
 from rl_core.model.families import families
 from rl_core.model.families.family import Experts, Family, head_size
+from rl_core.model.families.vision import Vision
 from rl_core.model.fp8 import fp8_problem
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
 from rl_core.model.overrides import OVERRIDES_KEY, apply_overrides
@@ -47,6 +49,8 @@ class ModelSpec:
     """The most tokens that a sample may have, prompt included."""
     generates_in_fp8: bool
     float32_logits: bool
+    sees_images: bool = False
+    """Whether the engines load its vision tower."""
 
     @property
     def config(self) -> Any:
@@ -65,7 +69,12 @@ class ModelSpec:
 
     @property
     def family(self) -> Family:
-        return families()[self.whole_config.model_type]
+        return _family_for_run(self.whole_config.model_type, self.sees_images)
+
+    @property
+    def vision(self) -> Vision | None:
+        """It is None unless the run sees images."""
+        return self.family.vision
 
     @property
     def experts(self) -> Experts | None:
@@ -97,7 +106,13 @@ def describe_model(policy: Policy) -> ModelSpec:
     settings, whole_config = _load_config(repository, policy.hf_config_overrides)
     config = whole_config.get_text_config()
     config.tie_word_embeddings = config.tie_word_embeddings or whole_config.tie_word_embeddings
-    if problem := next(chain(_unsupported_features(whole_config), _idle_settings(policy, whole_config)), None):
+    sees_images = _sees_images(policy, whole_config, repository.folder)
+    problems = chain(
+        _unsupported_features(whole_config),
+        _idle_settings(policy, whole_config),
+        _vision_problems(policy, whole_config, sees_images=sees_images),
+    )
+    if problem := next(problems, None):
         raise BadInput(f"{_KEY}: {policy.model_name} {problem}.")
     if policy.megatron_cfg.peft.enabled:  # This refuses a target that the model does not have.
         parts_by_layer(families()[whole_config.model_type], config, policy.megatron_cfg.peft)
@@ -121,7 +136,13 @@ def describe_model(policy: Policy) -> ModelSpec:
         context=context,
         generates_in_fp8=policy.generates_in_fp8,
         float32_logits=policy.float32_logits,
+        sees_images=sees_images,
     )
+
+
+@cache
+def _family_for_run(model_type: str, sees_images: bool) -> Family:
+    return families()[model_type].for_run(sees_images=sees_images)
 
 
 def find_quantisation(settings: dict[str, Any]) -> dict[str, Any] | None:
@@ -224,6 +245,39 @@ def _idle_settings(policy: Policy, whole_config: Any) -> Iterator[str]:
             yield f"has no experts, so policy.{key} would have no effect"
     if megatron.moe_router_bias_update_rate and not (experts and experts.score == "sigmoid"):
         yield "has no router with a bias, so policy.megatron_cfg.moe_router_bias_update_rate would have no effect"
+
+
+def _sees_images(policy: Policy, whole_config: Any, folder: Path) -> bool:
+    vision = families()[whole_config.model_type].vision
+    if vision is None or policy.language_model_only:
+        return False
+    return not vision.is_optional or any(folder.glob("*processor_config.json"))
+
+
+def _vision_problems(policy: Policy, whole_config: Any, *, sees_images: bool) -> Iterator[str]:
+    """Yields a message for each setting about images that cannot work with this model."""
+    vision = families()[whole_config.model_type].vision
+    megatron = policy.megatron_cfg
+    if vision and not vision.is_optional and policy.language_model_only:
+        yield "is always loaded with its vision tower, so policy.language_model_only cannot be true"
+    if not (vision and sees_images):
+        needs_tower = {
+            "processor_kwargs": policy.processor_kwargs,
+            "megatron_cfg.freeze_vision_tower": not megatron.freeze_vision_tower,
+        }
+        for key, is_set in needs_tower.items():
+            if is_set:
+                yield f"is loaded without a vision tower and its processor, so policy.{key} would have no effect"
+        return
+    if megatron.peft.enabled and not megatron.freeze_vision_tower:
+        yield "gets LoRA's adapters in its language model only, so policy.megatron_cfg.freeze_vision_tower must be true"
+    levels = vision.deepstack(whole_config)
+    first_stage, *_ = megatron.parallelism.layers_per_stage(whole_config.get_text_config().num_hidden_layers)
+    if first_stage < levels:
+        yield (
+            f"adds image features to its first {levels} layers, and the first pipeline stage has {first_stage}. "
+            "Raise policy.megatron_cfg.num_layers_in_first_pipeline_stage"
+        )
 
 
 def _check_fp8(policy: Policy, whole_config: Any) -> None:

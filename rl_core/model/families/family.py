@@ -4,12 +4,13 @@ A declaration is plain data, and imports no Megatron. Every `config` here is a l
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
 
 from rl_core.config.parallelism import SplitLimits
 from rl_core.model.families.serving import Serving
+from rl_core.model.families.vision import Vision
 
 # Megatron counts attention and the MLP as a layer each. These are its symbols for layers in a layer pattern.
 ATTENTION = "*"
@@ -22,6 +23,8 @@ MIXTURE = "E"
 # Megatron gives these two modules the same name in every family.
 EMBEDDING_MODULE = "embedding.word_embeddings"
 OUTPUT_MODULE = "output_layer"
+TOWER_MODULE = "tower"
+"""The first pipeline stage holds the vision tower under this name."""
 
 
 class Fusion(Enum):
@@ -75,6 +78,10 @@ class WeightRule:
     def is_routed(self) -> bool:
         """Whether each routed expert has this matrix. Expert parallelism divides such weights."""
         return self.megatron.startswith("mlp.experts.")
+
+    @property
+    def is_in_tower(self) -> bool:
+        return self.megatron.startswith(f"{TOWER_MODULE}.")
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,13 @@ class Family:
     hf_roots: tuple[str, ...] = ("model",)
     """The names that checkpoints give to the module that holds the embedding and `layers`."""
     serving: Serving = field(default_factory=Serving)
+    vision: Vision | None = None
+
+    def for_run(self, *, sees_images: bool) -> "Family":
+        """Returns the family as a run has it: with its tower, or as the language model alone."""
+        if not (self.vision and sees_images):
+            return replace(self, vision=None)
+        return replace(self, serving=replace(self.serving, arguments=self.vision.vllm_arguments))
 
     def rule_for(self, megatron_name: str, layer: str | None = None) -> WeightRule:
         """Finds the rule of a module or a tensor, in a layer of this kind."""

@@ -1,4 +1,4 @@
-"""Gemma 3's language model. Most layers see a sliding window, and each normalises its output as well as its input.
+"""Gemma 3. Most layers see a sliding window, and each normalises its output as well as its input.
 
 The larger checkpoints have the type `gemma3`, and nest the language model beside a vision tower.
 """
@@ -18,6 +18,7 @@ from rl_core.model.families.dense import (
 )
 from rl_core.model.families.family import ATTENTION, MLP, Family, Multipliers
 from rl_core.model.families.serving import Serving
+from rl_core.model.families.vision import SIGLIP_SPLITS, Vision
 
 
 def _options(config: Any) -> dict[str, Any]:
@@ -54,4 +55,10 @@ GEMMA3 = replace(
     required={**GEMMA3_TEXT.required, "tie_word_embeddings": True},
     hf_roots=("language_model.model", "model.language_model"),
     serving=Serving(arguments={"language_model_only": True}, prefix="language_model."),
+    vision=Vision(
+        tower={"vision_tower": "vision_tower.vision_model", "multi_modal_projector": "multi_modal_projector"},
+        is_optional=True,
+        is_bidirectional=True,
+        vllm_splits=SIGLIP_SPLITS,
+    ),
 )

@@ -26,6 +26,8 @@ class Serving:
     """The arguments of `vllm serve` that the family needs."""
     prefix: str = ""
     """What vLLM puts before the names of the language model's parameters. Other parameters are not trained."""
+    root: str = "model"
+    """What vLLM calls the module that holds the embedding and `layers`, after `prefix`."""
     reloads_stacked_experts: bool = True
     """False if a reload passes over a tensor that holds all experts, so that they must be sent one by one."""
     loads_fp8: bool = True

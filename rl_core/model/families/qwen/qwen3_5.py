@@ -17,6 +17,7 @@ from rl_core.model.families.dense import (
 )
 from rl_core.model.families.family import ATTENTION, DELTA, MIXTURE, MLP, Experts, Family, WeightRule
 from rl_core.model.families.mixture import MIXTURE_NORM, routed_weights
+from rl_core.model.families.qwen.qwen3_vl import QWEN_VISION
 from rl_core.model.families.serving import Serving, VllmParameter
 
 _MIXERS = {"full_attention": ATTENTION, "linear_attention": DELTA}
@@ -105,6 +106,7 @@ QWEN3_5 = Family(
     rotary="qwen3_5.modeling_qwen3_5:Qwen3_5TextRotaryEmbedding",
     hf_roots=("model.language_model", "model"),
     serving=replace(_TEXT_SERVING, arguments=_WITHOUT_VISION, prefix="language_model."),
+    vision=replace(QWEN_VISION, is_optional=True),
 )
 QWEN3_5_MOE = replace(
     QWEN3_5,
@@ -113,5 +115,5 @@ QWEN3_5_MOE = replace(
     weights=(*_COMMON_WEIGHTS, *_MIXTURE_WEIGHTS),
     experts=_experts,
 )
-QWEN3_5_TEXT = replace(QWEN3_5, model_type="qwen3_5_text", serving=_TEXT_SERVING)
-QWEN3_5_MOE_TEXT = replace(QWEN3_5_MOE, model_type="qwen3_5_moe_text", serving=_TEXT_SERVING)
+QWEN3_5_TEXT = replace(QWEN3_5, model_type="qwen3_5_text", serving=_TEXT_SERVING, vision=None)
+QWEN3_5_MOE_TEXT = replace(QWEN3_5_MOE, model_type="qwen3_5_moe_text", serving=_TEXT_SERVING, vision=None)
