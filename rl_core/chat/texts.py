@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from rl_core.chat.replies import ReplyParser
@@ -22,9 +23,16 @@ class Texts:
 
 
 def texts_of(ids: list[int], turns: Sequence[Turn], parser: ReplyParser) -> Texts:
-    prompt_end = turns[0].start if turns else len(ids)
-    prompt = parser.tokenizer.decode(ids[:prompt_end], clean_up_tokenization_spaces=False)
-    return Texts(prompt, [parser.decode(ids[turn.start : turn.end]) for turn in turns])
+    return Texts(prompt_of(ids, turns, parser), [parser.decode(ids[turn.start : turn.end]) for turn in turns])
+
+
+def prompt_of(ids: list[int], turns: Sequence[Turn], parser: ReplyParser) -> str:
+    return _decode_prompt(tuple(ids[: turns[0].start] if turns else ids), parser)
+
+
+@lru_cache(maxsize=1)  # The samples of a group follow each other.
+def _decode_prompt(ids: tuple[int, ...], parser: ReplyParser) -> str:
+    return str(parser.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
 
 def stored_parser(tokenizer_folder: Path) -> ReplyParser:

@@ -38,6 +38,8 @@ class Context:
         self.prefill: list[int] = []
         """The start of the first reply, if the prompt supplies it. These tokens are not sampled, so not trained on."""
         self.turns: list[Turn] = []
+        self.texts: list[str] = []
+        """The sampled text of each turn."""
         self.logprobs: list[float] = []
         self.arrays: TokenArrays = {}
         self._known_inputs = 0
@@ -89,6 +91,7 @@ class Context:
         before_reply = request.prompt[: len(request.prompt) - len(prefill)]
         reply = sampler.chat.replies.parse(before_reply, [*prefill, *completion.token_ids], self.tools)
         self._add_turn(completion, reply)
+        self.texts.append(sampler.chat.replies.decode(completion.token_ids) if prefill else reply.text)
         return reply
 
     def _cut_at(self, stops: Sequence[str], completion: Completion) -> Completion:

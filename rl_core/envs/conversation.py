@@ -10,6 +10,7 @@ import numpy as np
 
 from rl_core.algorithm.truncation import Truncation
 from rl_core.chat.messages import PREFILL, Message, Reply, Tool
+from rl_core.chat.texts import prompt_of
 from rl_core.data.prompts import Prompt
 from rl_core.envs.context import Context
 from rl_core.envs.context import ContextOverflow as ContextOverflow
@@ -125,8 +126,7 @@ class Conversation:
 
     def all_replies(self) -> str:
         """Returns the text of every reply so far, in all contexts."""
-        replies = [context.token_ids[turn.start : turn.end] for context in self.contexts for turn in context.turns]
-        return "\n".join(map(self.sampler.chat.replies.decode, replies))
+        return "\n".join(text for context in self.contexts for text in context.texts)
 
     def restart(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
         """Replaces the prompt or the whole history. Earlier turns keep their own context."""
@@ -184,6 +184,9 @@ class Conversation:
             reward_info=outcome.info,
             reward_error=outcome.failure if outcome.is_reward_error else None,
             had_outage=outcome.had_outage,
+            prompt=prompt_of(token_ids, turns, self.sampler.chat.replies),
+            completion=self.all_replies(),
+            reference=self.prompt.answer,
             row=self.prompt.row,
             prompt_key=self.prompt.key,
         )

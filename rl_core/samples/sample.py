@@ -96,6 +96,12 @@ class Sample:
     """A service that the environment needs was down, so the failure says nothing about the reply."""
     preferred: bool | None = None
     """For a reply of a preference pair, whether it is the chosen one. The pair is its group."""
+    prompt: str | None = None
+    """The text before the first turn. It is only for those who read the ledger, who decode the tokens without it."""
+    completion: str | None = None
+    """The text of the turns, one to a line. It is only for those readers too."""
+    reference: str | None = None
+    """The row's reference answer. Of several accepted answers, it is the first."""
     row: Mapping[str, Any] | None = None
     """The dataset's row. The ledger does not keep it."""
     prompt_key: int | None = None
