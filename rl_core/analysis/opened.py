@@ -8,14 +8,13 @@ from typing import Literal
 import pyarrow as pa
 
 from rl_core.analysis.best import resolve_step
+from rl_core.analysis.query import metrics_table, query
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.texts import stored_parser, texts_of
 from rl_core.errors import BadInput, nearest
 from rl_core.samples.sample import Turn
 from rl_core.store.folder import RunFolder
-from rl_core.store.ledger import Ledger
-
-TEXT_COLUMNS = ("prompt", "completion")
+from rl_core.store.ledger import TEXT_COLUMNS, Ledger
 
 
 class OpenedRun:
@@ -60,24 +59,27 @@ class OpenedRun:
 
     def metrics(self) -> pa.Table:
         """Returns a row for each step, with `step` and a column for each metric. It is null where a step lacks one."""
-        history = self._folder.journal.history()
-        names = dict.fromkeys(["step", *(name for entry in history for name in entry)])
-        types = {name: pa.int64() if name == "step" else pa.float64() for name in names}
-        return pa.Table.from_pylist(history, pa.schema(types))
+        return metrics_table(self._folder)
+
+    def query(self, sql: str, *others: "OpenedRun") -> pa.Table:
+        """Runs one SELECT over the tables `samples`, `validation` and `metrics` of this run and of `others`."""
+        return query([run._folder for run in (self, *others)], sql)
 
     @cached_property
     def _parser(self) -> ReplyParser:
         return stored_parser(self._folder.tokenizer)
 
     def _read(self, ledger: Ledger, step: int, columns: Sequence[str] | None) -> pa.Table:
-        if columns is not None and not set(columns) & set(TEXT_COLUMNS):
-            return ledger.table(step, list(dict.fromkeys(["row", *columns])))
+        if not set(TEXT_COLUMNS).intersection(columns or TEXT_COLUMNS).difference(ledger.schema(step).names):
+            return ledger.table(step, columns and list(dict.fromkeys(["row", *columns])))
         needed = None if columns is None else list(dict.fromkeys([*columns, "token_ids", "turns"]))
         return with_texts(ledger.table(step, needed), self._parser)
 
 
 def with_texts(table: pa.Table, parser: ReplyParser) -> pa.Table:
-    """Adds the columns `prompt` and `completion` to a table of samples."""
+    """Adds the columns `prompt` and `completion` to a table of samples, unless it has them."""
+    if set(TEXT_COLUMNS).issubset(table.column_names):
+        return table
     texts = [
         texts_of(ids.as_py(), [Turn(**turn) for turn in turns.as_py()], parser)
         for ids, turns in zip(table["token_ids"], table["turns"], strict=True)

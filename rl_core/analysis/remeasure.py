@@ -1,23 +1,17 @@
 """Applies the user's own gates to the samples of a run that never had them, or had other code for them."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from rl_core.analysis.stored_rows import StoredRows
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.texts import stored_parser
 from rl_core.config.recipe import Recipe
 from rl_core.config.user_code import CustomGate
-from rl_core.data.cache import Preparation
-from rl_core.data.prepare import ANY_LENGTH
-from rl_core.data.prompts import PromptSet
-from rl_core.data.sources import open_source
 from rl_core.envs.own_gates import OwnGates, gate_failures
 from rl_core.envs.registry import start_gates
 from rl_core.errors import BadInput
@@ -27,34 +21,6 @@ from rl_core.system.files import hash_content
 from rl_core.system.machine import home
 
 _NO_ROW = "`row` needs the run's training data."
-
-
-class StoredRows:
-    """Finds the row of a stored sample in the run's training data, which must be as it was."""
-
-    def __init__(self, run: RunFolder, recipe: Recipe) -> None:
-        self._places: dict[str, tuple[PromptSet, int]] = {}
-        self._has_shared_lines = False
-        reports = [report for report in run.manifest.datasets if report.split == "train"]
-        for dataset, report in zip(recipe.data.train, reports, strict=False):
-            source = open_source(dataset.model_copy(update={"revision": report.revision}))
-            if source.content_hash != report.content_hash:
-                raise BadInput(f"{source.label} has changed since the run read it.")
-            section = recipe.env.sections[report.environment]
-            # Only the rows are wanted, and the first rules refuse none that the run has read.
-            table, _ = Preparation(
-                dataset, source, report.environment, section, (), None, ANY_LENGTH, rules_version=1
-            ).load()
-            prompts = PromptSet(report.name, report.environment, table, np.arange(len(table)))
-            self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}
-            self._has_shared_lines |= bool((prompts.column("place") > 1).any())
-
-    def row_of(self, sample: Sample) -> Mapping[str, Any]:
-        has_only_line = sample.environment is None  # Such a ledger's ids do not tell the rows of one line apart.
-        if sample.prompt_id not in self._places or (has_only_line and self._has_shared_lines):
-            raise BadInput(f"The ledger does not say which row of the data {sample.prompt_id} is.")
-        prompts, index = self._places[sample.prompt_id]
-        return prompts[index].row
 
 
 class GateReplay:
@@ -117,7 +83,10 @@ class GateReplay:
         why_no_row = ""
         try:
             self._rows = self._rows or StoredRows(self.run, recipe)
-            samples = [replace(sample, row=self._rows.row_of(sample)) for sample in samples]
+            samples = [
+                replace(sample, row=self._rows.prompt_of(sample.prompt_id, sample.environment).row)
+                for sample in samples
+            ]
         except BadInput as error:
             why_no_row = f"{_NO_ROW} {error}"
         measured = self._runner.run(self._started[name, gate.function].measure(samples, self._parser, why_no_row))

@@ -1,7 +1,8 @@
 """The ledger: a Parquet file for each step, with a row for every sample that was generated."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
@@ -11,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rl_core.algorithm.masking import MaskedBatch
+from rl_core.algorithm.masking import MaskedBatch, mask_batch
 from rl_core.algorithm.zeroed import Zeroed
+from rl_core.config.recipe import Algorithm
 from rl_core.errors import BadInput
 from rl_core.samples.arrays import TokenArrays, arrays_by_name
 from rl_core.samples.images import PlacedImage
@@ -44,6 +46,10 @@ _SAMPLE_COLUMNS = {
 }
 # So do these, as JSON. They are written only if some sample has a value.
 _JSON_COLUMNS = ("reward_info", "gate_results")
+# So do these, so that a search need not decode tokens. They are written only if every sample has its text.
+TEXT_COLUMNS = ("prompt", "completion")
+_LONGEST_REFERENCE = 4000
+"""A reference may be a program's tests, which can have megabytes."""
 
 
 class Ledger:
@@ -57,11 +63,7 @@ class Ledger:
     def write(self, step: int, batch: MaskedBatch) -> None:
         """Writes the step's file atomically, in the place of any earlier one."""
         keep_images(batch.samples, self.images)
-        columns = _sample_columns(step, batch.samples) | _masking_columns(batch)
-        columns |= _zeroed_columns({}, len(batch.samples))
-        columns["age"] = pa.array([_age(sample, step) for sample in batch.samples], pa.int64())
-        gates = {name: {"enabled": gate.enabled, "threshold": gate.threshold} for name, gate in batch.gates.items()}
-        self._write(step, pa.table(columns, metadata={"gates": json.dumps(gates)}))
+        self._write(step, _step_table(step, batch))
 
     def record_zeroed(self, step: int, zeroed: Mapping[int, Zeroed]) -> None:
         """Fills in, by row number, the columns that are known only after the step's update."""
@@ -76,29 +78,38 @@ class Ledger:
         self._write(step, samples_table(step, samples))
 
     def _write(self, step: int, table: pa.Table) -> None:
-        with atomic(self._path(step)) as partial:
-            pq.write_table(table, partial, compression="zstd", use_dictionary=["task", "fate"])
+        with atomic(self.path(step)) as partial:
+            pq.write_table(table, partial, compression="zstd", use_dictionary=["task", "fate", "prompt"])
 
     def table(self, step: int, columns: Sequence[str] | None = None) -> pa.Table:
-        if not self._path(step).exists():
+        with self._opened(step) as file:
+            return file.read(columns)
+
+    def schema(self, step: int) -> pa.Schema:
+        with self._opened(step) as file:
+            return file.schema_arrow
+
+    @contextmanager
+    def _opened(self, step: int) -> Iterator[pq.ParquetFile]:
+        if not self.path(step).exists():
             steps = self.steps()
             available = f"{steps[0]} to {steps[-1]}" if steps else "none yet"
             raise BadInput(f"The ledger has no step {step}; it has {available}.")
         try:
-            with pq.ParquetFile(self._path(step)) as file:
-                return file.read(columns)
+            with pq.ParquetFile(self.path(step)) as file:
+                yield file
         except (pa.ArrowException, OSError) as error:
-            raise BadInput(f"{self._path(step)} is damaged: {error}") from None
+            raise BadInput(f"{self.path(step)} is damaged: {error}") from None
 
     def set_aside_after(self, step: int, folder: Path) -> None:
         """Moves the later steps to `folder`. A resume undoes them, but they may explain why the run crashed."""
         for later in self.steps():
             if later > step:
-                path = self._path(later)
+                path = self.path(later)
                 folder.mkdir(parents=True, exist_ok=True)
                 path.rename(folder / f"{path.name}.undone")
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06}.parquet"
 
 
@@ -110,6 +121,29 @@ def keep_images(samples: Sequence[Sample], store: ImageStore) -> None:
 
 def samples_table(step: int, samples: Sequence[Sample]) -> pa.Table:
     return pa.table(_sample_columns(step, samples))
+
+
+def usual_columns(*, masked: bool) -> pa.Table:
+    """Returns a table without rows, of the columns that this release always writes. `masked` adds a training step's."""
+    sample = Sample("", "", np.arange(2), (Turn(1, 2),), np.zeros(1, np.float32), 0.0, prompt="", completion="")
+    table = _step_table(0, mask_batch([sample], Algorithm())) if masked else samples_table(0, [sample])
+    return table.slice(0, 0)
+
+
+def _step_table(step: int, batch: MaskedBatch) -> pa.Table:
+    columns = _sample_columns(step, batch.samples) | _masking_columns(batch)
+    columns |= _zeroed_columns({}, len(batch.samples))
+    columns["age"] = pa.array([_age(sample, step) for sample in batch.samples], pa.int64())
+    gates = {name: {"enabled": gate.enabled, "threshold": gate.threshold} for name, gate in batch.gates.items()}
+    return pa.table(columns, metadata={"gates": json.dumps(gates)})
+
+
+def kept_reference(reference: str | None) -> str | None:
+    """Returns as much of a reference as the ledger keeps, as valid text."""
+    if reference is None:
+        return None
+    ending = "…" if len(reference) > _LONGEST_REFERENCE else ""
+    return reference[:_LONGEST_REFERENCE].encode(errors="replace").decode() + ending
 
 
 def samples_of(table: pa.Table) -> list[Sample]:
@@ -125,6 +159,8 @@ def samples_of(table: pa.Table) -> list[Sample]:
         columns[name] = [json.loads(text or "{}") for text in table[name].to_pylist()]
     if "images" in stored:
         columns["images"] = [tuple(PlacedImage(**image) for image in row) for row in table["images"].to_pylist()]
+    for name in stored & {*TEXT_COLUMNS, "reference"}:
+        columns[name] = table[name].to_pylist()
     if "reward_parts" in stored:
         columns["reward_parts"] = [parts or {} for parts in table["reward_parts"].to_pylist()]
     samples = [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
@@ -162,6 +198,7 @@ def _sample_columns(step: int, samples: Sequence[Sample]) -> dict[str, Any]:
     finish_reasons = [sample.turns[-1].finish_reason if sample.turns else None for sample in samples]
     columns["turns"] = pa.array(turns, pa.list_(_TURN))
     columns["finish_reason"] = pa.array(finish_reasons, pa.string())
+    columns["reference"] = pa.array([kept_reference(sample.reference) for sample in samples], pa.string())
     return columns | _optional_columns(samples) | _token_array_columns(samples)
 
 
@@ -176,6 +213,10 @@ def _optional_columns(samples: Sequence[Sample]) -> dict[str, Any]:
         columns["reward_parts"] = pa.array([sample.reward_parts or None for sample in samples], pa.struct(parts))
     if any(sample.images for sample in samples):
         columns["images"] = pa.array([list(map(vars, sample.images)) for sample in samples], pa.list_(_IMAGE))
+    for name in TEXT_COLUMNS:
+        texts = [getattr(sample, name) for sample in samples]
+        if None not in texts:
+            columns[name] = pa.array(texts, pa.large_string())
     for name in _JSON_COLUMNS:
         values = [getattr(sample, name) for sample in samples]
         if any(values):
