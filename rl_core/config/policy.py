@@ -408,9 +408,7 @@ class Policy(Section):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        return self.unused_unless(self.reference_model_name, "without reference_model_name", "reference_revision")
-
-    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from self.unused_unless(self.reference_model_name, "without reference_model_name", "reference_revision")
         yield from self.unused_unless(not self.language_model_only, "without the vision tower", "processor_kwargs")
 
 
