@@ -215,8 +215,9 @@ def _server_errors(settings: Vllm, limits: SplitLimits) -> Iterator[str]:
     must_divide = f"vllm_cfg.tensor_parallel_size ({size}) must divide the model's"
     if limits.attention_heads % size:
         yield f"{must_divide} {limits.attention_heads} heads."
-    if limits.key_value_heads % size and size % limits.key_value_heads:
-        yield f"{must_divide} num_key_value_heads ({limits.key_value_heads}), or be a multiple of it."
+    for heads in limits.key_value_heads:
+        if heads % size and size % heads:
+            yield f"{must_divide} num_key_value_heads ({heads}), or be a multiple of it."
     for dimension, length in limits.tensor_dimensions.items():
         if length % size and dimension != "vocab_size":  # vLLM pads the vocabulary.
             yield f"{must_divide} {dimension} ({length})."

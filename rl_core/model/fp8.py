@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_core.model.families.family import ATTENTION, MIXTURE, MLP, Family, Fusion, WeightRule, head_size
+from rl_core.model.families.family import ATTENTION, MIXTURE, MLP, Family, WeightRule, in_megatron
 
 BLOCK = 128
 SCALE_SUFFIX = "_scale_inv"
@@ -16,7 +16,7 @@ _SMALLEST_RANGE = 1e-4
 
 def quantised_rules(family: Family, config: Any) -> list[WeightRule]:
     """Returns the rules of the matrices that go to FP8: those of attention, MLPs and experts that fill whole blocks."""
-    layers = {ATTENTION, MLP, MIXTURE} & set(family.layer_pattern(config))
+    layers = {symbol for symbol in family.layer_pattern(config) if in_megatron(symbol) in (ATTENTION, MLP, MIXTURE)}
     return [
         rule
         for rule in family.weights
@@ -61,8 +61,9 @@ def quantization_config(unquantised_modules: list[str]) -> dict[str, Any]:
 def _part_widths(rule: WeightRule, config: Any, ranks: int = 1) -> list[float]:
     """Returns the size that one rank has of each of the rule's parts, along the dimension that ranks split."""
     width = rule.width(config)
-    if rule.fusion is not Fusion.BY_QUERY_GROUP:
+    if rule.heads is None:
         return [width / len(rule.hf) / ranks]
-    key_heads = config.num_key_value_heads
-    query_width = width - 2 * key_heads * head_size(config)
-    return [query_width / ranks, max(1, key_heads / ranks) * head_size(config)]
+    heads = rule.heads(config)
+    key_parts = len(rule.hf) - 1
+    query_width = width - key_parts * heads.keys * heads.size
+    return [query_width / ranks] + [max(1, heads.keys / ranks) * heads.size] * key_parts

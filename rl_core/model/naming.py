@@ -49,7 +49,7 @@ def locate(family: Family, config: Any, hf_name: str) -> TensorPlace | None:
             return None
         symbols = list(family.layers(config)[layer])
     expert = None
-    if match := re.search(r"\.experts\.(\d+)\.", hf_name):
+    if match := re.search(r"\bexperts\.(\d+)\.", hf_name):
         expert = int(match[1])
     for rule in family.weights:
         if rule.layer in symbols:

@@ -18,7 +18,7 @@ from rl_core.errors import BadInput
 from rl_core.model.adapters import parts_by_layer
 from rl_core.model.dequantise import METHODS
 from rl_core.model.families import families
-from rl_core.model.families.family import Experts, Family, head_size
+from rl_core.model.families.family import Experts, Family, head_size, key_heads
 from rl_core.model.families.vision import Vision
 from rl_core.model.fp8 import fp8_problem
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
@@ -27,7 +27,7 @@ from rl_core.model.overrides import OVERRIDES_KEY, apply_overrides
 DEFAULT_CONTEXT = 4096
 _KEY = "policy.model_name"
 _QUANTISATION = "quantization_config"
-_STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # The other kinds change with the length of a sequence.
+_STATIC_ROPE = ("default", "linear", "llama3", "yarn", "proportional")  # The others change with a sequence's length.
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ def _load_generation_config(repository: Repository, config: Any) -> Any:
 def _unsupported_features(whole_config: Any) -> Iterator[str]:
     family = families()[whole_config.model_type]
     config = whole_config.get_text_config()
-    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
+    if key_heads(config) < 1 or config.num_attention_heads % key_heads(config):
         yield "has a num_key_value_heads in its config.json that does not divide its num_attention_heads"
     for parameters in _rope_parameters(config) if family.rotary else []:
         rope = parameters.get("rope_type", "default")
@@ -224,6 +224,8 @@ def _unsupported_features(whole_config: Any) -> Iterator[str]:
     for feature in family.unsupported:
         if getattr(config, feature, None) or getattr(whole_config, feature, None):
             yield f"sets {feature}, which Winnow does not support"
+    if problem := family.problem(config):
+        yield problem
 
 
 def _rope_parameters(config: Any) -> list[dict[str, Any]]:

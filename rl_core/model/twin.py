@@ -17,6 +17,7 @@ _HEADS = 4
 _LARGEST = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], _WIDTH),
     **dict.fromkeys(["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"], _WIDTH),
+    "moe_latent_size": _WIDTH // 2,
     **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "linear_key_head_dim", "linear_value_head_dim"], _WIDTH),
     **dict.fromkeys(["mamba_head_dim", "ssm_state_size", "sliding_window"], 16),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 8),
@@ -33,11 +34,19 @@ _HEAD_COUNTS = {
 }
 _VISION = {
     **dict.fromkeys(["depth", "num_hidden_layers"], 1),
-    **dict.fromkeys(["num_heads", "num_attention_heads"], 2),
+    **dict.fromkeys(["num_heads", "num_attention_heads", "num_key_value_heads"], 2),
     **dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size"], _WIDTH),
 }
-_LAYER_LISTS = ("layer_types", "layers_block_type")
-_NOT_COPIED = ("auto_map", "quantization_config", "dtype", "torch_dtype", "hybrid_override_pattern", "_name_or_path")
+_LAYER_LISTS = ("layer_types", "layers_block_type", "mlp_layer_types")
+_NOT_COPIED = (
+    "auto_map",
+    "quantization_config",
+    "dtype",
+    "torch_dtype",
+    "hybrid_override_pattern",
+    "_name_or_path",
+    "audio_config",
+)
 
 
 def build_twin(model: ModelSpec, tokens: int) -> Path:
@@ -45,11 +54,11 @@ def build_twin(model: ModelSpec, tokens: int) -> Path:
     settings = _without_extras(model.whole_config.to_dict())
     is_nested = model.whole_config is not model.config
     if is_nested:
-        vision = settings["vision_config"]
-        settings["vision_config"] = vision | {key: size for key, size in _VISION.items() if key in vision}
-        settings["text_config"] = _shrunk(settings["text_config"], tokens)
+        if vision := settings["vision_config"]:
+            settings["vision_config"] = vision | {key: size for key, size in _VISION.items() if key in vision}
+        settings["text_config"] = _shrunk(model, settings["text_config"], tokens)
     else:
-        settings = _shrunk(settings, tokens)
+        settings = _shrunk(model, settings, tokens)
     generation = model.generation_config.to_json_string()
     folder = home() / "models" / f"twin-{hash_json([repr(settings), generation])[:16]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +77,7 @@ def _without_extras(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_extras(value) if key.endswith("_config") and value else value for key, value in kept.items()}
 
 
-def _shrunk(settings: dict[str, Any], tokens: int) -> dict[str, Any]:
+def _shrunk(model: ModelSpec, settings: dict[str, Any], tokens: int) -> dict[str, Any]:
     twin = settings | {key: min(size, settings[key]) for key, size in _LARGEST.items() if settings.get(key)}
     twin |= {key: count for key, count in _HEAD_COUNTS.items() if key in settings}
     shares_keys = settings["num_key_value_heads"] < settings["num_attention_heads"]
@@ -86,4 +95,4 @@ def _shrunk(settings: dict[str, Any], tokens: int) -> dict[str, Any]:
         twin["num_hidden_layers"] = layers
     if settings.get("mlp_only_layers"):
         twin["mlp_only_layers"] = [0]
-    return twin
+    return twin | model.family.twin_settings(model.config, twin)

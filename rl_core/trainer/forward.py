@@ -36,8 +36,9 @@ class PackForward:
         self.has_experts = model.experts is not None
         self.device = device
         fastest: Callable[..., Tensor] = kernels.fused.get("logprobs", token_logprobs)
-        self.token_logprobs = partial(fastest, float32_logits=model.float32_logits)
-        self.plain_logprobs = partial(token_logprobs, float32_logits=model.float32_logits)
+        cap = model.family.logit_cap(model.config)
+        self.token_logprobs = partial(fastest, float32_logits=model.float32_logits, cap=cap)
+        self.plain_logprobs = partial(token_logprobs, float32_logits=model.float32_logits, cap=cap)
         self.rotary_width = model.rotary_width
         self.rotary = None
         if model.family.rotary:

@@ -24,14 +24,16 @@ def token_logprobs(
     kept_sets: KeptSets | None = None,
     *,
     float32_logits: bool = False,
+    cap: float | None = None,
 ) -> Tensor:
     """Returns the logprob of each of `targets`, given `hidden` of the shape [tokens, hidden size].
 
     `weight` is this rank's slice of the output layer, and `group` has the ranks that hold the other slices.
-    With `kept_sets`, each target's distribution is renormalised over its set.
+    With `kept_sets`, each target's distribution is renormalised over its set. With a `cap`, each logit becomes
+    `cap × tanh(logit / cap)` before the temperature divides it.
     """
     keep = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEPT_LOGITS
-    head = _Head(weight, temperature, group, kept_sets, float32_logits)
+    head = _Head(weight, temperature, group, kept_sets, float32_logits, cap)
     logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, head, targets, keep)
     return logprobs
 
@@ -40,13 +42,20 @@ class _Head:
     """This rank's slice of the output layer, used without autograd."""
 
     def __init__(
-        self, weight: Tensor, temperature: float, group: Any, kept_sets: KeptSets | None, float32_logits: bool
+        self,
+        weight: Tensor,
+        temperature: float,
+        group: Any,
+        kept_sets: KeptSets | None,
+        float32_logits: bool,
+        cap: float | None,
     ) -> None:
         self.weight = weight.detach()
         self.temperature = temperature
         self.group = group
         self.kept_sets = kept_sets
         self.float32_logits = float32_logits
+        self.cap = cap
         self.chunk_rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
 
     def chunks(self, count: int) -> list[slice]:
@@ -65,6 +74,11 @@ class _Head:
         """
         targets = targets[chunk]
         logits = logits_of(hidden[chunk], self.weight, in_float32=self.float32_logits).float()
+        cap_slopes = None
+        if self.cap:
+            logits.div_(self.cap).tanh_()
+            cap_slopes = None if logit_grads is None else logits.square().neg_().add_(1)
+            logits *= self.cap
         if self.temperature != 1:
             logits /= self.temperature
         if self.kept_sets:
@@ -79,7 +93,8 @@ class _Head:
         total = self.all_reduce(exponentials.sum(1, keepdim=True))
         if logit_grads is not None:
             minus_softmax = exponentials.div_(-total)
-            logit_grads.copy_(minus_softmax.scatter_add_(1, columns, on_this_rank.float()))
+            grads = minus_softmax.scatter_add_(1, columns, on_this_rank.float())
+            logit_grads.copy_(grads if cap_slopes is None else grads.mul_(cap_slopes))
         return (target_logits - total.log())[:, 0]
 
 

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.policy import Megatron
-from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MLP
+from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MLP, in_megatron, key_heads
 from rl_core.model.source import ModelSpec
 from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.layers import fuse_additions_with_norms, fuse_weight_gradients
 from rl_core.trainer.kernels.proofs import ScanShape, Shape
-from rl_core.trainer.layers.specs import has_output_norms, layer_specs, layer_windows
+from rl_core.trainer.layers.gemma4.inputs import attach_layer_inputs
+from rl_core.trainer.layers.specs import has_output_norms, has_variants, layer_specs, layer_windows
 from rl_core.trainer.state.weights import network_weights
 
 
@@ -50,15 +51,17 @@ def build_network(model: ModelSpec, settings: Megatron, device: torch.device, ke
         position_embedding_type="none",  # `PackedAttention` applies RoPE itself.
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     ).to(device, model.dtype)
-    for weight in network_weights(network, model):
-        if weight.rule.float32:
-            weight.tensor.data = weight.tensor.data.float()
-        if settings.freeze_moe_router and weight.rule.megatron == "mlp.router":
-            weight.tensor.requires_grad_(False)
     # The generators round this factor to the model's precision.
     multiplier = torch.tensor(model.family.multipliers(model.config).embedding, dtype=model.dtype, device="cpu").item()
     if network.pre_process and multiplier != 1:
         network.embedding.register_forward_hook(lambda _module, _inputs, embedded: embedded * multiplier)
+    if network.pre_process and has_variants(model):
+        attach_layer_inputs(network, model, device)
+    for weight in network_weights(network, model):
+        if weight.rule.float32:
+            weight.tensor.data = weight.tensor.data.float()
+        if settings.freeze_moe_router and weight.rule.megatron.startswith("mlp.router"):
+            weight.tensor.requires_grad_(False)
     if add_gradient := kernels.fused.get("weight_gradients"):
         fuse_weight_gradients(network, add_gradient)
     if add_and_normalise := kernels.fused.get("norm"):
@@ -74,6 +77,7 @@ def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> 
     groups = max(1, config.num_query_groups // head_ranks)
     has_plain_heads = (
         ATTENTION in pattern
+        and not has_variants(model)
         and model.rotary_width == config.kv_channels
         and not (config.attention_output_gate or config.layernorm_zero_centered_gamma)
         and config.num_query_groups >= config.tensor_model_parallel_size
@@ -93,7 +97,7 @@ def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> 
         device=device,
         has_plain_heads=has_plain_heads,
         has_swiglu=has_swiglu,
-        expert_shape=(model.experts.width, config.hidden_size) if model.experts else None,
+        expert_shape=(model.experts.width, model.experts.latent_width or config.hidden_size) if model.experts else None,
         scan=_scan_shape(model, config, head_ranks),
         hidden_size=config.hidden_size,
         experts_per_token=model.experts.top_k if model.experts else 0,
@@ -102,6 +106,7 @@ def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> 
         has_windows=any(layer_windows(model)),
         has_sinks=config.softmax_type == "learnable",
         has_float32_logits=model.float32_logits,
+        logit_cap=model.family.logit_cap(model.config),
     )
 
 
@@ -133,7 +138,7 @@ def _pattern_by_stage(model: ModelSpec, parallelism: Parallelism) -> str:
     for layers in parallelism.layers_per_stage(len(remaining)):
         stages.append("".join(remaining[:layers]))
         remaining = remaining[layers:]
-    return "|".join(stages)
+    return in_megatron("|".join(stages))
 
 
 def megatron_config(model: ModelSpec, settings: Megatron) -> Any:
@@ -178,7 +183,7 @@ def _architecture(model: ModelSpec) -> dict[str, Any]:
         "hidden_size": config.hidden_size,
         "ffn_hidden_size": getattr(config, "intermediate_size", None),
         "num_attention_heads": config.num_attention_heads,
-        "num_query_groups": config.num_key_value_heads,
+        "num_query_groups": key_heads(config),
         "kv_channels": model.head_size,
         "normalization": "RMSNorm",
         "layernorm_epsilon": getattr(config, "rms_norm_eps", None),

@@ -72,7 +72,7 @@ def test_a_server_that_cannot_divide_the_model_is_refused(limits, expert_size, m
     def config(size):
         return recipe(VLLM, "cluster.gpus_per_node=4", f"{SERVER}={{tensor_parallel_size: 4, {size}}}")
 
-    fitting = replace(LIMITS, experts=8, expert_width=30, key_value_heads=2, tensor_dimensions={"vocab_size": 63})
+    fitting = replace(LIMITS, experts=8, expert_width=30, key_value_heads=(2,), tensor_dimensions={"vocab_size": 63})
     assert plan_layout(config("expert_parallel_size: 4"), fitting, 4).server_size == 4
     with pytest.raises(BadInput, match=message):
         plan_layout(config(f"expert_parallel_size: {expert_size}"), replace(LIMITS, **limits), 4)

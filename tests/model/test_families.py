@@ -20,7 +20,11 @@ def test_a_family_has_a_rule_for_every_tensor_and_counts_its_matrices(name):
     tensors = TensorFolder(model.folder)
     trained = {name for name in tensors if locate(model.family, model.config, name)}
     assert trained == {
-        name for name in tensors if not name.startswith(("model.visual.", "vision_tower.", "multi_modal_projector."))
+        name
+        for name in tensors
+        if not name.startswith(
+            ("model.visual.", "vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.embed_vision.")
+        )
     }
     matrices = [
         tensors[name] for name in trained if tensors[name].ndim > 1 and "conv1d" not in name and "bias" not in name

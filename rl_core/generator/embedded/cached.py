@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from rl_core.generator.embedded.decoding import PREFILL_TOKENS, DecodeBatch
+from rl_core.model.families.family import key_heads
 
 
 class CachedBatch(DecodeBatch):
@@ -18,7 +19,7 @@ class CachedBatch(DecodeBatch):
         """It counts every layer as full attention. Windows and latent attention need less."""
         spec = self.decoder.spec
         length = max(map(len, self.prompts)) + max(reply.request.max_tokens for reply in self.live)
-        entries_per_token = spec.config.num_hidden_layers * 2 * spec.config.num_key_value_heads * spec.head_size
+        entries_per_token = spec.config.num_hidden_layers * 2 * key_heads(spec.config) * spec.head_size
         return int(len(self.live) * length * entries_per_token * spec.dtype.itemsize)
 
     def _prefill(self) -> Tensor:

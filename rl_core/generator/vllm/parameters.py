@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_core.generator.protocol import Sharding
-from rl_core.model.families.family import Fusion, WeightRule
+from rl_core.model.families.family import WeightRule
 from rl_core.model.families.serving import VllmParameter
 from rl_core.model.fp8 import SCALE_SUFFIX
 from rl_core.model.naming import TensorPlace, full_name, locate
@@ -74,7 +74,7 @@ class Fuser:
                 name = self.model.family.serving.prefix + full_name(declaration.name, "model", place.layer)
                 name += "" if declaration.derive else place.suffix + scale_suffix
                 self._waiting[name][expert, source] = part
-                if len(self._waiting[name]) == experts * len(declaration.hf):
+                if len(self._waiting[name]) == experts * len(set(declaration.hf)):
                     parts = self._waiting.pop(name)
                     ordered = [[parts[number, hf] for hf in declaration.hf] for number in range(experts)]
                     completed.append(Parameter(name, declaration, ordered))
@@ -82,11 +82,10 @@ class Fuser:
 
     def _parameters_with(self, source: str, rule: WeightRule) -> list[VllmParameter]:
         """Returns the parameters that this one of the rule's `hf` goes into, and that can be checked."""
-        taken = {hf for parameter in self._declared if not parameter.derive for hf in parameter.hf}
+        declared = [parameter for parameter in self._declared if parameter.layer in (None, rule.layer)]
+        taken = {hf for parameter in declared if not parameter.derive for hf in parameter.hf}
         by_rule = VllmParameter(rule.vllm, tuple(hf for hf in rule.hf if hf not in taken))
-        return [
-            parameter for parameter in (by_rule, *self._declared) if source in parameter.hf and parameter.is_checked
-        ]
+        return [parameter for parameter in (by_rule, *declared) if source in parameter.hf and parameter.is_checked]
 
 
 def unfused(parameter: Parameter, hf_name: str) -> list[Parameter]:
@@ -159,8 +158,8 @@ def _pieces(part: Part, rank: int, ranks: int, model: ModelSpec) -> list[Tensor]
         return [part.tensor]
     if rule.split_unit == "vocab_size":
         return _vocabulary_pieces(part.tensor, rank, ranks)
-    if rule.fusion is Fusion.BY_QUERY_GROUP and part.index > 0:
-        count = min(ranks, model.config.num_key_value_heads)  # With more ranks than heads, neighbours share a head.
+    if rule.heads and part.index > 0:
+        count = min(ranks, rule.heads(model.config).keys)  # With more ranks than heads, neighbours share a head.
         return [part.tensor.chunk(count)[rank * count // ranks]]
     sections = [part.tensor]
     if rule.sections:

@@ -8,6 +8,7 @@ from rl_core.model.families.family import (
     MLP,
     OUTPUT_MODULE,
     Fusion,
+    Heads,
     WeightRule,
     head_size,
 )
@@ -35,6 +36,7 @@ def attention_weights(module: str = "self_attn", *, gated: bool = False) -> tupl
             split_dim=0,
             split_unit="num_attention_heads",
             width=qkv_width,
+            heads=lambda config: Heads(head_size(config), config.num_key_value_heads),
         ),
         same_in_vllm(
             "self_attention.linear_proj",
@@ -53,13 +55,13 @@ def mlp_weights(
     layer: str = MLP,
     *,
     size: str = "intermediate_size",
-    copies: str | None = None,
+    copies: str | int = 1,
     gated: bool = True,
 ) -> tuple[WeightRule, ...]:
-    """Returns the rules of an MLP's two matrices. Its width is the config's entry `size`, times its entry `copies`."""
+    """Returns the rules of an MLP's two matrices. Its width is the config's entry `size`, times `copies`."""
 
     def width(config: Any) -> int:
-        return int(getattr(config, size) * (getattr(config, copies) if copies else 1))
+        return int(getattr(config, size) * (getattr(config, copies) if isinstance(copies, str) else copies))
 
     return (
         WeightRule(

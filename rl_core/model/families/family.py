@@ -19,6 +19,19 @@ DELTA = "G"
 MAMBA = "M"
 MLP = "-"
 MIXTURE = "E"
+# Megatron has no symbols for these variants. Each has its own sizes or matrices, and so its own weight rules.
+GLOBAL_ATTENTION = "#"
+KEYS_AS_VALUES = "K"
+SHARING_ATTENTION = "s"
+SHARING_GLOBAL_ATTENTION = "S"
+WIDE_MLP = "="
+_VARIANTS = {
+    GLOBAL_ATTENTION: ATTENTION,
+    KEYS_AS_VALUES: ATTENTION,
+    SHARING_ATTENTION: ATTENTION,
+    SHARING_GLOBAL_ATTENTION: ATTENTION,
+    WIDE_MLP: MLP,
+}
 
 # Megatron gives these two modules the same name in every family.
 EMBEDDING_MODULE = "embedding.word_embeddings"
@@ -34,6 +47,15 @@ class Fusion(Enum):
     """The tensors follow one another."""
     BY_QUERY_GROUP = auto()
     """Queries, keys and values are interleaved: each group's query heads, then its key head, then its value head."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The sizes of a layer's attention."""
+
+    size: int
+    keys: int
+    """The number of key heads, which is also that of value heads."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +95,8 @@ class WeightRule:
     """For routed experts: the dimension of each one's tensor that vLLM splits, unless its ranks hold whole experts."""
     vllm_may_widen: bool = False
     """vLLM holds it in float32 on some GPUs, and in the model's precision on others."""
+    heads: Callable[[Any], Heads] | None = None
+    """For attention's first matrix. Its first part gives the queries, and any others give keys or values."""
 
     @property
     def is_routed(self) -> bool:
@@ -104,6 +128,8 @@ class Experts:
     shared_gate: bool = False
     clamped_swiglu: tuple[float, float] | None = None
     """The sharpness and the limit of gpt-oss's activation, whose gates and values alternate."""
+    latent_width: int | None = None
+    """The routed experts work on a projection of the hidden state to this width."""
 
 
 @dataclass(frozen=True)
@@ -129,16 +155,22 @@ class Family:
     """The entries of the config that must be off, because the trainer would otherwise compute another model."""
     required: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})
     """The entries of the config for which the trainer implements only this value."""
+    problem: Callable[[Any], str | None] = lambda config: None
+    """Says what else in a config the engines would get wrong, as a phrase that follows the model's name."""
     experts: Callable[[Any], Experts | None] = lambda config: None
     window: Callable[[Any, int], int | None] = lambda config, layer: None
     """Gives the most tokens that a token sees in this layer of the checkpoint, itself included. None means all."""
     multipliers: Callable[[Any], Multipliers] = lambda config: Multipliers()
+    logit_cap: Callable[[Any], float | None] = lambda config: None
+    """Gives the `cap` of a model whose logits go through `cap × tanh(logit / cap)`."""
     rotary: str | None = "llama.modeling_llama:LlamaRotaryEmbedding"
     """The class in `transformers.models` that computes RoPE's angles. None means that the model has no RoPE."""
     hf_roots: tuple[str, ...] = ("model",)
     """The names that checkpoints give to the module that holds the embedding and `layers`."""
     serving: Serving = field(default_factory=Serving)
     vision: Vision | None = None
+    twin_settings: Callable[[Any, dict[str, Any]], dict[str, Any]] = lambda config, twin: {}
+    """Takes the config and the settings of its tiny twin, and gives those that this family needs on top."""
 
     def for_run(self, *, sees_images: bool) -> "Family":
         """Returns the family as a run has it: with its tower, or as the language model alone."""
@@ -152,6 +184,12 @@ class Family:
             if (rule.megatron, rule.layer) == (megatron_name, layer):
                 return rule
         raise KeyError(f"The family {self.model_type} has no weight rule for Megatron's {megatron_name}.")
+
+    def heads(self, config: Any, layer: str) -> Heads:
+        """Returns the sizes of attention in a layer of this kind."""
+        heads = self.rule_for("self_attention.linear_qkv", layer).heads
+        assert heads
+        return heads(config)
 
     def megatron_layers_per_layer(self, config: Any) -> int:
         """Returns how many of Megatron's layers make one layer of the checkpoint."""
@@ -190,11 +228,27 @@ class Family:
             layers=config.num_hidden_layers,
             attention_heads=config.num_attention_heads,
             tensor_dimensions={rule.split_unit: getattr(config, rule.split_unit) for rule in rules if rule.split_unit},
-            key_value_heads=config.num_key_value_heads,
+            key_value_heads=tuple({rule.heads(config).keys for rule in rules if rule.heads}) or (key_heads(config),),
             experts=experts.count if experts else 0,
             expert_width=experts.width if experts else 0,
         )
 
 
+def in_megatron(pattern: str) -> str:
+    """Replaces each variant in a layer pattern with the symbol of its kind in Megatron."""
+    return "".join(_VARIANTS.get(symbol, symbol) for symbol in pattern)
+
+
 def head_size(config: Any) -> int:
+    """Where layers differ, it is that of the first."""
+    config = _first_layer(config)
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def key_heads(config: Any) -> int:
+    """Where layers differ, it is the number in the first."""
+    return int(_first_layer(config).num_key_value_heads)
+
+
+def _first_layer(config: Any) -> Any:
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config

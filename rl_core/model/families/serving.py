@@ -15,7 +15,9 @@ class VllmParameter:
     derive: Callable[[Any, Any], Any] | None = None
     """For a further copy that vLLM makes after loading: takes the config and a rank's shard, and gives the copy."""
     is_checked: bool = True
-    """False if vLLM computes it with arithmetic whose last bit depends on the device."""
+    """False if vLLM computes it with arithmetic whose last bit depends on the device, or does not report it."""
+    layer: str | None = None
+    """The symbol of the only layers that have it, if other layers have parts of the same names."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,17 @@
 """Counts the bytes that one GPU of a vLLM server holds: its share of the weights, and the cache of one sequence."""
 
 from rl_core.config.recipe import Recipe
-from rl_core.model.families.family import DELTA, LATENT_ATTENTION, MAMBA, MIXTURE, MLP, Fusion
+from rl_core.model.families.family import (
+    DELTA,
+    LATENT_ATTENTION,
+    MAMBA,
+    MIXTURE,
+    MLP,
+    SHARING_ATTENTION,
+    SHARING_GLOBAL_ATTENTION,
+    Heads,
+    in_megatron,
+)
 from rl_core.model.fp8 import quantised_rules
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.layers import FLOAT32, recurrence
@@ -18,8 +28,9 @@ def weight_bytes_per_gpu(model: ModelSpec, gpus: int) -> float:
         repeated_rows = 0.0
         if rule.split_dim is None:
             repeated_rows = rule.width(config) * (1 - 1 / gpus)
-        elif rule.fusion is Fusion.BY_QUERY_GROUP:
-            repeated_rows = 2 * model.head_size * (_key_heads(model, gpus) - config.num_key_value_heads / gpus)
+        elif rule.heads and len(rule.hf) > 1:  # vLLM holds a matrix for values even where it repeats that for keys.
+            heads = rule.heads(config)
+            repeated_rows = heads.size * (2 * _key_heads(heads, gpus) - (len(rule.hf) - 1) * heads.keys / gpus)
         entries += pattern.count(rule.layer) * repeated_rows * rule.depth(config)
     return entries * model.dtype.itemsize - bytes_saved_by_fp8(model) / gpus
 
@@ -51,7 +62,7 @@ def state_bytes_per_gpu(model: ModelSpec, gpus: int) -> float:
 
 
 def _layer_cache(model: ModelSpec, symbol: str, gpus: int, value_bytes: int) -> float:
-    if symbol in (MLP, MIXTURE):
+    if in_megatron(symbol) in (MLP, MIXTURE) or symbol in (SHARING_ATTENTION, SHARING_GLOBAL_ATTENTION):
         return 0
     if symbol in (DELTA, MAMBA):
         sizes = recurrence(model, symbol)
@@ -60,9 +71,10 @@ def _layer_cache(model: ModelSpec, symbol: str, gpus: int, value_bytes: int) -> 
         return (state + filter_inputs) / gpus
     if symbol == LATENT_ATTENTION:  # Every GPU keeps the whole latent.
         return int(model.config.kv_lora_rank + model.config.qk_rope_head_dim) * model.context * value_bytes
-    return 2 * _key_heads(model, gpus) * model.head_size * model.context * value_bytes
+    heads = model.family.heads(model.config, symbol)
+    return 2 * _key_heads(heads, gpus) * heads.size * model.context * value_bytes
 
 
-def _key_heads(model: ModelSpec, gpus: int) -> int:
+def _key_heads(heads: Heads, gpus: int) -> int:
     """With more GPUs than heads, neighbours each have a copy of one."""
-    return max(1, int(model.config.num_key_value_heads) // gpus)
+    return max(1, heads.keys // gpus)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from rl_core.cluster.layout import Shares
 from rl_core.config.recipe import Recipe
 from rl_core.model.adapters import adapter_entries
-from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
+from rl_core.model.families.family import OUTPUT_MODULE, WeightRule
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.layers import FLOAT32, LayerBytes, LayerMemory
 
@@ -119,7 +119,7 @@ class _Stage:
     def _copies(self, rule: WeightRule) -> int:
         if rule.layer:
             return "".join(self.layers).count(rule.layer)
-        if rule.megatron == EMBEDDING_MODULE:
+        if rule.megatron.startswith("embedding."):
             return self.number == 0
         shares_embedding = self.number == 0 and self.model.config.tie_word_embeddings
         return self.is_last and not (rule.megatron == OUTPUT_MODULE and shares_embedding)
@@ -142,7 +142,10 @@ class _Stage:
         if self.recipe.policy.megatron_cfg.activation_checkpointing:
             kept = len(self.layers) * pack.residual
             working = max(_recomputed([by_symbol[symbol] for symbol in layer]) for layer in set(self.layers))
-        if not pack.has_flash:  # The layers share the attention mask, which is that of the whole pack.
+            kept += pack.handed_on
+        if (
+            not pack.has_flash or pack.has_variants
+        ):  # The layers share the attention mask, which is that of the whole pack.
             kept += self.model.context * pack.column * self.parallelism.context
         packs_in_flight = self.parallelism.pipeline - self.number
         return packs_in_flight * kept + max(0, working - logits)

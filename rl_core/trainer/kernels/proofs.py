@@ -75,6 +75,7 @@ class Shape:
     has_windows: bool = False
     has_sinks: bool = False
     has_float32_logits: bool = False
+    logit_cap: float | None = None
 
 
 class Alone:
@@ -125,7 +126,7 @@ def prove_logprobs(fused: Kernel, shape: Shape) -> None:
         inputs = [values * random.uniform(0.5, 1.5, values.shape) for values in inputs]
 
     def call(kernel: Kernel, *tensors: Tensor) -> Any:
-        return kernel(*tensors, targets, 0.7, Alone(), float32_logits=shape.has_float32_logits)
+        return kernel(*tensors, targets, 0.7, Alone(), float32_logits=shape.has_float32_logits, cap=shape.logit_cap)
 
     compare(call, fused, token_logprobs, inputs, shape)
 

@@ -107,7 +107,9 @@ def disturbed(folder):
 def test_logprobs_and_routes_equal_transformers_before_and_after_a_weight_sync(architecture, tmp_path):
     folder = random_model(architecture)
     generator = generator_for(spec_of(folder))
-    has_plain_attention = not architecture.startswith(("deepseek_v3", "mistral", "ministral", "gemma3", "gpt_oss"))
+    has_plain_attention = not architecture.startswith(
+        ("deepseek_v3", "mistral", "ministral", "gemma", "gpt_oss", "glm4_moe_lite")
+    )
     assert generator.batch_type is (LaneBatch if has_plain_attention else CachedBatch)
     assert_generates_as(generator, hf_model(folder))
     tensors = disturbed(folder)

@@ -24,12 +24,13 @@ pytestmark = pytest.mark.vllm
 # Four ranks share two key-value heads.
 CASES = [(architecture, 2, 1) for architecture in ARCHITECTURES]
 CASES += [("qwen3_moe", 4, 4), ("qwen3_5_moe", 4, 4), ("nemotron_h", 2, 2), ("granitemoe", 2, 2), ("deepseek_v3", 1, 1)]
-CASES += [("gpt_oss", 2, 2)]
+CASES += [("gpt_oss", 2, 2), ("gemma4:experts", 2, 2), ("nemotron_h:latent", 2, 2)]
 CASES = [(*case, "bfloat16") for case in CASES]
 CASES += [
     (name, 2, 1, "fp8") for name in ("qwen2", "gemma3_text", "qwen3_moe", "nemotron_h", "deepseek_v3", "granitemoe")
 ]
 CASES += [("qwen3_5_moe", 2, 2, "fp8"), ("glm4_moe", 2, 2, "fp8")]
+CASES += [(name, 2, 1, "fp8") for name in ("gemma4", "gemma4:experts", "glm4_moe_lite", "nemotron_h:latent")]
 # vLLM reloads in another way once it has an engine for weight transfer.
 CASES = [(*case, transport) for case in CASES for transport in ("ipc", "folder")]
 

@@ -144,5 +144,5 @@ def test_offsets_pass_32_bits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter_builder, "set_grid_idx", at_the_end)
         tensors = (logits, targets, normalisers, chosen)
-        launcher.launch(logprobs.logprobs_forward, (1,), *tensors, rows, width, 0, 1.0, ROWS=4, COLUMNS=width)
+        launcher.launch(logprobs.logprobs_forward, (1,), *tensors, rows, width, 0, 1.0, ROWS=4, COLUMNS=width, CAP=0.0)
     torch.testing.assert_close((chosen - normalisers)[-4:], logits[-4:].float().log_softmax(1)[:, 5])
