@@ -35,6 +35,17 @@ _WINDOWS = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 _GEMMA = _WINDOWS | {"query_pre_attn_scalar": 48, "pad_token_id": None, "tie_word_embeddings": True}
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 16}
+_GEMMA4 |= {"final_logit_softcapping": 2.0, "tie_word_embeddings": True}
+# On two pipeline stages, the second shares the keys of two layers of the first. Two ranks share the one key head.
+_GEMMA4_SMALL = _GEMMA4 | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "num_key_value_heads": 1}
+_GEMMA4_SMALL |= {"layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]}
+_GEMMA4_SMALL |= {"hidden_size_per_layer_input": 16, "use_double_wide_mlp": True}
+_GEMMA4_LARGE = _GEMMA4 | {"layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full")]}
+_GEMMA4_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA4_VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "position_embedding_size": 16}
+_GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
 _SIGLIP = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 32, "patch_size": 2}
 _VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
@@ -66,6 +77,13 @@ ARCHITECTURES = {
     | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32, "swiglu_limit": 0.9}
     | {"rope_parameters": _YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}},
     "glm4_moe": _SIGMOID_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": 40, "n_shared_experts": 1, "v_head_dim": 32},
+    "nemotron_h:latent": _MAMBA
+    | _SIGMOID_EXPERTS
+    | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 48, "moe_latent_size": 24},
+    "gemma4": _GEMMA4_SMALL,
+    "gemma4:experts": _GEMMA4_LARGE | _GEMMA4_EXPERTS,
+    "gemma4_text": _GEMMA4_SMALL | {"num_key_value_heads": 2},
     "granitemoe": {
         "hidden_size": 128,
         "intermediate_size": 32,
@@ -79,8 +97,10 @@ ARCHITECTURES = {
     },
 }
 DENSE = ("llama", "qwen2", "qwen3")
-MIXTURES = tuple(name for name, shape in ARCHITECTURES.items() if "num_experts_per_tok" in shape)
-WITH_VISION = {"qwen3_5": _VISION, "qwen3_5_moe": _VISION, "gemma3": _SIGLIP}
+MIXTURES = tuple(
+    name for name, shape in ARCHITECTURES.items() if shape.keys() & {"num_experts_per_tok", "top_k_experts"}
+)
+WITH_VISION = {"qwen3_5": _VISION, "qwen3_5_moe": _VISION, "gemma3": _SIGLIP, "gemma4": _GEMMA4_VISION}
 
 
 @cache
@@ -101,6 +121,9 @@ def random_model(architecture="llama", **changes):
         shape["rope_parameters"] = shape["rope_parameters"] | {"mrope_section": scaled}
     if "hybrid_override_pattern" in shape:
         del shape["num_hidden_layers"]
+    if "hidden_size_per_layer_input" in shape:
+        shape["vocab_size_per_layer_input"] = shape["vocab_size"]
+        shape["pad_token_id"] = shape["vocab_size"] - 1  # transformers needs one, and gives its embedding no gradient.
     model_type = architecture.partition(":")[0]
     torch.manual_seed(0)
     if model_type in WITH_VISION:
@@ -126,8 +149,10 @@ def random_model(architecture="llama", **changes):
 def blocky_model(architecture):
     """Returns a model whose matrices divide into FP8's blocks of 128, on two ranks too."""
     sizes = {"hidden_size": 512, "intermediate_size": 256}
-    if architecture not in ("deepseek_v3", "granitemoe"):
+    if architecture not in ("deepseek_v3", "glm4_moe_lite", "granitemoe"):
         sizes |= {"hidden_size": 128, "head_dim": 128}
+    if "global_head_dim" in ARCHITECTURES[architecture]:
+        sizes["global_head_dim"] = 256
     sizes |= {name: 256 for name in ARCHITECTURES[architecture] if name.endswith("intermediate_size")}
     return random_model(architecture, **sizes)
 

@@ -16,7 +16,8 @@ class SplitLimits:
     attention_heads: int
     tensor_dimensions: Mapping[str, int]
     """The sizes that tensor parallelism splits, by their names in the model's config."""
-    key_value_heads: int = 1
+    key_value_heads: tuple[int, ...] = (1,)
+    """Each number of them that a layer has."""
     experts: int = 0
     expert_width: int = 0
 
@@ -88,11 +89,12 @@ class Parallelism:
                     f"tensor_model_parallel_size × context_parallel_size ({self.tensor} × {self.context}) must divide "
                     f"the model's {dimension} ({size})."
                 )
-        if limits.key_value_heads % self.tensor and self.tensor % limits.key_value_heads:
-            yield (
-                f"tensor_model_parallel_size ({self.tensor}) must divide the model's num_key_value_heads "
-                f"({limits.key_value_heads}), or be a multiple of it."
-            )
+        for heads in limits.key_value_heads:
+            if heads % self.tensor and self.tensor % heads:
+                yield (
+                    f"tensor_model_parallel_size ({self.tensor}) must divide the model's num_key_value_heads "
+                    f"({heads}), or be a multiple of it."
+                )
 
     def _pipeline_errors(self, layers: int) -> Iterator[str]:
         stages = self.layers_per_stage(layers)

@@ -92,7 +92,7 @@ def _vllm_parameters(config: Any) -> tuple[VllmParameter, ...]:
 
 
 # transformers always routes like this. vLLM does so only if the config says it, and not every config does.
-_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
@@ -103,10 +103,10 @@ DEEPSEEK_V3 = Family(
     required={
         "hidden_act": "silu",
         "rope_interleave": True,
-        **_ROUTING,
+        **ROUTING,
         "moe_layer_freq": 1,
     },
     experts=deepseek_experts,
     rotary="deepseek_v3.modeling_deepseek_v3:DeepseekV3RotaryEmbedding",
-    serving=Serving(arguments={"hf_overrides": _ROUTING}, parameters=_vllm_parameters),
+    serving=Serving(arguments={"hf_overrides": ROUTING}, parameters=_vllm_parameters),
 )

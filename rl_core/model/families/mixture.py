@@ -17,7 +17,11 @@ def routed_weights(
     def sizes(config: Any) -> Experts:
         return experts(config) or Experts(count=0, top_k=0, width=0)
 
-    each = module + ".experts.{expert}"
+    def depth(config: Any) -> int:
+        return int(sizes(config).latent_width or config.hidden_size)
+
+    stack = f"{module}.experts".removeprefix(".")
+    each = stack + ".{expert}"
     return (
         same_in_vllm(
             "mlp.router", f"{module}.gate", MIXTURE, width=lambda config: sizes(config).count, vllm_may_widen=True
@@ -25,22 +29,24 @@ def routed_weights(
         WeightRule(
             megatron="mlp.experts.weight1",
             hf=(f"{each}.gate_proj.weight", f"{each}.up_proj.weight") if gated else (f"{each}.up_proj.weight",),
-            hf_stacked=f"{module}.experts.gate_up_proj" if gated else f"{module}.experts.up_proj",
-            vllm=f"{module}.experts.routed_experts.w13_weight",
+            hf_stacked=f"{stack}.gate_up_proj" if gated else f"{stack}.up_proj",
+            vllm=f"{stack}.routed_experts.w13_weight",
             vllm_expert_dim=0,
             layer=MIXTURE,
             is_tensor=True,
             width=lambda config: sizes(config).width * (2 if gated else 1),
+            depth=depth,
         ),
         WeightRule(
             megatron="mlp.experts.weight2",
             hf=(f"{each}.down_proj.weight",),
-            hf_stacked=f"{module}.experts.down_proj",
-            vllm=f"{module}.experts.routed_experts.w2_weight",
+            hf_stacked=f"{stack}.down_proj",
+            vllm=f"{stack}.routed_experts.w2_weight",
             vllm_expert_dim=1,
             layer=MIXTURE,
             is_tensor=True,
             width=lambda config: sizes(config).width,
+            depth=depth,
         ),
     )
 

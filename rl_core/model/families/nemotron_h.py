@@ -1,6 +1,10 @@
-"""Nemotron-H, as in Nemotron Nano. Each layer is one of Mamba-2, attention without RoPE, an MLP or a mixture."""
+"""Nemotron-H, as in Nemotron Nano and Super. Each layer is one of Mamba-2, attention without RoPE, an MLP or a mixture.
+
+Super's routed experts work on a narrow projection of the hidden state.
+"""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from rl_core.model.families.dense import attention_weights, mlp_weights, same_in_vllm, weights_outside_layers
@@ -46,7 +50,12 @@ def _options(config: Any) -> dict[str, Any]:
 def _experts(config: Any) -> Experts | None:
     if MIXTURE not in _pattern(config):
         return None
-    return sigmoid_experts(config, config.moe_shared_expert_intermediate_size)
+    experts = sigmoid_experts(config, config.moe_shared_expert_intermediate_size)
+    return replace(experts, latent_width=config.moe_latent_size)
+
+
+def _latent_width(config: Any) -> int:
+    return int(config.moe_latent_size or 0)
 
 
 _FILTER = {"is_tensor": True, "sections": _filter_rows, "split_dim": 0}
@@ -74,6 +83,14 @@ _MIXTURE_WEIGHTS = (
     same_in_vllm("pre_mlp_layernorm", "norm", MIXTURE),
     *routed_weights(_experts, "mixer", gated=False),
     router_bias("mixer"),
+    same_in_vllm("mlp.fc1_latent_proj", "mixer.fc1_latent_proj", MIXTURE, width=_latent_width),
+    same_in_vllm(
+        "mlp.fc2_latent_proj",
+        "mixer.fc2_latent_proj",
+        MIXTURE,
+        width=lambda config: config.hidden_size if config.moe_latent_size else 0,
+        depth=_latent_width,
+    ),
     *mlp_weights(
         "mlp.shared_experts", "mixer.shared_experts", MIXTURE, size="moe_shared_expert_intermediate_size", gated=False
     ),
@@ -96,7 +113,7 @@ NEMOTRON_H = Family(
         *_MIXTURE_WEIGHTS,
         *weights_outside_layers("embeddings", "norm_f"),
     ),
-    unsupported=("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias", "moe_latent_size", "sliding_window"),
+    unsupported=("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias", "sliding_window"),
     required={
         "mlp_hidden_act": "relu2",
         "mamba_hidden_act": "silu",

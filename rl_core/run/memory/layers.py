@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rl_core.config.recipe import Recipe
-from rl_core.model.families.family import DELTA, LATENT_ATTENTION, MAMBA, MIXTURE, MLP
+from rl_core.model.families.family import DELTA, LATENT_ATTENTION, MAMBA, MIXTURE, MLP, in_megatron
 from rl_core.model.source import ModelSpec
 
 FLOAT32 = 4
@@ -55,6 +55,8 @@ class LayerMemory:
         self.options = model.family.megatron_options(model.config)
         self.is_fused = recipe.policy.kernels != "plain"
         self.has_flash = self.is_fused and model.precision == "bfloat16"
+        pattern = model.family.layer_pattern(model.config)
+        self.has_variants = pattern != in_megatron(pattern)
         self.value_bytes = model.dtype.itemsize
         self.hidden_size = int(model.config.hidden_size)
         self.tokens = max(packing.tokens if packing.enabled else 0, model.context) / self.parallelism.context
@@ -64,17 +66,35 @@ class LayerMemory:
         self.residual = self.column * self.hidden_size / self.sequence_ranks
         """The bytes of the hidden state between two layers."""
 
+    @property
+    def handed_on(self) -> float:
+        """The bytes of all layers' own embeddings and of what made them, which recomputation does not free."""
+        rules = [rule for rule in self.model.family.weights if rule.megatron == "embedding.layer_inputs.projection"]
+        return 2 * sum(rule.width(self.model.config) for rule in rules) * self.column / self.sequence_ranks
+
     def of(self, symbol: str) -> LayerBytes:
         """Counts one of Megatron's layers, with its norm's input and output."""
         mixer = self._mixer(symbol)
         has_float32_norm = self.options.get("layernorm_zero_centered_gamma")
         norm_input = self.residual * (FLOAT32 / self.value_bytes if has_float32_norm else 1)
         whole_hidden_state = self.column * self.hidden_size
-        return LayerBytes(mixer.kept + norm_input + self.residual, mixer.working + whole_hidden_state)
+        kept = mixer.kept + norm_input + self.residual + self._kept_by_variants(symbol)
+        return LayerBytes(kept, mixer.working + whole_hidden_state)
+
+    def _kept_by_variants(self, symbol: str) -> float:
+        """Counts the inputs of the further norms of Gemma 4's layers, and what their own embeddings add."""
+        if not self.has_variants:
+            return 0
+        rules = {rule.megatron: rule for rule in self.model.family.weights if rule.layer == symbol}
+        kept = self.residual * sum(name.endswith(("output_norm", "routed_input_norm", "scale")) for name in rules)
+        gate = rules.get("own_input.per_layer_input_gate")
+        if gate and (width := gate.width(self.model.config)):
+            kept += 2 * self.residual + 6 * width * self.column / self.sequence_ranks
+        return kept
 
     def _mixer(self, symbol: str) -> LayerBytes:
-        if symbol == MLP:
-            return self._mlp(symbol, is_fused=self.is_fused)
+        if in_megatron(symbol) == MLP:
+            return self._mlp(symbol, is_fused=self.is_fused and not self.has_variants)
         if symbol == MIXTURE:
             return self._mixture()
         if symbol in (DELTA, MAMBA):
@@ -96,25 +116,27 @@ class LayerMemory:
         routed_tokens = self.tokens / self.sequence_ranks
         by_choice = routed_tokens * experts.top_k * self.value_bytes
         first_width = self.model.family.rule_for("mlp.experts.weight1", MIXTURE).width(self.model.config)
-        activated_gate = 0 if self.is_fused else first_width - experts.width
-        rows = by_choice * self.hidden_size
-        inner = by_choice * (first_width + activated_gate + (1 if self.is_fused else 2) * experts.width)
+        is_fused = self.is_fused and not self.has_variants
+        activated_gate = 0 if is_fused else first_width - experts.width
+        depth = experts.latent_width or self.hidden_size
+        rows = by_choice * depth
+        inner = by_choice * (first_width + activated_gate + (1 if is_fused else 2) * experts.width)
         scores = routed_tokens * experts.count * FLOAT32
         shared = self._mlp(MIXTURE, is_fused=False).kept + (self.residual if experts.shared_gate else 0)
         row_copies = 4 if self.parallelism.expert > 1 else 3
-        matrix_gradient = experts.count / self.parallelism.expert * first_width * self.hidden_size * self.value_bytes
+        matrix_gradient = experts.count / self.parallelism.expert * first_width * depth * self.value_bytes
         return LayerBytes(rows + inner + scores + shared, max(row_copies * rows, matrix_gradient + rows))
 
     def _attention(self, symbol: str) -> LayerBytes:
-        config = self.model.config
+        heads = self.model.family.heads(self.model.config, symbol)
         tensor = self.parallelism.tensor
         joined = self._split_bytes(symbol, 0)
         queries = self._split_bytes(symbol, 1)
-        key_heads = math.lcm(max(1, config.num_key_value_heads // tensor), self.parallelism.context)
-        keys = key_heads * self.model.head_size * self.column
-        if config.num_key_value_heads < tensor:  # Megatron then gathers the projections of all ranks.
+        key_heads = math.lcm(max(1, heads.keys // tensor), self.parallelism.context)
+        keys = key_heads * heads.size * self.column
+        if heads.keys < tensor and not self.has_variants:  # Megatron then gathers the projections of all ranks.
             joined *= tensor
-        kept = self._attention_core(queries, keys)
+        kept = self._attention_core(queries, keys, has_flash=self.has_flash and heads.size == self.model.head_size)
         if self.options.get("qk_layernorm"):  # These are the heads before their norms.
             has_float32_norm = self.options.get("layernorm_zero_centered_gamma")
             kept += (queries + keys) * FLOAT32 / self.value_bytes if has_float32_norm else joined
@@ -127,13 +149,17 @@ class LayerMemory:
         head_size = max(config.qk_head_dim, config.v_head_dim)
         heads = config.num_attention_heads / self.parallelism.tensor * head_size * self.column
         latents = ((config.q_lora_rank or 0) + config.kv_lora_rank) * self.column / self.sequence_ranks
-        kept = self._attention_core(heads, heads) + self._split_bytes(LATENT_ATTENTION, 1) + 2 * latents
+        kept = (
+            self._attention_core(heads, heads, has_flash=self.has_flash)
+            + self._split_bytes(LATENT_ATTENTION, 1)
+            + 2 * latents
+        )
         return LayerBytes(kept, 4 * heads)
 
-    def _attention_core(self, queries: float, keys: float) -> float:
+    def _attention_core(self, queries: float, keys: float, *, has_flash: bool) -> float:
         """Counts queries, keys, values and outputs. The plain path pads each to as many heads as the queries."""
         traded_output = queries if self.parallelism.context > 1 else 0
-        return traded_output + (2 * queries + 2 * keys if self.has_flash else 5 * queries)
+        return traded_output + (2 * queries + 2 * keys if has_flash else 5 * queries)
 
     def _recurrent(self, symbol: str) -> LayerBytes:
         """Counts the plain scan, which keeps far more than the kernels of flash-linear-attention do."""

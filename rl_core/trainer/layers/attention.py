@@ -11,10 +11,11 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from rl_core.trainer.layers.context import by_heads, by_tokens, own_heads
-from rl_core.trainer.layers.norm import Norm, whole_parameter
+from rl_core.trainer.layers.norm import Norm
+from rl_core.trainer.layers.whole import WholeLinear
 from rl_core.trainer.layout import PackLayout
 
 
@@ -98,12 +99,14 @@ class LatentAttention(MegatronModule):  # type: ignore[misc]
         options = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": self.tp_group}
         expansion = tensor_parallel.ColumnParallelLinear
         if config.q_lora_rank:
-            self.linear_q_down_proj = _WholeLinear(config, config.q_lora_rank)
+            self.linear_q_down_proj = WholeLinear(config, config.hidden_size, config.q_lora_rank)
             self.q_layernorm = Norm(config, config.q_lora_rank, _LATENT_NORM_EPSILON)
             self.linear_q_up_proj = expansion(config.q_lora_rank, heads * config.kv_channels, **options)
         else:
             self.linear_q_proj = expansion(config.hidden_size, heads * config.kv_channels, **options)
-        self.linear_kv_down_proj = _WholeLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)
+        self.linear_kv_down_proj = WholeLinear(
+            config, config.hidden_size, config.kv_lora_rank + config.qk_pos_emb_head_dim
+        )
         self.kv_layernorm = Norm(config, config.kv_lora_rank, _LATENT_NORM_EPSILON)
         self.linear_kv_up_proj = expansion(
             config.kv_lora_rank, heads * (config.qk_head_dim + config.v_head_dim), **options
@@ -144,14 +147,3 @@ class LatentAttention(MegatronModule):  # type: ignore[misc]
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(shared, group=self.tp_group)
         return tensor_parallel.copy_to_tensor_model_parallel_region(shared, self.tp_group)
-
-
-class _WholeLinear(torch.nn.Module):
-    """A projection of the hidden state that tensor parallelism does not split."""
-
-    def __init__(self, config: Any, width: int) -> None:
-        super().__init__()
-        self.weight = whole_parameter(config, width, config.hidden_size)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.weight)

@@ -21,6 +21,7 @@ from torch.nn.functional import linear, pad
 
 from rl_core.model.families.family import MIXTURE, Experts
 from rl_core.trainer.layers.router import Router, count_choices
+from rl_core.trainer.layers.whole import WholeLinear
 from rl_core.trainer.layout import PackLayout, Routing
 from rl_core.trainer.rows import Moves, SumRows
 
@@ -51,13 +52,20 @@ class MixtureLayer(TransformerLayer):  # type: ignore[misc]
 
 
 class Mixture(MegatronModule):  # type: ignore[misc]
+    router_class = Router
+
     def __init__(self, parts: MixtureParts, *, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__(config)
         self.parts = parts
         self.groups = pg_collection
         self.tp_group = pg_collection.tp
-        self.router = Router(config, pg_collection, parts.experts)
+        self.router = self.router_class(config, pg_collection, parts.experts)
         self.experts = StackedExperts(config, pg_collection, parts)
+        self.fc1_latent_proj: torch.nn.Module = torch.nn.Identity()
+        self.fc2_latent_proj: torch.nn.Module = torch.nn.Identity()
+        if latent_width := parts.experts.latent_width:
+            self.fc1_latent_proj = WholeLinear(config, config.hidden_size, latent_width)
+            self.fc2_latent_proj = WholeLinear(config, latent_width, config.hidden_size)
         self.shared_experts = None
         if parts.experts.shared_width:
             linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
@@ -68,16 +76,20 @@ class Mixture(MegatronModule):  # type: ignore[misc]
         self.router.number = self.parts.pattern[: layer_number - 1].count(MIXTURE)
 
     def forward(self, hidden: Tensor, routing: Routing) -> Tensor:
+        output: Tensor = self.fc2_latent_proj(self.route(self.fc1_latent_proj(hidden), hidden, routing))
+        return output if self.shared_experts is None else output + self.shared_experts(hidden)
+
+    def route(self, hidden: Tensor, for_router: Tensor, routing: Routing) -> Tensor:
+        """Returns the weighted sum of what each token's experts make of `hidden`. `for_router` chooses them."""
         tokens = hidden.flatten(0, 1)
-        chosen, weights = self.router(tokens, routing)
+        chosen, weights = self.router(for_router.flatten(0, 1), routing)
         is_alone = self.groups.ep.size() == 1
         choices = Moves.sorting(chosen.flatten(), spare_rows=int(is_alone))
         moves = choices.grouped(chosen.shape[1], self.parts.sum_rows)
         row_weights = choices.spread(weights.view(-1, 1).to(tokens.dtype))
         counts = count_choices(chosen, self.parts.experts.count)
         compute = self.experts if is_alone else self._compute_on_all_ranks
-        output = moves.collect(compute(moves.spread(tokens), row_weights, counts)).view(hidden.shape)
-        return output if self.shared_experts is None else output + self.shared_experts(hidden)
+        return moves.collect(compute(moves.spread(tokens), row_weights, counts)).view(hidden.shape)
 
     def _compute_on_all_ranks(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Sends rows that are sorted by expert to their experts' ranks, and returns the results in the same order."""
@@ -103,14 +115,15 @@ class StackedExperts(MegatronModule):  # type: ignore[misc]
         self.groups = pg_collection
         self.parts = parts
         width = parts.experts.width
-        self.weight1 = self._parameter(width * (2 if config.gated_linear_unit else 1), config.hidden_size)
-        self.weight2 = self._parameter(config.hidden_size, width)
+        depth = parts.experts.latent_width or config.hidden_size
+        self.weight1 = self._parameter(width * (2 if config.gated_linear_unit else 1), depth)
+        self.weight2 = self._parameter(depth, width)
         # Megatron spares a parameter from weight decay if its name is `bias`.
         self.first = torch.nn.ParameterDict()
         self.second = torch.nn.ParameterDict()
         if config.add_bias_linear:
             self.first["bias"] = self._parameter(self.weight1.shape[1])
-            self.second["bias"] = self._parameter(config.hidden_size)
+            self.second["bias"] = self._parameter(depth)
         self.adapters: Any = torch.nn.ModuleDict()
 
     def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

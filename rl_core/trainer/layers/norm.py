@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_core.trainer.layers.whole import whole_parameter
+
 type AddAndNormalise = Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
 
 
@@ -39,10 +41,3 @@ def normalise(hidden: Tensor, weight: Tensor, epsilon: float, centred: bool) -> 
         return rms_norm(hidden, weight.shape, weight, epsilon)
     weight = weight.float() + centred  # bfloat16 would round most of a small weight away.
     return rms_norm(hidden.float(), weight.shape, weight, epsilon).to(hidden.dtype)
-
-
-def whole_parameter(config: Any, *shape: int) -> Any:
-    """Returns a parameter that every tensor-parallel rank holds whole, and applies to its own tokens."""
-    parameter: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
-    parameter.sequence_parallel = config.sequence_parallel  # Megatron then sums its gradient over those ranks.
-    return parameter

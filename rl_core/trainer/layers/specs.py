@@ -16,12 +16,14 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerL
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
+from rl_core.model.families.family import in_megatron
 from rl_core.model.source import ModelSpec
 from rl_core.trainer.attention import attend_padded
 from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.layers import FusedMlp, FusedSelfAttention
 from rl_core.trainer.kernels.proofs import plain_swiglu
 from rl_core.trainer.layers.attention import Attend, EagerSelfAttention, LatentAttention, PackedAttention
+from rl_core.trainer.layers.gemma4.stack import stack_spec
 from rl_core.trainer.layers.mixture import Mixture, MixtureLayer, MixtureParts, expert_products
 from rl_core.trainer.layers.norm import Norm
 from rl_core.trainer.layers.recurrent import DeltaNet, Mamba, Recurrence, convolve
@@ -36,6 +38,9 @@ def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
         full=kernels.first_of("flash4", "attention", plain=attend_padded),
         with_window_or_sinks=kernels.first_of("flash4", "windows", plain=attend_padded),
     )
+    mixture_parts = _mixture_parts(model, config, kernels)
+    if has_variants(model):
+        return stack_spec(model, attend, layer_windows(model), mixture_parts)
     recurrence = {"recurrence": Recurrence(kernels.fused.get("convolution", convolve), kernels.fused.get("scan", scan))}
     gpt_layer = get_gpt_layer_local_submodules(normalization="RMSNorm")
 
@@ -61,7 +66,7 @@ def layer_specs(model: ModelSpec, config: Any, kernels: Kernels) -> Any:
         gdn_layer=mixing_layer(ModuleSpec(DeltaNet, recurrence, delta_parts)),
         mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(Norm, mamba, add)),
         mlp_layer=mlp_layer(_mlp(gpt_layer.mlp, kernels)),
-        moe_layer=mlp_layer(partial(_mixture, model, kernels), MixtureLayer),
+        moe_layer=mlp_layer(partial(Mixture, mixture_parts) if mixture_parts else IdentityOp, MixtureLayer),
         final_norm=Norm,
     )
     return ModuleSpec(HybridStack, submodules=layers)
@@ -77,6 +82,12 @@ class _NormedOutputLayer(TransformerLayer):  # type: ignore[misc]
 
     def _add(self, output_and_bias: tuple[Tensor, None], residual: Tensor, _dropout: float) -> Any:
         return residual + self.output_norm(output_and_bias[0])
+
+
+def has_variants(model: ModelSpec) -> bool:
+    """Tells whether the model has layers for which Megatron has no symbol. Those of `gemma4/` then make it up."""
+    pattern = model.family.layer_pattern(model.config)
+    return pattern != in_megatron(pattern)
 
 
 def has_output_norms(model: ModelSpec) -> bool:
@@ -107,26 +118,33 @@ def _mlp(builder: Any, kernels: Kernels) -> Any:
     return builder
 
 
-def _mixture(model: ModelSpec, kernels: Kernels, *, config: Any, **options: Any) -> Mixture:
-    assert model.experts
+def _mixture_parts(model: ModelSpec, config: Any, kernels: Kernels) -> MixtureParts | None:
+    if not model.experts:
+        return None
     if model.experts.clamped_swiglu:
         activation: Any = partial(_weighted, partial(_clamped_swiglu, *model.experts.clamped_swiglu))
-    elif config.gated_linear_unit:
+    elif config.activation_func is torch.nn.functional.silu:
         activation = kernels.fused.get("swiglu", plain_swiglu)
+    elif config.gated_linear_unit:
+        activation = partial(_weighted, partial(_gated, config.activation_func))
     else:
         activation = partial(_weighted, config.activation_func)
-    parts = MixtureParts(
+    return MixtureParts(
         experts=model.experts,
         pattern=model.family.layer_pattern(model.config),
         product=kernels.first_of("expert_gradients", "experts", plain=expert_products),
         activation=activation,
         sum_rows=kernels.fused.get("rows", sum_rows),
     )
-    return Mixture(parts, config=config, **options)
 
 
 def _weighted(activation: Callable[[Tensor], Tensor], inner: Tensor, weights: Tensor) -> Tensor:
     return activation(inner) * weights
+
+
+def _gated(activation: Callable[[Tensor], Tensor], joined: Tensor) -> Tensor:
+    gate, value = joined.chunk(2, dim=-1)
+    return activation(gate) * value
 
 
 def _clamped_swiglu(sharpness: float, limit: float, joined: Tensor) -> Tensor:
