@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -45,6 +46,14 @@ def image_slots(token_ids: ArrayLike, images: Sequence[PlacedImage]) -> NDArray[
         slots[image.start + places, 0] = number_of(image.hash)
         slots[image.start + places, 1] = np.arange(len(places))
     return slots
+
+
+def distinct_ids(token_ids: NDArray[Any], arrays: TokenArrays) -> NDArray[Any]:
+    """Returns the input tokens with a number of 32 bits in the place of each image, so that sorting sees the images."""
+    if IMAGE_SLOTS not in arrays:
+        return token_ids
+    numbers = arrays[IMAGE_SLOTS][: len(token_ids), 0]
+    return np.where(numbers, numbers % 2**31 + 2**31, token_ids[: len(numbers)])
 
 
 def image_arrays(input_ids: ArrayLike, images: Sequence[PlacedImage]) -> TokenArrays:

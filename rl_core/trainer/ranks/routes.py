@@ -16,6 +16,7 @@ from safetensors import safe_open
 
 from rl_core.algorithm.updates import Tokens
 from rl_core.samples.arrays import ROUTE_PLACES, ROUTED_EXPERTS, TokenArray, TokenArrays
+from rl_core.samples.images import distinct_ids
 from rl_core.samples.prefix_tree import common_length, sort_key
 from rl_core.trainer.pack import Pack
 
@@ -82,8 +83,9 @@ def with_routes(pack: Pack, sequences: Mapping[int, Tokens], routers: Sequence[i
 
 def _contexts_of(tokens: Tokens, places: NDArray[Any]) -> Iterator[_Context]:
     routes = tokens.arrays[ROUTED_EXPERTS]
+    ids = distinct_ids(tokens.ids, tokens.arrays)
     for start, end in pairwise([*tokens.context_starts, len(routes)]):
-        yield _Context(tokens.ids[start:end], routes[start:end], places[start:end])
+        yield _Context(ids[start:end], routes[start:end], places[start:end])
 
 
 def _assign_places(contexts: Sequence[_Context]) -> Iterator[NDArray[Any]]:
