@@ -16,6 +16,7 @@ from rl_core.system.machine import home, turn_telemetry_off
 
 if TYPE_CHECKING:
     from rl_core.analysis.opened import OpenedRun
+    from rl_core.config.data import Data
 
 _ENVIRONMENT = "python"
 
@@ -26,6 +27,7 @@ def train(
     *,
     reward: Callable[..., Any] | None = None,
     resume: "str | os.PathLike[str] | OpenedRun | None" = None,
+    step: int | str | None = None,
 ) -> "OpenedRun":
     """Trains as `winnow train` does, and returns the run as `rl_core.open_run` does.
 
@@ -34,6 +36,7 @@ def train(
         overrides: Values by their dotted keys, or texts such as `grpo.seed=1`. A `function` key may hold a function.
         reward: A function that scores every dataset, in the place of the recipe's environments.
         resume: A run to continue from its latest checkpoint.
+        step: Start a new run from the resumed run's checkpoint of this step, or of its `best`.
 
     Raises:
         BadInput: The recipe, the data or the reward cannot be used.
@@ -43,20 +46,31 @@ def train(
     bypass_proxies_on_loopback()
     from deployments.prefect_server import prefect_api
     from flows.grpo import grpo
-    from rl_core.run.resume import recipe_for
+    from rl_core.run.lineage.stages import find_stages
+    from rl_core.run.resume import branch_step_of, recipe_for
     from rl_core.store.folder import find_run
 
     name = None if recipe is None else os.fspath(recipe)
     resumed = None if resume is None else find_run(str(getattr(resume, "path", resume)))
     changes = conceal(_as_texts(overrides))
-    data = recipe_for(name, changes, resumed).data  # This refuses a bad recipe before Prefect starts.
-    if reward is not None:
-        for split, datasets in (("train", data.train), ("validation", data.validation)):
-            changes += [f"data.{split}.{number}.env_name={_ENVIRONMENT}" for number in range(len(datasets))]
-        changes += _as_texts({f"env.{_ENVIRONMENT}.function": reward})
+    resume_path = str(resumed.path) if resumed else None
+    if branch_step_of(resumed, step) is None and find_stages(name, changes, resume_path):
+        if reward is not None:
+            raise BadInput("`reward` cannot say which stage it is for. Set stages.STAGE.env.NAME.function instead.")
+    else:
+        data = recipe_for(name, changes, resumed).data  # This refuses a bad recipe before Prefect starts.
+        changes += _scored_by(reward, data) if reward else []
     # The address of a temporary Prefect server must not stay in the caller's environment.
     with patch.dict(os.environ), prefect_api(), _only_winnows_messages():
-        return open_run(grpo(name, changes, str(resumed.path) if resumed else None))
+        return open_run(grpo(name, changes, resume_path, step=step))
+
+
+def _scored_by(reward: Callable[..., Any], data: "Data") -> list[str]:
+    """Returns the overrides that give every dataset this reward."""
+    changes = []
+    for split, datasets in (("train", data.train), ("validation", data.validation)):
+        changes += [f"data.{split}.{number}.env_name={_ENVIRONMENT}" for number in range(len(datasets))]
+    return changes + _as_texts({f"env.{_ENVIRONMENT}.function": reward})
 
 
 def _as_texts(overrides: Mapping[str, Any] | Sequence[str]) -> list[str]:

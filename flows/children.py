@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rl_core.store.folder import RunFolder, all_runs
+from rl_core.store.manifest import TRIAL_TAG
 from tasks.runtime.run import Attempt
 from tasks.tracking.parent_run import naming_override
 
-TRIAL_TAG = "winnow.trial"
 _POLL_SECONDS = 2
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from prefect import flow
 
 from flows.savepoint import Savepoint
+from flows.stages import requested_stages, train_stages
 from rl_core.rollout.source import SampleSource
 from rl_core.step.clock import step_clock
 from rl_core.step.passes import Passes
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
 
 @flow(name="grpo", persist_result=False)
 def grpo(
-    recipe: str | None = None, overrides: list[str] | None = None, resume: str | None = None, rehearse: bool = False
+    recipe: str | None = None,
+    overrides: list[str] | None = None,
+    resume: str | None = None,
+    rehearse: bool = False,
+    step: int | str | None = None,
 ) -> str:
     """Trains a model, and returns the run's folder.
 
@@ -36,8 +41,11 @@ def grpo(
         overrides: Settings such as `grpo.overlong_filtering=true`.
         resume: A run to continue from its latest checkpoint.
         rehearse: Wait for a rehearsal on `rehearse/cpu`, and claim the GPUs only if it passes.
+        step: Start a new run from the resumed run's checkpoint of this step, or of its `best`.
     """
-    request = prepare_request(recipe, overrides or [], resume, rehearse)
+    if step is None and (stages := requested_stages(recipe, overrides or [], resume)):
+        return train_stages(stages, grpo, rehearse=rehearse)  # Each stage is a run of this flow.
+    request = prepare_request(recipe, overrides or [], resume, rehearse, step)
     with open_run(request) as run:
         run.data = prepare_dataset(run, request)  # This is the whole preflight, and it starts the environments.
         checkpoint = record_run_start(run, request)

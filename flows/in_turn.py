@@ -1,26 +1,21 @@
 """Trains child runs one after another on this host, as subflows or in processes of their own."""
 
 import json
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import Any
 
-import prefect
-from prefect.context import FlowRunContext
-from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, get_current_settings, temporary_settings
-
 from flows.children import ChildRun
 from flows.grpo import grpo
+from flows.subflows import as_new_subflow
 from rl_core.cluster.children import Child, ProcessMonitor, last_error
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
 from rl_core.system.machine import PID_FILE_VARIABLE, python_module
 from tasks.runtime.messages import say
-from tasks.runtime.pools import HEARTBEAT_SECONDS, TAG
 from tasks.runtime.run import Attempt, run_of
 
 
@@ -47,25 +42,13 @@ def as_subflow(child: ChildRun) -> Attempt:
 
 def attempt(name: str, parameters: dict[str, Any]) -> Attempt:
     """Runs the training flow as a subflow of this name, and returns its failure instead of raising it."""
-    flow_run_name = name.replace("{", "{{").replace("}", "}}")  # Prefect reads the name as a format string
-    subflow = grpo.with_options(flow_run_name=flow_run_name)
-    _forget_call_order()
-    with _watched_for_crashes():
+    with as_new_subflow(grpo, name) as subflow:
         state = subflow(**parameters, return_state=True)
     error = None
     if not state.is_completed():
         cause = state.result(raise_on_failure=False)
         error = scrub(describe(cause) if isinstance(cause, BaseException) else str(state.message))
     return Attempt(run_of(str(state.state_details.flow_run_id)), error)
-
-
-@contextmanager
-def _watched_for_crashes() -> Iterator[None]:
-    """Gives a subflow the tag that the automation looks for, and as many heartbeats as that expects."""
-    are_turned_off = get_current_settings().flows.heartbeat_frequency is None  # Then the automation ignores the run.
-    frequency = None if are_turned_off else HEARTBEAT_SECONDS
-    with prefect.tags(TAG), temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: frequency}):
-        yield
 
 
 def in_own_process(child: ChildRun, log: Path) -> Attempt:
@@ -92,14 +75,3 @@ def _run_command(child: ChildRun, log: Path) -> str | None:
     with suppress(ValueError, LookupError, TypeError):  # The command's last line is its result.
         return str(json.loads(log.read_bytes().splitlines()[-1])["error"])
     return f"Its process ended with status {status}. {last_error(log)}"
-
-
-def _forget_call_order() -> None:
-    """Makes the next subflow a new flow run.
-
-    On a retry, Prefect gives the nth subflow the flow run of the earlier attempt's nth. Finished trials are skipped,
-    so that would be another trial's.
-    """
-    context = FlowRunContext.get()
-    assert context
-    context.task_run_dynamic_keys[prefect.Task(grpo.fn).task_key] = secrets.randbits(48)

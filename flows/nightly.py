@@ -11,8 +11,8 @@ from flows.in_turn import InTurn, in_own_process
 from flows.side_by_side import SideBySide
 from rl_core.cluster.layout import gpus_of_flow
 from rl_core.cluster.project import commit_of
-from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow
+from rl_core.config.stages import recipes_of
 from rl_core.errors import BadInput, RunFailed
 from rl_core.experiments.nightly.metric_names import check_metric_names
 from rl_core.experiments.nightly.regression import CheckResult, NightlyResult
@@ -46,7 +46,7 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None, deployment
     check_metric_names(entries)
     settings = Mlflow()
     with suppress(BadInput):  # if the first recipe is bad, its own run reports that
-        settings = load_recipe(entries[0].recipe, entries[0].overrides).logger.mlflow
+        settings = recipes_of(entries[0].recipe, entries[0].overrides)[-1].logger.mlflow
     night = open_night(suite, str(flow_run.id), commit_of(Places().project))
     night.mlflow = night.mlflow or start_parent(f"nightly {suite}", settings)
     night.save()
@@ -97,7 +97,7 @@ def _runner(night: Night, children: Sequence[ChildRun], deployment: str | None) 
         return InTurn(lambda child: in_own_process(child, night.folder / f"recipe-{children.index(child)}.log"))
 
     def job_variables(child: ChildRun) -> dict[str, int]:
-        gpus = gpus_of_flow(load_recipe(child.recipe, child.overrides))
+        gpus = max(map(gpus_of_flow, recipes_of(child.recipe, child.overrides)))
         return {} if deployment.endswith("/cpu") else {"gpus": gpus}
 
     return SideBySide(deployment, job_variables, begin_within_s=sum(child.timeout_s or 0 for child in children))

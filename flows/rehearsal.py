@@ -14,6 +14,7 @@ from flows.in_turn import attempt
 from rl_core.config.loading import load_recipe, recipe_label
 from rl_core.config.recipe import Recipe
 from rl_core.errors import RunFailed
+from rl_core.run.lineage.models import with_models_of_runs
 from rl_core.run.rehearsal.findings import Rehearsal
 from rl_core.run.rehearsal.outcome import check_rollouts, gates_that_left_nothing
 from rl_core.store.folder import RunFolder
@@ -42,7 +43,7 @@ def rehearse(
         job_variables: The job variables of that run, such as `{"gpus": 8}`.
     """
     prepare_host()
-    settings = load_recipe(recipe, overrides or [])
+    settings = with_models_of_runs(load_recipe(recipe, overrides or []))
     with tempfile.TemporaryDirectory() as scratch, _without_recipe_variables():
         twin_file = Path(scratch, f"{recipe_label(recipe)}.yaml")
         found = prepare_rehearsal(settings, gpu, twin_file)

@@ -16,10 +16,11 @@ from rl_core.config.references import variable_digests
 from rl_core.config.secrets import scrub
 from rl_core.envs.registry import is_grader_version
 from rl_core.errors import BadInput
+from rl_core.run.lineage.models import origins_of_models
 from rl_core.run.pins import check_same_model, local_fingerprint, schedule_length, schedule_warnings
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
-from rl_core.run.resume import ResumePlan, check_same_data, prompts_have_changed, rewind
+from rl_core.run.resume import ResumePlan, has_other_data, prompts_have_changed, rewind
 from rl_core.store.checkpoints import Checkpoint, Progress
 from rl_core.store.manifest import REHEARSAL_TAG, Manifest
 from rl_core.system.files import atomic
@@ -46,8 +47,8 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
 
     data = run.data
     resume = request.resume
+    other_data = has_other_data(resume, data.datasets.reports)
     if resume.source:
-        check_same_data(resume.source, data.datasets.reports)
         check_same_model(resume.source, data.plan.model, run.recipe)
         recorded = resume.source.manifest.reward_hashes
         for name, version in data.environments.code_versions.items():
@@ -55,13 +56,16 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
                 warn(f"The built-in grader of env.{name} has changed since this run began.")
         if not resume.is_new and prompts_have_changed(resume.source, data.datasets.reports):
             warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")
-    checkpoint = rewind(resume)
+    checkpoint = rewind(resume, other_data=other_data)
     progress = checkpoint.progress if checkpoint else Progress()
-    if resume.changes and not data.prompts.has_step_after(progress.step, progress.used):
+    earlier_steps = resume.source.manifest.steps_on_other_data if resume.source else 0
+    steps_on_other_data = progress.step if other_data else earlier_steps
+    data.prompts.begin_after(steps_on_other_data)
+    if resume.source and resume.is_new and not data.prompts.has_step_after(progress.step, progress.used):
         raise BadInput(
             f"The run has no step left after its checkpoint at step {progress.step}. Raise grpo.max_num_steps."
         )
-    manifest = _manifest(request, data, progress)
+    manifest = _manifest(request, data, progress, steps_on_other_data)
     with atomic(run.folder.tokenizer) as partial:
         write_tokenizer(data.plan.chat.tokenizer, data.plan.tokenizer_source.folder, partial)
     run.folder.write_recipe(request.recipe)
@@ -75,7 +79,7 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
     return checkpoint
 
 
-def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Manifest:
+def _manifest(request: RunRequest, data: PreparedData, progress: Progress, steps_on_other_data: int) -> Manifest:
     resume = request.resume
     prefect_url = url_for("flow-run", obj_id=flow_run.id)
     manifest = Manifest(
@@ -99,6 +103,8 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress) -> Ma
         total_steps=data.prompts.total_steps,
         schedule_updates=schedule_length(request.recipe, data.datasets, resume),
         parent=resume.source.manifest.run_id if resume.source else None,
+        models_from=origins_of_models(request.recipe),
+        steps_on_other_data=steps_on_other_data,
         rehearsal=REHEARSAL_TAG in request.recipe.logger.mlflow.tags,
         first_step=progress.step + 1,
         prefect_run_id=str(flow_run.id),
@@ -114,9 +120,11 @@ def _announce(run: Run, resume: ResumePlan, data: PreparedData, checkpoint: Chec
     model_name = run.recipe.policy.model_name
     say(f"Run {run.folder.path.name}: {model_name}, {data.plan.layout.backend} generator")
     say(f"Its name is {run.folder.manifest.run_name}")
-    if resume.source and checkpoint and resume.changes:
-        changes = ", ".join(resume.changes)
-        say(f"It goes on from step {checkpoint.progress.step} of {resume.source.path.name}, with another {changes}.")
+    if resume.source and checkpoint and resume.is_new:
+        changes = f", with another {', '.join(resume.changes)}" if resume.changes else ""
+        say(f"It goes on from step {checkpoint.progress.step} of {resume.source.path.name}{changes}.")
+        if not checkpoint.progress.position:
+            say("Its data is not its parent's, so it begins at the start of the data.")
     elif checkpoint:
         say(f"Resuming after step {checkpoint.progress.step}.")
     elif resume.source:

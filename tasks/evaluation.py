@@ -1,6 +1,5 @@
 """The stages of an evaluation: finding a model, sampling its replies, and recording the result."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from rl_core.errors import BadInput, RunFailed
 from rl_core.reports.evaluation import accuracy_table, evaluation_lines
 from rl_core.reports.formatting import markdown
 from rl_core.run.evaluation import Candidate, sample_replies
+from rl_core.run.lineage.models import LIKE_A_RUN
 from rl_core.samples.sample import Samples
 from rl_core.store.evaluation import Accuracy, Evaluation, ModelResult
 from rl_core.store.folder import NoSuchRun
@@ -28,8 +28,6 @@ from tasks.tracking.lookup import locate_run
 from tasks.tracking.parent_run import finish_parent, start_parent
 
 type Step = int | str | None
-
-_LIKE_A_RUN = re.compile(r"latest|\d{8}-[\da-f-]*")
 
 
 def find_candidates(model: str | None, step: Step, second_model: str | None, second_step: Step) -> list[Candidate]:
@@ -57,7 +55,7 @@ def _find_candidate(name: str, step: Step) -> Candidate:
     try:
         return Candidate.of_run(locate_run(name), step)
     except NoSuchRun:
-        if _LIKE_A_RUN.fullmatch(name) and not Path(name).is_dir():
+        if LIKE_A_RUN.fullmatch(name) and not Path(name).is_dir():
             raise
         return Candidate(name=name)
 

@@ -8,9 +8,9 @@ from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
 from rl_core.cluster.project import commits_between
-from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Mlflow, Recipe
 from rl_core.config.secrets import scrub
+from rl_core.config.stages import recipes_of
 from rl_core.experiments.nightly.checks import CheckOutcome, Values, run_check
 from rl_core.experiments.nightly.regression import CheckResult, NightlyResult, against_baseline, baseline_key
 from rl_core.experiments.nightly.suite import BaselineComparison, Entry
@@ -37,7 +37,7 @@ _MAX_COMMITS = 20
 @task(**RUN_ONCE)
 def check_run(entry: Entry, run: RunFolder) -> list[CheckResult]:
     """Runs a suite entry's checks and comparisons, and tags the run as a baseline if they all pass."""
-    recipe = load_recipe(entry.recipe, entry.overrides)
+    recipe = recipes_of(entry.recipe, entry.overrides)[-1]
     series = run.journal.series()
     key = hash_json([baseline_key(recipe), run.manifest.hardware])[:16]
     outcomes = [(check, run_check(check, series)) for check in entry.checks]

@@ -50,7 +50,7 @@ def check(
         raise BadInput("--gpu needs the model's config, so it cannot be combined with --offline.")
     if gpu:
         card_gib(gpu)  # An unknown card is refused before the data is prepared.
-    check_one = _check_suite if is_suite(recipe) else _check_recipe
+    check_one = _check_suite if is_suite(recipe) else _check_stages
     checked = check_one(recipe, overrides or [], offline, gpu)
     show(as_json, checked.result, checked.lines)
     raise typer.Exit(0 if checked.fits else 1)
@@ -76,7 +76,7 @@ def _check_suite(suite: str, overrides: Sequence[str], offline: bool, gpu: str |
     lines: list[RenderableType] = []
     for entry in entries:
         try:
-            recipes[entry.label] = _check_recipe(entry.recipe, entry.overrides, offline, gpu)
+            recipes[entry.label] = _check_stages(entry.recipe, entry.overrides, offline, gpu)
         except BadInput as error:
             raise BadInput(f"The recipe {entry.label}: {error}") from None
         lines += [f"\nRecipe {entry.label}", *recipes[entry.label].lines]
@@ -84,15 +84,37 @@ def _check_suite(suite: str, overrides: Sequence[str], offline: bool, gpu: str |
     return _Checked({"recipes": results}, lines, all(checked.fits for checked in recipes.values()))
 
 
+def _check_stages(recipe: str, overrides: Sequence[str], offline: bool, gpu: str | None) -> _Checked:
+    """Checks each of a recipe's stages, or its only run."""
+    from rl_core.config.stages import has_stages, load_stages, stand_ins
+
+    if not has_stages(recipe):
+        return _check_recipe(recipe, overrides, offline, gpu)
+    stages = {}
+    lines: list[RenderableType] = []
+    for name, stage in stand_ins(load_stages(recipe, overrides)).items():
+        try:
+            stages[name] = _check_recipe(stage.source, stage.overrides, offline, gpu)
+        except BadInput as error:
+            raise BadInput(f"The stage {name}: {error}") from None
+        lines += [f"\nStage {name}", *stages[name].lines]
+    results = {name: checked.result for name, checked in stages.items()}
+    return _Checked({"stages": results}, lines, all(checked.fits for checked in stages.values()))
+
+
 def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str | None) -> _Checked:
     from deployments.cli.display import quiet
     from rl_core.config.loading import load_recipe
+    from rl_core.run.lineage.models import with_models_of_runs
     from tasks.tracking.mlflow_client import tracking_warnings
 
     settings = load_recipe(recipe, overrides)
     # NCCL is refused on a machine without GPUs. With --gpu, the estimate checks it on the recipe's own cluster instead.
     here = load_recipe(recipe, [*overrides, "policy.generation.weight_transport=folder"]) if gpu else settings
     with quiet():
+        if not offline:
+            settings = with_models_of_runs(settings)
+            here = with_models_of_runs(here)
         checked = run_preflight(here, model=not offline, servers=not offline, needs_weights=not gpu)
         plan = checked.plan
         if not offline:

@@ -1,6 +1,7 @@
 """The commands `winnow train` and `winnow export`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,6 +26,7 @@ def train(
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Continue this run from its latest checkpoint.")
     ] = None,
+    step: Annotated[str | None, step_option("Start a new run from this checkpoint of the resumed run.")] = None,
     as_json: Json = False,
 ) -> None:
     """Train a model on this machine.
@@ -33,35 +35,51 @@ def train(
     """
     tune_allocator()
     from deployments.cli.display import running_flows
-    from rl_core.cluster import slurm
     from rl_core.config.references import conceal
-    from rl_core.run.pins import pinned_recipe
-    from rl_core.run.resume import plan_changes, recipe_for, requeued_run
-    from rl_core.store.folder import RunFolder, find_run
+    from rl_core.store.folder import RunFolder
+    from rl_core.store.stages import stages_of
 
     changes = overrides or []
     if recipe and _is_override(recipe):  # with --resume, the first argument need not be a recipe
         changes[:0] = conceal([recipe])
         recipe = None
-    resumed = requeued_run(slurm.job_key(recipe, changes))  # By now, `latest` may be another job's run.
-    if resume and not resumed:
-        resumed = find_run(resume)
-    settings = recipe_for(recipe, changes, resumed)
-    if resumed:
-        plan_changes(settings, resumed)
-        settings = pinned_recipe(settings, resumed)
-    with running_flows(meanwhile=lambda: warm_up(settings, resuming=resumed is not None)):
+    resume_path, prepare = _check_request(recipe, changes, resume, step)
+    with running_flows(meanwhile=prepare):
         from flows.grpo import grpo
 
-        resume_path = str(resumed.path) if resumed else None
-        run = RunFolder(Path(grpo(recipe, changes, resume_path)))
+        run = RunFolder(Path(grpo(recipe, changes, resume_path, step=step)))
+    stages = stages_of(run)
     result = {
         "run_id": run.manifest.run_id,
         "run_dir": run.path,
         "mlflow": run.mlflow,
         "history": run.journal.history(),
+        "stages": {name: each.path for name, each in stages.runs().items()} if stages else {},
     }
     show(as_json, result, _describe_finished_run(run))
+
+
+def _check_request(
+    recipe: str | None, changes: list[str], resume: str | None, step: str | None
+) -> tuple[str | None, Callable[[], None]]:
+    """Refuses a bad request. Returns the folder to resume, and what to do while Prefect starts."""
+    from rl_core.cluster import slurm
+    from rl_core.run.lineage.stages import find_stages
+    from rl_core.run.pins import pinned_recipe
+    from rl_core.run.resume import branch_step_of, plan_changes, recipe_for, requeued_run
+    from rl_core.store.folder import find_run
+
+    requeued = requeued_run(slurm.job_key(recipe, changes))  # By now, `latest` may be another job's run.
+    resumed = requeued or (find_run(resume) if resume else None)
+    resume_path = str(resumed.path) if resumed else None
+    branching = not requeued and branch_step_of(resumed, step) is not None
+    if not branching and find_stages(recipe, changes, resume_path):
+        return resume_path, warm_up
+    settings = recipe_for(recipe, changes, resumed, branching=branching)
+    if resumed:
+        plan_changes(settings, resumed, branching=branching)
+        settings = pinned_recipe(settings, resumed)
+    return resume_path, partial(warm_up, settings, resuming=resumed is not None)
 
 
 def _is_override(argument: str) -> bool:
@@ -73,8 +91,10 @@ def _is_override(argument: str) -> bool:
 
 def warm_up(*recipes: "config.Recipe", resuming: bool = False) -> None:
     """Prepares the data, downloads the weights and imports the engines' code. This also finds bad input early."""
+    from rl_core.run.lineage.models import with_models_of_runs
+
     for recipe in recipes:
-        plan = run_preflight(recipe, servers=False, resuming=resuming).plan
+        plan = run_preflight(with_models_of_runs(recipe), servers=False, resuming=resuming).plan
         assert plan
         plan.model.weights_folder()
     import_for_good("flows.grpo", "rl_core.run.starting")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -219,6 +220,11 @@ class Draft:
         tree = self.resolve(_defaults(model))
         tree = anchor_paths(tree, self._folder_of)
         return validate(model, tree, partial(self._blame, model))
+
+    def anchored(self, key: str) -> Any:
+        """Returns the value of a dotted key as it was written, or as an absolute path if it is a path."""
+        names = _parse_key(key)
+        return anchor_paths(reduce(getitem, names, self.tree), self._folder_of, names)
 
     def _folder_of(self, key: Key) -> Path | None:
         origin = self.origin(key)

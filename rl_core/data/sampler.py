@@ -56,6 +56,10 @@ class PromptSampler:
         self.total_steps = min(step_limits)
         """The number of steps in the run. With dynamic sampling or skipped prompts, the data may run out sooner."""
 
+    def begin_after(self, step: int) -> None:
+        """Counts the steps that a branch's parent trained on other data."""
+        self.total_steps = min(self.total_steps + step, self.grpo.max_num_steps or self.total_steps + step)
+
     def remaining(self, used: int) -> float:
         """Returns how many prompts the data has left once steps have taken `used` of them. It may be infinite."""
         return inf if self._end is None else self._end - used

@@ -18,6 +18,7 @@ from rl_core.config.yaml_text import as_override
 from rl_core.envs.conversation import TrainerState
 from rl_core.errors import BadInput
 from rl_core.run.export import export_run, final_weights, needs_float32
+from rl_core.run.lineage.models import with_models_of_runs
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
 from rl_core.samples.sample import Sample
@@ -125,7 +126,7 @@ def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tu
     """Returns the recipe with the candidate as its model, and the step that a run's weights are from."""
     run = candidate.run
     if candidate.name is None:
-        return recipe, None
+        return with_models_of_runs(recipe), None
     step = None
     policy = {"model_name": candidate.name, "revision": None}
     if run and (final := final_weights(run, candidate.step)):
@@ -138,4 +139,4 @@ def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tu
         is_unrounded = needs_float32(run, step or 0) and not recipe.policy.generates_in_fp8
         policy["precision"] = "float32" if is_unrounded else run.manifest.precision
     changes = [as_override(f"policy.{key}", value) for key, value in policy.items()]
-    return load_recipe(recipe.model_dump(mode="json"), changes), step
+    return with_models_of_runs(load_recipe(recipe.model_dump(mode="json"), changes)), step

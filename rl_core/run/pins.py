@@ -66,8 +66,8 @@ def _pinned_datasets(datasets: Sequence[Dataset], split: str, run: RunFolder) ->
 
 
 def schedule_length(recipe: Recipe, datasets: Datasets, resume: ResumePlan) -> int:
-    """Returns the number of updates over which the rate decays. A run that is made longer keeps its first one."""
-    if resume.source and not resume.is_new:
+    """Returns the number of updates over which the rate decays. A longer run or a branch keeps the first one."""
+    if resume.source and (resume.is_branch or not resume.is_new):
         recorded = resume.source.manifest.schedule_updates
         return recorded or unrecorded_schedule_length(resume.source.settings, datasets.train)
     return PromptSampler(datasets.train, recipe).total_steps * recipe.updates_per_step

@@ -47,6 +47,11 @@ class Checkpoint:
     def set_score(self, score: float | None) -> None:
         write_text(self.path / "progress.json", self.progress.model_copy(update={"score": score}).model_dump_json())
 
+    def forget_data(self) -> None:
+        """Keeps only the step, for a branch that begins other data."""
+        write_text(self.path / "progress.json", Progress(step=self.progress.step).model_dump_json())
+        (self.path / _SETTLED_FILE).unlink(missing_ok=True)
+
     def settled_prompts(self) -> dict[str, int]:
         """Returns the streaks that `grpo.skip_settled_prompts` had counted."""
         file = self.path / _SETTLED_FILE

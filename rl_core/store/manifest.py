@@ -13,6 +13,12 @@ from rl_core.store.migrations import with_ambiguity_as_remark, with_grader_versi
 
 FORMAT_VERSION = 1
 REHEARSAL_TAG = "winnow.rehearsal"
+TRIAL_TAG = "winnow.trial"
+"""Identifies a run of an A/B experiment, a sweep or a nightly suite, across their attempts."""
+STAGES_TAG = "winnow.stages"
+"""The runs of one recipe's stages have the same id under this tag."""
+STAGE_TAG = "winnow.stage"
+NESTING_TAG = "mlflow.parentRunId"
 
 type Status = Literal["running", "finished", "failed", "cancelled", "interrupted"]
 
@@ -58,7 +64,11 @@ class Manifest(BaseModel, frozen=True):
     schedule_updates: int | None = None
     """The length of the learning-rate schedule. It stays the same when the run is made longer."""
     parent: str | None = None
-    """The run whose checkpoint this one began from, with other settings."""
+    """The run whose checkpoint this one began from."""
+    models_from: dict[str, str] = {}
+    """For each key that names another run's weights, that run and its step, as `ID@STEP`."""
+    steps_on_other_data: int = 0
+    """How many steps had trained when a branch began the data that this run has."""
     rehearsal: bool = False
     """The run trained a twin, and says nothing about the real model."""
     first_step: int = 1

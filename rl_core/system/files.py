@@ -39,6 +39,19 @@ def atomic(target: Path, *, durable: bool = True) -> Iterator[Path]:
         _delete(partial)
 
 
+def share(source: Path, target: Path) -> None:
+    """Copies a folder. Where it can, it links the files, which Winnow only ever replaces whole."""
+    with atomic(target) as partial:
+        shutil.copytree(source, partial, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 @contextmanager
 def reporting_full_disk(target: Path | None = None) -> Iterator[None]:
     """Turns an error that a full disk caused into a `RunFailed` that names `target`."""

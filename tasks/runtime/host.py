@@ -18,12 +18,20 @@ _POLL_SECONDS = 2
 
 
 def prepare_host(*, allow_cpu: bool = False, needs_gpus: bool = True) -> str | None:
-    """Checks `WINNOW_HOME`, fetches the project and claims the GPUs that a deployment asks for.
+    """Fetches the project and claims the GPUs that a deployment asks for. It returns what `fetch_project` does.
 
     Outside a deployment there is nothing to fetch or claim, and a second call repeats neither.
     With `allow_cpu`, a host that has no GPU gets a warning instead of an error.
-    It returns the project's git URL, if it has fetched one.
     """
+    project_url = fetch_project()
+    gpu_count = int(os.environ.pop("WINNOW_GPUS", None) or 0)  # removed, so that a second call claims nothing
+    if gpu_count and needs_gpus:
+        _claim_gpus(gpu_count, allow_cpu)
+    return project_url
+
+
+def fetch_project() -> str | None:
+    """Checks `WINNOW_HOME` and the project. If that is a git URL, it checks the project out and returns the URL."""
     turn_telemetry_off()
     leave_out_finished_tasks()
     home = Path(os.environ.get("WINNOW_HOME", ""))
@@ -39,9 +47,6 @@ def prepare_host(*, allow_cpu: bool = False, needs_gpus: bool = True) -> str | N
         say(f"The project is at commit {folder.name[:12]}.")
     elif project and not Path(project).expanduser().is_dir():
         raise BadInput(f"The project folder {project} is not on this host.")
-    gpu_count = int(os.environ.pop("WINNOW_GPUS", None) or 0)  # removed, so that a second call claims nothing
-    if gpu_count and needs_gpus:
-        _claim_gpus(gpu_count, allow_cpu)
     return project if is_git_url(project) else None
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path
@@ -30,6 +30,7 @@ from tasks.runtime.events import RUN_INTERRUPTED, emit
 PREEMPTED_FILE = "preempted"
 """A trainer's node that is being preempted creates this file in the run's folder."""
 _POLL_SECONDS = 10
+_job_began: ContextVar[float] = ContextVar("job_began")
 
 
 class Cause(Enum):
@@ -56,7 +57,7 @@ class Interruption:
     def __init__(self, folder: Path, time_limit: timedelta | None) -> None:
         self._preempted_file = folder / PREEMPTED_FILE
         self._terminated_file = folder / TERMINATED_FILE
-        self._deadline = time.monotonic() + (time_limit.total_seconds() if time_limit else float("inf"))
+        self._deadline = _job_began.get(time.monotonic()) + (time_limit.total_seconds() if time_limit else float("inf"))
         self._heard: Cause | None = None
         self._is_suspended: Callable[[], bool] = lambda: False
         self._is_training = False
@@ -153,6 +154,14 @@ class Interruption:
         if interrupted.task_run_id:
             with _own_client() as client:
                 client.set_task_run_state(interrupted.task_run_id, Cancelled(name=name), force=True)
+
+
+@contextmanager
+def sharing_time_limit() -> Iterator[None]:
+    """Makes the time limits of the runs in the block count from now, because they share one job."""
+    with ExitStack() as restore:
+        restore.callback(_job_began.reset, _job_began.set(time.monotonic()))
+        yield
 
 
 @contextmanager

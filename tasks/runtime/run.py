@@ -18,7 +18,7 @@ from rl_core.errors import RunFailed, describe
 from rl_core.run.naming import run_name
 from rl_core.run.pins import pinned_recipe
 from rl_core.run.prepared import PreparedData
-from rl_core.run.resume import ResumePlan, choose_start, recipe_for, requeued_run
+from rl_core.run.resume import ResumePlan, branch_step_of, choose_start, recipe_for, requeued_run
 from rl_core.store.folder import RunFolder, all_runs, find_run
 from rl_core.store.manifest import Status
 from rl_core.system.usage import Usage
@@ -72,7 +72,11 @@ class Attempt:
 
 
 def prepare_request(
-    recipe_name: str | None, overrides: Sequence[str], resume: str | None, rehearse: bool = False
+    recipe_name: str | None,
+    overrides: Sequence[str],
+    resume: str | None,
+    rehearse: bool = False,
+    step: int | str | None = None,
 ) -> RunRequest:
     """Prepares the host, loads the recipe and chooses the run's folder. A run that is started again resumes itself."""
     slurm_job = slurm.job_key(recipe_name, list(overrides))  # `--resume latest` may mean another run by then.
@@ -80,13 +84,15 @@ def prepare_request(
     if rehearse and not resumed:  # A run that has begun has passed it.
         await_rehearsal(recipe_name, overrides)
     prepare_host()
-    if resume and not resumed:
-        resumed = find_run(resume)
-    recipe = recipe_for(recipe_name, overrides, resumed)
+    branch_step = None
+    if not resumed:
+        resumed = find_run(resume) if resume else None
+        branch_step = branch_step_of(resumed, step)
+    recipe = recipe_for(recipe_name, overrides, resumed, branching=branch_step is not None)
     placed_here(recipe)  # These two refuse a run that is in the wrong place, before it has a folder.
     tracking_uri(recipe.logger.mlflow.tracking_uri)
     name = recipe_name or (resumed.manifest.name if resumed else "")
-    start = choose_start(recipe, resumed)
+    start = choose_start(recipe, resumed, branch_step)
     earlier_name = None if start.is_new else start.folder.manifest.run_name
     title = recipe.logger.mlflow.run_name or earlier_name or run_name(name, overrides)
     return RunRequest(name, recipe, start, scrub(title), slurm_job)

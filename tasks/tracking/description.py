@@ -10,7 +10,7 @@ from rl_core.config.secrets import scrub
 from rl_core.data.report import DatasetReport
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import metric_name, short_enough
-from rl_core.store.manifest import Manifest
+from rl_core.store.manifest import NESTING_TAG, Manifest
 from rl_core.system.files import hash_json
 from tasks.tracking.links import readable_link
 
@@ -21,7 +21,6 @@ RUN_TAG = "winnow.run_id"
 FOLDER_TAG = "winnow.run_dir"
 HOST_TAG = "winnow.host"
 HARDWARE_TAG = "winnow.hardware"
-PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
 SENT_NAME_TAG = "winnow.run_name"
 """The name that Winnow last gave the run. Somebody may have renamed it in MLflow since."""
@@ -41,10 +40,11 @@ def own_tags(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
     tags |= {f"version.{name}": version for name, version in manifest.versions.items()}
     tags |= {f"data_hash.{dataset.split}.{dataset.name}": dataset.content_hash for dataset in manifest.datasets}
     tags |= {f"reward_hash.{name}": digest for name, digest in manifest.reward_hashes.items()}
-    if manifest.parent:
-        parent = RunFolder(folder.path.with_name(manifest.parent))
-        if parent_link := readable_link(parent):
-            tags[PARENT_TAG] = parent_link.run_id or ""
+    tags |= {f"winnow.from.{key}": origin for key, origin in manifest.models_from.items()}
+    # MLflow shows a run under the one whose checkpoint or weights it began from.
+    if ancestor := manifest.parent or manifest.models_from.get("policy.model_name", "").partition("@")[0]:
+        link = readable_link(RunFolder(folder.path.with_name(ancestor)))
+        tags[NESTING_TAG] = link.run_id or "" if link else ""
     return {metric_name(key): value for key, value in tags.items() if value}
 
 

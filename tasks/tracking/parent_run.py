@@ -10,10 +10,9 @@ from rl_core.config.recipe import Mlflow
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import as_override
 from rl_core.store.journal import metric_name
-from rl_core.store.manifest import MlflowLink
+from rl_core.store.manifest import NESTING_TAG, MlflowLink
 from tasks.runtime.messages import warn
 from tasks.tracking.delivery import log_files, log_metrics
-from tasks.tracking.description import PARENT_TAG
 from tasks.tracking.mlflow_client import connect, experiment_id, explain_failure, tracking_uri
 
 
@@ -40,7 +39,7 @@ def start_parent(name: str, settings: Mlflow) -> MlflowLink | None:
 
 def nesting_tag(parent: MlflowLink | None) -> dict[str, str]:
     """Returns the tag that nests a run under `parent`, or no tag if there is no parent run."""
-    return {PARENT_TAG: parent.run_id} if parent and parent.run_id else {}
+    return {NESTING_TAG: parent.run_id} if parent and parent.run_id else {}
 
 
 def naming_override(name: str, tags: Mapping[str, str]) -> str:

@@ -12,8 +12,8 @@ from rl_core.algorithm.loss import update_metrics
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.metrics import batch_metrics, prefixed, validation_metrics
 from rl_core.algorithm.updates import plan_updates
-from rl_core.config.loading import load_recipe
 from rl_core.config.recipe import Recipe
+from rl_core.config.stages import recipes_of
 from rl_core.errors import BadInput, nearest
 from rl_core.experiments.nightly.checks import parse_check
 from rl_core.experiments.nightly.suite import Entry
@@ -33,7 +33,7 @@ def check_metric_names(entries: Sequence[Entry]) -> None:
     problems = []
     for entry in entries:
         with suppress(BadInput):  # A bad recipe fails only its own run.
-            known = metric_names(load_recipe(entry.recipe, entry.overrides))
+            known = metric_names(recipes_of(entry.recipe, entry.overrides)[-1])
             unknown = [name for name in _read_by(entry) if name not in known and not _DEPENDS_ON_THE_RUN.match(name)]
             for name in unknown:
                 problems.append(f"The recipe {entry.label} has no metric {name}.{nearest(name, known)[:120]}")

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from rl_core.config.base import Section, require, validate
 from rl_core.config.draft import Draft
-from rl_core.config.loading import BUNDLED, recipe_label
+from rl_core.config.loading import BUNDLED, draft_of, recipe_label
 from rl_core.config.paths import anchor_paths
 from rl_core.config.yaml_text import parse_yaml
 from rl_core.experiments.nightly.checks import parse_check
@@ -72,9 +72,7 @@ class Suite(Section):
 
 def is_suite(name: str) -> bool:
     """Tells a suite's file from a recipe's. A bundled name is always a recipe's."""
-    draft = Draft(library=BUNDLED)
-    draft.add_file(name, Places().project)
-    return "recipes" in draft.tree
+    return "recipes" in draft_of(name).tree
 
 
 def load_suite(name: str, overrides: Sequence[str] = (), project: Path | None = None) -> list[Entry]:
