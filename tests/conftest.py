@@ -129,11 +129,11 @@ def train(prefect_server):
     """
     from flows.grpo import grpo
 
-    def train(*overrides, recipe=None, resume=None, charts=False):
+    def train(*overrides, recipe=None, resume=None, step=None, charts=False):
         changes = list(overrides) if recipe or resume else [*SHORT, *overrides]
         freeze_imports()
         with nullcontext() if charts else mock.patch("rl_core.reports.report.run_charts", return_value=[]):
-            path = grpo(recipe or (None if resume else "smoke"), changes, resume and str(resume.path))
+            path = grpo(recipe or (None if resume else "smoke"), changes, resume and str(resume.path), step=step)
         return RunFolder(Path(path))
 
     return train
