@@ -95,6 +95,10 @@ class Chat:
             )
         return text
 
+    def transcript(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """Returns the text of a finished conversation."""
+        return self._apply_template(messages, tools, add_generation_prompt=False)
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenises rendered texts. It adds no special token, because the template has written them all, BOS too."""
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
