@@ -63,7 +63,8 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
     data.prompts.begin_after(steps_on_other_data)
     if resume.source and resume.is_new and not data.prompts.has_step_after(progress.step, progress.used):
         raise BadInput(
-            f"The run has no step left after its checkpoint at step {progress.step}. Raise grpo.max_num_steps."
+            f"The run has no step left after its checkpoint at step {progress.step}. "
+            f"Raise {run.recipe.course.key}.max_num_steps."
         )
     manifest = _manifest(request, data, progress, steps_on_other_data)
     with atomic(run.folder.tokenizer) as partial:
@@ -118,7 +119,8 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress, steps
 
 def _announce(run: Run, resume: ResumePlan, data: PreparedData, checkpoint: Checkpoint | None) -> None:
     model_name = run.recipe.policy.model_name
-    say(f"Run {run.folder.path.name}: {model_name}, {data.plan.layout.backend} generator")
+    method = f"{data.plan.layout.backend} generator" if run.recipe.generates else run.recipe.course.key.upper()
+    say(f"Run {run.folder.path.name}: {model_name}, {method}")
     say(f"Its name is {run.folder.manifest.run_name}")
     if resume.source and checkpoint and resume.is_new:
         changes = f", with another {', '.join(resume.changes)}" if resume.changes else ""

@@ -6,8 +6,9 @@ from prefect import task
 
 from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
 from rl_core.rollout.source import Draw, OnGroups, SampleSource
+from rl_core.rollout.stored import StoredSource
 from rl_core.step.clock import timed
-from rl_core.store.checkpoints import Checkpoint
+from rl_core.store.checkpoints import Checkpoint, Progress
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.run import Run
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 def open_source(run: Run, engines: "Engines", checkpoint: Checkpoint | None) -> SampleSource:
     """Returns the source of the steps after the checkpoint's."""
+    if not run.recipe.generates:
+        return StoredSource(run.data.prompts, run.data.datasets, checkpoint.progress if checkpoint else Progress())
 
     def while_waiting() -> None:
         run.interruption.check()

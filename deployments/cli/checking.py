@@ -15,6 +15,7 @@ from rl_core.reports.formatting import shortened
 
 if TYPE_CHECKING:
     from rl_core.config.recipe import Recipe
+    from rl_core.data.stored.marked import FirstRow
     from rl_core.run.memory.fit import Fit
     from rl_core.run.preflight import Preflight
 
@@ -105,6 +106,7 @@ def _check_stages(recipe: str, overrides: Sequence[str], offline: bool, gpu: str
 def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str | None) -> _Checked:
     from deployments.cli.display import quiet
     from rl_core.config.loading import load_recipe
+    from rl_core.data.stored.marked import first_rows_of
     from rl_core.run.lineage.models import with_models_of_runs
     from tasks.tracking.mlflow_client import tracking_warnings
 
@@ -124,11 +126,13 @@ def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str
             from rl_core.run.memory.fit import check_fit
 
             fit = check_fit(settings, plan.model, gpu)
+    first_rows = list(first_rows_of(checked.datasets, plan.chat)) if plan else []
     result = {
         "datasets": checked.datasets.reports,
         "gates": checked.gates,
         "warnings": checked.warnings,
         "examples": checked.reward_probes,
+        "first_rows": first_rows,
         "agents": checked.agent_probes,
         "steps": checked.prompts.total_steps,
         "context": plan.model.context if plan else None,
@@ -136,10 +140,12 @@ def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str
         "estimate": plan.estimate if plan else None,
         "fit": fit,
     }
-    return _Checked(result, list(_describe_preflight(checked, fit)), fits=fit is None or fit.fits)
+    return _Checked(result, list(_describe_preflight(checked, first_rows, fit)), fits=fit is None or fit.fits)
 
 
-def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[RenderableType]:
+def _describe_preflight(
+    checked: "Preflight", first_rows: Sequence["FirstRow"], fit: "Fit | None"
+) -> Iterator[RenderableType]:
     for report in checked.datasets.reports:
         yield report.summary()
     for example in checked.reward_probes:
@@ -150,6 +156,8 @@ def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[Ren
         yield f"Its reference: {shortened(references, _MAX_PROMPT_CHARACTERS)}"
         if example.reward is not None:
             yield f"That answer gets the reward {example.reward:g}."
+    for row in first_rows:
+        yield from _describe_first_row(row)
     for agent in checked.agent_probes:
         counts = f"calls: {agent.calls}, contexts: {agent.contexts}"
         yield f"\nThe agent of env.{agent.environment} ran on {agent.prompt_id} with made-up replies ({counts})."
@@ -170,16 +178,28 @@ def _describe_preflight(checked: "Preflight", fit: "Fit | None") -> Iterator[Ren
             f"Estimated: {estimate.trainer_gib_per_gpu:.1f} GiB of memory a rank, "
             f"and {estimate.disk_gib:.1f} GiB of disk."
         )
-        yield (
-            f"A weight sync moves {estimate.weight_sync_gib:,.1f} GiB, "
-            f"in tensors of up to {estimate.largest_tensor_gib:.1f} GiB."
-        )
+        if layout.backend != "none":
+            yield (
+                f"A weight sync moves {estimate.weight_sync_gib:,.1f} GiB, "
+                f"in tensors of up to {estimate.largest_tensor_gib:.1f} GiB."
+            )
     for warning in checked.warnings:
         yield f"Warning: {warning}"
     if fit:
         yield from _describe_fit(fit)
     if fit is None or fit.fits:
         yield f"The recipe is ready for {checked.prompts.total_steps:,} steps."
+
+
+def _describe_first_row(row: "FirstRow") -> Iterator[RenderableType]:
+    reply = f", with its {row.reply} reply," if row.reply else ""
+    yield f"\nThe first row of {row.name} ({row.split}){reply} trains the {row.trained_tokens:,} tokens in ⟦ ⟧:"
+    for number, context in enumerate(row.contexts):
+        if number:
+            yield "The chat template rewrites the history here, so the next turn has a context of its own:"
+        pieces = [(shortened(piece.text, _MAX_PROMPT_CHARACTERS), piece.trained) for piece in context]
+        text = "".join(f"⟦{text}⟧" if trained else text for text, trained in pieces)
+        yield "\n".join(f"  | {line}" for line in text.splitlines())
 
 
 def _describe_fit(fit: "Fit") -> Iterator[RenderableType]:

@@ -29,15 +29,15 @@ class DatasetOptions(Section):
     agent: str | None = None
     """The NeMo Gym agent for rows that have no `agent_ref`."""
     input_key: str | None = None
-    """The column that holds the prompt. Set it if the column does not have one of the usual names."""
+    """The column that holds the prompt, or for SFT the conversation. Set it if it has none of the usual names."""
     output_key: str | None = None
-    """The column that holds the reference answer. Set it if the column does not have one of the usual names."""
+    """The column that holds the reference answer, or for SFT the reply. Set it if it has none of the usual names."""
     prefill: bool | None = None
     """Have the model continue a chat's last assistant turn. Null does so if the turn plainly breaks off, and refuses a
     row on which that is in doubt."""
     apply_chat_template: bool | None = None
     """Put a prompt that is plain text into the chat template. Null does, except for a column `prompt` whose reward is
-    in TRL's form."""
+    in TRL's form, or which stands beside a text in `completion` or `chosen`."""
     prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
     """A file with a template for the last user message. `{}` stands for that message, and `{column}` for a column."""
     system_prompt_file: Annotated[str | None, PathKind.ALWAYS] = None
@@ -98,7 +98,8 @@ class Data(Section):
     shuffle: Annotated[bool, OnResume.FIXED] = True
     """Take the training rows in a new order on each pass through them."""
     max_input_seq_length: PositiveInt | None = None
-    """Prompts of this many tokens or more are left out. Null means the context length."""
+    """Prompts of this many tokens or more are left out, and for SFT and DPO, conversations of more. Null means the
+    context length."""
     allow_validation_overlap: bool = False
     """Train on prompts that are validated on too. Otherwise they are left out of training, and counted."""
     rules_version: Annotated[Literal[1, 2], OnResume.FIXED] = 2

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -103,32 +103,23 @@ class Preparation:
             for_trl=self.for_trl,
             rules_version=self.rules_version,
         )
-        folder = home() / "datasets" / self._cache_key(columns)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                with atomic(folder) as partial:
-                    self._write(partial, columns)
-        table = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
-        stats = ReadStats.model_validate_json((folder / "tally.json").read_text())
-        return table, stats
+        return cached_rows(self._cache_key(columns), lambda file: self._write(file, columns))
 
-    def _cache_key(self, columns: Columns) -> str:
+    def _cache_key(self, columns: Columns) -> list[Any]:
         dataset = self.dataset
         fingerprint = self.chat.fingerprint if self.chat else None
         settings: list[Any] = [dataset.input_key, dataset.output_key, dataset.agent, dataset.prefill]
         settings += [dataset.apply_chat_template, columns.template, columns.system_prompt]
         settings += [self.rules_version, columns.for_trl, columns.calls_tools, columns.for_agent]
         rendering = [self.environment, self.section.graders, self.tools, fingerprint, self.token_limit]
-        return hash_json([_VERSION, self.source.content_hash, settings, rendering])[:32]
+        return [_VERSION, self.source.content_hash, settings, rendering]
 
-    def _write(self, folder: Path, columns: Columns) -> None:
-        folder.mkdir()
-        with pa.ipc.new_file(str(folder / "rows.arrow"), _SCHEMA) as writer:
+    def _write(self, file: Path, columns: Columns) -> ReadStats:
+        with pa.ipc.new_file(str(file), _SCHEMA) as writer:
             for batch in self._batches(columns):
                 writer.write(pa.RecordBatch.from_pylist(self._tokenise(batch), _SCHEMA))
         self._settle_commas()
-        (folder / "tally.json").write_text(self.stats.model_dump_json())
+        return self.stats
 
     def _settle_commas(self) -> None:
         """Refuses references such as 2,5, unless the rest of the dataset shows that they are lists."""
@@ -158,23 +149,11 @@ class Preparation:
                 self.stats.leave_out("too_long", row["line"])
         return kept
 
-    def _is_far_too_long(self, text: str) -> bool:
-        """Counts a long text's tokens piece by piece, up to the limit. Tokenising all of it could take gigabytes."""
-        if not self.chat or len(text) <= _PIECE_CHARACTERS:
-            return False
-        tokens = 0
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            (ids,) = self.chat.encode([text[start : start + _PIECE_CHARACTERS]])
-            tokens += len(ids) - _TOKENS_PER_CUT
-            if tokens >= self.token_limit:
-                return True
-        return False
-
     def _batches(self, columns: Columns) -> Iterator[list[dict[str, Any]]]:
         """Yields the prepared rows in batches, which are limited both in rows and in characters."""
         batch = []
         characters = 0
-        for line, place, row in _with_places(self.source.rows(columns.wanted)):
+        for line, place, row in with_places(self.source.rows(columns.wanted)):
             self.stats.rows_read += 1
             try:
                 prepared = self._prepare_row(line, row, columns)
@@ -237,16 +216,16 @@ class Preparation:
         text = ""
         if self.chat and messages:
             text = self.chat.render(messages, tools) if reading.is_templated else messages[0]["content"]
-        if self._is_far_too_long(text):
+        if self.chat and is_far_too_long(text, self.chat, self.token_limit):
             self.stats.leave_out("too_long", line)
             return None
         if self.rules_version == 1 and self.tools:
             reading.identity[1] = list(self.tools)
         return {
             "line": line,
-            "key": _hash(reading.identity),
-            "question": _hash(reading.question),
-            "shown": _hash([list(map(without_details, messages)), reading.listed_tools, reading.hidden_cells]),
+            "key": hash_row(reading.identity),
+            "question": hash_row(reading.question),
+            "shown": hash_row([list(map(without_details, messages)), reading.listed_tools, reading.hidden_cells]),
             "text": text,
             "is_templated": reading.is_templated,
             "answers": reading.answers,
@@ -254,7 +233,34 @@ class Preparation:
         }
 
 
-def _with_places(rows: Rows) -> Iterator[tuple[int, int, Any]]:
+def cached_rows(key: Any, write: Callable[[Path], ReadStats]) -> tuple[pa.Table, ReadStats]:
+    """Returns the rows that the cache holds under a key. If it has none, `write` first makes their Arrow file."""
+    folder = home() / "datasets" / hash_json(key)[:32]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with atomic(folder) as partial:
+                partial.mkdir()
+                stats = write(partial / "rows.arrow")
+                (partial / "tally.json").write_text(stats.model_dump_json())
+    table = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
+    return table, ReadStats.model_validate_json((folder / "tally.json").read_text())
+
+
+def is_far_too_long(text: str, chat: "Chat", token_limit: int) -> bool:
+    """Counts a long text's tokens piece by piece, up to the limit. Tokenising all of it could take gigabytes."""
+    if len(text) <= _PIECE_CHARACTERS:
+        return False
+    tokens = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        (ids,) = chat.encode([text[start : start + _PIECE_CHARACTERS]])
+        tokens += len(ids) - _TOKENS_PER_CUT
+        if tokens >= token_limit:
+            return True
+    return False
+
+
+def with_places(rows: Rows) -> Iterator[tuple[int, int, Any]]:
     """Numbers the rows of each line, because a JSON array may have all of them on one."""
     for line, on_line in groupby(rows, key=itemgetter(0)):
         for place, (_, row) in enumerate(on_line, start=1):
@@ -267,7 +273,7 @@ def _agent_name(row: dict[str, Any]) -> Any:
     return reference.get("name") if isinstance(reference, dict) else None
 
 
-def _hash(value: Any) -> int:
+def hash_row(value: Any) -> int:
     """Hashes to 64 bits. The hashes choose the rows that are held out, so a resumed run relies on them."""
     return int.from_bytes(hashlib.blake2b(_encode(value), digest_size=8).digest(), signed=True)
 

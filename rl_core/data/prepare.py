@@ -16,8 +16,10 @@ from rl_core.config.recipe import Recipe
 from rl_core.data.cache import Preparation, ReadStats
 from rl_core.data.held_out import choose_held_out, rows_to_leave_out, shared_rows
 from rl_core.data.prompts import Prompt, PromptSet
-from rl_core.data.report import DatasetReport
+from rl_core.data.report import NO_ENVIRONMENT, DatasetReport
 from rl_core.data.sources import Source, open_source
+from rl_core.data.stored.examples import ExampleSet
+from rl_core.data.stored.preparation import StoredPreparation
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Flags
 from rl_core.system.files import hash_json
@@ -89,7 +91,16 @@ def prepare_datasets(
     data = recipe.data
     token_limit = min(context, data.max_input_seq_length or context)
 
-    def read(dataset: Dataset, task: str) -> _ReadSet:
+    def read_stored(dataset: Dataset, task: str) -> _ReadSet:
+        source = open_source(dataset)
+        only_final = bool(recipe.sft and recipe.sft.only_unmask_final)
+        table, stats = StoredPreparation(dataset, source, chat, token_limit, bool(recipe.dpo), only_final).load()
+        if len(table) == 0:
+            raise BadInput(_no_rows_message(source, stats, f"A conversation may have {token_limit} tokens"))
+        examples = ExampleSet(task, NO_ENVIRONMENT, table, np.arange(len(table)), dataset.weight)
+        return _ReadSet(examples, dataset, source, stats, dataset.repeat)
+
+    def read_prompts(dataset: Dataset, task: str) -> _ReadSet:
         source = open_source(dataset)
         name = recipe.env.name_for(dataset)
         section = recipe.env.sections[name]
@@ -99,10 +110,11 @@ def prepare_datasets(
         )
         table, stats = preparation.load()
         if len(table) == 0:
-            raise BadInput(_no_rows_message(source, stats, token_limit))
+            raise BadInput(_no_rows_message(source, stats, f"A prompt must be under {token_limit} tokens"))
         prompts = PromptSet(task, name, table, np.arange(len(table)), dataset.weight)
         return _ReadSet(prompts, dataset, source, stats, dataset.repeat)
 
+    read = read_prompts if recipe.generates else read_stored
     train = []
     validation = []
     for whole in map(read, data.train, task_names(data.train)):
@@ -149,7 +161,7 @@ def _datasets(train: list[_ReadSet], validation: list[_ReadSet], recipe: Recipe)
     columns: dict[str, set[str]] = defaultdict(set)
     for read in train + validation:
         columns[read.prompts.environment] |= read.stats.columns
-        if isinstance(recipe.env.sections[read.prompts.environment], NemoGym):
+        if isinstance(recipe.env.sections.get(read.prompts.environment), NemoGym):
             datasets.agents |= read.stats.agents
     for split, sets, prepared in [("train", train, datasets.train), ("validation", validation, datasets.validation)]:
         for read in sets:
@@ -220,12 +232,9 @@ def _length_summary(prompts: PromptSet) -> dict[str, int]:
     return {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
 
 
-def _no_rows_message(source: Source, stats: ReadStats, token_limit: int) -> str:
+def _no_rows_message(source: Source, stats: ReadStats, length_rule: str) -> str:
     reasons = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in stats.left_out.items())
     message = f"{source.label} has no usable row ({reasons or 'it has none at all'})."
     if "too_long" in stats.left_out:
-        message += (
-            f" A prompt must be under {token_limit} tokens: "
-            "see policy.max_total_sequence_length and data.max_input_seq_length."
-        )
+        message += f" {length_rule}: see policy.max_total_sequence_length and data.max_input_seq_length."
     return message

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
+NO_ENVIRONMENT = ""
+"""The environment of a set whose rows bring their own replies."""
+
 
 class DatasetReport(BaseModel, frozen=True):
     """Describes one set of prompts: where it came from, and what became of its rows."""
@@ -21,7 +24,7 @@ class DatasetReport(BaseModel, frozen=True):
     first_left_out: dict[str, int]
     """For each reason, the first line that it applied to."""
     prompt_tokens: dict[str, int]
-    """The minimum, median and maximum. Empty if the prompts were not tokenised."""
+    """The minimum, median and maximum. Empty if the prompts were not tokenised. Stored replies count too."""
     also_in_train: int
     """The number of validation prompts that a training set has too."""
     remarks: dict[str, int] = {}
@@ -44,7 +47,8 @@ class DatasetReport(BaseModel, frozen=True):
         return {f"data/{self.split}/{self.name}/{name}": value for name, value in counts.items()}
 
     def summary(self) -> str:
-        lengths = ", prompts of {min} to {max} tokens".format(**self.prompt_tokens) if self.prompt_tokens else ""
+        what = "conversations" if self.environment == NO_ENVIRONMENT else "prompts"
+        lengths = ", {} of {min} to {max} tokens".format(what, **self.prompt_tokens) if self.prompt_tokens else ""
         return f"{self.split} set {self.name}: {self.rows:,} rows in use of {self.rows_read:,} read{lengths}"
 
     def warnings(self) -> Iterator[str]:

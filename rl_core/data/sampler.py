@@ -22,13 +22,14 @@ class PromptSampler:
     """Draws each step's prompts. Sets with weights are mixed in those shares, and sets without are read as one."""
 
     def __init__(self, sets: Sequence[PromptSet], recipe: Recipe) -> None:
-        grpo = recipe.grpo
-        self.grpo = grpo
+        course = recipe.course
+        self.course = course
+        self.per_draw = recipe.prompts_per_draw
         sets_by_stream = [[prompt_set] for prompt_set in sets] if sets[0].weight else [list(sets)]
         self._streams: list[_PromptStream] = []
         self._weights: list[Fraction] = []
         for index, stream_sets in enumerate(sets_by_stream):
-            seed = (grpo.seed, index) if recipe.data.shuffle else None
+            seed = (course.seed, index) if recipe.data.shuffle else None
             self._streams.append(_PromptStream(stream_sets, seed))
             self._weights.append(Fraction(str(stream_sets[0].weight or 1)))
 
@@ -36,23 +37,24 @@ class PromptSampler:
         """The number of prompts in an epoch."""
         self._end: int | None
         """The position at which the data runs out, or None if only the number of steps is limited."""
-        if grpo.max_num_epochs:
-            self._end = grpo.max_num_epochs * self.epoch
-        elif grpo.max_num_steps:
+        if course.max_num_epochs:
+            self._end = course.max_num_epochs * self.epoch
+        elif course.max_num_steps:
             self._end = None
         else:
             self._end = self.epoch
         if not self.can_draw(0):
+            size_key = "grpo.num_prompts_per_step" if recipe.generates else "policy.train_global_batch_size"
             raise BadInput(
-                f"A step takes {grpo.prompts_per_draw} prompts, and the run has only {self._end}. Lower "
-                "grpo.num_prompts_per_step, or set grpo.max_num_steps alone to go through the data again."
+                f"A step takes {self.per_draw} prompts, and the run has only {self._end}. Lower {size_key}, or set "
+                f"{course.key}.max_num_steps alone to go through the data again."
             )
 
         step_limits = []
-        if grpo.max_num_steps:
-            step_limits.append(grpo.max_num_steps)
+        if course.max_num_steps:
+            step_limits.append(course.max_num_steps)
         if self._end:
-            step_limits.append(self._end // grpo.prompts_per_draw)
+            step_limits.append(self._end // self.per_draw)
         self.total_steps = min(step_limits)
         """The number of steps in the run. With dynamic sampling or skipped prompts, the data may run out sooner."""
 
@@ -65,10 +67,10 @@ class PromptSampler:
         return inf if self._end is None else self._end - used
 
     def can_draw(self, used: int) -> bool:
-        return self.remaining(used) >= self.grpo.prompts_per_draw
+        return self.remaining(used) >= self.per_draw
 
     def has_step_after(self, step: int, used: int) -> bool:
-        limit = self.grpo.max_num_steps
+        limit = self.course.max_num_steps
         return (limit is None or step < limit) and self.can_draw(used)
 
     def at(self, position: int) -> Prompt:
@@ -88,7 +90,7 @@ class PromptSampler:
         `skips` takes a prompt's id and position. It is not asked once the data has only enough left to fill the draw
         and to give `reserve` more prompts afterwards.
         """
-        count = self.grpo.prompts_per_draw if count is None else count
+        count = self.per_draw if count is None else count
         drawn: dict[int, Prompt] = {}
         for at, (stream, stream_position) in enumerate(self._interleave(position), position):
             if len(drawn) == count:

@@ -15,6 +15,7 @@ from rl_core.config.recipe import Algorithm, Recipe
 from rl_core.data.prepare import ANY_LENGTH, Datasets, prepare_datasets
 from rl_core.data.prompts import Prompt
 from rl_core.data.sampler import PromptSampler
+from rl_core.data.stored.examples import samples_of
 from rl_core.envs.agents.probe import AgentProbe, probe_agents
 from rl_core.envs.own_gates import OwnGates
 from rl_core.envs.registry import Environments, start_environments
@@ -81,22 +82,28 @@ def preflight(
         context = largest_context(plan.model, recipe)
         datasets = prepare_datasets(recipe, environments.tools, chat, context, environments.for_trl)
         plan = plan.fitted_to(recipe, datasets.longest_prompt)
-        check_tool_format(recipe, environments, datasets, chat)
+        if recipe.generates:
+            check_tool_format(recipe, environments, datasets, chat)
     else:
         plan = None
         chat = None
         datasets = prepare_datasets(recipe, environments.tools, chat, ANY_LENGTH, environments.for_trl)
-    unmatchable = list(unmatchable_references(datasets, recipe.env))
+    unmatchable = list(unmatchable_references(datasets, recipe.env)) if recipe.generates else []
     if unmatchable and not resuming:  # A resumed run cannot change its data, so it is only warned.
         raise BadInput(unmatchable[0])
     prompts = PromptSampler(datasets.train, recipe)
-    reward_probes = probe_rewards(datasets, environments, chat, loop, resuming=resuming)
-    agent_probes = probe_agents(datasets, environments, plan.chat, plan.model.context, loop) if plan else []
+    reward_probes = []
+    agent_probes = []
+    if recipe.generates:
+        reward_probes = probe_rewards(datasets, environments, chat, loop, resuming=resuming)
+    if recipe.generates and plan:
+        agent_probes = probe_agents(datasets, environments, plan.chat, plan.model.context, loop)
 
     warnings = [*recipe.warnings(), *unmatchable]
     if plan:
         warnings += plan.layout.warnings
-    warnings += _recipe_warnings(recipe, prompts)
+    warnings += _length_warnings(prompts)
+    warnings += _rollout_warnings(recipe) if recipe.generates else _stored_warnings(recipe)
     if plan:
         warnings += _machine_warnings(recipe, plan)
         warnings += _own_gate_warnings(recipe, environments.gates, datasets.train[0][0], plan.chat, loop)
@@ -117,29 +124,46 @@ def probe_gates(config: Algorithm) -> list[GateProbe]:
     return [
         GateProbe(gate.name, gate.key, gate.enabled(config), gate.threshold(config), catches=gate.name in reasons)
         for gate, reasons in zip(gates, batch.reasons, strict=True)
+        if gate.applies(config)
     ]
 
 
 def _own_gate_warnings(recipe: Recipe, gates: OwnGates, prompt: Prompt, chat: "Chat", loop: EventLoop) -> Iterator[str]:
-    """Tries the user's gates on a sample that gives the reference answer."""
-    (reply,) = chat.encode([f"The answer is {prompt.answer or 1}."])
-    ids = np.array([*prompt.token_ids, *reply])
-    logprobs = np.full(len(reply), -1.0, dtype=np.float32)
-    sample = Sample("probe", "probe", ids, (Turn(len(prompt.token_ids), len(ids)),), logprobs, reward=1.0)
-    reference = logprobs if recipe.loss_fn.reference_policy_kl_penalty else None
+    """Tries the user's gates on a row's own reply, or else on one that gives the reference answer."""
+    sample = _answering(prompt, chat) if recipe.generates else samples_of(prompt, "probe")[0]
+    logprobs = np.full(sample.length, -1.0, dtype=np.float32)
+    reference = logprobs if recipe.has_reference else None
     sample = replace(sample, policy_logprobs=logprobs, reference_logprobs=reference, row=prompt.row)
     (measured,) = loop.run(partial(gates.measure, [sample], chat.replies))
     for result in measured.gate_results.values():
         if isinstance(result, str):
-            yield f"On a made-up reply to {prompt.id}, {result}"
+            yield f"On {'a made-up' if recipe.generates else 'the'} reply to {prompt.id}, {result}"
 
 
-def _recipe_warnings(recipe: Recipe, prompts: PromptSampler) -> Iterator[str]:
+def _answering(prompt: Prompt, chat: "Chat") -> Sample:
+    (reply,) = chat.encode([f"The answer is {prompt.answer or 1}."])
+    ids = np.array([*prompt.token_ids, *reply])
+    logprobs = np.full(len(reply), -1.0, dtype=np.float32)
+    return Sample("probe", "probe", ids, (Turn(len(prompt.token_ids), len(ids)),), logprobs, reward=1.0)
+
+
+def _length_warnings(prompts: PromptSampler) -> Iterator[str]:
+    key = prompts.course.key
+    if prompts.epoch < prompts.per_draw:
+        yield f"A step takes {prompts.per_draw} prompts and there are {prompts.epoch}, so some appear in it twice."
+    if prompts.total_steps < (prompts.course.max_num_steps or 0):
+        yield f"{key}.max_num_epochs ends the run after {prompts.total_steps} steps, before {key}.max_num_steps."
+
+
+def _stored_warnings(recipe: Recipe) -> Iterator[str]:
+    unused = ["env_name", "agent", "prefill", *(["output_key"] if recipe.dpo else [])]
+    for dataset in recipe.data.train + recipe.data.validation:
+        for key in dataset.changed(*unused):
+            yield f"A dataset's {key} has no effect in {recipe.course.key.upper()}."
+
+
+def _rollout_warnings(recipe: Recipe) -> Iterator[str]:
     grpo = recipe.grpo
-    if prompts.epoch < grpo.prompts_per_draw:
-        yield f"A step takes {grpo.prompts_per_draw} prompts and there are {prompts.epoch}, so some appear in it twice."
-    if prompts.total_steps < (grpo.max_num_steps or 0):
-        yield f"grpo.max_num_epochs ends the run after {prompts.total_steps} steps, before grpo.max_num_steps."
     uses_group_baseline = grpo.adv_estimator.name != "reinforce_plus_plus" or grpo.adv_estimator.minus_baseline
     if grpo.num_generations_per_prompt == 1 and uses_group_baseline:
         yield "With grpo.num_generations_per_prompt at 1, a sample has no peers and its advantage is 0."

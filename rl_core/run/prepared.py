@@ -34,7 +34,7 @@ class PreparedData:
     @property
     def trainer_state(self) -> TrainerState:
         """The state before the first step."""
-        steps_per_epoch = self.prompts.epoch / self.recipe.grpo.prompts_per_draw
+        steps_per_epoch = self.prompts.epoch / self.prompts.per_draw
         return TrainerState(0, self.prompts.total_steps, steps_per_epoch)
 
     def rollouts(
