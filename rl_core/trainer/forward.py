@@ -11,8 +11,9 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from rl_core.algorithm.truncation import Truncation
+from rl_core.errors import RunFailed
 from rl_core.model.source import ModelSpec
-from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN, ROUTED_EXPERTS
+from rl_core.samples.arrays import IMAGE_SLOTS, KEPT_TOKENS, NO_TOKEN, ROUTED_EXPERTS
 from rl_core.samples.sample import Ints
 from rl_core.trainer.kept_sets import KeptSets
 from rl_core.trainer.kernels.choice import Kernels
@@ -21,6 +22,7 @@ from rl_core.trainer.layout import PackLayout, Routing
 from rl_core.trainer.logprobs import token_logprobs
 from rl_core.trainer.pack import Pack, pad_pack
 from rl_core.trainer.protocol import TrainerSpec
+from rl_core.trainer.vision.images import PackImages
 
 
 class PackForward:
@@ -47,6 +49,7 @@ class PackForward:
         self.tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.context_group = parallel_state.get_context_parallel_group()
         self.sequence_ranks = self.tensor_group.size() if config.sequence_parallel else 1
+        self.images = PackImages(model, policy, config, device) if model.vision else None
 
     def __call__(self, network: Any, pack: Pack, *, is_reference: bool = False, aux_loss_weight: float = 0.0) -> Tensor:
         real_tokens = len(pack.ids) if pack.rows else 0
@@ -68,8 +71,25 @@ class PackForward:
             return self._logprobs(hidden_states, weight, pack, stretch, is_reference)
 
         ids = upload(pack.ids[stretch.start : stretch.stop], self.device)
-        output: Tensor = network(ids[None], None, None, packed_seq_params=layout, output_processor=output_head)
+        embedded = self._add_images(getattr(network, "module", network), pack, layout, stretch, routed)
+        output: Tensor = network(
+            ids[None], None, None, embedded, packed_seq_params=layout, output_processor=output_head
+        )
         return output
+
+    def _add_images(self, network: Any, pack: Pack, layout: PackLayout, stretch: range, own: range) -> Tensor | None:
+        """Completes the layout, and returns the first layer's input. With None, the network embeds the ids itself."""
+        if self.images is None:
+            if IMAGE_SLOTS in pack.arrays:
+                raise RunFailed("A sample has an image, and a model that must read it has no vision tower.")
+            return None
+        layout.bidirectional = self.images.bidirectional(pack)
+        if layout.windowed:
+            layout.windowed.bidirectional = layout.bidirectional
+        if not network.pre_process:
+            return None
+        embedded, layout.deepstack = self.images.embed(network, pack, stretch, own)
+        return embedded
 
     def _layout(self, pack: Pack, routing: Routing) -> PackLayout:
         if not hasattr(self.rotary, "layer_types"):
@@ -86,7 +106,7 @@ class PackForward:
         if self.rotary is None:
             none = self._dtype_example.new_empty(len(pack.ids), 0)
             return none, none
-        positions = upload(pack.positions, self.device)[None]
+        positions = upload(self.images.positions(pack) if self.images else pack.positions, self.device).unsqueeze(-2)
         if hasattr(self.rotary, "mrope_section"):  # It takes a position in time, height and width. For text they agree.
             positions = positions.expand(3, -1, -1)
         cos, sin = self.rotary(self._dtype_example, positions, *layer_type)

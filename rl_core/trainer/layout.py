@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.pack import Segment
+from rl_core.trainer.vision.deepstack import Deepstack
+from rl_core.trainer.vision.places import ImageRun
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class PackLayout(PackedSeqParams):  # type: ignore[misc]
         self.sin = torch.cat([-sin[:, :half], sin[:, half:]], dim=-1)[:, None]
         self.windowed: PackLayout | None = None
         """The layout of the layers with a sliding window, if those have other angles."""
+        self.bidirectional: Sequence[ImageRun] = ()
+        """The images whose tokens see one another in both directions."""
+        self.deepstack: Deepstack | None = None
         self._derived: dict[tuple[Any, ...], Any] = {}
 
     def rotate(self, heads: Tensor) -> Tensor:

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.policy import Megatron
-from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MLP, in_megatron, key_heads
+from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MLP, TOWER_MODULE, in_megatron, key_heads
 from rl_core.model.source import ModelSpec
+from rl_core.model.tower import Tower
 from rl_core.trainer.kernels.choice import Kernels
 from rl_core.trainer.kernels.layers import fuse_additions_with_norms, fuse_weight_gradients
 from rl_core.trainer.kernels.proofs import ScanShape, Shape
 from rl_core.trainer.layers.gemma4.inputs import attach_layer_inputs
 from rl_core.trainer.layers.specs import has_output_norms, has_variants, layer_specs, layer_windows
 from rl_core.trainer.state.weights import network_weights
+from rl_core.trainer.vision.deepstack import add_deepstack
 
 
 def _squared_relu(hidden: Tensor) -> Tensor:
@@ -65,8 +67,27 @@ def build_network(model: ModelSpec, settings: Megatron, device: torch.device, ke
     if add_gradient := kernels.fused.get("weight_gradients"):
         fuse_weight_gradients(network, add_gradient)
     if add_and_normalise := kernels.fused.get("norm"):
-        fuse_additions_with_norms(network, add_and_normalise)
+        fuse_additions_with_norms(network, add_and_normalise, apart=_deepstack_layers(network, model))
+    if model.vision and network.pre_process:
+        network.add_module(TOWER_MODULE, _build_tower(model, settings).to(device))
+        add_deepstack(_deepstack_layers(network, model))
     return network
+
+
+def _build_tower(model: ModelSpec, settings: Megatron) -> Tower:
+    """Every rank of the first stage holds the whole tower."""
+    tower = Tower(model).requires_grad_(not settings.freeze_vision_tower)
+    for parameter in tower.parameters():
+        parameter.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
+    return tower
+
+
+def _deepstack_layers(network: Any, model: ModelSpec) -> list[Any]:
+    """Returns this rank's layers to whose output image features are added. Each ends a layer of the checkpoint."""
+    if not (model.vision and network.pre_process):
+        return []
+    step = model.family.megatron_layers_per_layer(model.config)
+    return list(network.decoder.layers)[step - 1 :: step][: model.vision.deepstack(model.whole_config)]
 
 
 def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> Shape:

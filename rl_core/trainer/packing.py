@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from rl_core.algorithm.updates import Tokens
 from rl_core.config.policy import SequencePacking
-from rl_core.samples.arrays import TokenArrays, check_arrays
+from rl_core.samples.arrays import IMAGE_SLOTS, TokenArrays, check_arrays
+from rl_core.samples.images import distinct_ids
 from rl_core.samples.prefix_tree import Branch, common_length, prefix_tree, sort_key
 from rl_core.samples.sample import Ints
 from rl_core.trainer.pack import Pack, Segment
@@ -33,7 +34,7 @@ class _Input:
 
     @cached_property
     def key(self) -> bytes:
-        return sort_key(self.ids)
+        return sort_key(distinct_ids(self.ids, self.arrays))
 
     def common_with(self, other: "_Input") -> int:
         """A prefix ends at the first token whose id, or whose entry in a per-token array, differs."""
@@ -78,6 +79,8 @@ def plan_packs(
 
     `in_rounds` is for ranks that wait for each other in every pack, and not only after the last.
     """
+    if any(IMAGE_SLOTS in tokens.arrays for tokens in sequences.values()):
+        sequences = {row: _with_image_slots(tokens) for row, tokens in sequences.items()}
     if len({frozenset(tokens.arrays) for tokens in sequences.values()}) > 1:
         raise ValueError("Only some sequences have a per-token array, so its entries would not line up with a pack's.")
     blocks = sorted(_make_blocks(sequences, config, ranks), key=lambda block: -block.cost(hidden_size))
@@ -85,6 +88,13 @@ def plan_packs(
     divide = _even_rounds if in_rounds and ranks > 1 else _even_totals
     shares = divide(blocks, capacity, ranks, hidden_size)
     return [[_lay_out(block, sequences, capacity) for block in share] for share in shares]
+
+
+def _with_image_slots(tokens: Tokens) -> Tokens:
+    """Gives a sequence without images the array that says so."""
+    if IMAGE_SLOTS in tokens.arrays:
+        return tokens
+    return replace(tokens, arrays={**tokens.arrays, IMAGE_SLOTS: np.zeros((len(tokens.ids), 2), IMAGE_SLOTS.dtype)})
 
 
 def _even_totals(blocks: Sequence[_Block], capacity: int, ranks: int, hidden_size: int) -> list[list[_Block]]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ _VOCABULARY_MULTIPLE = 64
 """vLLM pads the embedding and the output layer to a multiple of this many rows."""
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".prob_scale")
 """A quantised model's attention has these parameters for its cache. No checkpoint of Winnow's sets them."""
+_TOWER_QKV = VllmParameter("qkv_proj", ("q_proj", "k_proj", "v_proj"))
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,15 @@ class Fuser:
         place = locate(self.model.family, self.model.config, hf_name.removesuffix(scale_suffix))
         if place is None:
             return []
+        if place.rule.is_in_tower:
+            return self._add_to_tower(place.rule, tensor)
         experts = self.model.experts.count if self.model.experts and place.rule.is_routed else 1
+        serving = self.model.family.serving
         completed = []
         for expert, part in _unstack(place, tensor):
             source = part.rule.hf[part.index]
             for declaration in self._parameters_with(source, part.rule):
-                name = self.model.family.serving.prefix + full_name(declaration.name, "model", place.layer)
+                name = serving.prefix + full_name(declaration.name, serving.root, place.layer)
                 name += "" if declaration.derive else place.suffix + scale_suffix
                 self._waiting[name][expert, source] = part
                 if len(self._waiting[name]) == experts * len(set(declaration.hf)):
@@ -79,6 +83,20 @@ class Fuser:
                     ordered = [[parts[number, hf] for hf in declaration.hf] for number in range(experts)]
                     completed.append(Parameter(name, declaration, ordered))
         return completed
+
+    def _add_to_tower(self, rule: WeightRule, tensor: Tensor) -> list[Parameter]:
+        """vLLM fuses only the queries, keys and values of a vision tower."""
+        assert self.model.vision
+        module = rule.vllm.split(".")[-2]
+        is_fused = module in _TOWER_QKV.hf
+        declaration = _TOWER_QKV if is_fused else VllmParameter(module, (module,))
+        name = rule.vllm.replace(module, declaration.name)
+        split_rule = replace(rule, split_dim=self.model.vision.vllm_splits.get(module))
+        self._waiting[name][0, module] = Part(split_rule, 0, tensor)
+        if len(self._waiting[name]) < len(declaration.hf):
+            return []
+        parts = self._waiting.pop(name)
+        return [Parameter(name, declaration, [[parts[0, source] for source in declaration.hf]])]
 
     def _parameters_with(self, source: str, rule: WeightRule) -> list[VllmParameter]:
         """Returns the parameters that this one of the rule's `hf` goes into, and that can be checked."""
@@ -101,12 +119,13 @@ def unfused(parameter: Parameter, hf_name: str) -> list[Parameter]:
 
 
 def is_checked(name: str, model: ModelSpec) -> bool:
-    """Tells whether a parameter that vLLM reports is trained, and its bits can be predicted."""
+    """Tells whether a parameter that vLLM reports is synced, and its bits can be predicted."""
     serving = model.family.serving
     unchecked = tuple(
         f".{parameter.name}" for parameter in serving.parameters(model.config) if not parameter.is_checked
     )
-    return name.startswith(serving.prefix) and not name.endswith(unchecked + _CACHE_SCALES)
+    prefixes = (serving.prefix, *(model.vision.tower.values() if model.vision else ()))
+    return name.startswith(prefixes) and not name.endswith(unchecked + _CACHE_SCALES)
 
 
 def distinct_shards(parameter: Parameter, sharding: Sharding) -> int:

@@ -17,7 +17,7 @@ class Vision:
     is_optional: bool = False
     """The generators can load the language model without the tower."""
     grid: Callable[[Any, Any], tuple[int, int]] | None = None
-    """For M-RoPE: takes the config and what the processor makes of an image, and gives the rows and columns of its tokens."""
+    """For M-RoPE: takes the config and a processed image, and gives the rows and columns of its tokens."""
     deepstack: Callable[[Any], int] = lambda config: 0
     """Gives the number of first layers to whose output the tower adds further features."""
     is_bidirectional: bool = False
@@ -25,7 +25,7 @@ class Vision:
     vllm_arguments: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of `vllm serve` that take the place of those for the language model alone."""
     vllm_splits: Mapping[str, int] = field(default_factory=dict)
-    """The tower's modules that vLLM's tensor parallelism splits, by the last part of their names, with the dimension."""
+    """The tower's modules that vLLM splits over ranks, by the last part of their names, with the dimension."""
 
     def tower_path(self, hf_name: str) -> tuple[str, str] | None:
         """Returns the module of `tower` that holds a checkpoint's tensor, and the tensor's name within that module.

@@ -1,6 +1,6 @@
 """Puts fused kernels into Megatron's layers. Their parameters stay the same."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import batched, pairwise
 from types import SimpleNamespace
@@ -63,11 +63,16 @@ _ADDITION_BY_NORM = {"input_layernorm": "self_attn_bda", "pre_mlp_layernorm": "m
 """Megatron's names for the norm with which a kind of layer begins, and for the addition with which it ends."""
 
 
-def fuse_additions_with_norms(network: Any, fused: AddAndNormalise) -> None:
-    """Gives each layer's residual addition to the next layer's norm, unless recomputation runs the two apart."""
+def fuse_additions_with_norms(network: Any, fused: AddAndNormalise, apart: Container[Any] = ()) -> None:
+    """Gives each layer's residual addition to the next layer's norm, unless recomputation runs the two apart.
+
+    The layers in `apart` keep theirs, because something else is added to their output.
+    """
     layers = list(network.decoder.layers)
     for together in batched(layers, network.config.recompute_num_layers or len(layers)):
         for layer, following in pairwise(together):
+            if layer in apart:
+                continue
             add = partial(getattr(following, _first_norm(following)).add_input, fused)
             setattr(layer, _ADDITION_BY_NORM[_first_norm(layer)], lambda *_, add=add, **__: add)
 

@@ -169,7 +169,8 @@ class Adapters:
 
     def _name(self, weight: Weight, part: int, expert: int | None = None) -> str:
         """Returns a matrix's name in a model that transformers has loaded, which may differ from the checkpoint's."""
-        root = "model" if self.model.config is self.model.whole_config else "model.language_model"
+        nested = self.model.vision.language_model if self.model.vision else "language_model"
+        root = "model" if self.model.config is self.model.whole_config else f"model.{nested}"
         return full_name(weight.rule.hf[part], root, weight.layer, expert)
 
     def _experts_name(self, weight: Weight) -> str:

@@ -15,6 +15,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, is_main_repl
 from megatron.core.dist_checkpointing.state_dict_utils import save_preprocess
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
+from rl_core.model.families.family import TOWER_MODULE
 from rl_core.trainer.optimizer import Optimizer
 from rl_core.trainer.ranks.process_group import COLLECTIVE_TIMEOUT
 from rl_core.trainer.state.adapters import Adapters
@@ -84,10 +85,12 @@ def _metadata() -> dict[str, Any]:
 
 
 def model_state(network: Any, adapters: Adapters) -> dict[str, Any]:
-    """Returns what a checkpoint keeps of the network: its adapters if it has any, and otherwise all of it."""
+    """Returns what a checkpoint keeps of the network: its adapters if it has any, or else all but a frozen tower."""
     if adapters.peft.enabled:
         return adapters.sharded_state()
-    return dict(network.sharded_state_dict(metadata=_metadata()))
+    state = network.sharded_state_dict(metadata=_metadata())
+    is_in_tower = {name: name.startswith(f"{TOWER_MODULE}.") for name in state}
+    return {name: entry for name, entry in state.items() if not is_in_tower[name] or entry.data.requires_grad}
 
 
 def stored_tensors(model: dict[str, Any]) -> list[Any]:

@@ -66,7 +66,7 @@ class StoredWeights:
         storage.resize_(weight.tensor.nbytes)
         if weight.tensor in self._entries:
             self._read(weight.tensor)
-        else:  # Under LoRA, the checkpoint has the adapters only.
+        else:  # The checkpoint has neither a frozen tower nor the weights under LoRA's adapters.
             self.weights.load_one(weight)
         yield from self.weights.export_one(weight, self.adapters.merged(weight, unrounded), keep_dtype=unrounded)
         storage.resize_(0)

@@ -10,9 +10,9 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from rl_core.errors import BadInput
-from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, WeightRule
+from rl_core.model.families.family import EMBEDDING_MODULE, OUTPUT_MODULE, TOWER_MODULE, WeightRule
 from rl_core.model.files import TensorFolder
-from rl_core.model.naming import find_root, full_name, locate
+from rl_core.model.naming import find_root, full_name, locate, tower_rule
 from rl_core.model.source import ModelSpec
 from rl_core.model.vllm_form import in_vllm_form
 from rl_core.trainer.state.fusion import fuse, unfuse
@@ -33,11 +33,13 @@ class Weight:
 
 
 def network_weights(network: Any, model: ModelSpec) -> Iterator[Weight]:
-    """Goes through the network's own tensors, so that one without a rule is an error and not a silent gap."""
+    """Goes through the language model's own tensors, so that one without a rule is an error and not a silent gap."""
     family = model.family
     pattern = family.layer_pattern(model.config)
     tensor_rules = {rule.megatron for rule in family.weights if rule.is_tensor}
     for path, tensor in [*network.named_parameters(), *network.named_buffers()]:
+        if path.startswith(f"{TOWER_MODULE}."):
+            continue
         layer = None
         symbol = None
         name = path
@@ -54,14 +56,26 @@ def network_weights(network: Any, model: ModelSpec) -> Iterator[Weight]:
         yield Weight(tensor, path, rule, layer, name.removeprefix(module), is_tied_copy)
 
 
+def _tower_weights(network: Any, model: ModelSpec, source: TensorFolder) -> Iterator[Weight]:
+    """Finds each parameter of the vision tower in the checkpoint, if this rank has the tower."""
+    rules = {rule.megatron: rule for name in source if (rule := tower_rule(model.family, name))}
+    for path, tensor in network.named_parameters():
+        if not path.startswith(f"{TOWER_MODULE}."):
+            continue
+        if path not in rules:
+            name = path.removeprefix(f"{TOWER_MODULE}.base.")
+            raise BadInput(f"policy.model_name: the weights in {model.folder} lack the vision tower's {name}.")
+        yield Weight(tensor, path, rules[path], layer=None, suffix="", is_tied_copy=False)
+
+
 class WeightMap:
     """Reads and writes a network's weights in the form of the model's own checkpoint."""
 
     def __init__(self, network: Any, model: ModelSpec) -> None:
         self.model = model
         self.groups = network.pg_collection
-        self.weights = list(network_weights(network, model))
         self.source = TensorFolder(model.folder)
+        self.weights = [*network_weights(network, model), *_tower_weights(network, model, self.source)]
         self.root = find_root(model.family, self.source)
         self.current: Callable[[Weight, bool], Tensor] = lambda weight, _unrounded: weight.tensor.detach()
         """Gives the shard that an export writes for a weight. LoRA merges its adapters here."""

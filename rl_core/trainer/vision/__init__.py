@@ -1,0 +1,1 @@
+"""Images in a pack: their features, their positions, and how their tokens attend."""
