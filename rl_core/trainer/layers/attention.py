@@ -17,6 +17,7 @@ from rl_core.trainer.layers.context import by_heads, by_tokens, own_heads
 from rl_core.trainer.layers.norm import Norm
 from rl_core.trainer.layers.whole import WholeLinear
 from rl_core.trainer.layout import PackLayout
+from rl_core.trainer.vision.attention import with_whole_images
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,11 @@ class PackedAttention(torch.nn.Module):
             query = query * (self.scale * math.sqrt(query.shape[-1]))
         window = self.window if self.window and self.window < layout.derived(_longest_sequence) else None
         if window is None and self.sinks is None:
-            return self.attend.full(query, key, value, layout)
-        sinks = None if self.sinks is None else own_heads(self.sinks)
-        return self.attend.with_window_or_sinks(query, key, value, layout, window, sinks)
+            causal = self.attend.full(query, key, value, layout)
+        else:
+            sinks = None if self.sinks is None else own_heads(self.sinks)
+            causal = self.attend.with_window_or_sinks(query, key, value, layout, window, sinks)
+        return with_whole_images(causal, query, key, value, layout, window)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: dict[str, Any]) -> Any:
         groups = {"tp_group": parallel_state.get_tensor_model_parallel_group(), "dp_cp_group": metadata["dp_cp_group"]}
