@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @task(**RUN_ONCE)
 def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
-    """Loads the weights, or the checkpoint, into both engines, proves that they agree, and records what they chose."""
+    """Loads the weights, or the checkpoint, into the engines, proves that they agree, and records what they chose."""
     # These load Megatron, which must not happen before a deployed run has claimed its GPUs.
     from rl_core.run.agreement import check_agreement
     from rl_core.run.starting import open_engines
@@ -32,14 +32,17 @@ def start_engines(run: Run, checkpoint: Checkpoint | None) -> "Engines":
     assert total_updates
     opening = open_engines(recipe, data.plan, data.loop, jobs, total_updates, checkpoint, warn_from_any_thread())
     engines = run.cleanup.enter_context(opening)
-    error = check_agreement(engines, recipe.policy.generation)
-    logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
-    info = engines.for_training().info()
     plan = engines.plan
-    choices = {"budget": str(plan.budget)} | engines.generator.choices
+    choices = {"budget": str(plan.budget)}
+    fallbacks = dict(plan.fallbacks)
+    if recipe.generates:
+        error = check_agreement(engines, recipe.policy.generation)
+        logging.getLogger("prefect.winnow").info("On the same weights, the engines' logprob error is %.6f.", error)
+        choices |= engines.generator.choices
+        fallbacks |= engines.generator.fallbacks
+    info = engines.for_training().info()
     if plan.layout.backend == "vllm":
         choices["weight_transport"] = plan.layout.weight_transport
-    fallbacks = {**plan.fallbacks, **engines.generator.fallbacks}
     recorded = info.model_dump(exclude={"free_gib"}) | {"choices": choices, "fallbacks": fallbacks}
     run.folder.write_manifest(manifest.model_copy(update=recorded))
     say(f"The trainer computes in {info.precision}, on {info.hardware}.")

@@ -21,7 +21,7 @@ from tasks.runtime.run import Run
 @timed("timing/train/masking")
 def measure_own_gates(run: Run, samples: Samples) -> Samples:
     """Runs the functions of the user's own gates, which may read the trainer's logprobs."""
-    if not run.recipe.grpo.gates:
+    if not run.recipe.course.gates:
         return samples
     measured = run.data.measure_own_gates(samples)
     for failure in gate_failures(measured):

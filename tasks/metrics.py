@@ -12,10 +12,18 @@ from tasks.runtime.run import Run
 
 _PROGRESS_LINE = {
     "train/reward": "reward {:.3f}",
+    "train/on_policy_distillation/teacher_student_logprob_gap_mean": "gap to the teacher {:.3f}",
     "train/masked_fraction": "masked {:4.0%}",
     "train/token_mult_prob_error": "logprob error {:.3f}",
     "timing/train/total_step_time": "{:.1f} s",
     "validation/accuracy": "validation accuracy {:.3f}",
+}
+_STORED_PROGRESS_LINE = {
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "train/masked_fraction": "masked {:4.0%}",
+    "timing/train/total_step_time": "{:.1f} s",
+    "validation/loss": "validation loss {:.4f}",
 }
 
 
@@ -37,7 +45,7 @@ def lacks_validation(run: Run, step: int, *, last: bool) -> bool:
     entries, _ = run.folder.journal.read()
     if not entries or entries[-1].step != step:
         return False
-    return run.recipe.validates_at(step, last=last) and "validation/accuracy" not in entries[-1].metrics
+    return run.recipe.validates_at(step, last=last) and run.recipe.validation_metric not in entries[-1].metrics
 
 
 @task(**RUN_ONCE)
@@ -48,9 +56,10 @@ def log_late_validation(run: Run, checkpoint: Checkpoint, validation: Metrics) -
         run.folder.checkpoints.rank(checkpoint, score, run.recipe.ranking)
     run.folder.journal.add_to_last(validation | lap())
     run.tracker.wake()
-    if "validation/accuracy" in validation:
-        accuracy = validation["validation/accuracy"]
-        say(f"Step {checkpoint.progress.step} had not been validated. Its validation accuracy is {accuracy:.3f}.")
+    metric = run.recipe.validation_metric
+    if metric in validation:
+        name = metric.replace("/", " ")
+        say(f"Step {checkpoint.progress.step} had not been validated. Its {name} is {validation[metric]:.3f}.")
 
 
 def _record(run: Run, step: int, metrics: Metrics) -> Metrics:
@@ -60,7 +69,8 @@ def _record(run: Run, step: int, metrics: Metrics) -> Metrics:
     run.tracker.wake()
     total_steps = run.data.prompts.total_steps
     counter = f"step {step:{len(str(total_steps))}}/{total_steps}"
-    values = [template.format(metrics[name]) for name, template in _PROGRESS_LINE.items() if name in metrics]
+    line = _PROGRESS_LINE if run.recipe.generates else _STORED_PROGRESS_LINE
+    values = [template.format(metrics[name]) for name, template in line.items() if name in metrics]
     say("  ".join([counter, *values]), done=StepDone(step, total_steps))
     run.progress_bar.show(step, total_steps)
     return metrics

@@ -45,5 +45,6 @@ def advance(progress: Progress, draw: Draw, guards: GuardCheck, metrics: Metrics
     ranking = recipe.checkpoint_metric
     if recipe.checkpointing.metric_name and recipe.saves_at(step, last=draw.last) and ranking not in metrics:
         warn(f"Step {step} has no {ranking}, so its checkpoint is not ranked.{nearest(ranking, metrics)[:200]}")
-    score = metrics.get(ranking)
+    is_empty_loss = ranking == "train/loss" and metrics.get("train/skipped_empty_updates")  # It is 0, and not the best.
+    score = None if is_empty_loss else metrics.get(ranking)
     return Progress(step=step, position=draw.position, unfinished=draw.unfinished, streaks=guards.streaks, score=score)

@@ -22,7 +22,7 @@ _ROUNDING = 1e-12
 class Advantages:
     """A batch's advantages, with one value for each span of tokens.
 
-    A span is a turn, or a single token if the KL penalty is part of the reward.
+    A span is a turn, or a single token in distillation and if the KL penalty is part of the reward.
     """
 
     values: Floats
@@ -50,6 +50,13 @@ class Advantages:
         return np.diff(changed[self.offsets]) > 0
 
 
+def by_turn(samples: Sequence[Sample], per_row: Floats) -> Advantages:
+    """Gives each sample's value to all of its turns."""
+    lengths, span_counts = _spans(samples, by_token=False)
+    values = np.repeat(per_row, span_counts)
+    return Advantages(values, values, lengths, np.concatenate([[0], np.cumsum(span_counts)]))
+
+
 def estimate_advantages(
     samples: Sequence[Sample], rewards: Floats, in_baseline: Flags, trained: Flags, config: Algorithm
 ) -> Advantages:
@@ -58,18 +65,17 @@ def estimate_advantages(
     A sample outside `in_baseline` changes no other sample's advantage. Its own is 0, whatever the penalties and the
     clip.
     """
-    grpo = config.grpo
-    estimator = grpo.adv_estimator
-    turns = [turn for sample in samples for turn in sample.turns]
-    lengths = np.array([turn.end - turn.start for turn in turns], dtype=np.int64)
-    penalties = np.array([_penalty(turn, grpo) for turn in turns], dtype=np.float64)
-    span_counts = np.array([len(sample.turns) for sample in samples], dtype=np.int64)
-    if config.loss_fn.kl_reward_coefficient:
-        # Each token becomes a span of its own.
-        penalties = np.repeat(penalties, lengths)
-        lengths = np.ones(lengths.sum(), dtype=np.int64)
-        span_counts = np.array([sample.length for sample in samples], dtype=np.int64)
+    by_token = bool(config.loss_fn.kl_reward_coefficient)
+    values = reward_advantages(samples, rewards, in_baseline, trained, config, by_token=by_token)
+    return with_penalties_and_clip(samples, values, in_baseline, config.grpo, by_token=by_token)
 
+
+def reward_advantages(
+    samples: Sequence[Sample], rewards: Floats, in_baseline: Flags, trained: Flags, config: Algorithm, *, by_token: bool
+) -> Floats:
+    """Returns the estimator's advantage for each turn, or for each token."""
+    estimator = config.grpo.adv_estimator
+    lengths, span_counts = _spans(samples, by_token=by_token)
     if estimator.name == "gdpo":
         per_row = _gdpo(samples, in_baseline, config)
     else:
@@ -81,7 +87,18 @@ def estimate_advantages(
     if estimator.name == "reinforce_plus_plus":
         trained_tokens = np.where(np.repeat(trained, span_counts), lengths, 0)
         values = _whiten(values, trained_tokens)
+    return values
 
+
+def with_penalties_and_clip(
+    samples: Sequence[Sample], values: Floats, in_baseline: Flags, grpo: Grpo, *, by_token: bool
+) -> Advantages:
+    """Replaces the values of malformed turns, and clips them all. `values` has one for each turn or each token."""
+    lengths, span_counts = _spans(samples, by_token=by_token)
+    turns = [turn for sample in samples for turn in sample.turns]
+    penalties = np.array([_penalty(turn, grpo) for turn in turns], dtype=np.float64)
+    if by_token:
+        penalties = np.repeat(penalties, np.array([turn.end - turn.start for turn in turns], dtype=np.int64))
     span_in_baseline = np.repeat(in_baseline, span_counts)
     penalised = np.where(np.isnan(penalties), values, penalties)
     unclipped = np.where(span_in_baseline, penalised, 0)
@@ -89,6 +106,15 @@ def estimate_advantages(
     clipped = np.where(span_in_baseline, clipped, 0)
     offsets = np.concatenate([[0], np.cumsum(span_counts)])
     return Advantages(clipped, unclipped, lengths, offsets)
+
+
+def _spans(samples: Sequence[Sample], *, by_token: bool) -> tuple[Ints, Ints]:
+    """Returns the number of tokens in each span, and the number of spans in each sample."""
+    if by_token:
+        counts = np.array([sample.length for sample in samples], dtype=np.int64)
+        return np.ones(counts.sum(), dtype=np.int64), counts
+    lengths = np.array([turn.end - turn.start for sample in samples for turn in sample.turns], dtype=np.int64)
+    return lengths, np.array([len(sample.turns) for sample in samples], dtype=np.int64)
 
 
 def groups_with_advantage(samples: Sequence[Sample], config: Algorithm) -> list[bool]:

@@ -46,12 +46,15 @@ class PolicyLoss:
         self.lengths = upload(lengths).to(current.device)
         self.row_of_token = upload(np.repeat(np.arange(len(rows)), lengths)).to(current.device)
         self.advantages = self._join([row.advantages for row in rows])
-        self.generation = self._join([row.generation for row in rows])
         previous = [row.previous for row in rows if row.previous is not None]
         if previous and not config.force_on_policy_ratio:
             self.previous = self._join(previous)
         else:
             self.previous = current.detach()
+
+    @cached_property
+    def generation(self) -> Tensor:
+        return self._join([row.generation for row in self.rows if row.generation is not None])
 
     @cached_property
     def value(self) -> Tensor:
@@ -65,6 +68,9 @@ class PolicyLoss:
         return loss
 
     def metrics(self) -> dict[str, float]:
+        """Stored samples have only a loss, because the diagnostics compare the trainer with a generator."""
+        if self.rows[0].generation is None:
+            return {"loss": self.value.item()}
         config = self.config
         kind = config.reference_policy_kl_type
         gap = self.previous - self.generation

@@ -7,10 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from rl_core.algorithm.advantages import Advantages, estimate_advantages
-from rl_core.algorithm.rewards import shaped_rewards
+from rl_core.algorithm.advantages import Advantages
+from rl_core.algorithm.objectives import objective_of
+from rl_core.algorithm.rewards import group_rows, shaped_rewards
 from rl_core.config.recipe import Algorithm
-from rl_core.samples.gates import Reading, gates_for
+from rl_core.samples.gates import PAIR_GATE, Reading, gates_for
 from rl_core.samples.sample import Flags, Floats, Sample, Samples
 
 type Fate = Literal["trained", "masked", "dropped"]
@@ -56,9 +57,10 @@ def mask_batch(samples: Sequence[Sample], config: Algorithm, masked_upstream: Fl
 
     The rows in `masked_upstream` were masked by another trainer. They stay masked, for the reason `unknown`.
     """
-    if not config.loss_fn.reference_policy_kl_penalty:  # A reference that nothing uses must not mask anything.
+    objective = objective_of(config)
+    if not config.has_reference:  # A reference that nothing uses must not mask anything.
         samples = list(map(_without_reference, samples))
-    if config.grpo.masks_by_own_gates:
+    if config.course.masks_by_own_gates:
         samples = [_failed_by_own_gate(sample, config) for sample in samples]
     rewards = shaped_rewards(samples, config.grpo)
 
@@ -67,15 +69,30 @@ def mask_batch(samples: Sequence[Sample], config: Algorithm, masked_upstream: Fl
         gates["unknown"] = Reading(enabled=True, threshold=0, values=masked_upstream.astype(np.float64))
     for gate in gates_for(config):
         gates[gate.name] = gate.read(samples, config)
+    if objective.needs_whole_groups:
+        gates[PAIR_GATE] = _rest_of_masked_groups(samples, _masked_by(gates))
 
     dropped = np.array([sample.dropped is not None for sample in samples], dtype=bool)
-    masked = np.any([reading.masks for reading in gates.values()], axis=0) & ~dropped
+    masked = _masked_by(gates) & ~dropped
     in_baseline = ~(np.isnan(rewards) | dropped)
     for name in config.grpo.exclude_from_baseline:
         in_baseline &= ~gates[name].masks
     trained = ~(masked | dropped)
-    advantages = estimate_advantages(samples, rewards, in_baseline, trained, config)
+    advantages = objective.advantages(samples, rewards, in_baseline, trained)
     return MaskedBatch(Samples(samples), rewards, gates, dropped, masked, advantages)
+
+
+def _masked_by(gates: Mapping[str, Reading]) -> Flags:
+    masked: Flags = np.any([reading.masks for reading in gates.values()], axis=0)
+    return masked
+
+
+def _rest_of_masked_groups(samples: Sequence[Sample], masked: Flags) -> Reading:
+    """Fires on each sample that is not masked itself, while another of its group is."""
+    values = np.zeros(len(samples))
+    for rows in group_rows(samples):
+        values[rows] = masked[rows].any() & ~masked[rows]
+    return Reading(enabled=True, threshold=0, values=values)
 
 
 def _without_reference(sample: Sample) -> Sample:
@@ -84,7 +101,7 @@ def _without_reference(sample: Sample) -> Sample:
 
 def _failed_by_own_gate(sample: Sample, config: Algorithm) -> Sample:
     """Fails a sample that an enabled gate of the user's could not measure. A gate that is off changes nothing."""
-    for name, gate in config.grpo.gates.items():
+    for name, gate in config.course.gates.items():
         result = sample.gate_results.get(name)
         if gate.enabled and isinstance(result, str):
             return replace(sample, failure=sample.failure or result)

@@ -9,8 +9,10 @@ from statistics import fmean
 
 import numpy as np
 
-from rl_core.algorithm.masking import MaskedBatch
+from rl_core.algorithm.masking import MaskedBatch, mask_batch
+from rl_core.algorithm.objectives import objective_of
 from rl_core.config.recipe import Algorithm
+from rl_core.samples.gates import GATES
 from rl_core.samples.sample import Flags, Floats, Sample
 
 type Metrics = dict[str, float]
@@ -23,8 +25,16 @@ def batch_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     all_rows = np.ones(len(batch.samples), dtype=bool)
     metrics = _sample_metrics(batch, all_rows)
     metrics |= _gate_metrics(batch)
-    metrics |= _logprob_error_metrics(batch)
-    metrics |= _advantage_metrics(batch, config)
+    metrics |= _advantage_range(batch)
+    metrics |= objective_of(config).metrics(batch)
+    if config.generates:
+        metrics |= _rollout_metrics(batch, config)
+    return metrics
+
+
+def _rollout_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
+    metrics = _logprob_error_metrics(batch)
+    metrics |= _clip_metrics(batch, config)
     metrics["num_mask_sample_filtered"] = int((batch.gates["env_flag"].masks & ~batch.dropped).sum())
     metrics["samples/with_rewritten_history"] = sum(len(sample.context_starts) > 1 for sample in batch.samples)
     metrics["samples/penalised_for_error"] = sum(bool(one.reward_error and not one.failure) for one in batch.samples)
@@ -108,6 +118,24 @@ def _validation_summary(samples: Sequence[Sample], generations: int) -> Metrics:
     }
 
 
+def stored_validation_metrics(samples: Sequence[Sample], config: Algorithm) -> Metrics:
+    """Returns the objective's metrics of scored samples: over all of them, for each task and for each data source.
+
+    If a logprob is not finite, the scores are left out, so that nothing is ranked or judged by them.
+    """
+    metrics = _stored_summary(samples, config)
+    for prefix, rows in subsets(samples).items():
+        metrics |= prefixed(prefix, _stored_summary([samples[row] for row in rows], config))
+    return metrics
+
+
+def _stored_summary(samples: Sequence[Sample], config: Algorithm) -> Metrics:
+    batch = mask_batch(samples, config)
+    failed = int(batch.masked.sum())
+    scores = {} if failed else objective_of(config).metrics(batch)
+    return scores | {"num_samples": len(samples), "num_failed": failed}
+
+
 def combine_updates(updates: Sequence[Metrics]) -> Metrics:
     """Combines the metrics of a step's updates into one set.
 
@@ -135,16 +163,24 @@ def _sample_metrics(batch: MaskedBatch, rows: Flags) -> Metrics:
     """Returns the reward, the lengths and the sample counts of the chosen rows."""
     samples = [sample for sample, chosen in zip(batch.samples, rows, strict=True) if chosen]
     fates = {"generated": rows, "trained": batch.trained, "masked": batch.masked, "dropped": batch.dropped}
+    rollouts = [sample for sample in samples if not sample.is_stored]
     return {
         **_mean_metric("reward", batch.rewards[rows]),
-        **_mean_metric("accuracy", [sample.correct for sample in samples]),
+        **_mean_metric("accuracy", [sample.correct for sample in rollouts]),
         **_reward_details(samples),
-        **_mean_metric("truncation_rate", [sample.truncated for sample in samples]),
+        **_mean_metric("truncation_rate", [sample.truncated for sample in rollouts]),
         **_mean_metric("mean_gen_tokens_per_sample", [sample.length for sample in samples]),
         **_mean_metric("masked_fraction", batch.masked[rows & ~batch.dropped]),
         **{f"samples/{fate}": int((flags & rows).sum()) for fate, flags in fates.items()},
-        **{f"gates/{name}/masked": int((batch.masked_first_by(name) & rows).sum()) for name in batch.gates},
+        **{f"gates/{name}/masked": int((batch.masked_first_by(name) & rows).sum()) for name in _gates(batch)},
     }
+
+
+def _gates(batch: MaskedBatch) -> list[str]:
+    """Names the gates that apply to the batch's samples."""
+    is_stored = any(sample.is_stored for sample in batch.samples)
+    idle = [gate.name for gate in GATES if gate.needs_rollouts and is_stored]
+    return [name for name in batch.gates if name not in idle]
 
 
 def _reward_details(samples: Sequence[Sample]) -> Metrics:
@@ -163,7 +199,8 @@ def _reward_details(samples: Sequence[Sample]) -> Metrics:
 def _gate_metrics(batch: MaskedBatch) -> Metrics:
     correct = np.array([sample.correct for sample in batch.samples], dtype=bool)
     metrics: Metrics = {}
-    for name, reading in batch.gates.items():
+    for name in _gates(batch):
+        reading = batch.gates[name]
         fired = reading.fired & ~batch.dropped
         metrics |= {
             f"gates/{name}/enabled": int(reading.enabled),
@@ -189,7 +226,7 @@ def _logprob_error_metrics(batch: MaskedBatch) -> Metrics:
     return metrics
 
 
-def _advantage_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
+def _clip_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     advantages = batch.advantages
     bounds = {"low": config.grpo.advantage_clip_low, "high": config.grpo.advantage_clip_high}
     metrics: Metrics = {f"advantage_clip/{name}": bound for name, bound in bounds.items() if bound is not None}
@@ -197,6 +234,12 @@ def _advantage_metrics(batch: MaskedBatch, config: Algorithm) -> Metrics:
     clipped_rows = np.flatnonzero(advantages.clipped)
     metrics["advantage_clip/fired"] = len(clipped_rows)
     metrics["advantage_clip/fired_correct"] = sum(batch.samples[row].correct for row in clipped_rows)
+    return metrics
+
+
+def _advantage_range(batch: MaskedBatch) -> Metrics:
+    advantages = batch.advantages
+    metrics: Metrics = {}
     spans = advantages.per_span(~batch.dropped) & (advantages.lengths > 0)
     if spans.any():
         values = advantages.values[spans]

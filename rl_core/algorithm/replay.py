@@ -52,6 +52,8 @@ class Replay:
 def replay(given: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> Replay:
     """Masks the samples and computes their advantages, loss and gradient, as a single update."""
     config = validate(Algorithm, dict(settings))
+    if objectives := config.changed("sft", "dpo", "distillation"):
+        raise BadInput(f"replay_samples computes advantages from rewards, so it takes no `{objectives[0]}` section.")
     if config.grpo.gates:
         raise BadInput("replay_samples has no text for grpo.gates to read. Give their verdict as mask_sample.")
     if not given:

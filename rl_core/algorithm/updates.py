@@ -42,14 +42,17 @@ class Row:
 
     tokens: Tokens
     advantages: Floats
-    generation: Floats
-    """The generator's logprobs."""
+    generation: Floats | None
+    """The generator's logprobs. A stored sample has none."""
     previous: Floats | None
     """The policy's logprobs before the step's first update. With None, those of the training pass stand in."""
     reference: Floats | None
-    """The reference policy's logprobs, if the recipe has a KL penalty."""
+    """The reference policy's logprobs, if the recipe has a reference."""
     arrays: TokenArrays = field(default_factory=dict)
     """The per-token arrays that the loss uses."""
+    open_as_chosen: bool | None = None
+    """For a reply of a pair that is not scored yet, whether it is the chosen one. Its advantages are stand-ins then,
+    which the trainer replaces. See `open_pairs.py`."""
 
     @property
     def scored(self) -> Floats | None:
@@ -62,7 +65,7 @@ class Row:
 def split_logprobs[T: (Floats, "Tensor")](logprobs: T) -> tuple[T, T | None]:
     """Returns the policy's logprobs as it samples, and those over the whole vocabulary if the trainer gave both.
 
-    It gives both, as two columns, when top-k or top-p meets a KL penalty, because the KL is between whole
+    It gives both, as two columns, when top-k or top-p meets a KL penalty or a teacher, because those compare whole
     distributions.
     """
     if logprobs.ndim == 1:
@@ -87,6 +90,11 @@ class Update:
 
     rows: dict[int, Row]
     denominators: Denominators
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the trainer must compute the advantages itself."""
+        return any(row.open_as_chosen is not None for row in self.rows.values())
 
 
 def plan_updates(batch: MaskedBatch, samples_per_update: int) -> list[Update]:
@@ -113,4 +121,5 @@ def _row(batch: MaskedBatch, number: int) -> Row:
         previous=sample.policy_logprobs,
         reference=sample.reference_logprobs,
         arrays=arrays_used_by("loss", sample.arrays),
+        open_as_chosen=sample.preferred if sample.policy_logprobs is None else None,
     )

@@ -42,7 +42,8 @@ class Shares:
 
 @dataclass(frozen=True)
 class Layout:
-    backend: Literal["vllm", "transformers"]
+    backend: Literal["vllm", "transformers", "none"]
+    """The generator. A run on stored samples has none."""
     trainer: list[Slot]
     """The trainer has a slot on each of its nodes."""
     servers: list[Slot]
@@ -105,13 +106,15 @@ def gpus_of_flow(recipe: Recipe) -> int:
     generating = generation.colocated.resources.gpus_per_node or generation.vllm_cfg.tensor_parallel_size
     if not cluster.trainer_pool:
         return cluster.gpus_per_node
-    return 0 if cluster.generator_pool or generation.vllm_cfg.urls else generating
+    return 0 if cluster.generator_pool or generation.vllm_cfg.urls or not recipe.generates else generating
 
 
 def _choose_layout(recipe: Recipe, gpus_here: int) -> Layout:
     cluster = recipe.cluster
     generation = recipe.policy.generation
     nodes = [Slot(node, tuple(range(cluster.gpus_per_node))) for node in range(cluster.num_nodes)]
+    if not recipe.generates:
+        return Layout("none", nodes, servers=[])
     if generation.backend == "transformers":
         return Layout("transformers", nodes, servers=[])
     if generation.vllm_cfg.urls:

@@ -14,7 +14,10 @@ from rl_core.weight_sync.transports import WeightTransport
 
 
 class Engines:
-    """A trainer and a generator that are running. If they take turns, each makes room on the GPUs for the other."""
+    """A trainer and a generator that are running. If they take turns, each makes room on the GPUs for the other.
+
+    A run on stored samples has the trainer alone, and nothing to sync.
+    """
 
     def __init__(
         self,
@@ -22,16 +25,21 @@ class Engines:
         schedule: Schedule,
         loop: EventLoop,
         trainer: Trainer,
-        generator: Generator,
-        transport: WeightTransport,
+        generator: Generator | None,
+        transport: WeightTransport | None,
     ) -> None:
         self.plan = plan
         self.schedule = schedule
         self.loop = loop
-        self.generator = generator
+        self._generator = generator
         self._trainer = trainer
         self._transport = transport
         self._trainer_is_offloaded = False
+
+    @property
+    def generator(self) -> Generator:
+        assert self._generator, "A run on stored samples has no generator."
+        return self._generator
 
     def for_training(self) -> Trainer:
         """Returns the trainer, after giving it the GPUs."""
@@ -43,6 +51,8 @@ class Engines:
 
     def for_generation(self, version: int) -> None:
         """Gives the generator the GPUs, and checks that it has this version of the weights."""
+        if self._generator is None:
+            return
         release_openmp_threads()
         if self.plan.layout.takes_turns and not self._trainer_is_offloaded:
             self._offload_trainer()
@@ -54,6 +64,8 @@ class Engines:
 
     def sync(self, version: int, *, in_flight: bool = False) -> None:
         """Gives the generator the trainer's weights. With `in_flight`, running requests do not finish first."""
+        if self._transport is None:
+            return
         self.for_training()
         self._transport.prepare(version)
         if self.plan.layout.takes_turns:
@@ -62,10 +74,11 @@ class Engines:
 
     def catch_up(self) -> None:
         """Repeats the last sync if a server waits for one. Call it while waiting for rollouts."""
-        if self.generator.awaits_sync:
+        if self._generator and self._generator.awaits_sync:
             self.sync(self.generator.version, in_flight=True)
 
     async def _transfer(self, version: int) -> Checksums | None:
+        assert self._transport
         checksums = await self._transport.transfer(version)
         if self.plan.layout.takes_turns and self._transport.reads_trainer_gpus:
             await asyncio.to_thread(self._offload_trainer)  # vLLM is about to wake its cache.

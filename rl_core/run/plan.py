@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from rl_core.chat.template import Chat
-from rl_core.chat.tokenizer import tokenizer_repository
+from rl_core.chat.tokenizer import check_same_vocabulary, tokenizer_repository
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.checkpoint import check_weights
 from rl_core.model.files import weight_files
+from rl_core.model.frozen.checks import check_frozen
+from rl_core.model.frozen.spec import describe_models
 from rl_core.model.hub import Repository
-from rl_core.model.source import ModelSpec, describe_model
+from rl_core.model.source import ModelSpec
 from rl_core.run.memory.budget import Budget, divide_card, plain_budget
 from rl_core.run.memory.estimate import Estimate, estimate_needs
 from rl_core.run.memory.footprint import with_pack_tokens
@@ -64,12 +66,19 @@ def fit_context(model: ModelSpec, recipe: Recipe, longest_prompt: int) -> ModelS
     """Gives a model the context that the longest prompt and a whole reply need, as far as it has the positions."""
     if not _context_may_grow(recipe):
         return model
-    needed = longest_prompt + (recipe.policy.generation.max_new_tokens or _LEAST_REPLY_TOKENS)
-    return replace(model, context=max(model.context, min(needed, model.config.max_position_embeddings)))
+    reply_tokens = recipe.policy.generation.max_new_tokens or _LEAST_REPLY_TOKENS
+    needed = longest_prompt + (reply_tokens if recipe.generates else 0)  # A stored sample is measured whole.
+    return replace(model, context=max(model.context, min(needed, _positions(model))))
 
 
 def largest_context(model: ModelSpec, recipe: Recipe) -> int:
-    return int(model.config.max_position_embeddings) if _context_may_grow(recipe) else model.context
+    return _positions(model) if _context_may_grow(recipe) else model.context
+
+
+def _positions(model: ModelSpec) -> int:
+    """Returns the most tokens that the policy and each frozen model can read."""
+    models = [model, *(frozen.model for frozen in model.frozen)]
+    return min(int(each.config.max_position_embeddings) for each in models)
 
 
 def _context_may_grow(recipe: Recipe) -> bool:
@@ -78,9 +87,12 @@ def _context_may_grow(recipe: Recipe) -> bool:
 
 def plan_run(recipe: Recipe, *, needs_weights: bool = True) -> Plan:
     """Without `needs_weights`, the model may be a folder that has only its configs and its tokenizer."""
-    model = describe_model(recipe.policy)
+    model = describe_models(recipe)
     if needs_weights or weight_files(model.folder):
         check_weights(model)
+    for frozen in model.frozen:
+        if needs_weights or weight_files(frozen.model.folder):
+            frozen.check_weights()
     gpus = torch.cuda.device_count()
     layout = plan_layout(recipe, model.split_limits, gpus)
     chose_patches = layout.weight_transport == "patches" and recipe.policy.generation.weight_transport == "auto"
@@ -97,4 +109,6 @@ def plan_run(recipe: Recipe, *, needs_weights: bool = True) -> Plan:
         gpu_gib=torch.cuda.get_device_properties(0).total_memory / 2**30 if gpus else None,
         replays_routes=recipe.policy.router_replay.enabled,
     )
+    check_same_vocabulary(plan.chat.tokenizer, model)
+    check_frozen(model, layout.ranks)
     return plan.budgeted(recipe)

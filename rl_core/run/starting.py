@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, cast
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.cluster.layout import Layout
-from rl_core.config.policy import Policy
 from rl_core.config.recipe import Recipe
 from rl_core.errors import Interrupted, RunFailed, describe
 from rl_core.generator.protocol import Generator
 from rl_core.generator.vllm.client import VllmGenerator
 from rl_core.model.checkpoint import fetch_weights
+from rl_core.model.frozen.spec import REVISION_KEYS
 from rl_core.run.engines import Engines
 from rl_core.run.generator import Warn, launch_servers, open_generator
 from rl_core.run.memory.budget import divide_card
-from rl_core.run.memory.footprint import CONTEXT_GIB
+from rl_core.run.memory.footprint import CONTEXT_GIB, with_settings
 from rl_core.run.plan import Plan
 from rl_core.step.schedule import choose_schedule
 from rl_core.store.checkpoints import Checkpoint
@@ -54,13 +54,16 @@ def open_engines(
     checkpoint: Checkpoint | None = None,
     warn: Warn | None = None,
 ) -> Iterator[Engines]:
-    """Starts both engines, with the checkpoint's weights if there is one. When the block ends, it closes the loop."""
-    commit = plan.model.repository.commit  # The trainer gets it, because the branch may move meanwhile.
-    recipe = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"revision": commit})})
+    """Starts the engines, with the checkpoint's weights if there is one. When the block ends, it closes the loop."""
+    commits = {"policy.revision": plan.model.repository.commit}  # The trainer gets them, because a branch may move.
+    commits |= {REVISION_KEYS[frozen.role]: frozen.model.commit for frozen in plan.model.frozen}
+    recipe = with_settings(recipe, commits)
     with ExitStack() as resources, closing(loop):  # The loop closes first, because its processes use the resources.
         resources.callback(shutil.rmtree, jobs.folder, ignore_errors=True)
         # The weights are downloaded once, before several processes ask for them.
         plan = replace(plan, model=fetch_weights(plan.model))
+        for frozen in plan.model.frozen:
+            frozen.fetched()
         engines = None
         while engines is None:
             attempt = _Attempt(recipe, loop, jobs, total_updates, resources.enter_context(ExitStack()), warn)
@@ -97,8 +100,10 @@ class _Attempt:
             plan = self._fit_packs(plan, trainer)
         if checkpoint:
             trainer.load(checkpoint.trainer_folder)
-        transport = _choose_transport(self.recipe, plan, trainer, generator, self.jobs)
-        self.resources.enter_context(closing(transport))
+        transport = None
+        if generator:
+            transport = _choose_transport(self.recipe, plan, trainer, generator, self.jobs)
+            self.resources.enter_context(closing(transport))
         layout = plan.layout
         schedule = choose_schedule(
             self.recipe, side_by_side=layout.works_side_by_side, pack_tokens=plan.pack_tokens, ranks=layout.ranks
@@ -108,7 +113,8 @@ class _Attempt:
             if not self._is_plain(plan):
                 trainer.try_packs(plan.pack_tokens, layout.shares.trainer_bytes)
             self._prove_transport(engines, checkpoint.progress.step if checkpoint else 0)
-        self.loop.run(partial(generator.prove_fast_route, self.recipe.grpo.largest_group))
+        if generator:
+            self.loop.run(partial(generator.prove_fast_route, self.recipe.grpo.largest_group))
         return engines
 
     def stop(self, other_processes: int) -> None:
@@ -144,13 +150,15 @@ class _Attempt:
             pack_tokens = min(pack_tokens, self.recipe.policy.sequence_packing.tokens)
         return plan.with_budget(self.recipe, replace(plan.budget, pack_tokens=pack_tokens))
 
-    def _open_both(self, plan: Plan) -> tuple[Plan, Trainer, Generator]:
+    def _open_both(self, plan: Plan) -> tuple[Plan, Trainer, Generator | None]:
         policy = self.recipe.policy
         trainer = None
         if self.recipe.cluster.trainer_pool and policy.precision == "auto":
             # This host is not the trainer's, so the generator must wait to hear which precision that one has.
             trainer = self._open_trainer(plan, "auto")
             plan = replace(plan, model=replace(plan.model, precision=trainer.info().precision))
+        if not self.recipe.generates:
+            return plan, trainer or self._open_trainer(plan, plan.model.precision), None
         servers = launch_servers(policy, plan, self.jobs)
         if not plan.layout.takes_turns:  # The servers load while the trainer does.
             trainer = trainer or self._open_trainer(plan, plan.model.precision)
@@ -180,19 +188,12 @@ class _Attempt:
 
 def start_trainer(recipe: Recipe, layout: Layout, jobs: Jobs, total_updates: int) -> Trainer:
     """Builds a single rank in this process if it can, and starts any other trainer through torchrun."""
-    spec = TrainerSpec(policy=_without_server_secrets(recipe.policy), loss=recipe.loss_fn, total_updates=total_updates)
+    spec = TrainerSpec.of(recipe, total_updates)
     # A rank that is stuck in native code, as in NCCL, can be ended only if it has a process of its own.
     must_be_stoppable = jobs.cluster.changed("hang_timeout_s") or layout.weight_transport == "nccl"
     if layout.ranks == 1 and not (jobs.cluster.trainer_pool or must_be_stoppable):
         return MegatronTrainer(spec, check=jobs.monitor.check)
     return RemoteTrainer(spec, layout.trainer, jobs)
-
-
-def _without_server_secrets(policy: Policy) -> Policy:
-    """Drops the settings that reach or start vLLM. They may hold credentials, and ranks read their spec from a file."""
-    servers = policy.generation.vllm_cfg.model_copy(update={"urls": [], "command": None})
-    generation = policy.generation.model_copy(update={"vllm_cfg": servers, "vllm_kwargs": {}})
-    return policy.model_copy(update={"generation": generation})
 
 
 def _choose_transport(

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 
 from rl_core.algorithm.advantages import groups_with_advantage
 from rl_core.algorithm.masking import mask_batch
+from rl_core.algorithm.objectives import objective_of
+from rl_core.algorithm.open_pairs import settle_update
 from rl_core.algorithm.rewards import group_rows
 from rl_core.algorithm.updates import Denominators, Update, plan_updates
 from rl_core.config.recipe import Recipe
 from rl_core.samples.sample import Floats, Sample, Samples
 from rl_core.step.open_packs import OpenPacks
 from rl_core.step.schedule import Backward, Schedule
-from rl_core.step.scoring import score_policy, score_reference
+from rl_core.step.scoring import score_policy, score_reference, score_teacher
 from rl_core.step.updates import HeldGradient, rows_with_gradient
 from rl_core.trainer.protocol import Logprobs, Trainer
 
@@ -31,6 +33,7 @@ class Passes:
         self._trainer = trainer
         self._schedule = schedule
         self._recipe = recipe
+        self._has_teacher = "teacher" in objective_of(recipe).reads
         self._arrived: dict[str, Sample] = {}
         shares_prefixes = recipe.policy.sequence_packing.share_prompts
         self._open_packs = [OpenPacks(schedule.streamed_tokens, shares_prefixes=shares_prefixes) for _ in range(2)]
@@ -79,7 +82,9 @@ class Passes:
         """Such groups have no backward pass, so they would leave holes in the packs of those that do."""
         if self._schedule.streamed_backward is Backward.IN_UPDATE:
             return True
-        return not (self._recipe.loss_fn.kl_loss_coefficient or any(groups_with_advantage(group, self._recipe)))
+        if self._has_teacher or self._recipe.loss.kl_loss_coefficient:
+            return False
+        return not any(groups_with_advantage(group, self._recipe))
 
     def _run_streamed(self, samples: Sequence[Sample]) -> None:
         assert self._schedule.streamed_backward
@@ -90,7 +95,7 @@ class Passes:
     def _finish_stream(self, samples: Sequence[Sample]) -> Samples:
         self._run_streamed(samples)
         if self._holds_gradient:
-            by_token = self._recipe.loss_fn.token_level_loss
+            by_token = self._recipe.loss.token_level_loss
             denominator = self._denominators.tokens if by_token else self._denominators.samples
             self._trainer().finish_gradient(1 / denominator)
         return Samples(self._streamed[sample.id] for sample in samples)
@@ -98,8 +103,10 @@ class Passes:
     def _run(self, samples: Sequence[Sample], backward: Backward, differentiate: _Differentiate) -> Samples:
         """Scores the samples, and puts them through the backward pass if that is due."""
         trainer = self._trainer()
-        if self._recipe.loss_fn.reference_policy_kl_penalty:
+        if self._recipe.has_reference:
             samples = score_reference(trainer, samples)
+        if self._has_teacher:
+            samples = score_teacher(trainer, samples)
         known = self._backward(samples, differentiate) if backward is Backward.BEFORE_SCORING else {}
         scored = score_policy(trainer, samples, known)
         if backward is Backward.AFTER_SCORING:
@@ -112,9 +119,18 @@ class Passes:
         if batch.dropped.all():
             return {}
         (update,) = plan_updates(batch, len(samples))
-        self._advantages |= {samples[number].id: row.advantages for number, row in update.rows.items()}
+        backward = rows_with_gradient(update, self._recipe)
+        logprobs = differentiate(backward)
+        rows = update.rows
+        if backward.is_open:
+            if not logprobs:  # No pack could hold one of the pairs, so the trainer has done nothing.
+                self._holds_gradient = False
+                return {}
+            assert self._recipe.dpo
+            rows = rows | settle_update(backward, logprobs, self._recipe.dpo).rows
+        self._advantages |= {samples[number].id: row.advantages for number, row in rows.items()}
         self._denominators += update.denominators
-        return differentiate(rows_with_gradient(update, self._recipe))
+        return logprobs
 
     def _replace_gradient(self, update: Update) -> Logprobs:
         self._holds_gradient = True

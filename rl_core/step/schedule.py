@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from rl_core.algorithm.objectives import objective_of
 from rl_core.config.recipe import Recipe
 
 
@@ -51,12 +52,17 @@ def choose_schedule(recipe: Recipe, *, side_by_side: bool, pack_tokens: int = 0,
 
 
 def _can_train_before_scoring(recipe: Recipe) -> bool:
-    """Tells whether the update is known without the policy's logprobs, as long as those are finite."""
+    """Tells whether the update is known without the policy's logprobs, as long as those are finite.
+
+    Pairs need them only within their pack, which holds both replies if it shares prompts.
+    """
+    packing = recipe.policy.sequence_packing
+    settles_in_packs = recipe.dpo is not None and packing.enabled and packing.share_prompts
     return (
         recipe.updates_per_step == 1
         and recipe.grpo.seq_logprob_error_threshold is None
-        and not recipe.loss_fn.kl_reward_coefficient
-        and not recipe.grpo.masks_by_own_gates
+        and ("policy" not in objective_of(recipe).reads or settles_in_packs)
+        and not recipe.course.masks_by_own_gates
     )
 
 
@@ -64,7 +70,7 @@ def _groups_train_alone(recipe: Recipe) -> bool:
     """Tells whether a group's part of the gradient is known, up to a factor, before the rest of its step is."""
     return (
         recipe.updates_per_step == 1
-        and recipe.grpo.adv_estimator.name == "grpo"  # The other estimators standardise over the step.
-        and not recipe.grpo.masks_by_own_gates  # They measure the step's samples once all are scored.
+        and objective_of(recipe).is_groupwise
+        and not recipe.course.masks_by_own_gates  # They measure the step's samples once all are scored.
         and not recipe.policy.megatron_cfg.aux_loss_coefficient  # That loss has a denominator of its own.
     )

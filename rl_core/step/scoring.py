@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rl_core.algorithm.updates import Tokens, split_logprobs
-from rl_core.samples.arrays import UNTRUNCATED_LOGPROBS
+from rl_core.samples.arrays import TEACHER_LOGPROBS, UNTRUNCATED_LOGPROBS
 from rl_core.samples.sample import Floats, Sample, Samples
 from rl_core.trainer.protocol import Logprobs, Trainer
 
@@ -13,6 +13,14 @@ def score_reference(trainer: Trainer, samples: Sequence[Sample]) -> Samples:
     """Adds the reference policy's logprobs."""
     logprobs = trainer.score(_sequences(samples), reference=True)
     return Samples(replace(sample, reference_logprobs=logprobs.get(number)) for number, sample in enumerate(samples))
+
+
+def score_teacher(trainer: Trainer, samples: Sequence[Sample]) -> Samples:
+    """Adds the teacher's logprobs."""
+    taught = list(samples)
+    for number, logprobs in trainer.score(_sequences(samples), teacher=True).items():
+        taught[number] = replace(samples[number], arrays={**samples[number].arrays, TEACHER_LOGPROBS: logprobs})
+    return Samples(taught)
 
 
 def score_policy(trainer: Trainer, samples: Sequence[Sample], known: Logprobs) -> Samples:

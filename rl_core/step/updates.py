@@ -10,6 +10,7 @@ import numpy as np
 from rl_core.algorithm.loss import has_gradient, update_metrics, zeroed_rows
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, combine_updates
+from rl_core.algorithm.objectives import objective_of
 from rl_core.algorithm.updates import Denominators, Update, plan_updates
 from rl_core.algorithm.zeroed import Zeroed, zeroed_metrics
 from rl_core.config.recipe import Recipe
@@ -59,7 +60,7 @@ def train_batch(trainer: Trainer, batch: MaskedBatch, gradient: HeldGradient | N
         metrics["skipped_empty_updates"] = int(not update.rows)
         metrics["skipped_non_finite_updates"] = int(not is_finite)
         all_metrics.append(metrics)
-    metrics = combine_updates(all_metrics) | zeroed_metrics(zeroed.values())
+    metrics = combine_updates(all_metrics) | objective_of(recipe).metrics(batch) | zeroed_metrics(zeroed.values())
     return Trained(metrics, MappingProxyType(zeroed))  # Prefect would walk through a dict, row by row.
 
 
@@ -76,8 +77,8 @@ def compute_gradient(
         previous = {number: row.scored for number, row in update.rows.items() if row.scored is not None}
         current = previous | current
     by_row = [current[number] for number in update.rows]
-    metrics = update_metrics(update, by_row, recipe.loss_fn) | {"backward_samples": len(backward.rows)}
-    return Trained(metrics, zeroed_rows(update, by_row, recipe.loss_fn))
+    metrics = update_metrics(update, by_row, recipe.loss) | {"backward_samples": len(backward.rows)}
+    return Trained(metrics, zeroed_rows(update, by_row, recipe.loss))
 
 
 def _all_zeroed(update: Update) -> dict[int, Zeroed]:
@@ -88,5 +89,5 @@ def _all_zeroed(update: Update) -> dict[int, Zeroed]:
 
 def rows_with_gradient(update: Update, recipe: Recipe) -> Update:
     """Takes the rows without a gradient out of the update. They stay in its denominators."""
-    rows = {number: row for number, row in update.rows.items() if has_gradient(row, recipe.loss_fn)}
+    rows = {number: row for number, row in update.rows.items() if has_gradient(row, recipe.loss)}
     return replace(update, rows=rows)

@@ -19,11 +19,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from rl_core.algorithm.loss import PolicyLoss
-from rl_core.algorithm.updates import Denominators, Tokens, Update
+from rl_core.algorithm.open_pairs import settle_pairs, splits_a_pair
+from rl_core.algorithm.updates import Denominators, Row, Tokens, Update
 from rl_core.generator.protocol import ChecksumRequest
 from rl_core.generator.vllm.checksums import predict_checksums
 from rl_core.model.checkpoint import fetch_weights
 from rl_core.model.files import write_tensors
+from rl_core.model.frozen.spec import describe_frozen
 from rl_core.model.source import describe_model
 from rl_core.system.hardware import describe_hardware
 from rl_core.trainer.cpu import megatron_device
@@ -43,6 +45,7 @@ from rl_core.trainer.state.broadcast import Broadcaster
 from rl_core.trainer.state.changes import Changes
 from rl_core.trainer.state.checkpoint import load_checkpoint, save_checkpoint, take_snapshot
 from rl_core.trainer.state.checkpoint_snapshot import Snapshot
+from rl_core.trainer.state.frozen import FrozenModel
 from rl_core.trainer.state.offload import Offloader
 from rl_core.trainer.state.sharing import Buckets
 from rl_core.trainer.state.weights import WeightMap, is_first_in_stage
@@ -77,8 +80,12 @@ class MegatronTrainer:
         self.weights.load()
         self.adapters = Adapters(self.network, self.weights.weights, self.model, settings.peft)
         self.weights.current = self.adapters.merged
+        self.frozen = {
+            frozen.role: FrozenModel(frozen, self.spec, self.model.precision, self.device)
+            for frozen in describe_frozen(self.spec.policy, self.spec.distillation, self.model)
+        }
         self.reference = None
-        if self.spec.loss.reference_policy_kl_penalty and not settings.peft.enabled:
+        if self.spec.has_reference and not (settings.peft.enabled or "reference" in self.frozen):
             self.reference = build_network(self.model, settings, self.device, self.kernels).requires_grad_(False)
             WeightMap(self.reference, self.model).load()
         reduction = DistributedDataParallelConfig(
@@ -98,11 +105,14 @@ class MegatronTrainer:
         self.offloader = Offloader(self.device)
 
     def info(self) -> TrainerInfo:
+        fallbacks = dict(self.kernels.fallbacks)
+        for role, frozen in self.frozen.items():
+            fallbacks |= {f"{kernel} of the {role}": reason for kernel, reason in frozen.kernels.fallbacks.items()}
         return TrainerInfo(
             precision=self.model.precision,
             hardware=describe_hardware(),
             kernels=self.kernels.choices,
-            kernel_fallbacks=dict(self.kernels.fallbacks),
+            kernel_fallbacks=fallbacks,
             free_gib=self.free_gib,
         )
 
@@ -116,15 +126,21 @@ class MegatronTrainer:
         self.optimizer.create_missing_moments()
         stages = parallel_state.get_pipeline_model_parallel_world_size()  # The first holds a pack for each.
         packs = stages * parallel_state.get_data_parallel_world_size()
-        self.forward_backward(full_packs(self.model, pack_tokens if self.packing.enabled else 0, packs))
+        trial = full_packs(self.model, pack_tokens if self.packing.enabled else 0, packs)
+        for role in self.frozen:
+            self.score(_sequences_of(trial), reference=role == "reference", teacher=role == "teacher")
+        self.forward_backward(trial)
         self._clear_gradient()
 
     @megatron_device()
     @torch.no_grad()
-    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
+    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False, teacher: bool = False) -> Logprobs:
         packs = self._own_packs(self._plan(sequences))
         if not packs:
             return {}
+        if teacher or (reference and "reference" in self.frozen):
+            frozen = self.frozen["teacher" if teacher else "reference"]
+            return self._run_packs(frozen.forward, frozen.network, packs, sequences, loss=None)
         network = self.reference if reference and self.reference else self.network
         with self.adapters.switched_off() if reference else nullcontext():
             return self._run_packs(partial(self.forward, is_reference=reference), network, packs, sequences, loss=None)
@@ -201,7 +217,7 @@ class MegatronTrainer:
         self.broadcaster.send(request)
 
     def offload(self, *, keep_weights: bool = False, keep_state: bool = False) -> None:
-        for network in filter(None, [self.network, self.reference]):
+        for network in self._networks():
             network.set_input_tensor(None)  # A later pipeline stage still holds its last input and its gradient.
         kept = {weight.untyped_storage() for weight in self.network.parameters() if keep_weights}
         tensors = [tensor for tensor in self._state_tensors() if tensor.untyped_storage() not in kept]
@@ -248,14 +264,25 @@ class MegatronTrainer:
             if not pack.rows:
                 return logprobs.sum() * 0
             rows = [update.rows[number] for number in pack.rows]
+            if is_open:
+                rows = self._settled(rows, logprobs)
             to_device = partial(upload, device=self.device)
             return PolicyLoss(logprobs, rows, update.denominators, self.spec.loss, to_device).value.float()
 
-        sequences = {number: row.tokens for number, row in update.rows.items()}
+        sequences = _sequences_of(update)
         shares = self._plan(sequences)
+        is_open = update.is_open
+        if is_open and splits_a_pair(update, (pack.rows for share in shares for pack in share)):
+            return {}
         tokens = sum(len(pack.ids) for share in shares for pack in share) or 1
         forward = partial(self.forward, aux_loss_weight=self.spec.policy.megatron_cfg.aux_loss_coefficient / tokens)
         return self._run_packs(forward, self.ddp, self._own_packs(shares) or [idle_pack()], sequences, loss)
+
+    def _settled(self, rows: Sequence[Row], logprobs: Tensor) -> list[Row]:
+        """Gives a pack's pairs their advantages. It waits for the GPU, which costs far less than a scoring pass."""
+        assert self.spec.dpo
+        ends = np.cumsum([len(row.advantages) for row in rows])
+        return settle_pairs(rows, np.split(logprobs.detach().cpu().numpy(), ends[:-1]), self.spec.dpo)
 
     def _gather_gradient(self) -> None:
         """Gives every rank the whole gradient. With the distributed optimizer, each has summed only its own slice."""
@@ -313,14 +340,20 @@ class MegatronTrainer:
             return {}
         rows = [row for pack in packs for row in pack.rows]
         ends = np.cumsum([len(sequences[row].positions) for row in rows], dtype=np.int64)
-        joined = torch.cat(results).cpu().numpy()  # This is the only wait for the GPU.
+        joined = torch.cat(results).cpu().numpy()  # Unless pairs are open, this is the only wait for the GPU.
         return dict(zip(rows, np.split(joined, ends), strict=False))
 
+    def _networks(self) -> list[Any]:
+        return [self.network, *filter(None, [self.reference]), *(frozen.network for frozen in self.frozen.values())]
+
     def _state_tensors(self) -> Iterator[Tensor]:
-        yield from self.network.parameters()
-        if self.reference:
-            yield from self.reference.parameters()
+        for network in self._networks():
+            yield from network.parameters()
         yield from self.optimizer.tensors_on_device()
+
+
+def _sequences_of(update: Update) -> dict[int, Tokens]:
+    return {number: row.tokens for number, row in update.rows.items()}
 
 
 def _free_gib(device: torch.device) -> float | None:

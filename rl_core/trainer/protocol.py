@@ -9,7 +9,9 @@ from pydantic import BaseModel
 
 from rl_core.algorithm.updates import Tokens, Update
 from rl_core.config.algorithm import Loss
+from rl_core.config.objectives.sections import Distillation, Dpo
 from rl_core.config.policy import Policy, Precision
+from rl_core.config.recipe import Recipe
 from rl_core.generator.protocol import ChecksumRequest
 from rl_core.samples.sample import Floats
 
@@ -24,6 +26,29 @@ class TrainerSpec(BaseModel, frozen=True):
     loss: Loss
     total_updates: int
     """The length of the learning-rate schedule, unless the recipe sets one."""
+    dpo: Dpo | None = None
+    distillation: Distillation | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, total_updates: int) -> "TrainerSpec":
+        return cls(
+            policy=_without_server_secrets(recipe.policy),
+            loss=recipe.loss,
+            total_updates=total_updates,
+            dpo=recipe.dpo and recipe.dpo.model_copy(update={"gates": {}}),
+            distillation=recipe.distillation,
+        )
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.dpo or self.loss.reference_policy_kl_penalty)
+
+
+def _without_server_secrets(policy: Policy) -> Policy:
+    """Drops the settings that reach or start vLLM. They may hold credentials, and ranks read their spec from a file."""
+    servers = policy.generation.vllm_cfg.model_copy(update={"urls": [], "command": None})
+    generation = policy.generation.model_copy(update={"vllm_cfg": servers, "vllm_kwargs": {}})
+    return policy.model_copy(update={"generation": generation})
 
 
 @dataclass(frozen=True)
@@ -94,11 +119,14 @@ class Trainer(Protocol):
         It changes no weight, and leaves no gradient.
         """
 
-    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
-        """Returns the logprobs at the sampling temperature, and computes no gradient."""
+    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False, teacher: bool = False) -> Logprobs:
+        """Returns the policy's logprobs, or the named model's, at the sampling temperature and with no gradient."""
 
     def forward_backward(self, update: Update) -> Logprobs:
-        """Replaces the held gradient by that of the update's loss, and returns the logprobs that it saw."""
+        """Replaces the held gradient by that of the update's loss, and returns the logprobs that it saw.
+
+        If the update is open and no pack can hold one of its pairs, it computes nothing and returns none.
+        """
 
     def add_gradient(self, update: Update, *, is_first: bool) -> Logprobs:
         """Adds the gradient of a part of an update to those of the parts before it. No rank hears another's yet."""

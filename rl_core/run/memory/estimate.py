@@ -32,7 +32,7 @@ class Estimate:
 def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate:
     parameters = model.family.count_parameters(model.config)
     weight_bytes = parameters * model.dtype.itemsize
-    sync_bytes = weight_bytes - bytes_saved_by_fp8(model)
+    sync_bytes = weight_bytes - bytes_saved_by_fp8(model) if recipe.generates else 0
     checkpoint_bytes = _trained_parameters(recipe, model) * (model.dtype.itemsize + adam_bytes(model))
     checkpoints = recipe.checkpointing.keep_top_k + 2 if recipe.checkpointing.enabled else 0
     trainer_bytes = largest_rank(recipe, model, layout.ranks).total

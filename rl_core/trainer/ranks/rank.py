@@ -66,9 +66,9 @@ def _dispatch(trainer: MegatronTrainer, command: dict[str, Any], output: Path) -
     match command:
         case {"do": "info"}:
             return trainer.info().model_dump()
-        case {"do": "score", "path": path, "reference": reference}:
+        case {"do": "score", "path": path, "reference": reference, "teacher": teacher}:
             sequences = wire.read_sequences(Path(path))
-            wire.write_logprobs(output, trainer.score(sequences, reference=reference))
+            wire.write_logprobs(output, trainer.score(sequences, reference=reference, teacher=teacher))
             return str(output)
         case {"do": "forward_backward", "path": path, "denominators": denominators}:
             update = wire.read_update(Path(path), Denominators(**denominators))

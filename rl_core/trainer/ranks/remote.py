@@ -63,8 +63,8 @@ class RemoteTrainer:
         infos = [TrainerInfo(**info) for info in self._command(do="info")]
         return min(infos, key=lambda info: info.free_gib or 0)
 
-    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False) -> Logprobs:
-        return self._run_batch(wire.write_sequences, sequences, do="score", reference=reference)
+    def score(self, sequences: Mapping[int, Tokens], *, reference: bool = False, teacher: bool = False) -> Logprobs:
+        return self._run_batch(wire.write_sequences, sequences, do="score", reference=reference, teacher=teacher)
 
     def forward_backward(self, update: Update) -> Logprobs:
         denominators = asdict(update.denominators)

@@ -46,6 +46,8 @@ def write_update(path: Path, update: Update) -> None:
     rows = {}
     for number, row in update.rows.items():
         arrays = {name: array for name, array in vars(row).items() if isinstance(array, np.ndarray)}
+        if row.open_as_chosen is not None:
+            arrays["open_as_chosen"] = np.array([row.open_as_chosen])
         rows[number] = arrays | _arrays_of_tokens(placed[number]) | _name_declared(row.arrays)
     _write(path, rows, tables)
 
@@ -56,10 +58,11 @@ def read_update(path: Path, denominators: Denominators) -> Update:
         rows[number] = Row(
             tokens=_tokens(arrays, path),
             advantages=arrays["advantages"],
-            generation=arrays["generation"],
+            generation=arrays.get("generation"),
             previous=arrays.get("previous"),
             reference=arrays.get("reference"),
             arrays=arrays_used_by("loss", _find_declared(arrays)),
+            open_as_chosen=arrays["open_as_chosen"].item() if "open_as_chosen" in arrays else None,
         )
     return Update(rows, denominators)
 
