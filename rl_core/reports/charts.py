@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rl_core.analysis.explain import Explanation
 from rl_core.analysis.stored import gate_names
-from rl_core.reports.summary import Series
+from rl_core.reports.summary import Series, reward_parts
 from rl_core.store.ledger import Ledger
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
@@ -48,6 +48,10 @@ def run_charts(ledger: Ledger, series: Series, explanation: Explanation) -> list
         for name, style in (("train/reward", "-"), ("validation/accuracy", "o--")):
             if values := series.get(name):
                 axes.plot(list(values), list(values.values()), style, label=name)
+    if parts := reward_parts(series):
+        with _new_chart(charts, "Parts of the reward, unweighted", "step") as axes:
+            for name, values in parts.items():
+                axes.plot(list(values), list(values.values()), label=name.lstrip("_"))  # A legend hides `_name`.
     with _new_chart(charts, "Masked share, by first reason", "step") as axes:
         _plot_masked_shares(axes, explanation)
     with _new_chart(charts, "Logprob error of each sample", "error less 1") as axes:

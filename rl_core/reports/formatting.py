@@ -4,7 +4,7 @@ Text may come from a model or a data file, so nothing in it may act as a termina
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,6 +26,12 @@ def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     return str(value)
+
+
+def with_parts(reward: float | None, parts: Mapping[str, float]) -> str:
+    """Formats a reward, with its parts in brackets if it has any."""
+    listed = ", ".join(f"{name} {cell(value)}" for name, value in parts.items())
+    return f"{cell(reward)} ({listed})" if parts else cell(reward)
 
 
 def shortened(text: str, limit: int) -> str:

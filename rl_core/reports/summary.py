@@ -14,6 +14,7 @@ type Series = Mapping[str, Mapping[int, float]]
 """Each metric's values by step."""
 
 GATE_HEADER = ("gate", "state", "masked", "would mask", "correct among them")
+_PART = "train/reward/"
 _GATE_SWITCH = re.compile(r"train/gates/([^/]+)/enabled")
 
 
@@ -54,10 +55,16 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "mlflow_run_id": mlflow.run_id if mlflow else None,
         "steps": max(series.get("train/samples/generated", {}), default=0),
         "reward": last.get("train/reward"),
+        "reward_parts": reward_parts(last),
         "accuracy": last.get("validation/accuracy"),
         "best_accuracy": max(series.get("validation/accuracy", {}).values(), default=None),
         "masked_fraction": _total(series, "train/samples/masked") / generated if generated else None,
     }
+
+
+def reward_parts[T](metrics: Mapping[str, T]) -> dict[str, T]:
+    """Returns what the metrics have for each part of the training reward, by the part's name."""
+    return {name.removeprefix(_PART): value for name, value in metrics.items() if name.startswith(_PART)}
 
 
 def _run_name(run: RunFolder) -> str | None:
@@ -78,7 +85,7 @@ def no_gradient_lines(counts: Mapping[str, int]) -> Iterator[str]:
 
 
 def outcome_lines(series: Series) -> Iterator[str]:
-    """Yields a line with the sample counts, and one with the first and last validation accuracy."""
+    """Yields a line with the sample counts, and the first and last of the reward's parts and of the accuracy."""
     yield balance(
         trained=_total(series, "train/samples/trained"),
         masked=_total(series, "train/samples/masked"),
@@ -86,9 +93,14 @@ def outcome_lines(series: Series) -> Iterator[str]:
     )
     zeroed = {reason: _total(series, f"train/zeroed/{reason}/samples") for reason in REASONS}
     yield from no_gradient_lines({reason: count for reason, count in zeroed.items() if count})
+    for name, values in reward_parts(series).items():
+        yield f"Reward part {name}: {_first_and_last(values)}"
     if accuracy := series.get("validation/accuracy"):
-        first_and_last = sorted({min(accuracy), max(accuracy)})
-        yield "Validation accuracy: " + " → ".join(f"{accuracy[step]:.3f} at step {step}" for step in first_and_last)
+        yield f"Validation accuracy: {_first_and_last(accuracy)}"
+
+
+def _first_and_last(values: Mapping[int, float]) -> str:
+    return " → ".join(f"{values[step]:.3f} at step {step}" for step in sorted({min(values), max(values)}))
 
 
 BIAS_HEADER = ("gate", "fired on", "their length", "others' length", "their accuracy", "others' accuracy")

@@ -15,6 +15,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.config.references import stored_settings
 from rl_core.errors import BadInput, nearest
 from rl_core.store.checkpoints import Checkpoints
+from rl_core.store.code import KeptCode
 from rl_core.store.journal import Journal
 from rl_core.store.ledger import Ledger
 from rl_core.store.manifest import Manifest, MlflowLink, read_versioned
@@ -35,6 +36,9 @@ class RunFolder:
         self.ledger = Ledger(path / "ledger")
         self.validation = Ledger(path / "validation")
         self.images = self.ledger.images
+        self.regraded = Ledger(path / "regraded")
+        """What the last `replay --regrade` made of the samples, without their tokens."""
+        self.code = KeptCode(path / "code")
         self.journal = Journal(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.recipe_file = path / "recipe.yaml"

@@ -186,8 +186,8 @@ def arrays_of(column: pa.ChunkedArray) -> list[Any]:
 
 
 def gate_settings(table: pa.Table) -> dict[str, dict[str, Any]]:
-    """Returns the `enabled` and `threshold` that each gate had in the table's step."""
-    return dict(json.loads(table.schema.metadata[b"gates"]))
+    """Returns the `enabled` and `threshold` that each gate had in the table's step. A validation has no gates."""
+    return dict(json.loads((table.schema.metadata or {}).get(b"gates", "{}")))
 
 
 def _sample_columns(step: int, samples: Sequence[Sample]) -> dict[str, Any]:
