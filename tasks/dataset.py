@@ -69,6 +69,7 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
     manifest = _manifest(request, data, progress, steps_on_other_data)
     with atomic(run.folder.tokenizer) as partial:
         write_tokenizer(data.plan.chat.tokenizer, data.plan.tokenizer_source.folder, partial)
+    run.folder.code.write(data.environments.sources | data.environments.gates.sources)
     run.folder.write_recipe(request.recipe)
     run.folder.write_manifest(manifest)
     run.tracker.start()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from rl_core.chat.replies import ReplyParser
@@ -21,6 +22,8 @@ class OwnGates:
     calls: dict[str, FunctionCalls] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     """The hash of each gate's file."""
+    sources: dict[str, dict[Path, bytes]] = field(default_factory=dict)
+    """Each gate's files, by the recipe's key."""
 
     async def measure(
         self, samples: Sequence[Sample], parser: ReplyParser, why_no_row: str = "The sample has no row."

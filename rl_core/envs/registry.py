@@ -36,6 +36,8 @@ class Environments:
     """The environments that have a reward in TRL's form."""
     code_versions: dict[str, str] = field(default_factory=dict)
     """For each environment or part of a reward, its built-in grader's version or the hashes of its files."""
+    sources: dict[str, dict[Path, bytes]] = field(default_factory=dict)
+    """The files of the user's rewards and tool classes, by the recipe's key."""
     gym: "GymEnvironment | None" = None
     agents: "dict[str, Agents]" = field(default_factory=dict)
     """The environments whose rollouts a program, a function or verifiers runs."""
@@ -70,6 +72,18 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
 
 
 @asynccontextmanager
+async def start_rewards(recipe: Recipe, logs: Path) -> AsyncIterator[Environments]:
+    """Starts only the reward functions, which can grade a reply without a rollout."""
+    environments = Environments()
+    async with AsyncExitStack() as stack:
+        for name in recipe.environments:
+            section = recipe.env.sections[name]
+            if section.functions:
+                await _add_functions(environments, name, _start_pools(name, section, logs, stack), recipe, stack)
+        yield environments
+
+
+@asynccontextmanager
 async def start_gates(settings: Mapping[str, CustomGate], logs: Path) -> AsyncIterator[OwnGates]:
     gates = OwnGates()
     async with AsyncExitStack() as stack:
@@ -80,6 +94,7 @@ async def start_gates(settings: Mapping[str, CustomGate], logs: Path) -> AsyncIt
         for name, pool in pools.items():
             gates.calls[name], description = await _open_function(pool, settings[name], stack)
             gates.hashes[name] = description["hash"]
+            gates.sources[pool.key] = pool.sources
         yield gates
 
 
@@ -136,6 +151,7 @@ async def _add_functions(
             environments.for_trl.add(name)
         label = f"{name}.rewards.{part}" if part else name
         environments.code_versions[label] = _grader_version(target) if is_built_in else description["hash"]
+        environments.sources[pools[part].key] = {} if is_built_in else pools[part].sources
     custom = recipe.env.custom.get(name)
     environments.by_name[name] = FunctionEnvironment(
         functions,
@@ -157,6 +173,7 @@ async def _add_stepped(
         environments.tools[name] = started.tools
     if started.code_hash:
         environments.code_versions[name] = started.code_hash
+    environments.sources[f"env.{name}"] = started.sources
 
 
 async def _add_agents(
@@ -184,6 +201,7 @@ async def _add_tools(environments: Environments, name: str, pool: WorkerPool, re
     if not tools:
         raise BadInput(f"{pool.key}: `function` takes a function, and `tools` a class.")
     environments.code_versions[name] = description["hash"]
+    environments.sources[pool.key] = pool.sources
     environments.tools[name] = tools
     shows_errors = recipe.env.sections[name].penalises_errors
     environments.by_name[name] = ToolEnvironment(pool, tools, recipe.grpo.max_rollout_turns, shows_errors)

@@ -32,7 +32,7 @@ from rl_core.system.concurrency import gather
 from rl_core.system.open_files import connected_rollouts
 
 _PROGRAMS_AT_ONCE = 64
-_KEPT_ANSWER_CHARACTERS = 2000
+KEPT_ANSWER_CHARACTERS = 2000
 
 
 class Agents(Protocol):
@@ -109,7 +109,7 @@ class AgentEnvironment:
 def _outcome(answer: Answer, score: Outcome | RolloutFailed) -> Outcome:
     """Adds the answer to a score, because the sample's tokens need not show it."""
     outcome = score.outcome() if isinstance(score, RolloutFailed) else score
-    return replace(outcome, info={"agent_answer": answer.text[-_KEPT_ANSWER_CHARACTERS:], **outcome.info})
+    return replace(outcome, info={"agent_answer": answer.text[-KEPT_ANSWER_CHARACTERS:], **outcome.info})
 
 
 @asynccontextmanager

@@ -17,6 +17,7 @@ class Started:
     tools: list[Tool]
     code_hash: str | None
     """Winnow cannot see a server's code."""
+    sources: dict[Path, bytes]
 
 
 async def start_stepped(name: str, recipe: Recipe, logs: Path, stack: AsyncExitStack) -> Started:
@@ -32,4 +33,5 @@ async def start_stepped(name: str, recipe: Recipe, logs: Path, stack: AsyncExitS
         code_hash = await source.load()
     grpo = recipe.grpo
     environment = SteppedEnvironment(source.open_episode, grpo.max_rollout_turns, grpo.seed, settings.correct_at)
-    return Started(environment, source.tools, code_hash)
+    sources = source.pool.sources if isinstance(source, HostedClass) else {}
+    return Started(environment, source.tools, code_hash, sources)

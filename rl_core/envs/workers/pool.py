@@ -124,6 +124,8 @@ class WorkerPool:
         folder = Path(settings.folder) if isinstance(settings, Agent) and settings.folder else Places().project
         self._monitor.add(Child(f"The process of {key}", command, log, environment, cwd=folder, withheld=withheld))
         self._idle: list[WorkerClient] = []
+        self.sources: dict[Path, bytes] = {}
+        """The content of the user's own files, once they are imported. A pickle is left out: it may hold keys."""
 
     async def describe(self) -> dict[str, Any]:
         """Waits for the import, and returns the code's `hash`, its `signature` and the schemas of its `tools`."""
@@ -139,6 +141,7 @@ class WorkerPool:
         if helpers := {Path(file).resolve() for file in description.pop("helpers")}.difference(files):
             hashes.append(hash_json(sorted(map(hash_content, helpers))))
         description["hash"] = "+".join(hashes)
+        self.sources = {file: file.read_bytes() for file in [*files, *helpers] if file.suffix == ".py"}
         return description
 
     @asynccontextmanager
