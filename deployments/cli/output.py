@@ -6,7 +6,9 @@ Text may come from a model or a data file, so none of it is interpreted as marku
 import json
 import math
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -71,6 +73,21 @@ def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:
             output.print(printable(part), soft_wrap=True)
         else:
             output.print("", part, "")
+
+
+def show_rows(result: Mapping[str, Any], rows: Iterable[Any]) -> None:
+    """Prints `result` as JSON, with a list `rows` that may not fit in memory. If making it fails, nothing is printed."""
+    with tempfile.TemporaryFile("w+") as text:
+        text.write(json.dumps(_to_json_value({**result, "rows": []})).removesuffix("]}"))
+        for number, row in enumerate(rows):
+            text.write((", " if number else "") + json.dumps(_to_json_value(row), allow_nan=False))
+        text.write("]}\n")
+        text.seek(0)
+        try:
+            shutil.copyfileobj(text, sys.stdout)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            discard(sys.stdout)
 
 
 def warn(warnings: Iterable[str]) -> None:
