@@ -1,9 +1,10 @@
 """The command `winnow replay`."""
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,12 +14,17 @@ from rich.console import RenderableType
 from deployments.cli.arguments import Json, Overrides, step_option
 from deployments.cli.output import show, table, warn
 from rl_core.errors import BadInput
+from rl_core.reports.formatting import cell, shortened
 
 if TYPE_CHECKING:
-    from rl_core.analysis.replay import ReplayedStep, Source
+    from rl_core.analysis.regrade.changes import Changes
+    from rl_core.analysis.replay import ReplayedStep, RunSource, Source
+    from rl_core.config.recipe import Algorithm
+    from rl_core.store.ledger import Ledger
 
 _MAX_STEP_ROWS = 40
 _MAX_ROW_NUMBERS = 12
+_LAST_VALIDATIONS = 5
 
 
 def replay(
@@ -39,13 +45,17 @@ def replay(
             "--train", help="Train --step with the run's settings and with the overrides, and compare the gradients."
         ),
     ] = False,
+    regrade: Annotated[
+        bool,
+        typer.Option("--regrade", help="Grade the replies again, with the reward code that the settings now name."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Apply other gates, another estimator or another clip to stored batches.
+    """Apply other gates, another estimator, another clip or other reward code to stored batches.
 
     Example: winnow replay latest grpo.overlong_filtering=true
     """
-    from rl_core.analysis.replay import DumpSource, RunSource, replay
+    from rl_core.analysis.replay import DumpSource, RunSource, replay, scratch_ledger
     from rl_core.config.yaml_text import split_values
     from tasks.tracking.lookup import locate_run
 
@@ -54,11 +64,13 @@ def replay(
     is_dump = _is_nemo_dump(source, path)
     if train and (is_dump or step is None or sweep):
         raise BadInput("--train takes a Winnow run and --step N, and no --sweep.")
+    if regrade and (is_dump or train):
+        raise BadInput("--regrade takes a Winnow run, and no --train.")
     if train and step is not None:
         _retrain(source, step, changes, as_json)
         return
 
-    stored: Source = DumpSource(path) if is_dump else RunSource(locate_run(source))
+    stored: Source = DumpSource(path) if is_dump else RunSource(locate_run(source), regrade=regrade)
     sweep_key = ""
     sweep_values: list[str] = []
     if sweep:
@@ -71,13 +83,18 @@ def replay(
 
     steps = []
     totals = [Counter[str]() for _ in configs]
-    with closing(stored):
-        for results in replay(stored, configs, stored.steps if step is None else [stored.step_named(step)]):
+    numbers = stored.steps if step is None else [stored.step_named(step)]
+    warnings: list[str] = []
+    regraded = None
+    with closing(stored), ExitStack() as stack:
+        ledger = stack.enter_context(scratch_ledger(stored.run)) if regrade and isinstance(stored, RunSource) else None
+        for results in replay(stored, configs, numbers, ledger):
             steps.append(results[0])
             for total, result in zip(totals, results, strict=True):
                 total.update(result.counts())
+        if ledger and isinstance(stored, RunSource):
+            regraded = _finish_regrade(stored, configs[0], ledger, warnings, whole_run=step is None)
 
-    warnings: list[str] = []
     for config, variant in zip(configs, variants, strict=True):
         warnings.extend(stored.warnings(config, variant))
     warnings = list(dict.fromkeys(warnings))  # removes duplicates and keeps the order
@@ -87,8 +104,55 @@ def replay(
     sweep_results = [
         {"value": json.loads(value), **total} for value, total in zip(sweep_values, sweep_totals, strict=True)
     ]
-    parts = [_sweep_table(sweep_key, sweep_values, sweep_totals)] if sweep else _describe_changes(steps, overall)
-    show(as_json, {"steps": steps, "total": overall, "sweep": sweep_results, "warnings": warnings}, parts)
+    parts = [_sweep_table(sweep_key, sweep_values, sweep_totals)] if sweep else list(_describe_changes(steps, overall))
+    outcome = {"steps": steps, "total": overall, "sweep": sweep_results, "warnings": warnings}
+    if regraded:
+        outcome |= {name: overall[name] for name in ("changed_rewards", "changed_signs")} | {"regrade": regraded}
+        parts += _describe_regrade(regraded, overall, source)
+    show(as_json, outcome, parts)
+
+
+def _finish_regrade(
+    source: "RunSource", config: "Algorithm", ledger: "Ledger", warnings: list[str], *, whole_run: bool
+) -> "Changes":
+    """Grades the validations too, and keeps the result. A run that cannot be written to adds to `warnings`."""
+    from rl_core.analysis.regrade.changes import keep, summarise
+
+    run = source.run
+    validated = [step for step in run.validation.steps() if whole_run or step in ledger.steps()]
+    changes = summarise(run, ledger, source.regrader(config), validated)
+    try:
+        keep(run, ledger)
+    except OSError as error:
+        warnings.append(f"The table `regraded` is not updated. Cannot write in {run.path}: {error.strerror}.")
+    return changes
+
+
+def _describe_regrade(changes: "Changes", total: Counter[str], run: str) -> Iterator[RenderableType]:
+    """Yields the rewards before and after, and the replies whose reward has moved most."""
+    before = changes.before
+    after = changes.after
+    rows = [("reward", before.reward, after.reward), ("accuracy", before.accuracy, after.accuracy)]
+    rows += [(f"part {name}", before.parts.get(name), after.parts.get(name)) for name in before.parts | after.parts]
+    for each in changes.validations[:1] + changes.validations[1:][-_LAST_VALIDATIONS:]:
+        name = f"validation accuracy at step {each.step}"
+        rows.append((name, each.correct_before / each.samples, each.correct / each.samples))
+    yield table(["mean", "in the run", "regraded"], rows)
+    if changes.examples:
+        examples = [
+            (each.id, each.reward_before, each.reward, shortened(cell(each.reference), 60), shortened(each.reply, 300))
+            for each in changes.examples
+        ]
+        yield table(["sample", "in the run", "regraded", "reference", "reply"], examples)
+    yield f"Other code than the run's: {', '.join(changes.changed_code) or 'none'}."
+    yield (
+        f"{total['changed_rewards']:,} of {total['samples']:,} rewards change, and {total['changed_signs']:,} "
+        f"advantages change sign. {total['no_longer_correct']:,} samples are no longer correct, and "
+        f"{total['newly_correct']:,} newly are."
+    )
+    if total["changed_rewards"]:
+        sql = "SELECT id, s.reward, r.reward AS regraded, completion FROM samples s JOIN regraded r USING (id)"
+        yield f'To read them: winnow query {shlex.quote(run)} "{sql} WHERE s.reward <> r.reward"'
 
 
 def _is_nemo_dump(source: str, path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from rl_core.analysis.stored_rows import StoredRows
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.texts import prompt_of, stored_parser
-from rl_core.config.recipe import Recipe
+from rl_core.config.loading import load_recipe
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Turn
 from rl_core.store.folder import RunFolder
@@ -53,6 +53,7 @@ class Backfill:
     @cached_property
     def _rows(self) -> StoredRows | None:
         try:
-            return StoredRows(self._run, Recipe.model_validate(self._run.settings), self._split)
+            recipe = load_recipe(self._run.settings)
+            return StoredRows(self._run, recipe, self._split) if recipe.generates else None
         except BadInput:
             return None

@@ -1,28 +1,23 @@
 """Reads single samples from the ledger: their text, each gate's reading, and where the engines disagree."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from rl_core.algorithm.zeroed import REASONS as ZEROING_REASONS
-from rl_core.analysis.stored import gate_names
-from rl_core.errors import BadInput
+from rl_core.analysis.backfill import Backfill
+from rl_core.analysis.search import Place, Search
 from rl_core.samples.sample import Sample
 from rl_core.samples.turn_tree import turn_tree
 from rl_core.store.folder import RunFolder
-from rl_core.store.ledger import gate_settings, samples_of
+from rl_core.store.ledger import Ledger, gate_settings, samples_of
 
 type Decode = Callable[[list[int]], str]
 
-FATES = ("trained", "masked", "dropped")
-_NAMING_COLUMNS = ("no_gradient", "reward_error")
-"""Each is a reason too, for the samples that have a value in it."""
-_OTHER_REASONS = (*FATES, *_NAMING_COLUMNS, *ZEROING_REASONS)
 _WORST_TOKENS = 3
 
 
@@ -67,17 +62,22 @@ class SampleDetail:
     step: int
     row: int
     prompt_id: str
-    fate: str
-    reasons: list[str]
     failure: str | None
     dropped: str | None
     reward: float
+    reward_parts: dict[str, float]
+    """They are not weighted."""
+    correct: bool
+    reference: str | None
     length: int
     advantage: float | None
     """The advantage of the first generated token."""
     passages: list[Passage]
     gates: list[GateValue]
     worst_tokens: list[TokenGap]
+    fate: str | None = None
+    """A validation's samples have none."""
+    reasons: Sequence[str] = ()
     reward_error: str | None = None
     zeroed_tokens: int = 0
     zeroed_by: Sequence[str] = ()
@@ -88,57 +88,18 @@ class SampleDetail:
         return "".join(passage.text for passage in self.passages if passage.generated)
 
 
-def find_samples(
-    run: RunFolder, steps: Sequence[int], reason: str | None = None, sample: str | None = None
-) -> Iterator[SampleDetail]:
-    """Yields the matching samples of each step, with a step's masked samples first.
+def find_samples(run: RunFolder, steps: Sequence[int], reason: str) -> Iterator[SampleDetail]:
+    """Yields the samples of each step that have this reason, as `Search` takes it, with masked samples first."""
+    return details_at(run, run.ledger, Search(reason).places(run.ledger, steps, Backfill(run, "train")))
 
-    `reason` is a fate, a gate that fired, whether or not it is on, or what zeroed tokens or penalised a reply.
-    `sample` is an id or a row number.
-    """
-    if reason and reason not in _OTHER_REASONS:
-        _check_gate(run, steps, reason)
+
+def details_at(run: RunFolder, ledger: Ledger, places: Iterable[Place]) -> Iterator[SampleDetail]:
+    """Describes samples of one of a run's ledgers."""
     decode = _decoder(run)
-    for step in steps:
-        if rows := _matching_rows(run, step, reason, sample):
-            table = run.ledger.table(step)
-            for row in rows:
-                yield _detail(table.slice(row, 1), decode)
-
-
-def _check_gate(run: RunFolder, steps: Sequence[int], name: str) -> None:
-    """Refuses a gate that none of the steps recorded, because they cannot say where it would have fired."""
-    recorded: dict[str, None] = {}
-    for step in steps:
-        recorded |= dict.fromkeys(gate_names(run.ledger, step))
-        if name in recorded:
-            return
-    if steps:
-        reasons = [*FATES, *recorded, *_NAMING_COLUMNS]
-        raise BadInput(f"There is no reason {name} here, only {', '.join(reasons)}.")
-
-
-def _matching_rows(run: RunFolder, step: int, reason: str | None, sample: str | None) -> list[int]:
-    """Returns the numbers of a step's matching rows, masked ones first. It reads only a few small columns."""
-    fired_columns = [f"{name}_fired" for name in gate_names(run.ledger, step)]
-    table = run.ledger.table(step, ["id", "row", "fate", "zeroed_by", *_NAMING_COLUMNS, *fired_columns])
-    fates = table["fate"].to_numpy()
-    chosen = np.ones(len(table), dtype=bool)
-    if reason in FATES:
-        chosen &= fates == reason
-    elif f"{reason}_fired" in fired_columns:
-        chosen &= table[f"{reason}_fired"].to_numpy()
-    elif reason in _NAMING_COLUMNS and reason in table.column_names:
-        chosen &= table[reason].is_valid().to_numpy()
-    elif reason in ZEROING_REASONS and "zeroed_by" in table.column_names:
-        chosen &= [reason in reasons for reasons in table["zeroed_by"].to_pylist()]
-    elif reason:
-        return []
-    if sample:
-        id_matches = table["id"].to_numpy() == sample
-        row_matches = table["row"].to_numpy().astype(str) == sample
-        chosen &= id_matches | row_matches
-    return sorted(np.flatnonzero(chosen).tolist(), key=lambda row: fates[row] != "masked")
+    backfill = Backfill(run, "validation" if ledger is run.validation else "train")
+    read = lru_cache(maxsize=1)(ledger.table)
+    for step, row in places:
+        yield _detail(read(step).slice(row, 1), decode, backfill)
 
 
 def _decoder(run: RunFolder) -> Decode:
@@ -149,14 +110,17 @@ def _decoder(run: RunFolder) -> Decode:
     return partial(Tokenizer.from_file(str(file)).decode, skip_special_tokens=False)
 
 
-def _detail(table: pa.Table, decode: Decode) -> SampleDetail:
+def _detail(table: pa.Table, decode: Decode, backfill: Backfill) -> SampleDetail:
     """Describes the sample in a table of one row."""
     (sample,) = samples_of(table)
     (row,) = table.to_pylist()
     stored_fields: dict[str, Any] = {name: row[name] for name in SampleDetail.__annotations__ if name in row}
+    if "reference" not in row:
+        stored_fields["reference"] = backfill.reference(sample.prompt_id, sample.environment)
+    stored_fields["reward_parts"] = {name: value for name, value in sample.reward_parts.items() if value is not None}
     return SampleDetail(
         **stored_fields,
-        advantage=row["advantages"][0] if row["advantages"] else None,
+        advantage=row["advantages"][0] if row.get("advantages") else None,
         passages=list(_passages(sample, decode)),
         gates=[
             GateValue(name, **settings, value=row[f"{name}_value"], fired=row[f"{name}_fired"])

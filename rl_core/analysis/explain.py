@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rl_core.analysis.stored import gate_names
-from rl_core.samples.sample import Flags, Floats
+from rl_core.samples.sample import MAX_REWARD, Flags, Floats
 from rl_core.store.ledger import Ledger, arrays_of, gate_settings
 
 _COLUMNS = ["task", "fate", "reasons", "dropped", "failure", "length", "correct", "advantages"]
@@ -83,6 +83,16 @@ class GateSummary:
     masked: int
     length: Contrast
     correct: Contrast
+
+
+@dataclass(frozen=True)
+class RewardMeans:
+    """Means over the samples that have the value. They are None or left out if no sample has."""
+
+    reward: float | None
+    accuracy: float | None
+    parts: dict[str, float]
+    """They are not weighted."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +203,23 @@ def explain(ledger: Ledger, steps: Iterable[int]) -> Explanation:
         no_gradient=dict(no_gradient),
         penalised=dict(penalised.most_common(5)),
     )
+
+
+def reward_means(ledger: Ledger, steps: Iterable[int]) -> RewardMeans:
+    reward = _Moments()
+    accuracy = _Moments()
+    parts: dict[str, _Moments] = defaultdict(_Moments)
+    for step in steps:
+        table = ledger.table(step, ["reward", "failure", "correct", "reward_parts"])
+        accuracy.add(table["correct"].to_numpy().astype(np.float64))
+        is_real = np.abs(table["reward"].to_numpy()) <= MAX_REWARD
+        rewarded = table.filter(is_real & table["failure"].is_null().to_numpy()).flatten()
+        reward.add(rewarded["reward"].to_numpy())
+        for name in rewarded.column_names:
+            if name.startswith("reward_parts."):
+                parts[name.removeprefix("reward_parts.")].add(rewarded[name].drop_null().to_numpy())
+    means = {name: part.mean for name, part in parts.items() if part.mean is not None}
+    return RewardMeans(reward.mean, accuracy.mean if reward.count else None, means)
 
 
 def _values(table: pa.Table, column: str) -> list[Any]:

@@ -16,6 +16,7 @@ from rl_core.analysis.backfill import Backfill
 from rl_core.errors import BadInput
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import Ledger, usual_columns
+from rl_core.store.replayed import without_rollout
 
 type Connection = duckdb.DuckDBPyConnection
 
@@ -30,12 +31,14 @@ _SETTINGS: dict[str, Any] = {
 }
 _TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
 """DuckDB would let a query write the files that it may read, and some other table functions write logs."""
+_LEDGERS = {"samples": "ledger", "validation": "validation", "regraded": "regraded"}
+"""For each table, the attribute of a run's folder that holds its files."""
 _TURNS = 'STRUCT("start" INTEGER, "end" INTEGER)[]'
 
 
 @contextmanager
 def connect(*runs: RunFolder) -> Iterator[Connection]:
-    """Yields a connection with the tables `samples`, `validation` and `metrics`, of the steps that the runs have now.
+    """Yields a connection with the tables `samples`, `validation`, `regraded` and `metrics`, as the runs are now.
 
     It is for Winnow's own SQL. What a user has written goes through `select`.
     """
@@ -44,7 +47,8 @@ def connect(*runs: RunFolder) -> Iterator[Connection]:
         tempfile.TemporaryDirectory(prefix="winnow-query-") as spill,
         closing(duckdb.connect(config=_SETTINGS | {"temp_directory": spill})) as connection,
     ):
-        files = _add_samples(connection, "samples", distinct) + _add_samples(connection, "validation", distinct)
+        connection.execute("CREATE SCHEMA winnow")
+        files = [file for name in _LEDGERS for file in _add_view(connection, name, distinct)]
         connection.from_arrow(_metrics(distinct)).create("metrics")
         connection.execute(f"SET allowed_paths = {_list(files)}")
         connection.execute("SET enable_external_access = false")
@@ -85,23 +89,21 @@ def _metrics(runs: Sequence[RunFolder]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default")
 
 
-def _add_samples(connection: Connection, name: str, runs: Sequence[RunFolder]) -> list[Path]:
-    """Creates the view `samples` or `validation`, and returns its files."""
-    is_training = name == "samples"
-    connection.execute("CREATE SCHEMA IF NOT EXISTS winnow")
-    connection.from_arrow(usual_columns(masked=is_training)).create(f"winnow.usual_{name}")
+def _add_view(connection: Connection, name: str, runs: Sequence[RunFolder]) -> list[Path]:
+    """Creates one of the tables of samples, and returns its files. It has the usual columns even if no file does."""
+    usual = usual_columns(masked=name != "validation")
+    connection.from_arrow(without_rollout(usual) if name == "regraded" else usual).create(f"winnow.usual_{name}")
     parts = [f"SELECT '' AS run, *, NULL AS reward_parts, '' AS reward_info FROM winnow.usual_{name}"]
     files = []
     for number, run in enumerate(runs):
-        backfills = _add_backfills(connection, Backfill(run, "train" if is_training else name), f"{name}_{number}")
-        for schema, paths in _files_by_schema(run.ledger if is_training else run.validation).items():
+        backfill = Backfill(run, "validation" if name == "validation" else "train")
+        for kind, (schema, paths) in enumerate(_files_by_schema(getattr(run, _LEDGERS[name])).items()):
             columns = [f"{_text(run.manifest.run_id)} AS run", "*"]
-            if "environment" not in schema.names:
-                columns.append("NULL::VARCHAR AS environment")
-            columns += [f"{call} AS {column}" for column, call in backfills.items() if column not in schema.names]
+            if name != "regraded":
+                columns += _backfills(connection, backfill, schema.names, f"{name}_{number}_{kind}")
             parts.append(f"SELECT {', '.join(columns)} FROM read_parquet({_list(paths)}, hive_partitioning = false)")
             files += paths
-    advantage = ", advantages[1] AS advantage" if is_training else ""
+    advantage = "" if name == "validation" else ", advantages[1] AS advantage"
     connection.execute(f"CREATE VIEW {name} AS SELECT *{advantage} FROM ({' UNION ALL BY NAME '.join(parts)})")
     return files
 
@@ -114,27 +116,22 @@ def _files_by_schema(ledger: Ledger) -> dict[pa.Schema, list[Path]]:
     return files
 
 
-def _add_backfills(connection: Connection, backfill: Backfill, suffix: str) -> dict[str, str]:
-    """Returns the SQL for each column that a file may lack. It is evaluated only if a query reads the column."""
+def _backfills(connection: Connection, backfill: Backfill, stored: Sequence[str], suffix: str) -> Iterator[str]:
+    """Yields the SQL for each column of text that is not `stored`. It is evaluated only if a query reads the column."""
     tokens = {"token_ids": "INTEGER[]", "list_transform(turns, lambda t: {'start': t.start, 'end': t.end})": _TURNS}
-    functions: dict[str, tuple[Any, dict[str, str]]] = {
-        "prompt": (backfill.prompt, tokens),
-        "completion": (backfill.completion, tokens),
-        "reference": (backfill.reference, {"prompt_id": "VARCHAR", "environment": "VARCHAR"}),
-    }
-    calls = {}
-    for column, (function, arguments) in functions.items():
-        name = f"{column}_of_{suffix}"
-        types: list[Any] = [connection.sqltype(kind) for kind in arguments.values()]
-        connection.create_function(name, function, types, "VARCHAR", null_handling=SPECIAL)
-        calls[column] = f"{name}({', '.join(arguments)})"
-    return calls
+    row = {"prompt_id": "VARCHAR", "environment" if "environment" in stored else "NULL": "VARCHAR"}
+    for column, arguments in {"prompt": tokens, "completion": tokens, "reference": row}.items():
+        if column not in stored:
+            name = f"{column}_of_{suffix}"
+            types: list[Any] = [connection.sqltype(kind) for kind in arguments.values()]
+            connection.create_function(name, getattr(backfill, column), types, "VARCHAR", null_handling=SPECIAL)
+            yield f"{name}({', '.join(arguments)}) AS {column}"
 
 
 def _check_only_reads(connection: Connection, sql: str) -> None:
     kinds = [statement.type for statement in connection.extract_statements(sql)]
     if kinds != [duckdb.StatementType.SELECT]:
-        raise BadInput("A query is one SELECT, DESCRIBE or SUMMARIZE, of the tables samples, validation and metrics.")
+        raise BadInput("A query only reads, so it must be one SELECT, DESCRIBE or SUMMARIZE.")
     ((text,),) = connection.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()
 
     def check(node: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +139,7 @@ def _check_only_reads(connection: Connection, sql: str) -> None:
             raise BadInput(f"The query cannot be run: {node.get('error_message')}")
         if node.get("type") == "TABLE_FUNCTION" and node["function"]["function_name"] not in _TABLE_FUNCTIONS:
             raise BadInput(
-                f"A query cannot call {node['function']['function_name']}. It reads the tables samples, validation "
+                f"A query cannot call {node['function']['function_name']}. It reads the tables {', '.join(_LEDGERS)} "
                 f"and metrics, and these table functions: {', '.join(_TABLE_FUNCTIONS)}."
             )
         return node

@@ -38,13 +38,16 @@ class GateReplay:
         self._results: dict[tuple[str, str], list[GateResult | None]] = {}
         """The results for `_samples`, by the gate's name and function. A sweep of thresholds needs them once."""
 
-    def measure(self, samples: Sequence[Sample], recipe: Recipe) -> Sequence[Sample]:
-        """Returns the samples with the results of the recipe's gates. Stored results are used where they hold."""
+    def measure(self, samples: Sequence[Sample], recipe: Recipe, *, regraded: bool = False) -> Sequence[Sample]:
+        """Returns the samples with the results of the recipe's gates.
+
+        Stored results are used where they hold. They do not for samples that were `regraded`: a gate sees the reward.
+        """
         if samples is not self._samples:
             self._samples = samples
             self._results = {}
         for name, gate in recipe.grpo.gates.items():
-            if self._is_stored(name, gate):
+            if self._is_stored(name, gate) and not regraded:
                 continue
             if (name, gate.function) not in self._results:
                 self._results[name, gate.function] = self._run_gate(name, gate, recipe)

@@ -1,9 +1,12 @@
 """Applies other settings to stored batches, through the functions that training uses, and with no model."""
 
+import json
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from rl_core.algorithm.reward_errors import settle_reward_errors
 from rl_core.algorithm.rewards import select_groups, weighted_sum
 from rl_core.analysis.best import resolve_step
 from rl_core.analysis.stored import StoredStep, dump_step, find_dumps, ledger_step
-from rl_core.config.base import changed_keys
+from rl_core.config.base import changed_keys, flatten
 from rl_core.config.draft import Draft
 from rl_core.config.loading import load_recipe
 from rl_core.config.meaning import OnReplay
@@ -21,8 +24,11 @@ from rl_core.config.recipe import Algorithm, Recipe, on_replay
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Floats, Sample
 from rl_core.store.folder import RunFolder
+from rl_core.store.ledger import Ledger
+from rl_core.store.replayed import ReplayedLedger
 
 if TYPE_CHECKING:
+    from rl_core.analysis.regrade.grader import Regrader
     from rl_core.analysis.remeasure import GateReplay
 
 # What a NeMo-RL dump does not record, and the keys that need it.
@@ -31,6 +37,7 @@ _NOT_IN_DUMPS = {
     "environment's flags": ("env.should_mask_flagged_samples",),
     "marks of malformed turns": ("grpo.invalid_tool_call_advantage", "grpo.malformed_thinking_advantage"),
 }
+_REGRADED_KEYS = ("env.", "data.", "grpo.random_rewards")
 _ADVANTAGE_TOLERANCE = 1e-5  # NeMo-RL stores advantages in float32.
 
 
@@ -49,6 +56,11 @@ class ReplayedStep:
     trained_tokens: int
     advantages_changed: int
     largest_advantage_change: float
+    changed_rewards: int
+    changed_signs: list[int]
+    """The rows whose advantage was positive and is now negative, or the other way round."""
+    newly_correct: int
+    no_longer_correct: int
     metrics: Metrics
 
     def counts(self) -> dict[str, int]:
@@ -63,17 +75,31 @@ class ReplayedStep:
 
 
 class RunSource:
-    """Reads the steps to replay from the ledger of a Winnow run."""
+    """Reads the steps to replay from the ledger of a Winnow run. With `regrade`, it grades the replies again."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, *, regrade: bool = False) -> None:
         self.run = run
         self.steps = run.ledger.steps()
-        self.original = self.configure([])
+        self.original = load_recipe(run.settings)
+        self._regrade = regrade
         self._gates: GateReplay | None = None
+        self._regraders: dict[str, Regrader] = {}
 
     def configure(self, overrides: Sequence[str]) -> Recipe:
-        """Returns the run's settings with the overrides applied."""
-        return load_recipe(self.run.settings, overrides)
+        """Returns the run's settings with the overrides applied. A regrade takes the run's copy of a missing file."""
+        config = load_recipe(self.run.settings, overrides)
+        if self._regrade and (copies := list(_copies_of_missing_code(self.run, self.original, config))):
+            return load_recipe(self.run.settings, [*overrides, *copies])
+        return config
+
+    def regrader(self, config: Algorithm) -> "Regrader":
+        from rl_core.analysis.regrade.grader import Regrader  # It loads the code of workers and datasets.
+
+        assert isinstance(config, Recipe)
+        rewards = config.model_dump_json(include={"env", "data"})
+        if rewards not in self._regraders:
+            self._regraders[rewards] = Regrader(self.run, self.original, config)
+        return self._regraders[rewards]
 
     def step_named(self, name: str) -> int:
         return resolve_step(self.run, name)
@@ -84,25 +110,36 @@ class RunSource:
     def samples_under(self, config: Algorithm, stored: StoredStep) -> Sequence[Sample]:
         """Returns a step's samples as they would have reached the gates, with these settings."""
         assert isinstance(config, Recipe)
+        samples: Sequence[Sample]
+        if self._regrade:
+            samples = self.regrader(config).grade(stored.samples)
+            regraded = list(map(_grade, samples)) != list(map(_grade, stored.samples))
+            samples = _reselect(samples, self.original, config, regraded=regraded)
+            return self._measure(samples, config, regraded=regraded)
         _refuse_other_rewards(self.original, config)
-        samples = stored.samples
-        if config.grpo.gates:
-            from rl_core.analysis.remeasure import GateReplay  # It loads the code of workers and datasets.
+        samples = _reweigh(self._measure(stored.samples, config), self.original, config)
+        return _reselect(settle_reward_errors(samples, config.env), self.original, config)
 
-            self._gates = self._gates or GateReplay(self.run, self.original)
-            samples = self._gates.measure(samples, config)
-        samples = settle_reward_errors(_reweigh(samples, self.original, config), config.env)
-        return _reselect(samples, self.original, config)
+    def _measure(self, samples: Sequence[Sample], config: Recipe, *, regraded: bool = False) -> Sequence[Sample]:
+        if not config.grpo.gates:
+            return samples
+        from rl_core.analysis.remeasure import GateReplay  # It loads the code of workers and datasets.
+
+        self._gates = self._gates or GateReplay(self.run, self.original)
+        return self._gates.measure(samples, config, regraded=regraded)
 
     def close(self) -> None:
-        if self._gates:
-            self._gates.close()
+        for started in filter(None, [self._gates, *self._regraders.values()]):
+            started.close()
 
     def warnings(self, config: Algorithm, overrides: Sequence[str]) -> Iterator[str]:
         """Yields a warning for each changed setting whose effect the ledger cannot show."""
         original = self.original
         yield from self._gates.warnings if self._gates else ()
-        yield from _unreplayed(original, config, "Add --train to see what it does to the gradient.")
+        for regrader in self._regraders.values():
+            yield from regrader.warnings()
+        advice = "Add --train to see what it does to the gradient."
+        yield from _unreplayed(original, config, advice, _REGRADED_KEYS if self._regrade else ())
         if config.loss_fn.kl_reward_coefficient and not original.loss_fn.reference_policy_kl_penalty:
             yield "The ledger lacks reference logprobs, because the run's KL penalty was 0, so the KL counts as 0."
         if config.grpo.use_dynamic_sampling and not original.grpo.use_dynamic_sampling:
@@ -175,8 +212,13 @@ class DumpSource:
 type Source = RunSource | DumpSource
 
 
-def replay(source: Source, configs: Sequence[Algorithm], steps: Sequence[int]) -> Iterator[list[ReplayedStep]]:
-    """Yields, for each step, its result under each of `configs`. Only one step is in memory at a time."""
+def replay(
+    source: Source, configs: Sequence[Algorithm], steps: Sequence[int], ledger: Ledger | None = None
+) -> Iterator[list[ReplayedStep]]:
+    """Yields, for each step, its result under each of `configs`. Only one step is in memory at a time.
+
+    `ledger` gets the batches of the first config.
+    """
     for step in steps:
         by_group_size: dict[int, StoredStep] = {}  # The group size decides how a dump is read.
         results = []
@@ -187,8 +229,34 @@ def replay(source: Source, configs: Sequence[Algorithm], steps: Sequence[int]) -
             stored = by_group_size[group_size]
             samples = source.samples_under(config, stored)
             batch = mask_batch(samples, config, stored.masked_upstream)
-            results.append(_compare(stored, batch, config))
+            if ledger and not results:
+                ledger.write(step, batch)
+            results.append(_compare(stored, samples, batch, config))
         yield results
+
+
+@contextmanager
+def scratch_ledger(run: RunFolder) -> Iterator[ReplayedLedger]:
+    """Yields an empty ledger for a replay of the run, which is deleted after the block."""
+    with tempfile.TemporaryDirectory(prefix="winnow-replay-") as folder:
+        yield ReplayedLedger(Path(folder), run.ledger)
+
+
+def _copies_of_missing_code(run: RunFolder, original: Recipe, config: Recipe) -> Iterator[str]:
+    """Yields an override for each reward or gate whose file is gone, which names the run's copy."""
+    before = flatten(original.model_dump(include={"env", "grpo"}))
+    for key, target in flatten(config.model_dump(include={"env", "grpo"})).items():
+        if key.endswith(".function") and target and target == before.get(key):
+            file, _, name = target.rpartition(":")
+            copy = run.code.copy_of(key.removesuffix(".function"), Path(file))
+            if copy and not Path(file).exists():
+                yield f"{key}={json.dumps(f'{copy}:{name}')}"
+
+
+def _grade(sample: Sample) -> tuple[Any, ...]:
+    """Returns what a reward says of a sample, in a form in which NaN equals NaN."""
+    parts = {name: value for name, value in sample.reward_parts.items() if value is not None}
+    return repr(float(sample.reward)), sample.correct, sample.failure, parts, sample.reward_info
 
 
 def _refuse_other_rewards(original: Recipe, config: Recipe) -> None:
@@ -197,10 +265,10 @@ def _refuse_other_rewards(original: Recipe, config: Recipe) -> None:
         before = original.env.sections.get(name)
         is_same_code = before and section.functions.items() <= before.functions.items()
         if not is_same_code or getattr(section, "tools", None) != getattr(before, "tools", None):
-            raise BadInput(f"A replay cannot grade the replies again, so the code of env.{name} cannot change.")
+            raise BadInput(f"The code of env.{name} cannot change unless --regrade has the replies graded again.")
     for key in changed_keys(original.model_dump(), config.model_dump()):
         if key.endswith((".env_name", ".output_key")):
-            raise BadInput(f"A replay cannot grade the replies again, so {key} cannot change.")
+            raise BadInput(f"{key} cannot change unless --regrade has the replies graded again.")
 
 
 def _reweigh(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:
@@ -221,7 +289,9 @@ def _reweighed_environments(original: Algorithm, config: Algorithm) -> list[str]
     return [name for name in config.env.sections if original.env.weights(name) != config.env.weights(name)]
 
 
-def _reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm) -> Sequence[Sample]:
+def _reselect(
+    samples: Sequence[Sample], original: Algorithm, config: Algorithm, *, regraded: bool = False
+) -> Sequence[Sample]:
     """Applies dynamic sampling again if `config` turns it on or ranks rewards differently.
 
     Otherwise the samples that the run dropped stay dropped.
@@ -229,20 +299,21 @@ def _reselect(samples: Sequence[Sample], original: Algorithm, config: Algorithm)
     if not config.grpo.use_dynamic_sampling:
         return samples
     before, after = ((each.grpo.reward_scaling, each.grpo.adv_estimator.name == "gdpo") for each in (original, config))
-    if original.grpo.use_dynamic_sampling and before == after and not _reweighed_environments(original, config):
+    has_other_rewards = regraded or _reweighed_environments(original, config)
+    if original.grpo.use_dynamic_sampling and before == after and not has_other_rewards:
         return samples
     restored = [replace(sample, dropped=None) for sample in samples]
     return select_groups(restored, config.grpo)
 
 
-def _unreplayed(original: Algorithm, config: Algorithm, advice: str) -> Iterator[str]:
+def _unreplayed(original: Algorithm, config: Algorithm, advice: str, shown: tuple[str, ...] = ()) -> Iterator[str]:
     """Yields a warning for each changed key that a replay cannot show, and then the new warnings of `config` itself.
 
-    `advice` is added for a key that can change the gradient.
+    `advice` is added for a key that can change the gradient. Keys that begin with one of `shown` get no warning.
     """
     kl_reward_coefficient = original.loss_fn.kl_reward_coefficient or config.loss_fn.kl_reward_coefficient
     for key in changed_keys(original.model_dump(), config.model_dump()):
-        effect = on_replay(key)
+        effect = OnReplay.MASKS_OR_ADVANTAGES if key.startswith(shown) else on_replay(key)
         if effect is OnReplay.ADVANTAGES_IF_KL_IN_REWARD:
             effect = OnReplay.MASKS_OR_ADVANTAGES if kl_reward_coefficient else OnReplay.GRADIENT
         message = f"{key} cannot change the masks or advantages of stored samples."
@@ -254,7 +325,10 @@ def _unreplayed(original: Algorithm, config: Algorithm, advice: str) -> Iterator
     yield from (warning for warning in config.warnings() if warning not in known)
 
 
-def _compare(stored: StoredStep, batch: MaskedBatch, config: Algorithm) -> ReplayedStep:
+def _compare(stored: StoredStep, samples: Sequence[Sample], batch: MaskedBatch, config: Algorithm) -> ReplayedStep:
+    """`samples` are those that went into the batch. As in `stored`, none has failed because of a gate."""
+    old_rewards, new_rewards = (np.array([each.reward for each in side]) for side in (stored.samples, samples))
+    was_correct, is_correct = (np.array([each.correct for each in side]) for side in (stored.samples, samples))
     lengths = np.array([sample.length for sample in batch.samples])
     masked = np.flatnonzero(batch.masked).tolist()
     changes = np.array([_advantage_change(batch, row, before) for row, before in enumerate(stored.advantages)])
@@ -270,8 +344,20 @@ def _compare(stored: StoredStep, batch: MaskedBatch, config: Algorithm) -> Repla
         trained_tokens=int(lengths[batch.trained].sum()),
         advantages_changed=int((changes > _ADVANTAGE_TOLERANCE).sum()),
         largest_advantage_change=float(changes.max()),
+        changed_rewards=int((~np.isclose(old_rewards, new_rewards, rtol=0, atol=0, equal_nan=True)).sum()),
+        changed_signs=[row for row, before in enumerate(stored.advantages) if _changes_sign(batch, row, before)],
+        newly_correct=int((is_correct & ~was_correct).sum()),
+        no_longer_correct=int((was_correct & ~is_correct).sum()),
         metrics=prefixed("train", batch_metrics(batch, config)),
     )
+
+
+def _changes_sign(batch: MaskedBatch, row: int, before: Floats | None) -> bool:
+    """Compares the advantages of a row's first token. One that is 0 but for rounding has no sign."""
+    if before is None or not batch.samples[row].length:
+        return False
+    pair = before[0], batch.advantages.values[batch.advantages.spans(row)][0]
+    return bool(min(pair) < -_ADVANTAGE_TOLERANCE and max(pair) > _ADVANTAGE_TOLERANCE)
 
 
 def _advantage_change(batch: MaskedBatch, row: int, before: Floats | None) -> float:

@@ -1,20 +1,31 @@
 """Finds the dataset's row of a stored sample. The ledger keeps only the row's place."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 import numpy as np
 
+from rl_core.chat.messages import PREFILL, Reply
+from rl_core.chat.replies import ReplyParser
 from rl_core.config.recipe import Recipe
 from rl_core.data.cache import Preparation
 from rl_core.data.prepare import ANY_LENGTH
 from rl_core.data.prompts import Prompt, PromptSet
 from rl_core.data.sources import open_source
 from rl_core.errors import BadInput
+from rl_core.samples.sample import Sample
 from rl_core.store.folder import RunFolder
 
 
 class StoredRows:
     """Reads the datasets of one split of a run, which must be as they were."""
 
-    def __init__(self, run: RunFolder, recipe: Recipe, split: str = "train") -> None:
+    def __init__(
+        self, run: RunFolder, recipe: Recipe, split: str = "train", for_trl: Collection[str] | None = None
+    ) -> None:
+        """`for_trl` names the environments with a reward in TRL's form. With it, prompts are read as in training."""
+        self.columns: dict[str, set[str]] = defaultdict(set)
+        """For each environment, every column that some row has."""
         self._places: dict[str, tuple[PromptSet, int]] = {}
         self._has_shared_lines = False
         datasets = recipe.data.train
@@ -27,12 +38,13 @@ class StoredRows:
             source = open_source(dataset.model_copy(update={"revision": report.revision}))
             if source.content_hash != report.content_hash:
                 raise BadInput(f"{source.label} has changed since the run read it.")
-            section = recipe.env.sections[report.environment]
-            # Only the rows are wanted, and the first rules refuse none that the run has read.
-            table, _ = Preparation(
-                dataset, source, report.environment, section, (), None, ANY_LENGTH, rules_version=1
-            ).load()
-            prompts = PromptSet(report.name, report.environment, table, np.arange(len(table)))
+            name = recipe.env.name_for(dataset)
+            rules = 1 if for_trl is None else recipe.data.rules_version  # The first refuse no row that a run has read.
+            section = recipe.env.sections[name]
+            is_for_trl = name in (for_trl or ())
+            table, stats = Preparation(dataset, source, name, section, (), None, ANY_LENGTH, rules, is_for_trl).load()
+            self.columns[name] |= stats.columns
+            prompts = PromptSet(report.name, name, table, np.arange(len(table)))
             self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}
             self._has_shared_lines |= bool((prompts.column("place") > 1).any())
 
@@ -43,3 +55,16 @@ class StoredRows:
             raise BadInput(f"The ledger does not say which row of the data {prompt_id} is.")
         prompts, index = self._places[prompt_id]
         return prompts[index]
+
+
+def reply_of(sample: Sample, prompt: Prompt, parser: ReplyParser) -> Reply:
+    """Parses a sample's first turn as its rollout did: with the start of the reply, if the prompt supplied one."""
+    turn = sample.turns[0]
+    ids = sample.token_ids.tolist()
+    before = ids[: turn.start]
+    prefill = []
+    if prompt.messages and prompt.messages[-1].get(PREFILL):
+        text = prompt.messages[-1]["content"]
+        ends_in_space = parser.tokenizer.decode(before[-2:])[-1:].isspace()  # A template may have trimmed it.
+        prefill = parser.tokenizer.encode(text if ends_in_space else text.rstrip(), add_special_tokens=False)
+    return parser.parse(before[: len(before) - len(prefill)], [*prefill, *ids[turn.start : turn.end]], prompt.tools)
