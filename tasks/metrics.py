@@ -4,6 +4,7 @@ from prefect import task
 
 from rl_core.algorithm.masking import MaskedBatch
 from rl_core.algorithm.metrics import Metrics, age_metrics, batch_metrics, prefixed, task_metrics
+from rl_core.reports.summary import reward_parts
 from rl_core.step.clock import lap, step_parts
 from rl_core.store.checkpoints import Checkpoint
 from tasks.runtime.messages import StepDone, say
@@ -71,6 +72,8 @@ def _record(run: Run, step: int, metrics: Metrics) -> Metrics:
     counter = f"step {step:{len(str(total_steps))}}/{total_steps}"
     line = _PROGRESS_LINE if run.recipe.generates else _STORED_PROGRESS_LINE
     values = [template.format(metrics[name]) for name, template in line.items() if name in metrics]
+    if parts := reward_parts(metrics):  # The reward comes first.
+        values[0] += f" ({', '.join(f'{name} {mean:.3f}' for name, mean in parts.items())})"
     say("  ".join([counter, *values]), done=StepDone(step, total_steps))
     run.progress_bar.show(step, total_steps)
     return metrics

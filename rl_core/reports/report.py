@@ -10,7 +10,7 @@ from rl_core.analysis.details import SampleDetail, find_samples
 from rl_core.analysis.explain import explain
 from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
 from rl_core.reports.charts import Chart, arm_chart, run_charts
-from rl_core.reports.formatting import cell, printable, shortened
+from rl_core.reports.formatting import cell, printable, shortened, with_parts
 from rl_core.reports.summary import BIAS_HEADER, GATE_HEADER, bias_notes, bias_rows, gate_rows, outcome_lines
 from rl_core.store.experiment import ARMS, Experiment
 from rl_core.store.folder import RunFolder
@@ -77,7 +77,8 @@ def masked_table(run: RunFolder) -> dict[str, Any]:
     def row(sample: SampleDetail) -> list[Any]:
         prompt = sample.passages[0].text if sample.passages else ""
         texts = [shortened(prompt, 2000), shortened(sample.reply, 2000)]
-        return [sample.step, sample.id, ", ".join(sample.reasons), cell(sample.reward), sample.length, *texts]
+        reward = with_parts(sample.reward, sample.reward_parts)
+        return [sample.step, sample.id, ", ".join(sample.reasons), reward, sample.length, *texts]
 
     samples = islice(find_samples(run, run.ledger.steps()[::-1], "masked"), _TABLE_ROWS)
     return {
@@ -93,4 +94,4 @@ def _render(**page: Any) -> str:
         undefined=StrictUndefined,
         finalize=lambda value: printable(cell(value)),
     )
-    return templates.get_template("report.html.jinja").render(page, shortened=shortened)
+    return templates.get_template("report.html.jinja").render(page, shortened=shortened, with_parts=with_parts)
