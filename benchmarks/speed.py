@@ -97,6 +97,7 @@ class SpeedBenchmark:
             "grpo.val_at_start": False,
             "grpo.val_at_end": False,
             "grpo.val_period": workloads.VALIDATION_PERIOD if validates else 0,
+            "loss_fn.reference_policy_kl_penalty": workload.kl_penalty,
             "policy.model_name": workload.model,
             "policy.tokenizer.name": workloads.MODEL,
             "policy.sequence_packing.train_mb_tokens": self._packing(workload).train_mb_tokens,

@@ -97,7 +97,7 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
             generation_kwargs={"min_new_tokens": workload.reply_tokens} if workload.forced else None,
             shuffle_dataset=False,
             loss_type="dapo",
-            beta=0.0,
+            beta=workload.kl_penalty,
             router_aux_loss_coef=0.0,  # as in Winnow
             learning_rate=workloads.LEARNING_RATE,
             lr_scheduler_type="constant",

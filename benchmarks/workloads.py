@@ -39,6 +39,7 @@ class Workload:
     """A name on the hub, or a folder."""
     random_model: str | None = None
     """A key of `benchmarks.models.SHAPES`. If set, that model is built and takes the place of `model`."""
+    kl_penalty: float = 0.0
 
     @property
     def reward(self) -> str:
@@ -48,6 +49,7 @@ class Workload:
 _LONG_PROMPT = Workload(prompts=4, reply_tokens=24, steps=2, micro_batches=(1, 2, 4), forced=True, prompt_tokens=512)
 WORKLOADS = {
     "short": Workload(prompts=8, reply_tokens=24, steps=10, micro_batches=(8, 16, 32)),
+    "short_kl": Workload(prompts=8, reply_tokens=24, steps=3, micro_batches=(8, 16, 32), kl_penalty=0.01),
     "long_prompt": _LONG_PROMPT,
     "long_reply": Workload(prompts=2, reply_tokens=192, steps=2, micro_batches=(2, 4, 8), forced=True),
     "shared_system": replace(_LONG_PROMPT, prompts=8, steps=1, prompt_tokens=None, system_tokens=512, pack_tokens=4096),

@@ -15,7 +15,13 @@ from tests.builders import smoke
 from tests.deployments.stack import winnow_up
 from tests.running import ROOT, command
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "examples/README.md",
+    *ROOT.glob("docs/*.md"),
+]
 BRIEF = {
     "WINNOW_GRPO__MAX_NUM_STEPS": "1",
     "WINNOW_GRPO__NUM_PROMPTS_PER_STEP": "2",
@@ -54,6 +60,7 @@ def test_every_link_leads_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
+            assert target.exists(), (page, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
@@ -62,7 +69,7 @@ def test_every_link_leads_somewhere():
 
 def test_the_examples_of_settings_and_code_work(tmp_path):
     methods = re.findall(
-        r"^\| (?:GRPO|DAPO|GSPO|CISPO|REINFORCE\+\+) \|(.*)", (ROOT / "docs/gates.md").read_text(), re.MULTILINE
+        r"^\| (?:GRPO|DAPO|GSPO|CISPO|REINFORCE\+\+) \|(.*)", (ROOT / "docs/algorithms.md").read_text(), re.MULTILINE
     )
     assert len({repr(smoke(*re.findall(r"`([\w.]+=[^`]+)`", row))) for row in methods}) == 5
     exec(blocks("docs/gates.md", "python")[0], {})
@@ -78,14 +85,18 @@ def test_make_demo(own_home):
 
 
 @pytest.mark.verify
-def test_the_first_pages_commands(own_home, tmp_path):
-    assert "The weights of step 8" in shell(blocks("docs/training.md", "sh")[0], tmp_path, own_home)
+def test_the_install_page_and_the_tutorial(own_home, tmp_path):
+    install, activate, first_run = blocks("docs/install.md", "sh")[0].splitlines()
+    assert (install, activate) == ("make install", "source .venv/bin/activate")
+    assert "Validation accuracy:" in shell(first_run, tmp_path, own_home)
+    output = shell("".join(blocks("docs/tutorial.md", "sh")), tmp_path, own_home)
+    assert "The models differ" in output and (tmp_path / "my-model/config.json").exists()
 
 
 @pytest.mark.verify
 def test_the_readmes_commands(own_home, tmp_path):
-    _, own_data, experiments, start, deployment = blocks("README.md", "sh")
-    assert "Trained tokens:" in shell(own_data, tmp_path, own_home) and start == "winnow up\n"
+    _, start, deployment, experiments = blocks("README.md", "sh")
+    assert start == "winnow up\n"
     assert re.search(r"(?s)Verdict: .*The suite smoke passed all", shell(experiments, tmp_path, own_home))
     with winnow_up(own_home, tmp_path) as up:
         exports = "".join(f"export {name}={value}\n" for name, value in up.exports.items())

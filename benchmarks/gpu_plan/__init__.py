@@ -1,1 +1,1 @@
-"""Estimates of the GPU path that need no GPU. docs/performance.md has the method."""
+"""Estimates of the GPU path that need no GPU. docs/testing.md has the method."""

@@ -318,7 +318,8 @@ class Generation(Section):
     val_top_k: int | None = Field(None, ge=-1)
     """The `top_k` for validation. Null means `top_k`, and 0 and -1 mean all tokens."""
     stop_token_ids: list[NonNegativeInt] | None = None
-    """The tokens that end a turn. Null means the model's end-of-sequence tokens."""
+    """The tokens that end a turn. Null means the end-of-sequence tokens, and the chat template's tokens that end a
+    reply or a tool call."""
     stop_strings: list[str] | None = None
     """Strings that end a turn, as the stop tokens do. The string stays in the reply."""
     weight_transport: Annotated[Literal["auto", "ipc", "folder", "patches", "nccl"], OnResume.SAME_RUN] = "auto"

@@ -115,6 +115,10 @@ class Verifiers(AgentProcess):
 class CustomGate(UserCalls):
     """A gate that the user defines with a function."""
 
+    num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
+    """The number of processes that measure samples."""
+    timeout_s: PositiveFloat = 30.0
+    """The time limit for one call, in seconds. A slower call is killed, and fails its sample if the gate is enabled."""
     function: Annotated[str, PathKind.CODE]
     """The function that measures a sample, as `file.py:name` or `module:name`."""
     threshold: float = 0.0

@@ -1,1 +1,1 @@
-"""What a run keeps: its folder, its ledger, its metrics and its checkpoints. docs/architecture.md has the format."""
+"""What a run keeps: its folder, its ledger, its metrics and its checkpoints. docs/run-folder.md has the format."""

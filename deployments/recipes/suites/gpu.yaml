@@ -1,4 +1,4 @@
-# GPU recipes, for 20 steps each. The largest need eight GPUs, and the last needs GYM_PYTHON.
+# The GPU recipes for one node, for 20 steps each. The largest need eight GPUs, and the last needs GYM_PYTHON.
 # These limits have not been tried on a GPU. Tighten them once your own nightly runs have a history.
 timeout_s: 14400
 
@@ -17,4 +17,5 @@ recipes:
   - {recipe: qwen3-0.6b, overrides: &short [grpo.max_num_steps=20]}
   - {recipe: qwen3-0.6b-async, overrides: *short, checks: ['max(data["train/avg_trajectory_age"]) <= 1']}
   - {recipe: qwen3-8b, overrides: *short}
+  - {recipe: qwen3-4b-128k, overrides: *short}
   - {recipe: workplace-assistant, overrides: *short, checks: ['mean(data["train/gates/rollout_failed/fired"]) < 10']}

@@ -1,6 +1,7 @@
-"""DAPO's reward: 1 if the last `Answer:` line equals the reference as text. docs/graders.md has the rules.
+"""DAPO's reward: 1 if the last `Answer:` line equals the reference as text. docs/rewards.md has the rules.
 
-Both are first normalised by the steps that the Minerva paper lists (Lewkowycz et al., 2022).
+Both are first normalised by the steps that the Minerva paper lists (Lewkowycz et al., 2022). The tables of those
+steps nearly equal those of verl's `math_dapo.py` (Apache-2.0; Bytedance, EleutherAI and Hugging Face). See NOTICE.
 """
 
 import re

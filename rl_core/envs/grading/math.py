@@ -1,4 +1,4 @@
-"""The `math` reward: 1 if the reply's final answer equals the reference. docs/graders.md has the rules."""
+"""The `math` reward: 1 if the reply's final answer equals the reference. docs/rewards.md has the rules."""
 
 from collections.abc import Mapping
 from typing import Any

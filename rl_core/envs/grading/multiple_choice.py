@@ -1,4 +1,4 @@
-"""The `multiple_choice` reward: 1 if the reply's final choice is the reference. docs/graders.md has the rules."""
+"""The `multiple_choice` reward: 1 if the reply's final choice is the reference. docs/rewards.md has the rules."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The tables of docs/graders.md, through `winnow eval` and `winnow check`."""
+"""The tables of tests/envs/grading/cases.md, through `winnow eval` and `winnow check`."""
 
 import json
 import re

@@ -108,7 +108,7 @@ def slurm():
 
 def test_a_warned_job_on_two_nodes_saves_is_requeued_and_finishes(slurm):
     run_slurm, folder = slurm
-    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1]
+    script = (ROOT / "examples/cluster/train.sbatch").read_text()
     script = re.sub(r"#SBATCH --gpus-per-node.*\n", "", script).replace("/shared/winnow", f"{folder}/home")
     (folder / "train.sbatch").write_text(script)
     overrides = *SHORT, reward("slow"), "grpo={max_num_steps: 12, num_prompts_per_step: 2}"

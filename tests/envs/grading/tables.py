@@ -1,11 +1,11 @@
-"""Reads the tables of docs/graders.md."""
+"""Reads the tables of cases.md."""
 
 import re
+from pathlib import Path
 
 from rl_core.envs.grading import dapo_math, math, multiple_choice
-from tests.running import ROOT
 
-PAGE = (ROOT / "docs/graders.md").read_text()
+PAGE = Path(__file__).with_name("cases.md").read_text()
 GRADERS = {"math": math, "multiple_choice": multiple_choice, "dapo_math": dapo_math}
 
 

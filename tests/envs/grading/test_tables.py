@@ -1,4 +1,4 @@
-"""Runs the tables of docs/graders.md."""
+"""Runs the tables of cases.md."""
 
 import json
 import re
@@ -17,6 +17,11 @@ from tests.running import ROOT
 def test_a_reply_gets_the_reward_in_the_table(grader, reference, reply, reward):
     expected = json.loads(reference) if reference.startswith('["') else reference
     assert GRADERS[grader].reward(reply, {"expected_answer": expected}) == int(reward)
+
+
+def test_the_manuals_examples_are_among_the_cases():
+    shown = rows_under("| Grader | Reference | Reply | Reward |", (ROOT / "docs/rewards.md").read_text())
+    assert len(shown) >= 12 and set(map(tuple, shown)) <= set(examples())
 
 
 def test_every_example_on_the_page_is_run():

@@ -1,4 +1,4 @@
-"""The `code` reward: 1 if the reply's last Python block passes every test. docs/sandbox.md has the rules.
+"""The `code` reward: 1 if the reply's last Python block passes every test. docs/rewards.md has the rules.
 
 `block` finds the program, `suites` reads the tests, `assertions` takes their `expectations` out and reads their
 `names`, `harness` runs the program inside the sandbox, and `verdict` compares its results outside.

@@ -16,7 +16,7 @@ from rl_core.envs.workers.sandbox.process import run_program
 from rl_core.errors import BadInput
 
 _INSTALL = "Install bubblewrap 0.8 or later: `apt-get install bubblewrap`, or conda-forge's `bubblewrap`."
-_ALLOW = "It needs bubblewrap 0.8 or later, util-linux and the right to make user namespaces: see docs/sandbox.md."
+_ALLOW = "It needs bubblewrap 0.8 or later, util-linux and the right to make user namespaces: see docs/rewards.md."
 _PROBE_LIMITS = Limits(cpu_seconds=60, wall_seconds=300, processes=1)
 _PROBE = """
 import _socket, os
