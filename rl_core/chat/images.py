@@ -1,11 +1,9 @@
 """Runs a model's own processor, which says what tokens stand for an image, and what its vision tower reads."""
 
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch import Tensor
 
@@ -13,11 +11,11 @@ from rl_core.config.policy import Policy
 from rl_core.errors import BadInput, nearest
 from rl_core.model.hub import explaining_load_errors
 from rl_core.model.source import ModelSpec
-from rl_core.samples.images import PlacedImage
 from rl_core.system.files import hash_json
 from rl_core.system.images import ImageStore, image_cache
 
 _KEY = "policy.processor_kwargs"
+_TRIAL_SIZE = (96, 64)
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _OWN_SETTINGS = ("image_seq_len", "image_seq_length")
 """The settings of a processor itself. All others are those of its image processor."""
@@ -55,10 +53,18 @@ class ImageProcessor:
         return int(self._model.whole_config.image_token_id)
 
     @property
+    def placeholder(self) -> str:
+        return str(self.processor.tokenizer.convert_ids_to_tokens(self.placeholder_id))
+
+    @property
     def fingerprint(self) -> str:
         """A hash that changes whenever the same image would give other tokens."""
         files = sorted(self._model.folder.glob("*processor_config.json"))
         return hash_json([self._settings, [file.read_text(encoding="utf-8") for file in files]])
+
+    def check_settings(self) -> None:
+        """Raises `BadInput` unless the processor can work with the recipe's settings."""
+        self._expansion_for(_TRIAL_SIZE)
 
     def expansion(self, image_hash: str) -> str:
         """Returns the text that replaces an image's marker. It depends only on the image's size."""
@@ -68,16 +74,6 @@ class ImageProcessor:
         """Returns what transformers' model takes for this one image, such as `pixel_values`."""
         outputs = self._process(self.store.open(image_hash), return_tensors="pt")
         return {name: value for name, value in outputs.items() if name not in _TEXT_OUTPUTS}
-
-    def place(self, hashes: Sequence[str], token_ids: Sequence[int]) -> tuple[PlacedImage, ...]:
-        """Finds the images among the tokens of a text that has their expansions, in this order."""
-        placeholder = self.processor.tokenizer.convert_ids_to_tokens(self.placeholder_id)
-        counts = [self.expansion(image_hash).count(placeholder) for image_hash in hashes]
-        (places,) = np.nonzero(np.asarray(token_ids) == self.placeholder_id)
-        if len(places) != sum(counts):
-            raise BadInput(f"a text beside an image holds {placeholder}, which the model keeps for images.")
-        runs = np.split(places, np.cumsum(counts)[:-1])
-        return tuple(PlacedImage(name, int(run[0]), int(run[-1]) + 1) for name, run in zip(hashes, runs, strict=True))
 
     def save(self, folder: Path) -> None:
         """Writes the processor's files, with the recipe's settings. They include those of its tokenizer."""

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -13,6 +13,9 @@ from jinja2 import TemplateError
 from rl_core.chat.calls import CALL_FORMATS, HARMONY, MalformedCall
 from rl_core.chat.harmony import MESSAGE_END
 from rl_core.chat.history import ArgumentForm, calling_message, fit_messages
+from rl_core.chat.image_tokens import ImageTokens, refusal_of_images, reserved_token
+from rl_core.chat.images import ImageProcessor
+from rl_core.chat.marks import EMPTY_MARK, MARK, as_parts, mark_of
 from rl_core.chat.messages import PREFILL, Message, Tool, ToolCall
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.schemas import fit_tool
@@ -20,6 +23,7 @@ from rl_core.chat.tokenizer import load_tokenizer, stop_token_ids, surplus_token
 from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
 from rl_core.model.source import ModelSpec
+from rl_core.samples.images import PlacedImage
 from rl_core.system.files import hash_json
 
 _PLACEHOLDER = "winnow-5d1c9e-reply"
@@ -64,6 +68,10 @@ class Chat:
         self.replies = ReplyParser(self.tokenizer)
         self.format = self.replies.format
         self._fitted_tools: dict[str, Tool] = {}
+        self.images = ImageTokens(ImageProcessor(policy, model), self.tokenizer) if model.vision else None
+        if self.images and policy.processor_kwargs:
+            self.images.processor.check_settings()
+        self._refusal_of_images = partial(refusal_of_images, policy, model)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -71,6 +79,8 @@ class Chat:
         tokenizer = self.tokenizer
         vocabulary = tokenizer.backend_tokenizer.to_str()
         template = [tokenizer.chat_template, self.template_options, self.format.name, *sorted(self._surplus)]
+        if self.images:
+            template.append(self.images.processor.fingerprint)
         return hash_json([vocabulary, tokenizer.special_tokens_map, template])
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
@@ -101,6 +111,7 @@ class Chat:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenises rendered texts. It adds no special token, because the template has written them all, BOS too."""
+        texts = list(map(self.expand_images, texts))
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         for text, ids in zip(texts, encoded["input_ids"], strict=True):
             if self._surplus and (unknown := self._surplus.keys() & ids):
@@ -108,6 +119,20 @@ class Chat:
                 before = text.partition(token)[0][-60:]
                 raise BadInput(f"The model has no embedding for the token {token}, which a text has after {before!r}.")
         return list(encoded["input_ids"])
+
+    def expand_images(self, text: str) -> str:
+        """Returns a rendered text with the processor's tokens in the place of each image's mark."""
+        return self._image_tokens().expand(text) if MARK.search(text) else text
+
+    def place_images(self, text: str, token_ids: Sequence[int]) -> tuple[PlacedImage, ...]:
+        """Returns where the images that a text has marks of lie among its tokens."""
+        hashes = MARK.findall(text)
+        return self._image_tokens().place(hashes, token_ids) if hashes else ()
+
+    def _image_tokens(self) -> ImageTokens:
+        if self.images is None:
+            raise self._refusal_of_images()
+        return self.images
 
     def prefill_tokens(self, prefill: str, prompt: Sequence[int]) -> list[int]:
         """Returns the tokens of the prefill that ends a prompt. A template may have trimmed its last spaces."""
@@ -236,7 +261,35 @@ class Chat:
         fitted = fit_messages(messages, self.format, form)
         return self._run_template(fitted, [self._fitted_tool(tool) for tool in tools], **ending)
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images show a message's text only if it is given as a list of parts."""
+        with suppress(BadInput):
+            return _PROBE_QUESTION["content"] not in self._run_jinja([_PROBE_QUESTION], [])
+        return True
+
     def _run_template(self, messages: Sequence[Message], tools: list[Tool], **ending: Any) -> str:
+        """The template gets each image as a part, and the text has its mark where the template has put it."""
+        contents = "".join(message["content"] for message in messages)
+        if EMPTY_MARK in contents:
+            raise BadInput("a part of the type image holds no image. Give it as a data URL.")
+        hashes = MARK.findall(contents)
+        needs_parts = bool(self.images) and self._needs_parts
+        if not (hashes or needs_parts):
+            return self._run_jinja(messages, tools, **ending)
+        marker = self._image_tokens().processor.marker
+        with_parts = [_with_parts(each) if needs_parts or MARK.search(each["content"]) else each for each in messages]
+        text = self._run_jinja(with_parts, tools, **ending)
+        if not hashes:
+            return text
+        first, *others = text.split(marker)
+        if len(others) > len(hashes):
+            raise reserved_token(marker)
+        if len(others) < len(hashes):
+            raise BadInput("the chat template leaves an image out. Set a policy.tokenizer.chat_template that shows it.")
+        return first + "".join(mark_of(name) + after for name, after in zip(hashes, others, strict=True))
+
+    def _run_jinja(self, messages: Sequence[Message], tools: list[Tool], **ending: Any) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, tokenize=False, **ending, **self.template_options
@@ -244,3 +297,8 @@ class Chat:
         except (TemplateError, TypeError, ValueError) as error:
             raise BadInput(f"the chat template refuses these messages: {error}") from None
         return text
+
+
+def _with_parts(message: Message) -> Message:
+    parts = as_parts(message["content"], lambda _: {"type": "image"})
+    return message | {"content": parts or [{"type": "text", "text": ""}]}

@@ -386,8 +386,9 @@ class Policy(Section):
     train_global_batch_size: PositiveInt | None = None
     """The number of samples in one optimizer update. Null means all the samples of a step. For SFT and DPO, it is the
     number of rows in a step, and null means 32."""
-    language_model_only: bool = False
-    """Leave the model's vision tower out of both engines, which saves its memory. Images are then refused."""
+    language_model_only: Annotated[bool | None, OnResume.SAME_RUN] = None
+    """Leave the vision tower out of both engines, and refuse images. Null does so for Qwen3.5 and Gemma 3 unless a
+    dataset has images, or a setting is about them. Set it to false if only tools or agents bring images."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Settings of transformers' processor of images, for both engines and the export, such as `max_pixels`."""
     tokenizer: Annotated[Tokenizer, OnReplay.NOT_MEASURED] = Tokenizer()
@@ -409,8 +410,7 @@ class Policy(Section):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
-        yield from self.unused_unless(self.reference_model_name, "without reference_model_name", "reference_revision")
-        yield from self.unused_unless(not self.language_model_only, "without the vision tower", "processor_kwargs")
+        return self.unused_unless(self.reference_model_name, "without reference_model_name", "reference_revision")
 
 
 class Cluster(Section):

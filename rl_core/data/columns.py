@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rl_core.chat.marks import MARK
 from rl_core.chat.messages import PREFILL, Message, Tool, chat_messages, chat_tools, without_details
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
@@ -20,6 +21,9 @@ from rl_core.data.answers import (
 )
 from rl_core.data.cells import as_text, unpack
 from rl_core.data.doubts import CHOICE_COLUMNS, COMPANION_COLUMNS, is_plainly_unfinished, media_columns, unshown_columns
+from rl_core.data.images import attach_images, column_images
+from rl_core.data.images.placing import IMAGE_TAG
+from rl_core.data.images.rows import IMAGE_COLUMNS
 from rl_core.data.names import first_column, lookup, normalise_name
 from rl_core.data.row_tools import restore_schema, tool_list, without_nulls
 from rl_core.data.template import apply_template, placeholders
@@ -90,7 +94,7 @@ class Columns:
             self.system_prompt = read_text(Path(dataset.system_prompt_file)).strip()
 
         in_template = placeholders("{}" if self.template is None else self.template)
-        if not in_template:
+        if not in_template and IMAGE_TAG not in str(self.template):
             raise BadInput(f"{dataset.prompt_file} has neither {{}} nor {{column}}, so every prompt would be the same.")
         self.templated_columns = sorted(filter(None, set(in_template)))
         self.needs_prompt = "" in in_template
@@ -99,7 +103,7 @@ class Columns:
         """The columns to which the recipe gives a use."""
 
         if not self.needs_prompt:
-            names = in_template
+            names = in_template or list(IMAGE_COLUMNS)
         elif dataset.input_key:
             names = [dataset.input_key]
         else:
@@ -108,6 +112,7 @@ class Columns:
         """The columns that a prompt may come from. Readers recognise a header or a row by them."""
 
     def read(self, row: dict[str, Any]) -> Reading:
+        """Reads a row. Its images must have been stored by `RowImages`."""
         column = self.dataset.input_key or _prompt_column(row, for_trl=self.for_trl)
         if column is None and self.needs_prompt:
             raise BadInput(
@@ -121,12 +126,15 @@ class Columns:
         prefill = None if is_gym_request else self._take_last_reply(reading)
 
         messages = reading.messages
-        if self.needs_prompt and not any(message["content"].strip() for message in messages):
+        has_images = bool(messages and column_images(row))
+        if self.needs_prompt and not has_images and not any(message["content"].strip() for message in messages):
             return Reading(row, answers=reading.answers, question=row, identity=row, hidden_cells=[row])
         self._doubt_unshown_columns(reading)
         self._identify(reading)
         if self.template is not None:
             apply_template(self.template, messages, row)
+        if self.rules_version > 1 and (has_images or not self.for_agent):
+            attach_images(messages, row)
         has_system_turn = messages[0]["role"] == "system"
         if self.system_prompt and not has_system_turn:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
@@ -146,6 +154,7 @@ class Columns:
         """Call it before the prompt files are applied, because an edit to them must not change what a row asks."""
         row = reading.row
         reading.question = [list(map(without_details, reading.messages)), reading.listed_tools]
+        reading.question += column_images(row)
         if self.calls_tools:  # Tools and agents may show the model any column.
             names = list(row)
         else:
@@ -165,7 +174,8 @@ class Columns:
     def _takes_chat_template(self, reading: Reading) -> bool:
         is_plain_text = not (reading.is_chat or reading.tools or self.calls_tools) and len(reading.messages) == 1
         if self.dataset.apply_chat_template is None:
-            return not (self.for_trl and is_plain_text and normalise_name(reading.prompt_column or "") == "prompt")
+            is_trls_text = self.for_trl and is_plain_text and normalise_name(reading.prompt_column or "") == "prompt"
+            return not is_trls_text or bool(MARK.search(reading.messages[0]["content"]))
         if not (self.dataset.apply_chat_template or is_plain_text):
             raise BadInput("apply_chat_template is false, but a chat, a system turn and tools need the template.")
         return self.dataset.apply_chat_template
@@ -174,8 +184,12 @@ class Columns:
         if self.for_agent:
             return
         shown = "\n".join([*(message["content"] for message in reading.messages), self.template or ""])
+        has_images = bool(column_images(reading.row))
         for name in media_columns(reading.row, shown, self.named):
-            reading.doubts.append(f"the column {name} cannot reach the model, because Winnow trains on text only.")
+            if "image" not in name.casefold():
+                reading.doubts.append(f"the column {name} cannot reach the model: Winnow trains on no video or audio.")
+            elif not has_images:
+                reading.doubts.append(f"the column {name} cannot reach the model: it was not read as an image.")
         if self.dataset.input_key or not self.needs_prompt:
             return
         companions = set(CHOICE_COLUMNS if reading.is_chat else COMPANION_COLUMNS) - self.named

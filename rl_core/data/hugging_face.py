@@ -1,12 +1,14 @@
 """Loads one split of a Hugging Face dataset, from a folder or from one commit on the hub."""
 
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rl_core.errors import BadInput, describe, install_hint
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_MEDIA_FEATURES = ("Image", "Audio", "Video")
 
 
 def load_split(name: str, subset: str | None, split: str, revision: str | None) -> tuple[Any, str | None]:
@@ -30,6 +32,24 @@ def load_split(name: str, subset: str | None, split: str, revision: str | None) 
     except Exception as error:  # the library has no common class for its errors
         reason = " ".join(describe(error).split())
         raise BadInput(f"Cannot load the split {split} of {name}. {reason:.400}") from None
+
+
+def undecoded_rows(table: Any) -> Iterator[dict[str, Any]]:
+    """Yields a split's rows, with each image as its bytes or its path. To decode one, `datasets` would fetch a URL."""
+    features = table.features.copy()
+    _stop_decoding(features)
+    table.info.features.update(features)
+    yield from table
+
+
+def _stop_decoding(feature: Any) -> None:
+    if isinstance(feature, Mapping):
+        for inner in feature.values():
+            _stop_decoding(inner)
+    elif hasattr(feature, "feature"):  # a list
+        _stop_decoding(feature.feature)
+    elif type(feature).__name__ in _MEDIA_FEATURES:
+        feature.decode = False
 
 
 def _load_commit(name: str, subset: str | None, split: str, revision: str | None) -> tuple[Any, str | None]:

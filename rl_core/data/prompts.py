@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rl_core.chat.messages import Message, Tool
 from rl_core.data.cells import as_text
+from rl_core.samples.images import PlacedImage
 from rl_core.samples.sample import Flags, Ints
 
 
@@ -25,7 +26,7 @@ class Prompt:
     messages: list[Message]
     tools: list[Tool]
     row: dict[str, Any]
-    """Every column, as it was read."""
+    """Every column, as it was read. An image is its mark."""
     answer: str | None = None
     """The reference answer. Of several accepted answers, it is the first."""
     agent: str | None = None
@@ -43,6 +44,7 @@ class Prompt:
     """It is equal for rows that ask the same."""
     columns: Collection[str] = ()
     """Every column that some row for this environment has."""
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def data_source(self) -> str | None:
@@ -74,6 +76,7 @@ class PromptSet:
         answers = stored["answers"]
         other_fields = {"answer": answers[0] if answers else None, "accepted_answers": answers} | other_fields
         other_fields |= {"key": stored["key"], "columns": self.columns}
+        other_fields["images"] = tuple(PlacedImage(**image) for image in stored["images"] or ())
         return Prompt(prompt_id, self.task, self.environment, stored["token_ids"], **other_fields)
 
     def without(self, left_out: Flags) -> "PromptSet":

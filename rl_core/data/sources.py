@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from rl_core.config.data import Dataset
 from rl_core.config.known_datasets import KNOWN_DATASETS, KnownDataset
 from rl_core.data.csv_rows import read_csv
-from rl_core.data.hugging_face import load_split
+from rl_core.data.hugging_face import load_split, undecoded_rows
 from rl_core.data.json_rows import read_json
 from rl_core.data.names import normalise_name
 from rl_core.errors import BadInput, nearest
@@ -27,6 +27,8 @@ type Rows = Iterator[tuple[int, Any]]
 _ZIP_MAGIC = b"PK\x03\x04"  # also .xlsx
 _XLS_MAGIC = b"\xd0\xcf\x11\xe0"
 _PARQUET_MAGIC = b"PAR1"
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Source:
     """Reads the rows, given the names that a prompt's column may have."""
     revision: str | None = None
     """The commit of a dataset from the hub."""
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the paths in rows start. A dataset from the hub has no such folder."""
+        path = Path(self.label)
+        if not path.exists():
+            return None
+        return path if path.is_dir() else path.parent
 
     @property
     def from_arrow(self) -> bool:
@@ -118,7 +128,9 @@ def _has_wanted_column(row: dict[str, Any], wanted: Collection[str]) -> bool:
 
 def _read_parquet(path: Path) -> Rows:
     try:
-        batches = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20).iter_batches(1024)
+        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
+        row_bytes = path.stat().st_size // max(1, file.metadata.num_rows) + 1
+        batches = file.iter_batches(min(_BATCH_ROWS, _BATCH_BYTES // row_bytes + 1))
         rows = (row for batch in batches for row in batch.to_pylist())
         yield from enumerate(rows, start=1)
     except (pa.ArrowException, OSError) as error:
@@ -142,6 +154,8 @@ def _open_hugging_face(dataset: Dataset) -> Source:
     tables = [table for table, _ in loaded]
     file_hashes = [hash_content(Path(file["filename"])) for table in tables for file in table.cache_files]
     _, commit = loaded[0]
-    return Source(
-        name, hash_json([file_hashes, split]), "row", lambda wanted: enumerate(chain(*tables), start=1), commit
-    )
+
+    def rows(wanted: Collection[str]) -> Rows:
+        return enumerate(chain.from_iterable(map(undecoded_rows, tables)), start=1)
+
+    return Source(name, hash_json([file_hashes, split]), "row", rows, commit)

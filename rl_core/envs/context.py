@@ -9,6 +9,7 @@ from rl_core.chat.messages import Message, Reply, Tool, ToolCall
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion
 from rl_core.samples.arrays import TokenArrays, append_turn, leading_entries
+from rl_core.samples.images import PlacedImage, moved_images
 from rl_core.samples.sample import Turn
 
 if TYPE_CHECKING:
@@ -28,10 +29,16 @@ class Context:
     """Grows token by token, and is never rendered again."""
 
     def __init__(
-        self, sampler: "SamplingContext", token_ids: Sequence[int], messages: Sequence[Message], tools: Sequence[Tool]
+        self,
+        sampler: "SamplingContext",
+        token_ids: Sequence[int],
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        images: Sequence[PlacedImage] = (),
     ) -> None:
         self.sampler = sampler
         self.token_ids = list(token_ids)
+        self.images = tuple(images)
         self.messages = list(messages)
         """The messages before the last reply, with a stand-in for each earlier reply."""
         self.tools = list(tools)
@@ -54,15 +61,17 @@ class Context:
         if tools and chat.call_problem:
             raise BadInput(chat.call_problem)
         context = cls(sampler, [], messages, tools)
-        (ids,) = chat.encode([chat.render(messages, tools)])
-        context._append(ids)
+        text = chat.render(messages, tools)
+        (ids,) = chat.encode([text])
+        context._append(ids, chat.place_images(text, ids))
         return context
 
     def branch(self, turn: int) -> "Context":
         """Returns a new context that has this one's tokens to the end of a turn. There they are only input."""
         end = self.turns[turn].end
         message_count, calls = self._after_turns[turn]
-        branch = Context(self.sampler, self.token_ids[:end], self.messages[:message_count], self.tools)
+        images = [image for image in self.images if image.end <= end]
+        branch = Context(self.sampler, self.token_ids[:end], self.messages[:message_count], self.tools, images)
         branch.arrays = leading_entries(self.arrays, input_tokens=end - 1, generated_tokens=0)
         branch._known_inputs = end - 1
         branch._calls = calls
@@ -75,7 +84,8 @@ class Context:
     def observe(self, messages: Sequence[Message]) -> None:
         """Adds what followed the last reply, such as tool output."""
         chat = self.sampler.chat
-        self._append(chat.tokens_between_replies(self.messages, self._calls, messages, self.tools, self.token_ids[-1]))
+        ids = chat.tokens_between_replies(self.messages, self._calls, messages, self.tools, self.token_ids[-1])
+        self._append(ids, chat.place_images("".join(message["content"] for message in messages), ids))
         self.messages += [chat.stand_in(self._calls), *messages]
 
     async def reply(self, seed: int, affinity: int, max_tokens: int | None = None, stops: Sequence[str] = ()) -> Reply:
@@ -83,7 +93,7 @@ class Context:
         sampler = self.sampler
         room = sampler.context - len(self.token_ids)
         limit = min(sampler.max_new_tokens, room, max_tokens or room)
-        request = sampler.request(self.token_ids, limit, seed, affinity, self._known_inputs)
+        request = sampler.request(self.token_ids, limit, seed, affinity, self._known_inputs, self.images)
         completion = await sampler.generator.generate(request)
         if stops:
             completion = self._cut_at(stops, completion)
@@ -127,8 +137,9 @@ class Context:
         self._calls = reply.tool_calls
         self._after_turns.append((len(self.messages), reply.tool_calls))
 
-    def _append(self, ids: list[int]) -> None:
+    def _append(self, ids: list[int], images: Sequence[PlacedImage]) -> None:
         length = len(self.token_ids) + len(ids)
         if length >= self.sampler.context:
             raise ContextOverflow(length, self.sampler.context)
+        self.images += moved_images(images, len(self.token_ids))
         self.token_ids += ids

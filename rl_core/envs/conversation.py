@@ -16,6 +16,7 @@ from rl_core.envs.context import Context
 from rl_core.envs.context import ContextOverflow as ContextOverflow
 from rl_core.generator.protocol import Generator, Request
 from rl_core.samples.arrays import join_contexts
+from rl_core.samples.images import PlacedImage, moved_images
 from rl_core.samples.sample import Sample, Turn
 
 if TYPE_CHECKING:
@@ -54,11 +55,25 @@ class SamplingContext:
         return replace(self.first_state, step=self.first_state.step + version)
 
     def request(
-        self, prompt: Sequence[int], max_tokens: int, seed: int, affinity: int, known_inputs: int = 0
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        seed: int,
+        affinity: int,
+        known_inputs: int = 0,
+        images: tuple[PlacedImage, ...] = (),
     ) -> Request:
         reports_kept = self.is_for_training and bool(self.truncation)
         return Request(
-            tuple(prompt), max_tokens, self.temperature, seed, affinity, self.truncation, reports_kept, known_inputs
+            tuple(prompt),
+            max_tokens,
+            self.temperature,
+            seed,
+            affinity,
+            self.truncation,
+            reports_kept,
+            known_inputs,
+            images,
         )
 
 
@@ -97,7 +112,7 @@ class Conversation:
         self.seed = seed
         self.affinity = affinity
         self.truncated = False
-        self.current = Context(sampler, prompt.token_ids, prompt.messages, prompt.tools)
+        self.current = Context(sampler, prompt.token_ids, prompt.messages, prompt.tools, prompt.images)
         self.contexts = [self.current]
         messages = self.current.messages
         if messages and messages[-1].get(PREFILL):
@@ -158,8 +173,10 @@ class Conversation:
         token_ids: list[int] = []
         logprobs: list[float] = []
         turns: list[Turn] = []
+        images: list[PlacedImage] = []
         for context in contexts:
             turns += _moved(context.turns, len(token_ids))
+            images += moved_images(context.images, len(token_ids))
             token_ids += context.token_ids
             logprobs += context.logprobs
         lengths = [len(context.token_ids) for context in contexts]
@@ -177,6 +194,7 @@ class Conversation:
             prompt_id=self.prompt.id,
             seed=self.seed,
             arrays=join_contexts([context.arrays for context in contexts], lengths),
+            images=tuple(images),
             environment=self.prompt.environment,
             data_source=self.prompt.data_source,
             stated_correct=outcome.correct,

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from rl_core.chat.messages import Message, Tool, ToolCall
+from rl_core.chat.messages import Message, Tool, ToolCall, content_text
 from rl_core.config.secrets import hide_known
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import ContextOverflow, Conversation, Outcome, derive_seed
@@ -77,7 +77,7 @@ async def answer_call(call: ToolCall, tools: Sequence[Tool], run: Callable[[Tool
 
 async def output_of_worker(worker: WorkerClient, call: ToolCall, *, shows_errors: bool) -> str:
     try:
-        return str(await worker.call(do="tool", name=call.name, arguments=call.arguments))
+        return content_text(await worker.call(do="tool", name=call.name, arguments=call.arguments))
     except CodeFailed as error:
         if error.is_outage or not (shows_errors and worker.usable):
             raise

@@ -43,7 +43,7 @@ def open_generator(
     async def open_vllm() -> VllmGenerator:
         pool = ServerPool(servers, policy.generation.vllm_cfg, warn or _LOG.warning)
         completions = TextFormat(plan.model, stops, returns_routes=plan.replays_routes)
-        return VllmGenerator(pool, completions, takes_turns=plan.layout.takes_turns)
+        return VllmGenerator(pool, completions, takes_turns=plan.layout.takes_turns, images=plan.chat.images)
 
     for server in servers:
         server.await_ready(loop.monitor)
@@ -62,4 +62,5 @@ def _open_embedded(plan: Plan, stops: Stops) -> Generator:
     from rl_core.generator.embedded.engine import EmbeddedGenerator  # It loads transformers' modelling code.
 
     detokenise = partial(plan.chat.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    return EmbeddedGenerator(plan.model, stops, detokenise, returns_routes=plan.replays_routes)
+    processor = plan.chat.images.processor if plan.chat.images else None
+    return EmbeddedGenerator(plan.model, stops, detokenise, returns_routes=plan.replays_routes, processor=processor)

@@ -20,6 +20,9 @@ MAX_PIXELS = 40_000_000
 _READ_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _SUFFIXES = {"PNG": ".png", "JPEG": ".jpg"}
 _MEDIA_TYPES = {".png": "image/png", ".jpg": "image/jpeg"}
+_MAX_ADDED = 2**16
+_ADDED: dict[bytes, str] = {}
+"""The hash under which each recent file was stored. An agent sends all its images again with every request."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,18 @@ class ImageStore:
     folder: Path
 
     def add(self, data: bytes) -> str:
-        """Stores the content of an image file, and returns its hash. Raises `BadInput` if it is no usable image."""
-        known = self._find(_hash(data))
-        if known and known.read_bytes() == data:
-            return known.stem
+        """Stores the content of an image file, and returns its hash. It may raise `BadInput`."""
+        digest = hashlib.sha256(data).digest()
+        if (known := _ADDED.get(digest)) and known in self:
+            return known
         data, suffix = _in_plain_form(data)
-        path = self.folder / f"{_hash(data)}{suffix}"
+        path = self.folder / f"{hashlib.sha256(data).hexdigest()[:16]}{suffix}"
         if not path.exists() or path.read_bytes() != data:
             with atomic(path, durable=False) as partial:
                 partial.write_bytes(data)
+        if len(_ADDED) >= _MAX_ADDED:
+            _ADDED.clear()
+        _ADDED[digest] = path.stem
         return path.stem
 
     def __contains__(self, image_hash: str) -> bool:
@@ -94,10 +100,6 @@ def png_bytes(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
 def _in_plain_form(data: bytes) -> tuple[bytes, str]:
     """Returns the content and the suffix of the file to store. A file that is plain already stays as it is."""
     image = _decode(data)
@@ -124,7 +126,7 @@ def _decode(data: bytes) -> Image.Image:
         raise BadInput(too_large) from None
     except Image.UnidentifiedImageError:
         raise BadInput(
-            f"this is no image in any of the formats {', '.join(_READ_FORMATS)}: it begins with {data[:24]!r}."
+            f"this is no image in any of the formats {', '.join(_READ_FORMATS)}: it begins with {data[:8]!r}."
         ) from None
     except Exception as error:  # Pillow's decoders have no common class for their errors.
         raise BadInput(f"an image is damaged: {str(error).rstrip('.')}.") from None

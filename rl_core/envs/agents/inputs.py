@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_core.chat.marks import with_data_urls
 from rl_core.config.user_code import AgentProcess
 from rl_core.data.answers import ANSWER_COLUMNS, TEST_COLUMNS
 from rl_core.data.cells import unpack
@@ -29,7 +30,7 @@ _FIXED = {
 
 
 def row_for_agent(prompt: Prompt, shown: Collection[str]) -> dict[str, Any]:
-    """Returns a prompt's row without its reference answer, except for the columns in `shown`."""
+    """Returns a prompt's row without its reference answer, except for the columns in `shown`. Images are data URLs."""
     reference = prompt.output_key
     if reference is None and not has_verl_reference(prompt.row):
         reference = first_column(prompt.row, ANSWER_COLUMNS)
@@ -42,7 +43,7 @@ def row_for_agent(prompt: Prompt, shown: Collection[str]) -> dict[str, Any]:
         normalise_name(prompt.prompt_column or ""),
         set(map(normalise_name, shown)),
     )
-    return withholding.from_fields(prompt.row, "")
+    return dict(with_data_urls(withholding.from_fields(prompt.row, "")))
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,8 @@ class Rollout:
         conversation = self.conversation
         repeats = self._times_asked[asked]
         self._times_asked[asked] += 1
-        if not repeats and context.token_ids == conversation.prompt.token_ids:
+        prompt = conversation.prompt
+        if not repeats and (context.token_ids, context.images) == (prompt.token_ids, prompt.images):
             return conversation.seed  # The generator can then sample a group's first replies together.
         return derive_seed(conversation.seed, int.from_bytes(asked), repeats)
 

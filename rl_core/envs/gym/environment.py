@@ -11,6 +11,8 @@ from typing import Any
 import httpx
 
 from rl_core.algorithm.rewards import weighted_sum
+from rl_core.chat.marks import MARK, as_parts, mark_of, with_data_urls
+from rl_core.chat.messages import Message
 from rl_core.cluster.children import ProcessMonitor
 from rl_core.config.environments import NemoGym
 from rl_core.config.secrets import HIDDEN
@@ -121,11 +123,22 @@ async def connect_gym(settings: NemoGym, logs: Path) -> AsyncIterator[GymEnviron
 
 def _row_with_ticket(prompt: Prompt, ticket: str) -> dict[str, Any]:
     """Returns the row to send to an agent, with the rollout's ticket in the metadata of its request."""
-    parameters = prompt.row.get("responses_create_params") or {"input": prompt.messages}
+    parameters = prompt.row.get("responses_create_params") or {"input": list(map(_as_input, prompt.messages))}
     metadata = parameters.get("metadata") or {}
     metadata = metadata | {TICKET: ticket}
     parameters = parameters | {"metadata": metadata}
-    return prompt.row | {"responses_create_params": parameters}
+    return dict(with_data_urls(prompt.row | {"responses_create_params": parameters}))
+
+
+def _as_input(message: Message) -> Message:
+    """Returns a message in the form of the Responses API, where each image is a part."""
+    if not MARK.search(message["content"]):
+        return message
+
+    def image_part(image_hash: str) -> dict[str, Any]:
+        return {"type": "input_image", "image_url": mark_of(image_hash), "detail": "auto"}
+
+    return message | {"content": as_parts(message["content"], image_part, "input_text")}
 
 
 def _outcome(result: Mapping[str, Any]) -> Outcome:

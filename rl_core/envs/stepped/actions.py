@@ -6,6 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rl_core.chat.marks import store_image
+from rl_core.chat.messages import content_text
+
 _NOT_FOR_THE_MODEL = "metadata"
 
 
@@ -44,8 +47,11 @@ class ActionFormat:
 
 
 def observation_text(observation: Mapping[str, Any]) -> str:
-    """Returns an observation of one text as that text, and any other as JSON. Its metadata is left out."""
-    shown = {name: value for name, value in observation.items() if name != _NOT_FOR_THE_MODEL}
+    """Returns an observation of one text as that text, and any other as JSON. Its metadata is left out.
+
+    A field that is an image's data URL is shown as that image.
+    """
+    shown = {name: _with_image_stored(value) for name, value in observation.items() if name != _NOT_FOR_THE_MODEL}
     match list(shown.values()):
         case []:
             return ""
@@ -60,10 +66,18 @@ def tool_output(observation: Mapping[str, Any]) -> str:
         case {"error": {"message": message}}:
             return f"Error: {message}"
         case {"result": {"content": list() as parts}}:
-            return "\n".join(part.get("text", f"[{part.get('type')}]") for part in parts)
+            return "\n".join(map(_part_text, parts))
         case {"result": result}:
             return observation_text({"result": result})
     return observation_text(observation)
+
+
+def _with_image_stored(value: Any) -> Any:
+    return store_image(value) if isinstance(value, str) and value.startswith("data:image/") else value
+
+
+def _part_text(part: Mapping[str, Any]) -> str:
+    return content_text(part) if part.get("type") == "image" else str(part.get("text", f"[{part.get('type')}]"))
 
 
 def _last_object(text: str) -> dict[str, Any] | None:

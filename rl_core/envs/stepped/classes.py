@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from rl_core.chat.messages import Message, Reply, Tool
+from rl_core.chat.messages import Message, Reply, Tool, content_text
 from rl_core.config.environments import CustomEnv
 from rl_core.data.prompts import Prompt
 from rl_core.envs.conversation import Conversation, Outcome
@@ -35,7 +35,8 @@ class StepEpisode:
 
     async def reset(self, prompt: Prompt, seed: int) -> str:
         arguments = with_seed(prompt.row, seed)
-        return as_paragraph(await self.worker.call(do="reset", seed=arguments["seed"], arguments=arguments))
+        observation = await self.worker.call(do="reset", seed=arguments["seed"], arguments=arguments)
+        return as_paragraph(content_text(observation))
 
     async def step(self, reply: Reply) -> list[Message]:
         action = after_thought(reply.graded).strip()
@@ -44,7 +45,7 @@ class StepEpisode:
         score["reward"] += self.outcome.reward
         score["flagged"] |= self.outcome.flagged
         self.outcome = Outcome(**score)
-        return [] if result["done"] else user_turn(result["observation"])
+        return [] if result["done"] else user_turn(content_text(result["observation"]))
 
     async def finish(self, conversation: Conversation | None) -> Outcome:
         if "close" in self.methods:
@@ -65,7 +66,7 @@ class TrlEpisode:
 
     async def reset(self, prompt: Prompt, seed: int) -> str:
         self.prompt = prompt
-        return str(await self.worker.call(do="reset", seed=seed, arguments=prompt.row))
+        return content_text(await self.worker.call(do="reset", seed=seed, arguments=prompt.row))
 
     async def step(self, reply: Reply) -> list[Message]:
         run = partial(output_of_worker, self.worker, shows_errors=True)

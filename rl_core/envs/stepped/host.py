@@ -4,14 +4,13 @@ It is the worker of reward functions, with more requests. The rewards are TRL's 
 """
 
 import inspect
-import json
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rl_core.chat.messages import chat_messages
+from rl_core.envs.workers.images import Content, as_content, is_image
 from rl_core.envs.workers.invocations import Row, describe_function, invocation
-from rl_core.envs.workers.results import as_json, read_reward
+from rl_core.envs.workers.results import json_form, read_reward
 from rl_core.envs.workers.schemas import tool_schema
 from rl_core.envs.workers.seeding import seed_generators
 from rl_core.envs.workers.worker import Worker, serve
@@ -61,13 +60,13 @@ def _taken(reset: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, An
     return {"row": Row(arguments)} | taken if "row" in signature["names"] else taken
 
 
-def _first_observation(result: Any) -> str:
+def _first_observation(result: Any) -> Content:
     has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)  # as in Gymnasium
-    return _as_text(result[0] if has_info else result)
+    return _observed(result[0] if has_info else result)
 
 
 def _read_step(result: Any) -> dict[str, Any]:
-    """Returns the observation as text, whether the episode is over, and the fields of a `Score`."""
+    """Returns the observation, whether the episode is over, and the fields of a `Score`."""
     info: Mapping[str, Any] = {}
     match result:
         case (observation, reward, done):
@@ -84,16 +83,13 @@ def _read_step(result: Any) -> dict[str, Any]:
     if done not in (True, False):
         raise BadInput(f"step should return `done` as true or false, but got {result!r:.200}")
     score = read_reward({**info, "reward": 0 if reward is None else reward})
-    return {"observation": _as_text(observation), "done": bool(done), "score": score}
+    return {"observation": _observed(observation), "done": bool(done), "score": score}
 
 
-def _as_text(observation: Any) -> str:
-    value = "" if observation is None else as_json(observation)
-    match value:
-        case [{"type": "text" | "image" | "image_url"}, *_]:  # These are a message's parts, and an image is refused.
-            value = chat_messages([{"role": "user", "content": value}])[0]["content"]
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()
+def _observed(observation: Any) -> Content:
+    """An object that JSON has no form for, and that is no image, is shown as its text."""
+    is_data = isinstance(observation, Mapping | list | tuple | int | float) or is_image(observation)
+    return "" if observation is None else as_content(observation if is_data else json_form(observation), json_form)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from rl_core.chat.marks import with_data_urls
 from rl_core.chat.messages import Message, Reply, Tool, ToolCall, chat_tools
 from rl_core.cluster.children import Child, ProcessMonitor, answers, free_port
 from rl_core.config.environments import CustomEnv
@@ -39,7 +40,7 @@ class OpenEnvEpisode:
     is_done: bool = False
 
     async def reset(self, prompt: Prompt, seed: int) -> str:
-        result = await self.session.ask("reset", with_seed(prompt.row, seed))
+        result = await self.session.ask("reset", with_seed(with_data_urls(prompt.row), seed))
         if result.get("done"):
             raise RolloutFailed("the episode was over before its first step")
         instruction = "" if self.tools else self.actions.instruction

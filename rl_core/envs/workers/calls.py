@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_core.envs.protocol import CodeFailed
 from rl_core.envs.workers.failures import Doubt
-from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool
+from rl_core.envs.workers.pool import WorkerClient, WorkerDied, WorkerPool, request_line
 from rl_core.envs.workers.worker import BEAT_SECONDS
 
 
@@ -43,7 +43,7 @@ class _SharedWorker:
         number = next(self._numbers)
         self.calls[number] = _Call(time_limit)
         self._has_calls.set()
-        self.client.writer.write(json.dumps(request | {"number": number}).encode() + b"\n")
+        self.client.writer.write(request_line(request, number))
         reply: dict[str, Any] = {}
         try:
             reply = await self.calls[number].reply

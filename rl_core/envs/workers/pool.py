@@ -12,15 +12,18 @@ from typing import Any
 
 import psutil
 
+from rl_core.chat.marks import MARK, mark_of
 from rl_core.cluster.children import Child, ProcessMonitor
 from rl_core.config.secrets import tracking_credentials
 from rl_core.config.user_code import Agent, Scoring, UserCalls
 from rl_core.envs.protocol import CodeFailed, RolloutFailed
 from rl_core.envs.workers.failures import Doubt
+from rl_core.envs.workers.images import IMAGE_FILES
 from rl_core.envs.workers.pickled import PICKLED
 from rl_core.envs.workers.process_tree import kill_tree, waits_on_network
 from rl_core.errors import BadInput, RunFailed
 from rl_core.system.files import hash_content, hash_json
+from rl_core.system.images import image_cache
 from rl_core.system.machine import Places, python_module
 
 _IMPORT_TIMEOUT_SECONDS = 600
@@ -34,6 +37,17 @@ class WorkerDied(CodeFailed):
 
 class TimedOut(CodeFailed):
     """A call overran its time limit."""
+
+
+def request_line(request: Mapping[str, Any], number: int) -> bytes:
+    """Writes a request for a worker. If it has marks of stored images, it also names their files."""
+    fields = {**request, "number": number}
+    line = json.dumps(fields)
+    if hashes := set(MARK.findall(line)):
+        store = image_cache()
+        files = {mark_of(name): str(store.path(name)) for name in hashes if name in store}
+        line = json.dumps(fields | {IMAGE_FILES: files})
+    return line.encode() + b"\n"
 
 
 class WorkerClient:
@@ -60,7 +74,7 @@ class WorkerClient:
         reply = None
         try:
             async with asyncio.timeout(time_limit):
-                self.writer.write(json.dumps(request | {"number": self.calls_made}).encode() + b"\n")
+                self.writer.write(request_line(request, self.calls_made))
                 if self.process is None:  # a new worker sends its process id first
                     greeting = json.loads(await self.reader.readline())
                     self.process = psutil.Process(greeting["result"])

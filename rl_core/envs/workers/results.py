@@ -59,10 +59,10 @@ def read_measure(result: Any) -> float | bool:
 
 def as_json(value: Any) -> Any:
     """Returns a value in JSON's types. What has no such form becomes its text."""
-    return json.loads(json.dumps(value, default=_json_form, skipkeys=True))
+    return json.loads(json.dumps(value, default=json_form, skipkeys=True))
 
 
-def _json_form(value: Any) -> Any:
+def json_form(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

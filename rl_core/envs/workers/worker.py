@@ -25,6 +25,7 @@ from types import ModuleType
 from typing import Any
 
 from rl_core.envs.workers.failures import blame, doubt_about
+from rl_core.envs.workers.images import Content, as_content, with_opened_images
 from rl_core.envs.workers.invocations import Row, describe_function, invocation
 from rl_core.envs.workers.pickled import PICKLED, unpickle_function
 from rl_core.envs.workers.process_tree import become_root
@@ -67,7 +68,7 @@ class Worker(socketserver.StreamRequestHandler):
                 return
             try:
                 with self._ending_forks():
-                    reply = {"result": self._dispatch(request)}
+                    reply = {"result": self._dispatch(with_opened_images(request))}
             except BaseException as error:
                 reply = _failure(error, request)
             signal.alarm(0)  # One that the user's code has left would go off in another sample's call.
@@ -101,7 +102,7 @@ class Worker(socketserver.StreamRequestHandler):
 
         async def answer(request: dict[str, Any]) -> None:
             try:
-                invoked = invocation(type(self).target, request)
+                invoked = invocation(type(self).target, with_opened_images(request))
                 with self._ending_forks():
                     reply = {"result": invoked.read(await invoked.call())}
             except BaseException as error:
@@ -144,8 +145,8 @@ class Worker(socketserver.StreamRequestHandler):
         invoked = invocation(target, request)
         return invoked.read(self._call(invoked.call))
 
-    def _use_tool(self, name: str, arguments: dict[str, Any]) -> str:
-        """Calls a tool, and returns its result as text that can be encoded.
+    def _use_tool(self, name: str, arguments: dict[str, Any]) -> Content:
+        """Calls a tool, and returns its result as a message's content.
 
         Wrong arguments are the model's mistake, so the result tells it what is wrong, and the rollout goes on.
         """
@@ -157,8 +158,7 @@ class Worker(socketserver.StreamRequestHandler):
         else:
             problems = argument_problems(getattr(self.target, name), arguments)
         result = f"Error: {'; '.join(problems)}" if problems else self._call(tool, **arguments)
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        return text.encode(errors="replace").decode()
+        return as_content(result)
 
     def _call(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         """Calls the user's function, which may be asynchronous."""

@@ -4,6 +4,9 @@ The prompts are padded on the left and computed once. Each reply then gets its o
 """
 
 import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +15,7 @@ from transformers import DynamicCache
 
 from rl_core.generator.embedded.decoding import PREFILL_TOKENS, DecodeBatch
 from rl_core.model.families.family import key_heads
+from rl_core.samples.sample import Flags
 
 
 class CachedBatch(DecodeBatch):
@@ -25,22 +29,27 @@ class CachedBatch(DecodeBatch):
     def _prefill(self) -> Tensor:
         width = max(map(len, self.prompts))
         paddings = [width - len(prompt) for prompt in self.prompts]
-        ids = self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in self.prompts])
-        positions = self._tensor(np.arange(width) - np.array(paddings)[:, None])
-        is_token = positions >= 0
-        positions = positions.clamp(min=0)
+        ids = np.array([(0,) * (width - len(prompt)) + prompt for prompt in self.prompts])
+        slots = np.zeros((*ids.shape, 2), np.int64)
+        positions = np.zeros((len(self.positions[0]), *ids.shape), np.int64)
+        for lane, padding in enumerate(paddings):
+            slots[lane, padding:] = self.slots[lane]
+            positions[:, lane, padding:] = self.positions[lane][:, :-1]
+        is_token = self._tensor(np.arange(width) >= np.array(paddings)[:, None])
+        vision = self.decoder.spec.vision
+        sees_ahead = (slots[..., 0] != 0) & bool(vision and vision.is_bidirectional)
         self.cache = DynamicCache(config=self.model.config)
         recorder = self.decoder.recorder
         routes = []
-        passes = min(width, math.ceil(ids.numel() / PREFILL_TOKENS))
-        for columns in np.array_split(np.arange(width), passes):
-            start = int(columns[0])
-            end = start + len(columns)
+        for start, end in _passes(sees_ahead):
             self.mask = is_token[:, :end]
-            logits = self._forward(ids[:, start:end], positions[:, start:end])
+            inputs = self._prompt_inputs(ids[:, start:end], slots[:, start:end], positions[..., start:end])
+            if sees_ahead[:, start:end].any():
+                inputs["token_type_ids"] = self._tensor(sees_ahead[:, :end]).long()
+            logits = self._forward(inputs)
             if recorder:
                 flat = recorder.take()
-                routes.append(flat.reshape(len(ids), len(columns), *flat.shape[1:]))
+                routes.append(flat.reshape(len(ids), end - start, *flat.shape[1:]))
         if recorder:
             for lane, padded in enumerate(np.concatenate(routes, axis=1)):
                 self._add_prompt_routes(lane, padded[paddings[lane] :])
@@ -52,12 +61,19 @@ class CachedBatch(DecodeBatch):
 
     def _decode(self, ids: Tensor, positions: Tensor) -> Tensor:
         self.mask = pad(self.mask, (0, 1), value=True)
-        return self._forward(ids, positions)
+        return self._forward({"input_ids": ids, "position_ids": positions})
 
-    def _forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def _forward(self, inputs: dict[str, Any]) -> Tensor:
         """Returns the logits that follow each row's last token."""
-        output = self.model(
-            ids, attention_mask=self.mask, position_ids=positions, cache=self.cache, use_cache=True, logits_to_keep=1
-        )
+        output = self.model(**inputs, attention_mask=self.mask, cache=self.cache, use_cache=True, logits_to_keep=1)
         logits: Tensor = output.logits[:, -1]
         return logits
+
+
+def _passes(sees_ahead: Flags) -> Iterator[tuple[int, int]]:
+    """Divides the columns of the padded prompts into passes. None ends among tokens that must see one another."""
+    width = sees_ahead.shape[1]
+    count = min(width, math.ceil(sees_ahead.size / PREFILL_TOKENS))
+    starts = [int(columns[0]) for columns in np.array_split(np.arange(width), count)]
+    allowed = [start for start in starts if not (start and sees_ahead[:, start - 1].any())]
+    return pairwise([*allowed, width])

@@ -1,11 +1,13 @@
 """Decodes a batch of requests a token at a time. A subclass runs the model, and decides what its cache looks like.
 
-Requests with the same prompt form a lane. Its prompt is computed once, and a finished reply leaves the batch.
+Requests with the same prompt, images included, form a lane. Its prompt is computed once, and a finished reply leaves
+the batch.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rl_core.generator.embedded.images import ImageEncoder
 from rl_core.generator.embedded.routes import RouteRecorder, Routes
 from rl_core.generator.embedded.sampling import kept_tokens, sample_tokens, truncate
 from rl_core.generator.protocol import Completion, Request, Stops
 from rl_core.model.operators import plain_scans, without_cudnn_attention
 from rl_core.model.source import ModelSpec
 from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS, TokenArray
-from rl_core.samples.sample import FinishReason
+from rl_core.samples.images import image_slots
+from rl_core.samples.sample import FinishReason, Ints
 
 PREFILL_TOKENS = 2048
 """About this many prompt tokens go through the model at once."""
@@ -64,6 +68,7 @@ class Decoder:
     recorder: RouteRecorder | None
     state_bytes: int
     """The size of one reply's recurrent states. It is 0 if the model has no recurrent layer."""
+    images: ImageEncoder | None = None
 
 
 class DecodeBatch(ABC):
@@ -75,11 +80,26 @@ class DecodeBatch(ABC):
         self.device = decoder.model.device
         self.lanes = lanes
         self.prompts = [lane[0].request.prompt for lane in lanes]
+        self.images = [lane[0].request.images for lane in lanes]
         self.lane_of = {reply: number for number, lane in enumerate(lanes) for reply in lane}
         self.live = list(self.lane_of)
         self._row_of: dict[DecodeState, int] = {}
         """The row that each reply had in the last pass. It is empty until the prefill."""
         self._num_rows = len(lanes)
+
+    @cached_property
+    def slots(self) -> list[Ints]:
+        """The `IMAGE_SLOTS` of each lane's prompt."""
+        return [image_slots(prompt, images) for prompt, images in zip(self.prompts, self.images, strict=True)]
+
+    @cached_property
+    def positions(self) -> list[Ints]:
+        """The positions of each lane's prompt, and of the token after it: [axes, tokens]. M-RoPE has three axes."""
+        encoder = self.decoder.images
+        lengths = [len(prompt) + 1 for prompt in self.prompts]
+        if encoder and any(self.images):
+            return list(map(encoder.positions, lengths, self.images))
+        return [np.arange(length)[None] for length in lengths]
 
     @abstractmethod
     def cache_bytes(self) -> int:
@@ -135,12 +155,20 @@ class DecodeBatch(ABC):
         self._row_of = {reply: row for row, reply in enumerate(self.live)}
         self._num_rows = len(rows)
         ids = [reply.token_ids[-1:] for reply in self.live]
-        positions = [[len(reply.request.prompt) + len(reply.token_ids) - 1] for reply in self.live]
+        positions = [[self.positions[self.lane_of[reply]][0, -1] + len(reply.token_ids) - 1] for reply in self.live]
         logits = self._decode(self._tensor(ids), self._tensor(positions))
         if self.decoder.recorder:
             for reply, routes in zip(self.live, self.decoder.recorder.take(), strict=True):
                 reply.routes.append(routes[None])
         return logits
+
+    def _prompt_inputs(self, ids: Ints, slots: Ints, positions: Ints) -> dict[str, Any]:
+        """Returns the model's arguments for some tokens of prompts. `positions` is [axes, rows, tokens]."""
+        inputs = {"position_ids": self._tensor(positions[0] if len(positions) == 1 else positions)}
+        if not slots.any():
+            return inputs | {"input_ids": self._tensor(ids)}
+        assert self.decoder.images
+        return inputs | self.decoder.images.inputs(self._tensor(ids), slots)
 
     def _add_prompt_routes(self, lane: int, routes: Routes) -> None:
         for reply in self.lanes[lane]:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from rl_core.chat.images import ImageProcessor
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.embedded.cached import CachedBatch
 from rl_core.generator.embedded.decoding import DecodeBatch, Decoder, DecodeState
+from rl_core.generator.embedded.images import ImageEncoder
 from rl_core.generator.embedded.lanes import LaneBatch, switch_to_lanes
-from rl_core.generator.embedded.loading import load_model
+from rl_core.generator.embedded.loading import LanguageModel, load_model
 from rl_core.generator.embedded.recurrent import measure_state_bytes
 from rl_core.generator.embedded.routes import RouteRecorder
 from rl_core.generator.embedded.weights import WeightWriter
@@ -19,6 +21,7 @@ from rl_core.generator.protocol import Completion, Generator, Request, Stops
 from rl_core.model.files import TensorFolder
 from rl_core.model.operators import plain_scans
 from rl_core.model.source import ModelSpec
+from rl_core.samples.images import PlacedImage
 from rl_core.system.threads import release_openmp_threads
 
 _MAX_CACHE_BYTES = 2**32
@@ -28,16 +31,25 @@ _MAX_LANE_REPLIES = 16
 
 class EmbeddedGenerator(Generator):
     def __init__(
-        self, spec: ModelSpec, stops: Stops, detokenise: Callable[[list[int]], str], *, returns_routes: bool = False
+        self,
+        spec: ModelSpec,
+        stops: Stops,
+        detokenise: Callable[[list[int]], str],
+        *,
+        returns_routes: bool = False,
+        processor: ImageProcessor | None = None,
     ) -> None:
+        """Requests with images need the `processor`."""
         super().__init__()
-        model = load_model(spec)
+        whole = load_model(spec)
+        model = LanguageModel(whole, spec.vision.language_model) if spec.vision else whole
+        images = ImageEncoder(spec, whole, processor) if processor else None
         with plain_scans():
             state_bytes = measure_state_bytes(spec, model)
             self.batch_type: type[DecodeBatch] = LaneBatch if switch_to_lanes(spec, model) else CachedBatch
         recorder = RouteRecorder(model) if returns_routes else None
-        self.decoder = Decoder(spec, model, stops, detokenise, recorder, state_bytes)
-        self._writer = WeightWriter(spec, model)
+        self.decoder = Decoder(spec, model, stops, detokenise, recorder, state_bytes, images)
+        self._writer = WeightWriter(spec, whole)
         self._waiting: dict[DecodeState, asyncio.Future[Completion]] = {}
         self._decode_task: asyncio.Task[None] | None = None
         # One thread does all that touches the model, so new weights go in between two tokens.
@@ -103,9 +115,9 @@ class EmbeddedGenerator(Generator):
 
     def _next_lanes(self) -> list[list[DecodeState]]:
         """Chooses the next batch from the waiting requests."""
-        by_prompt: dict[tuple[int, ...], list[DecodeState]] = {}
+        by_prompt: dict[tuple[tuple[int, ...], tuple[PlacedImage, ...]], list[DecodeState]] = {}
         for state in self._waiting:
-            by_prompt.setdefault(state.request.prompt, []).append(state)
+            by_prompt.setdefault((state.request.prompt, state.request.images), []).append(state)
         lanes: list[list[DecodeState]] = []
         for states in by_prompt.values():
             lane = states[:_MAX_LANE_REPLIES]
@@ -120,4 +132,6 @@ class EmbeddedGenerator(Generator):
         return cache_bytes <= _MAX_CACHE_BYTES and replies <= _MAX_BATCH_REPLIES
 
     def _copy(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._writer.write(tensors)
+        has_new_tower = self._writer.write(tensors)
+        if has_new_tower and self.decoder.images:
+            self.decoder.images.forget()

@@ -66,6 +66,8 @@ def switch_to_lanes(spec: ModelSpec, model: Any) -> bool:
     """
     if not set(spec.family.layer_pattern(spec.config)) <= _LANE_LAYERS:
         return False
+    if spec.vision and spec.vision.is_bidirectional:
+        return False
     own_attention = model.config._attn_implementation
     model.config._attn_implementation = _LANE_ATTENTION
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
@@ -137,8 +139,12 @@ class LaneBatch(DecodeBatch):
 
     def _prefill_tree(self) -> dict[int, Tensor]:
         """Computes each common prefix of the prompts once. Returns each lane's last hidden state."""
-        order = sorted(range(len(self.prompts)), key=lambda row: self.prompts[row])
-        prompts = [np.array(self.prompts[row]) for row in order]
+        # Two images have the same placeholders, so a token is compared together with its image.
+        by_lane = [
+            np.column_stack([prompt, slots[:, 0]]) for prompt, slots in zip(self.prompts, self.slots, strict=True)
+        ]
+        order = sorted(range(len(by_lane)), key=lambda row: by_lane[row].astype(">u8").tobytes())
+        prompts = [by_lane[row] for row in order]
         common = [common_length(*neighbours) for neighbours in pairwise(prompts)]
         hidden: dict[int, Tensor] = {}
         states: dict[Branch | None, DynamicCache] = {None: empty_states(self.model.config)}
@@ -192,10 +198,11 @@ class LaneBatch(DecodeBatch):
                 outputs.append(_attend_causally(queries[index], cached_keys[seen], cached_values[seen], scale))
             return torch.cat(outputs)
 
-        ids = [self.prompts[own[0]][branch.start : branch.stop] for branch, own in zip(branches, rows, strict=True)]
-        positions = [np.arange(branch.start, branch.stop) for branch in branches]
-        joined_ids, joined_positions = (self._tensor(np.concatenate(pieces))[None] for pieces in (ids, positions))
-        hidden = self._forward(joined_ids, joined_positions, attend, states)
+        pieces = [(own[0], slice(branch.start, branch.stop)) for branch, own in zip(branches, rows, strict=True)]
+        ids = np.concatenate([self.prompts[lane][part] for lane, part in pieces])
+        slots = np.concatenate([self.slots[lane][part] for lane, part in pieces])
+        positions = np.concatenate([self.positions[lane][:, part] for lane, part in pieces], axis=1)
+        hidden = self._forward(self._prompt_inputs(ids[None], slots[None], positions[:, None]), attend, states)
         ends = list(accumulate(lengths))
         if self.decoder.recorder:
             for lanes, routes in zip(rows, np.split(self.decoder.recorder.take(), ends[:-1]), strict=True):
@@ -229,11 +236,11 @@ class LaneBatch(DecodeBatch):
             output = torch.unflatten(output, 2, (queries_per_key, self.num_slots))
             return output[rows, :, :, slots].flatten(1, 2)
 
-        return self._logits(self._forward(ids, positions, attend, self.states))
+        return self._logits(self._forward({"input_ids": ids, "position_ids": positions}, attend, self.states))
 
-    def _forward(self, ids: Tensor, positions: Tensor, attend: Attend, states: DynamicCache | None) -> Tensor:
+    def _forward(self, inputs: dict[str, Any], attend: Attend, states: DynamicCache | None) -> Tensor:
         """Returns the last layer's output: [tokens, hidden size]."""
-        output = self.model.model(ids, position_ids=positions, cache=states, use_cache=False, attend=attend)
+        output = self.model.model(**inputs, cache=states, use_cache=False, attend=attend)
         hidden: Tensor = output.last_hidden_state.flatten(0, 1)
         return hidden
 

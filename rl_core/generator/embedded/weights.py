@@ -31,8 +31,8 @@ class _Target:
 
 
 def unnesting(spec: ModelSpec) -> dict[str, str] | None:
-    """Returns the renaming that takes a language model's tensors out from beside a vision tower."""
-    if spec.config is spec.whole_config:
+    """Returns the renaming that takes a language model's tensors out from beside an unused vision tower."""
+    if spec.config is spec.whole_config or spec.vision:
         return None
     return {rf"^{re.escape(root)}\.": "model." for root in spec.family.hf_roots if root != "model"}
 
@@ -48,8 +48,9 @@ class WeightWriter:
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._targets: dict[str, _Target | None] = {}
 
-    def write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Raises unless the tensors fill every parameter and stored buffer. Untrained parts are passed over."""
+    def write(self, tensors: Iterable[tuple[str, Tensor]]) -> bool:
+        """Raises unless the tensors fill every parameter and stored buffer. Returns whether the tower has changed."""
+        has_new_tower = False
         weights = self.model.state_dict(keep_vars=True)
         # Tied weights are one object under two names, so they are counted by identity.
         filled: dict[int, dict[tuple[int | None, int | None], int]] = defaultdict(dict)
@@ -63,11 +64,14 @@ class WeightWriter:
             view = target.view(whole)
             if view.shape != tensor.shape:
                 raise RunFailed(f"A weight sync sent {name} as {list(tensor.shape)}, and not as {list(view.shape)}.")
+            if target.place.rule.is_in_tower and not has_new_tower:
+                has_new_tower = not view.equal(tensor.to(view))
             view.copy_(tensor)
             filled[id(whole)][target.place.expert, target.place.part] = view.numel()
         missed = [name for name, whole in weights.items() if sum(filled[id(whole)].values()) < whole.numel()]
         if missed:
             raise RunFailed(f"A weight sync did not reach all of {', '.join(missed[:3])}.")
+        return has_new_tower
 
     def restore_float32(self, checkpoint: Mapping[str, Tensor]) -> None:
         """Undoes the rounding of the weights that the trainer holds in float32 at any precision."""

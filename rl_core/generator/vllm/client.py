@@ -8,11 +8,13 @@ from typing import Any
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from rl_core.chat.image_tokens import ImageTokens
 from rl_core.errors import RunFailed, describe
 from rl_core.generator.protocol import ChecksumRequest, Checksums, Completion, Generator, Request, Transfer
 from rl_core.generator.vllm.completions import TextFormat, TokenFormat
 from rl_core.generator.vllm.connection import NoAnswer, ServerFault
 from rl_core.generator.vllm.dispatch import Dispatcher
+from rl_core.generator.vllm.images import ImageFormat
 from rl_core.generator.vllm.inspection import Inspector, ServerShape
 from rl_core.generator.vllm.pool import Server, ServerPool
 from rl_core.generator.vllm.route_proof import disagreement
@@ -26,10 +28,12 @@ class VllmGenerator(Generator):
 
     joins_consecutive_seeds = True
 
-    def __init__(self, pool: ServerPool, completions: TextFormat, *, takes_turns: bool = False) -> None:
+    def __init__(
+        self, pool: ServerPool, completions: TextFormat, *, takes_turns: bool = False, images: ImageTokens | None = None
+    ) -> None:
         super().__init__()
         self.pool = pool
-        self._dispatcher = Dispatcher(pool, completions)
+        self._dispatcher = Dispatcher(pool, completions, ImageFormat(completions, images) if images else None)
         self._inspector = Inspector(pool, completions.model, self._call)
         self._asleep = False
         self._holds_pool = False

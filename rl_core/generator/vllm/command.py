@@ -50,6 +50,7 @@ def engine_arguments(policy: Policy, model: ModelSpec, layout: Layout) -> dict[s
         "enforce_eager": settings.enforce_eager or None,
         "enable_sleep_mode": sleeps or None,
         "weight_transfer_config": {"backend": transfer_backend} if transfer_backend else None,
+        "mm_processor_kwargs": policy.processor_kwargs or None,
         "worker_extension_cls": EXTENSION,
     }
     if model.float32_logits:

@@ -57,6 +57,10 @@ class CompletionFormat(ABC):
             "routed_experts_prompt_start": request.known_inputs if self.returns_routes else 0,
         }
 
+    def _stop_strings(self) -> Json:
+        """A stop string may hold a special token, so it is looked for in the text with all tokens."""
+        return {"stop": self.stops.strings, "skip_special_tokens": False, "spaces_between_special_tokens": False}
+
     def _read_choice(self, choice: Json, request: Request) -> Completion | None:
         if choice["finish_reason"] == "abort":
             return None
@@ -108,10 +112,7 @@ class TextFormat(CompletionFormat):
             "prompt": request.prompt,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            "stop": self.stops.strings,
-            # A stop string may hold a special token, so it is looked for in the text with all tokens.
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
+            **self._stop_strings(),
         }
 
     def _logprobs(self, details: Json, ids: list[int]) -> list[Any] | None:

@@ -20,9 +20,12 @@ class _Waiter:
 
 
 class Dispatcher:
-    def __init__(self, pool: ServerPool, completions: CompletionFormat) -> None:
+    def __init__(
+        self, pool: ServerPool, completions: CompletionFormat, with_images: CompletionFormat | None = None
+    ) -> None:
         self.pool = pool
         self.completions = completions
+        self._with_images = with_images
         self._connections = asyncio.Semaphore(connected_rollouts())
         self._arrived: list[_Waiter] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -66,7 +69,8 @@ class Dispatcher:
 
     async def _attempt(self, waiters: list[_Waiter], failed_on: list[Server]) -> None:
         request = waiters[0].request
-        wording = self.completions
+        wording = self._with_images if request.images else self.completions
+        assert wording
         count = len(waiters)
         async with self._connections:
             server = await self.pool.choose(request.affinity, avoided=failed_on)
