@@ -19,8 +19,9 @@ from rl_core.run.lineage.models import LIKE_A_RUN
 from rl_core.samples.sample import Samples
 from rl_core.store.evaluation import Accuracy, Evaluation, ModelResult
 from rl_core.store.folder import NoSuchRun
-from rl_core.store.ledger import samples_table
+from rl_core.store.ledger import keep_images, samples_table
 from rl_core.system.files import atomic
+from rl_core.system.images import ImageStore
 from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.runtime.pools import pool_launcher
@@ -66,6 +67,7 @@ def evaluate_model(recipe: Recipe, candidate: Candidate, folder: Path) -> tuple[
     say(f"Evaluating {candidate.name or recipe.policy.model_name}")
     replies = sample_replies(recipe, candidate, folder, pool_launcher(recipe.cluster))
     samples = replies.samples
+    keep_images(samples, ImageStore(folder / "images"))
     file = folder / "replies.parquet"
     with atomic(file) as partial:
         pq.write_table(

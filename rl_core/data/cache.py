@@ -20,15 +20,16 @@ from rl_core.config.environments import EnvSection
 from rl_core.data.answers import ANSWER_COLUMNS
 from rl_core.data.columns import Columns
 from rl_core.data.doubts import Commas, with_decimal_point
+from rl_core.data.images.rows import FileStamp, RowImages, are_unchanged
 from rl_core.data.sources import Rows, Source
 from rl_core.errors import BadInput
-from rl_core.system.files import atomic, hash_json
+from rl_core.system.files import atomic, hash_content, hash_json
 from rl_core.system.machine import home
 
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
-_VERSION = 6  # raise it when the same input would give other rows
+_VERSION = 7  # raise it when the same input would give other rows
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**22
 _PIECE_CHARACTERS = 2**16
@@ -42,6 +43,7 @@ _SCHEMA = pa.schema(
         "shown": pa.int64(),  # equal for rows that end up as the same prompt, whichever file held which part
         "length": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
+        "images": pa.list_(pa.struct({"hash": pa.string(), "start": pa.int32(), "end": pa.int32()})),
         "answers": pa.list_(pa.string()),
         "facts": pa.string(),  # the other fields of `Prompt`, as JSON
     }
@@ -64,10 +66,21 @@ class ReadStats(BaseModel):
     """The Gym agents that rows ask for, with None for a row that names none."""
     columns: set[str] = set()
     """Every column that some row has."""
+    images: int = 0
+    image_files: dict[str, FileStamp] = {}
+    """The files that rows name as their images, as they were when they were read."""
+    image_files_hash: str | None = None
 
     def leave_out(self, reason: str, line: int) -> None:
         self.left_out[reason] += 1
         self.first_left_out.setdefault(reason, line)
+
+    def note_images(self, images: RowImages) -> None:
+        """Call it once all rows have been read."""
+        self.images = images.count
+        self.image_files = images.files
+        if images.files:
+            self.image_files_hash = hash_json([hash_content(Path(file)) for file in images.files])
 
     def remark(self, text: str, line: int) -> None:
         self.remarks[text] += 1
@@ -91,6 +104,8 @@ class Preparation:
     rules_version: int
     for_trl: bool = False
     """A reward of the environment is in TRL's form."""
+    has_images: bool = False
+    """A run has found images in these rows, so they are read whatever the rules and the model."""
     stats: ReadStats = field(default_factory=ReadStats)
     commas: Commas = field(default_factory=Commas)
 
@@ -112,13 +127,22 @@ class Preparation:
         settings += [dataset.apply_chat_template, columns.template, columns.system_prompt]
         settings += [self.rules_version, columns.for_trl, columns.calls_tools, columns.for_agent]
         rendering = [self.environment, self.section.graders, self.tools, fingerprint, self.token_limit]
+        # A copy of the file may have other images beside it.
+        settings += [str(self.source.folder), self._reads_image_columns(columns)]
         return [_VERSION, self.source.content_hash, settings, rendering]
 
+    def _reads_image_columns(self, columns: Columns) -> bool:
+        """An agent reads its row by itself, so it may have a use for pictures that the model cannot take."""
+        may_reach_model = not columns.for_agent or bool(self.chat and self.chat.images)
+        return self.has_images or (self.rules_version > 1 and may_reach_model)
+
     def _write(self, file: Path, columns: Columns) -> ReadStats:
+        images = RowImages(self.source.folder, named=columns.named, reads_columns=self._reads_image_columns(columns))
         with pa.ipc.new_file(str(file), _SCHEMA) as writer:
-            for batch in self._batches(columns):
+            for batch in self._batches(columns, images):
                 writer.write(pa.RecordBatch.from_pylist(self._tokenise(batch), _SCHEMA))
         self._settle_commas()
+        self.stats.note_images(images)
         return self.stats
 
     def _settle_commas(self) -> None:
@@ -137,26 +161,28 @@ class Preparation:
 
     def _tokenise(self, batch: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Replaces each row's text with its token ids, and leaves out the rows that are too long."""
+        marked_texts = [row.pop("marked_text") for row in batch]
         texts = [row.pop("text") for row in batch]
         encoded = self.chat.encode(texts) if self.chat else [[]] * len(batch)
         kept = []
-        for row, text, token_ids in zip(batch, texts, encoded, strict=True):
+        for row, marked_text, text, token_ids in zip(batch, marked_texts, texts, encoded, strict=True):
             if self.chat and not row.pop("is_templated"):  # No template has written its BOS.
                 token_ids = self.chat.tokenizer(text, verbose=False)["input_ids"]
             if len(token_ids) < self.token_limit:
-                kept.append(row | {"token_ids": token_ids, "length": len(token_ids)})
+                images = self.chat.place_images(marked_text, token_ids) if self.chat else ()
+                kept.append(row | {"token_ids": token_ids, "length": len(token_ids), "images": list(map(vars, images))})
             else:
                 self.stats.leave_out("too_long", row["line"])
         return kept
 
-    def _batches(self, columns: Columns) -> Iterator[list[dict[str, Any]]]:
+    def _batches(self, columns: Columns, images: RowImages) -> Iterator[list[dict[str, Any]]]:
         """Yields the prepared rows in batches, which are limited both in rows and in characters."""
         batch = []
         characters = 0
         for line, place, row in with_places(self.source.rows(columns.wanted)):
             self.stats.rows_read += 1
             try:
-                prepared = self._prepare_row(line, row, columns)
+                prepared = self._prepare_row(line, row, columns, images)
             except BadInput as error:
                 raise BadInput(f"{self.source.label}, {self.source.unit} {line}: {error}") from None
             if prepared:
@@ -169,10 +195,11 @@ class Preparation:
         if batch:
             yield batch
 
-    def _prepare_row(self, line: int, row: Any, columns: Columns) -> dict[str, Any] | None:
+    def _prepare_row(self, line: int, row: Any, columns: Columns, images: RowImages) -> dict[str, Any] | None:
         """Checks a row and renders its prompt. Returns None if the row is left out."""
         if not isinstance(row, dict):
             raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
+        row = images.stored(row)
         reading = columns.read(row)
         self.stats.columns.update(row)
         if self.rules_version == 1:  # Such a run has begun with a guess.
@@ -213,9 +240,11 @@ class Preparation:
             prompt_fields |= {"answer": None, "output_key": columns.reference_column(row)}
         prompt_fields |= {name: getattr(reading, name) for name in ("prompt_column", "is_chat", "is_templated")}
         _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
+        marked_text = ""
         text = ""
         if self.chat and messages:
-            text = self.chat.render(messages, tools) if reading.is_templated else messages[0]["content"]
+            marked_text = self.chat.render(messages, tools) if reading.is_templated else messages[0]["content"]
+            text = self.chat.expand_images(marked_text)
         if self.chat and is_far_too_long(text, self.chat, self.token_limit):
             self.stats.leave_out("too_long", line)
             return None
@@ -226,6 +255,7 @@ class Preparation:
             "key": hash_row(reading.identity),
             "question": hash_row(reading.question),
             "shown": hash_row([list(map(without_details, messages)), reading.listed_tools, reading.hidden_cells]),
+            "marked_text": marked_text,
             "text": text,
             "is_templated": reading.is_templated,
             "answers": reading.answers,
@@ -238,13 +268,17 @@ def cached_rows(key: Any, write: Callable[[Path], ReadStats]) -> tuple[pa.Table,
     folder = home() / "datasets" / hash_json(key)[:32]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not (folder.exists() and are_unchanged(_read_stats(folder).image_files)):
             with atomic(folder) as partial:
                 partial.mkdir()
                 stats = write(partial / "rows.arrow")
                 (partial / "tally.json").write_text(stats.model_dump_json())
     table = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
-    return table, ReadStats.model_validate_json((folder / "tally.json").read_text())
+    return table, _read_stats(folder)
+
+
+def _read_stats(folder: Path) -> ReadStats:
+    return ReadStats.model_validate_json((folder / "tally.json").read_text())
 
 
 def is_far_too_long(text: str, chat: "Chat", token_limit: int) -> bool:

@@ -76,15 +76,16 @@ def media_columns(row: Mapping[str, Any], prompt: str, named: Collection[str]) -
         kind = _MEDIA_COLUMN.fullmatch(normalise_name(name))
         if not kind or normalise_name(name) in named or not as_text(value).strip():
             continue
-        if _is_media(unpack(value)) or (unpack(value) and f"<{kind[1]}>" in prompt):
+        if is_media(unpack(value)) or (unpack(value) and f"<{kind[1]}>" in prompt):
             yield name
 
 
-def _is_media(value: Any) -> bool:
+def is_media(value: Any) -> bool:
+    """Tells whether a cell looks like a file's content, name or address."""
     if isinstance(value, str):
         return bool(_MEDIA_AS_TEXT.search(value[:1000]))
     if isinstance(value, list):
-        return any(map(_is_media, value))
+        return any(map(is_media, value))
     if isinstance(value, Mapping):
         return any(item is not None for item in value.values())
     return not isinstance(value, int | float | None)

@@ -46,6 +46,10 @@ class Datasets:
     def longest_prompt(self) -> int:
         return max(report.prompt_tokens.get("max", 0) for report in self.reports)
 
+    @property
+    def has_images(self) -> bool:
+        return any(report.images for report in self.reports)
+
     def validation_prompts(self, limit: int | None) -> list[Prompt]:
         """Returns up to `limit` validation prompts: the first of every set, then the second, and so on."""
         longest = max(map(len, self.validation), default=0)
@@ -182,7 +186,7 @@ def _report(split: str, prompts: PromptSet, read: _ReadSet, also_in_train: int) 
         content_hash=read.source.content_hash,
         revision=read.source.revision,
         environment=prompts.environment,
-        **read.stats.model_dump(exclude={"agents", "columns"}),
+        **read.stats.model_dump(exclude={"agents", "columns", "image_files"}),
         prompt_tokens=_length_summary(prompts),
         also_in_train=also_in_train,
         rows_hash=hashlib.sha256(read.prompts.column("line").tobytes()).hexdigest(),

@@ -35,6 +35,10 @@ class DatasetReport(BaseModel, frozen=True):
     """The commit of a dataset from the hub."""
     rows_hash: str | None = None
     """A hash of the lines that are in use."""
+    images: int = 0
+    """The number of images in the rows that were read, repeats included."""
+    image_files_hash: str | None = None
+    """A hash of the files that rows name as their images."""
     prompt_files_hash: str | None = None
     """A hash of the `prompt_file` and the `system_prompt_file`, if there is one."""
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rl_core.chat.marks import is_mark
 from rl_core.chat.messages import Message
 from rl_core.data.cells import as_text
 from rl_core.data.names import lookup
@@ -32,6 +33,8 @@ def apply_template(template: str, messages: list[Message], row: Mapping[str, Any
             return part[0]
         if part["column"] == "":
             return str(last["content"])
-        return as_text(lookup(row, part["column"]))
+        cell = lookup(row, part["column"])
+        are_images = isinstance(cell, list) and bool(cell) and all(map(is_mark, cell))
+        return "".join(cell) if are_images else as_text(cell)
 
     last["content"] = _TEMPLATE_PART.sub(fill, template)

@@ -27,7 +27,11 @@ class Tower(torch.nn.Module):
         self.eval()
 
     def forward(self, pixels: Mapping[str, Tensor]) -> Tensor:
-        """Encodes one image, as [its placeholder tokens, 1 + the levels of deepstack, hidden size]."""
-        encoded = self.base.get_image_features(**pixels, return_dict=True)
-        levels = [encoded.pooler_output, *(getattr(encoded, "deepstack_features", None) or [])]
-        return torch.stack([torch.cat(list(pieces)) for pieces in levels], dim=1)
+        return image_features(self.base, pixels)
+
+
+def image_features(base: Any, pixels: Mapping[str, Tensor]) -> Tensor:
+    """Encodes one image, as [its placeholder tokens, 1 + the levels of deepstack, hidden size]."""
+    encoded = base.get_image_features(**pixels, return_dict=True)
+    levels = [encoded.pooler_output, *(getattr(encoded, "deepstack_features", None) or [])]
+    return torch.stack([torch.cat(list(pieces)) for pieces in levels], dim=1)

@@ -48,6 +48,16 @@ class Plan:
     def fitted_to(self, recipe: Recipe, longest_prompt: int) -> "Plan":
         return replace(self, model=fit_context(self.model, recipe, longest_prompt)).budgeted(recipe)
 
+    def without_idle_tower(self, recipe: Recipe, *, data_has_images: bool) -> "Plan":
+        """Leaves out a vision tower that the model can do without, if nothing asks for it."""
+        policy = recipe.policy
+        has_settings = bool(policy.processor_kwargs) or not policy.megatron_cfg.freeze_vision_tower
+        is_wanted = data_has_images or has_settings or policy.language_model_only is False
+        if is_wanted or not (self.model.vision and self.model.vision.is_optional):
+            return self
+        model = replace(self.model, sees_images=False)
+        return replace(self, model=model, chat=Chat(policy, model))
+
     def budgeted(self, recipe: Recipe) -> "Plan":
         """Divides this machine's GPUs, if it has any."""
         if self.gpu_gib is None:

@@ -81,6 +81,7 @@ def preflight(
         chat = plan.chat
         context = largest_context(plan.model, recipe)
         datasets = prepare_datasets(recipe, environments.tools, chat, context, environments.for_trl)
+        plan = plan.without_idle_tower(recipe, data_has_images=datasets.has_images)
         plan = plan.fitted_to(recipe, datasets.longest_prompt)
         if recipe.generates:
             check_tool_format(recipe, environments, datasets, chat)

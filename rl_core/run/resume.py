@@ -174,7 +174,8 @@ def has_other_data(start: ResumePlan, datasets: Sequence[DatasetReport]) -> bool
 
 def _has_same_rows(before: DatasetReport, after: DatasetReport) -> bool:
     is_same_file = (before.content_hash, before.rows) == (after.content_hash, after.rows)
-    return is_same_file and before.rows_hash in (None, after.rows_hash)
+    has_same_images = before.image_files_hash == after.image_files_hash
+    return is_same_file and has_same_images and before.rows_hash in (None, after.rows_hash)
 
 
 def prompts_have_changed(resumed: RunFolder, datasets: Sequence[DatasetReport]) -> bool:

@@ -31,6 +31,7 @@ from rl_core.step.schedule import choose_schedule
 from rl_core.step.updates import compute_gradient
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder
+from rl_core.system.images import image_cache
 from rl_core.system.machine import home
 
 _ROUNDING = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -71,6 +72,7 @@ def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> GradientComp
     with closing(RunSource(run)) as source:
         stored = source.read(step, original)
         changed_samples = source.samples_under(changed, stored)
+    image_cache().copy_from(run.images, [image.hash for sample in stored.samples for image in sample.images])
     weights_step, checkpoint = _nearest_weights(run, step - 1)
 
     home().mkdir(parents=True, exist_ok=True)

@@ -169,7 +169,9 @@ class _Attempt:
         return plan, trainer, self.generator
 
     def _open_trainer(self, plan: Plan, precision: str) -> Trainer:
-        policy = self.recipe.policy.model_copy(update={"precision": precision})
+        policy = self.recipe.policy.model_copy(
+            update={"precision": precision, "language_model_only": not plan.model.sees_images}
+        )
         recipe = self.recipe.model_copy(update={"policy": policy})
         return self.resources.enter_context(closing(start_trainer(recipe, plan.layout, self.jobs, self.total_updates)))
 
