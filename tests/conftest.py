@@ -18,6 +18,7 @@ from tests.startup import sitecustomize  # noqa: F401
 
 turn_telemetry_off()
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+os.environ["WANDB_MODE"] = "offline"
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and servers need the other cores
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
 for name in [name for name in os.environ if name.startswith(("WINNOW_", "PREFECT_API_", "MLFLOW_TRACKING_"))]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -12,7 +12,7 @@ from rl_core.config.algorithm import Grpo, Loss
 from rl_core.config.base import Key, Section, changed_keys, require
 from rl_core.config.data import Data
 from rl_core.config.environments import Env, EnvSection
-from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
+from rl_core.config.meaning import OnReplay, OnResume, PathKind, inherited_marker
 from rl_core.config.objectives.course import Course
 from rl_core.config.objectives.sections import Distillation, Dpo, Sft, objective_defaults
 from rl_core.config.policy import Cluster, Policy
@@ -93,10 +93,44 @@ class Mlflow(Section):
     """How many of each step's rollouts become MLflow traces. Each gate that masked has its turn first."""
 
 
+class Wandb(Section):
+    """Where a run is tracked in Weights & Biases."""
+
+    project: str = "winnow"
+    """The W&B project, which is created if it does not exist."""
+    entity: str | None = None
+    """The user or team that owns the project. Null means `WANDB_ENTITY`, or else the account's default."""
+    name: str | None = None
+    """The run's name in W&B. Null means its name in Winnow."""
+    group: str | None = None
+    """The run's group in W&B. Null means the run's id."""
+    tags: list[str] = Field(default_factory=list)
+    """Tags for the W&B run."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` only writes to `wandb/` in the run folder, for `wandb sync`. Null means `WANDB_MODE`, or online."""
+
+
+class TensorBoard(Section):
+    """Where a run's event file for TensorBoard is written."""
+
+    log_dir: Annotated[str | None, PathKind.ALWAYS] = None
+    """A folder in which each run gets one of its own. Null means `tensorboard/` in the run folder."""
+
+
 class Logger(Section):
     """Where a run's metrics are sent."""
 
     mlflow: Mlflow = Mlflow()
+    wandb_enabled: bool = False
+    """Also send the settings and the metrics to Weights & Biases. It needs the extra `wandb`."""
+    wandb: Wandb = Wandb()
+    tensorboard_enabled: bool = False
+    """Also write the metrics for TensorBoard. It needs the extra `tensorboard`."""
+    tensorboard: TensorBoard = TensorBoard()
+
+    def unused_keys(self) -> Iterator[tuple[str, str]]:
+        yield from self.unused_unless(self.wandb_enabled, "unless `wandb_enabled` is true", "wandb")
+        yield from self.unused_unless(self.tensorboard_enabled, "unless `tensorboard_enabled` is true", "tensorboard")
 
 
 class Algorithm(Section):

@@ -15,6 +15,7 @@ NO_TELEMETRY = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "VLLM_NO_USAGE_STATS": "1",
+    "WANDB_ERROR_REPORTING": "false",
 }
 PID_FILE_VARIABLE = "WINNOW_PID_FILE"
 """In a pod, this variable names the file by which `deployments.pod` finds the process that it must warn."""

@@ -36,7 +36,7 @@ data:
   train: {data_path: /rows.jsonl}
   default: {dataset_name: ResponseDataset, env_name: math}
 checkpointing: {metric_name: "val:accuracy"}
-logger: {wandb_enabled: true}
+logger: {swanlab_enabled: true}
 """
 
 
@@ -60,7 +60,7 @@ def test_gates_loss_and_optimizer_carry_over_into_a_recipe_that_loads(convert, t
     config = load_recipe(str(tmp_path / "out.yaml"))
     grpo = config.grpo
     megatron = config.policy.megatron_cfg
-    assert done.status == 0 and "logger.wandb_enabled" in done.err
+    assert done.status == 0 and "logger.swanlab_enabled" in done.err
     assert done.out.index("num_prompts_per_step") < done.out.index("adv_estimator")  # as in the reference
     assert (grpo.overlong_filtering, grpo.seq_logprob_error_threshold) == (True, 1.5)
     assert not config.env.should_mask_flagged_samples and not grpo.adv_estimator.normalize_rewards
@@ -204,6 +204,14 @@ def test_a_nemo_recipe_loads_directly_with_overrides_of_either_kind(convert, tmp
     assert "nearest Megatron layout" in next(config.warnings())
     with pytest.raises(BadInput, match=r"(?s)is a NeMo-RL recipe.*grpo.brand_new = 1"):
         load_recipe(file, ["+grpo.brand_new=1"])
+
+
+def test_the_trackers_that_are_on_carry_over(convert, tmp_path):
+    convert("logger: {wandb_enabled: true, wandb: {project: p, name: n}, tensorboard: {log_dir: unused}}")
+    logger = load_recipe(str(tmp_path / "child.yaml")).logger
+    assert (logger.wandb_enabled, logger.wandb.project, logger.wandb.name) == (True, "p", "n")
+    assert not logger.tensorboard_enabled and logger.tensorboard.log_dir is None
+    assert load_recipe(str(tmp_path / "child.yaml"), ["logger.tensorboard_enabled=true"]).logger.tensorboard_enabled
 
 
 def test_a_nemo_recipe_trains_directly(train, convert, tmp_path):

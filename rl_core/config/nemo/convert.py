@@ -14,7 +14,7 @@ from rl_core.config.nemo.generation import convert_async, convert_generator, con
 from rl_core.config.nemo.rules import UNSUPPORTED_SECTIONS
 from rl_core.config.nemo.trainer import convert_trainer, count_schedule_in_updates
 from rl_core.config.nemo.variables import hide_variables, is_decoded_variable, restore_variables
-from rl_core.config.recipe import Recipe
+from rl_core.config.recipe import Recipe, TensorBoard, Wandb
 from rl_core.errors import BadInput, describe
 
 # Winnow has these keys too, but NeMo-RL's values would mean something else or nothing. They are not copied as they are.
@@ -79,7 +79,7 @@ def _remove_optional_sections(conversion: Conversion) -> None:
 
 
 def _convert_renamed_keys(conversion: Conversion) -> None:
-    """Converts the estimator, checkpoint and MLflow keys whose place or spelling differs in Winnow."""
+    """Converts the estimator, checkpoint and tracker keys whose place or spelling differs in Winnow."""
     for name in ("normalize_rewards", "use_leave_one_out_baseline"):
         if conversion.peek(f"grpo.adv_estimator.{name}") is None:
             conversion.take(f"grpo.adv_estimator.{name}")
@@ -95,6 +95,11 @@ def _convert_renamed_keys(conversion: Conversion) -> None:
     if conversion.peek("logger.mlflow_enabled"):
         for name in ("experiment_name", "run_name", "tracking_uri"):
             conversion.move(f"logger.mlflow.{name}", f"logger.mlflow.{name}")
+    for tracker, section in (("wandb", Wandb), ("tensorboard", TensorBoard)):
+        if conversion.peek(f"logger.{tracker}_enabled"):
+            conversion.move(f"logger.{tracker}_enabled", f"logger.{tracker}_enabled")
+            for name in section.model_fields:
+                conversion.move(f"logger.{tracker}.{name}", f"logger.{tracker}.{name}")
 
 
 def _copy_shared_keys(conversion: Conversion, model: type[BaseModel], prefix: str) -> None:

@@ -13,7 +13,7 @@ _GYM = r"env\.nemo_gym\."
 # At any value, these keys change neither what a run learns nor whether it fits in Winnow.
 # Their patterns are grouped by the reason that the user is given.
 _NO_EFFECT = {
-    "Winnow logs to MLflow, and keeps its files in the run folder": [
+    "Winnow logs its journal to the trackers that are on, and keeps its files in the run folder": [
         r"logger\..*|env\.should_log_nemo_gym_responses",
         r"checkpointing\.(checkpoint_dir|model_save_format|save_consolidated|save_optimizer)",
         _MEGATRON + r"(checkpoint\..*|moe_per_layer_logging|track_moe_metrics)",

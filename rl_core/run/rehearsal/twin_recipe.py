@@ -45,6 +45,7 @@ def twin_settings(recipe: Recipe, model: ModelSpec, tracking_uri: str) -> dict[s
     settings["cluster"] = {}
     settings["checkpointing"] |= {"enabled": True, "save_period": 1, "keep_top_k": 0}
     settings["logger"]["mlflow"] |= {"tracking_uri": tracking_uri}
+    settings["logger"] = {"mlflow": settings["logger"]["mlflow"]}  # A twin's metrics reach no other tracker.
     for environment in settings["env"].values():
         if isinstance(environment, dict) and "num_workers" in environment:
             environment["num_workers"] = min(2, environment["num_workers"])
