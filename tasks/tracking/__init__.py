@@ -1,1 +1,1 @@
-"""Delivers runs to MLflow, and looks them up there."""
+"""Delivers runs to MLflow, W&B and TensorBoard, and looks them up in MLflow."""

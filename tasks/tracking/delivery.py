@@ -26,7 +26,7 @@ from tasks.tracking.description import (
     own_tags,
 )
 from tasks.tracking.links import link_damage, readable_link
-from tasks.tracking.mlflow_client import connect, experiment_id, tracking_uri
+from tasks.tracking.mlflow_client import connect, experiment_id, explain_failure, tracking_uri
 from tasks.tracking.traces import Traces
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class DeletedInMlflow(RunFailed):
 
 class Delivery:
     """Sends one run's parameters, tags, metrics, traces and files to one MLflow server or database."""
+
+    name = "MLflow"
 
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder = folder
@@ -85,6 +87,9 @@ class Delivery:
         self._send_attachments(status)
         if status != "running":
             self._update_link(delivered=True)
+
+    def explain(self, error: Exception) -> str:
+        return explain_failure(error)
 
     @property
     def _run_id(self) -> str:
