@@ -108,6 +108,7 @@ def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str
     from rl_core.config.loading import load_recipe
     from rl_core.data.stored.marked import first_rows_of
     from rl_core.run.lineage.models import with_models_of_runs
+    from tasks.tracking.extras import missing_extras
     from tasks.tracking.mlflow_client import tracking_warnings
 
     settings = load_recipe(recipe, overrides)
@@ -119,6 +120,7 @@ def _check_recipe(recipe: str, overrides: Sequence[str], offline: bool, gpu: str
             here = with_models_of_runs(here)
         checked = run_preflight(here, model=not offline, servers=not offline, needs_weights=not gpu)
         plan = checked.plan
+        checked.warnings.extend(missing_extras(settings.logger))
         if not offline:
             checked.warnings.extend(tracking_warnings(settings.logger.mlflow))
         fit = None

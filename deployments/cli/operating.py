@@ -146,7 +146,8 @@ def deploy(
 
 def deliver(
     run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="Send only this run, anew if it was deleted in MLflow.")
+        str | None,
+        typer.Argument(metavar="RUN", help="Send only this run: anew if MLflow deleted it, and to its other trackers."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -157,6 +158,7 @@ def deliver(
     from deployments.cli.display import quiet
     from rl_core.store.folder import all_runs, find_run
     from tasks.tracking.delivery import DeletedInMlflow, Delivery, mend_link, send_anew, undelivered
+    from tasks.tracking.extras import send_to_extras
     from tasks.tracking.links import link_damage
     from tasks.tracking.mlflow_client import explain_failure, uri_of
 
@@ -174,6 +176,8 @@ def deliver(
             link = folder.mlflow
             if link is None or folder.status == "running":
                 raise BadInput(f"The run {folder.path.name} is still going, or has not begun to log.")
+            if run:
+                problems += send_to_extras(folder)
             try:
                 if run:
                     send_anew(folder, uri_of(link))

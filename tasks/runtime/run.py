@@ -43,7 +43,7 @@ class Run:
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self.recipe = recipe
         self.folder = folder
-        self.tracker = Tracker(folder, recipe.logger.mlflow.tracking_uri)
+        self.tracker = Tracker(folder, recipe.logger)
         self.interruption = Interruption(folder.path, recipe.checkpointing.time_limit)
         self.progress_bar = ProgressBar()
         self.cleanup = ExitStack()
