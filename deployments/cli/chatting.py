@@ -1,0 +1,110 @@
+"""The command `winnow chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deployments.cli.arguments import Json, Overrides, Run, step_option
+from deployments.cli.output import console, show, warn
+from rl_core.errors import BadInput
+
+if TYPE_CHECKING:
+    from rl_core.run.chatting.dialogue import Answer
+
+_RESTART = "/new"
+
+
+def chat(
+    run: Run,
+    overrides: Overrides = None,
+    step: Annotated[str | None, step_option("Take this step's checkpoint instead of the last weights.")] = None,
+    messages: Annotated[
+        list[str] | None,
+        typer.Option("--message", "-m", metavar="TEXT", help="Say this, and end. May be given several times."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt, in place of the run's.")] = None,
+    bare: Annotated[bool, typer.Option("--bare", help="Leave out the run's prompt_file and system prompt.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="The seed from which replies are sampled.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Talk to a run's weights, with the run's own template. Each line is a message, and /new begins again.
+
+    Example: winnow chat latest --step best -m "What is 17 * 3?"
+    """
+    from deployments.cli.display import quiet
+    from rl_core.run.chatting.dialogue import Dialogue, Opening
+    from rl_core.run.chatting.serving import serve, serving_recipe
+    from rl_core.run.evaluation import Candidate
+    from rl_core.store.folder import new_id
+    from rl_core.system.machine import home
+    from tasks.tracking.lookup import locate_run
+
+    folder = locate_run(run)
+    recipe = serving_recipe(folder, overrides or [])
+    opening = Opening() if bare else Opening.of_run(folder)
+    if system is not None:
+        opening = replace(opening, system_prompt=system)
+    is_interactive = not messages and sys.stdin.isatty()
+    log = home() / "logs" / f"{new_id()}.log"
+    with ExitStack() as stack:
+        with quiet(log):
+            served = stack.enter_context(serve(recipe, Candidate.of_run(folder, step)))
+        dialogue = Dialogue(served, opening, seed)
+        if is_interactive:
+            console(sys.stderr).print(
+                f"Step {served.step} of {folder.path.name}. {_RESTART} begins again, Ctrl-D ends."
+            )
+        for message in messages or _read_messages("> " if is_interactive and not as_json else ""):
+            if message.strip() == _RESTART:
+                dialogue.restart()
+                continue
+            try:
+                with quiet(log):
+                    answer = dialogue.ask(_valid_text(message))
+            except BadInput as refusal:
+                if not is_interactive:
+                    raise
+                warn([str(refusal)])
+                continue
+            _print_answer(answer, as_json)
+    show(as_json, {"run_id": folder.manifest.run_id, "step": served.step, "turns": dialogue.answers}, [])
+
+
+def _read_messages(prompt: str) -> Iterator[str]:
+    """Yields the lines of standard input that are not blank. A line that ends in a backslash goes on in the next."""
+    if prompt:
+        with suppress(ImportError):
+            import_module("readline")  # It gives `input` line editing and a history.
+    lines: list[str] = []
+    while True:
+        try:
+            lines.append(input(prompt))
+        except EOFError:
+            return
+        except UnicodeDecodeError:
+            raise BadInput(f"The input is not text in {sys.stdin.encoding}.") from None
+        if not lines[-1].endswith("\\"):
+            message = "\n".join(line.removesuffix("\r").removesuffix("\\") for line in lines)
+            lines = []
+            if message.strip():
+                yield message
+
+
+def _valid_text(message: str) -> str:
+    try:
+        message.encode()
+    except UnicodeEncodeError:
+        raise BadInput(f"The message {message!a:.60} has bytes that are not text.") from None
+    return message
+
+
+def _print_answer(answer: "Answer", as_json: bool) -> None:
+    if not as_json:
+        show(False, None, [answer.reply])
+    if answer.finish_reason == "length":
+        warn([f"The reply was cut off after {answer.tokens:,} tokens."])

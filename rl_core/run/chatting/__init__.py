@@ -1,0 +1,1 @@
+"""Talks to a run's weights, for `winnow chat`."""

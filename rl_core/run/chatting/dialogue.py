@@ -1,0 +1,112 @@
+"""Holds a conversation between a person and a run's weights, in the tokens that a rollout would have."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rl_core.chat.messages import Message
+from rl_core.config.data import Dataset
+from rl_core.data.prepare import prompt_files_hash
+from rl_core.data.template import apply_template, placeholders
+from rl_core.envs.context import Context, ContextOverflow
+from rl_core.envs.conversation import derive_seed
+from rl_core.errors import BadInput
+from rl_core.run.chatting.serving import Served
+from rl_core.store.folder import RunFolder
+from rl_core.system.text import read_text
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What is put around the first message of a conversation."""
+
+    system_prompt: str | None = None
+    template: str | None = None
+    """The text of a `prompt_file`."""
+    is_templated: bool = True
+    """The message goes into the chat template. Otherwise the model continues its text."""
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> "Opening":
+        """Returns that of the run's first training set. A `prompt_file` that needs a row's columns is left out."""
+        dataset = Dataset.model_validate(run.settings["data"]["train"][0])
+        recorded = [report.prompt_files_hash for report in run.manifest.datasets if report.split == "train"]
+        if any(recorded[:1]) and not (_has_its_files(dataset) and prompt_files_hash(dataset) == recorded[0]):
+            names = " or ".join(_prompt_files(dataset))
+            raise BadInput(f"{names} is gone, or has changed since the run began. --bare chats without it.")
+        system_prompt = read_text(Path(dataset.system_prompt_file)).strip() if dataset.system_prompt_file else None
+        template = read_text(Path(dataset.prompt_file)).removesuffix("\n") if dataset.prompt_file else None
+        if template and any(placeholders(template)):
+            template = None
+        return cls(system_prompt, template, is_templated=dataset.apply_chat_template is not False)
+
+    def messages(self, text: str) -> list[Message]:
+        messages: list[Message] = [{"role": "user", "content": text}]
+        if self.template:
+            apply_template(self.template, messages, {})
+        if self.system_prompt:
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return messages
+
+
+def _prompt_files(dataset: Dataset) -> Iterator[str]:
+    return filter(None, [dataset.prompt_file, dataset.system_prompt_file])
+
+
+def _has_its_files(dataset: Dataset) -> bool:
+    return all(Path(file).is_file() for file in _prompt_files(dataset))
+
+
+@dataclass(frozen=True)
+class Answer:
+    message: str
+    seen: str
+    """What the message added to the model's context, with the chat template's special tokens."""
+    reply: str
+    tokens: int
+    finish_reason: str
+
+
+class Dialogue:
+    """Adds each message to the tokens so far. Earlier replies stay as they were sampled, with their reasoning."""
+
+    def __init__(self, served: Served, opening: Opening, seed: int) -> None:
+        self._served = served
+        self._opening = opening
+        self._seed = seed
+        self._context: Context | None = None
+        self.answers: list[Answer] = []
+
+    def restart(self) -> None:
+        """Makes the next message the first of a conversation."""
+        self._context = None
+
+    def ask(self, message: str) -> Answer:
+        """Samples the reply. A message that is refused leaves the conversation as it was."""
+        try:
+            context = self._context_with(message)
+        except ContextOverflow as overflow:
+            raise BadInput(f"{overflow}. Begin again with /new, or raise policy.max_total_sequence_length.") from None
+        self._context = context
+        start = context.turns[-1].end if context.turns else 0
+        seed = derive_seed(self._seed, len(self.answers))
+        reply = self._served.loop.run(partial(context.reply, seed, 0))
+        turn = context.turns[-1]
+        seen = self._served.sampler.chat.tokenizer.decode(
+            context.token_ids[start : turn.start], clean_up_tokenization_spaces=False
+        )
+        self.answers.append(Answer(message, seen, reply.text, turn.end - turn.start, turn.finish_reason))
+        return self.answers[-1]
+
+    def _context_with(self, message: str) -> Context:
+        sampler = self._served.sampler
+        if not self._opening.is_templated:  # Such a model has no turns, so each message stands alone.
+            ids = sampler.chat.tokenizer(self._opening.messages(message)[-1]["content"], verbose=False)["input_ids"]
+            if len(ids) >= sampler.context:
+                raise ContextOverflow(len(ids), sampler.context)
+            return Context(sampler, ids, [], [])
+        if self._context is None:
+            return Context.rendered(sampler, self._opening.messages(message), [])
+        self._context.observe([{"role": "user", "content": message}])
+        return self._context

@@ -1,0 +1,84 @@
+"""`winnow chat`, on the weights of real runs."""
+
+import io
+import shutil
+
+import pytest
+
+from rl_core import open_run
+from rl_core.store.folder import RunFolder
+from tests.running import write_rows
+
+GREEDY = "policy.generation.val_temperature=0"
+
+
+def greedy_reply(folder, prompt, tokens):
+    """The plain way: transformers continues the text."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, do_sample=False, max_new_tokens=tokens)
+    return tokenizer.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+
+def test_a_checkpoint_answers_as_transformers_does_and_keeps_the_conversation(cli, gated_run, tmp_path):
+    arguments = ["--step", 1, "-m", "One", "-m", "Two", "-m", "/new", "-m", "One", "--json"]
+    result = cli("chat", gated_run.path, GREEDY, *arguments).json
+    first, second, again = result["turns"]
+    assert cli("export", gated_run.path, tmp_path / "model", "--step", 1).status == 0
+    assert result["step"] == 1 and first == again
+    assert first["reply"] == greedy_reply(tmp_path / "model", first["seen"], first["tokens"])
+    assert "Two" in second["seen"] and "One" not in second["seen"]
+    assert not list(gated_run.path.parents[1].glob("chat-*"))
+
+
+def test_lines_of_standard_input_are_messages_and_a_seed_repeats_the_replies(cli, gated_run, monkeypatch):
+    def turns(*arguments):
+        monkeypatch.setattr("sys.stdin", io.StringIO("a\\\nb\r\n\nc"))
+        return cli("chat", gated_run.path, "policy.generation.val_temperature=5", "--json", *arguments).json["turns"]
+
+    first = turns()
+    assert [turn["message"] for turn in first] == ["a\nb", "c"]
+    assert first == turns() != turns("--seed", 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--step", 9], "none of step 9"),
+        (["grpo.seed=1"], "grpo.seed has no effect on a chat"),
+        (["policy.generation.vllm_cfg.urls=[http://127.0.0.1:1]"], "starts its own generator"),
+        (["policy.max_total_sequence_length=64", "-m", "x" * 100], "no room in a context of 64"),
+        (["-m", "\udcff"], "not text"),
+    ],
+)
+def test_bad_input_is_refused(cli, gated_run, arguments, complaint):
+    done = cli("chat", gated_run.path, *arguments, "-m", "Hello")
+    assert done.status == 2 and complaint in done.err
+
+
+@pytest.mark.slow
+def test_a_message_gets_the_runs_own_template_and_prompt_files_without_its_data(train, cli, tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "t.jinja").write_text("{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}{{ mark }}")
+    (project / "prompt.txt").write_text("Solve {} now\n")
+    (project / "system.txt").write_text("Be brief.")
+    data = write_rows(project / "rows.jsonl", [{"question": "1+1", "answer": "2"}])
+    run = train(
+        f"data.train={{data_path: {data}, prompt_file: {project}/prompt.txt, system_prompt_file: {project}/system.txt}}",
+        f"policy.tokenizer={{chat_template: {project}/t.jinja, chat_template_kwargs: {{mark: '>'}}}}",
+    )
+    run = RunFolder(shutil.copytree(run.path, tmp_path / "moved"))
+    data.unlink()
+    (project / "t.jinja").unlink()
+
+    def seen(*arguments):
+        return cli("chat", run.path, "-m", "1+1", "--json", *arguments).json["turns"][0]["seen"]
+
+    assert seen() == open_run(run.path).samples()["prompt"][0].as_py() == "[system:Be brief.][user:Solve 1+1 now]>"
+    assert seen("--system", "Hi") == "[system:Hi][user:Solve 1+1 now]>"
+    (project / "prompt.txt").write_text("Other {}")
+    assert "has changed since the run began" in cli("chat", run.path, "-m", "1+1").err
+    assert seen("--bare") == "[user:1+1]>"
