@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from deployments.cli import (
+    chatting,
     checking,
     comparing,
     evaluating,
@@ -34,6 +35,7 @@ _COMMANDS = (
     rehearsing.rehearse,
     training.export,
     evaluating.evaluate,
+    chatting.chat,
     explaining.runs,
     explaining.explain,
     querying.query,

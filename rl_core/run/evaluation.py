@@ -94,7 +94,7 @@ def sample_replies(recipe: Recipe, candidate: Candidate, folder: Path, launcher:
     scratch = folder / "scratch"
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        recipe, step = _with_model(recipe, candidate, scratch / "weights")
+        recipe, step = with_model(recipe, candidate, scratch / "weights")
         loop = stack.enter_context(closing(EventLoop()))
         data = PreparedData(recipe, preflight(recipe, loop, folder / "logs"), loop)
         layout = replace(data.plan.layout, takes_turns=False)
@@ -122,7 +122,7 @@ def _trainer_state(data: PreparedData, candidate: Candidate, step: int | None) -
     return replace(state, step=step, total_steps=candidate.run.manifest.total_steps or state.total_steps)
 
 
-def _with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tuple[Recipe, int | None]:
+def with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tuple[Recipe, int | None]:
     """Returns the recipe with the candidate as its model, and the step that a run's weights are from."""
     run = candidate.run
     if candidate.name is None:
