@@ -67,7 +67,8 @@ def test_a_message_gets_the_runs_own_template_and_prompt_files_without_its_data(
     (project / "system.txt").write_text("Be brief.")
     data = write_rows(project / "rows.jsonl", [{"question": "1+1", "answer": "2"}])
     run = train(
-        f"data.train={{data_path: {data}, prompt_file: {project}/prompt.txt, system_prompt_file: {project}/system.txt}}",
+        f"data.train={data}",
+        f"data.default={{prompt_file: {project}/prompt.txt, system_prompt_file: {project}/system.txt}}",
         f"policy.tokenizer={{chat_template: {project}/t.jinja, chat_template_kwargs: {{mark: '>'}}}}",
     )
     run = RunFolder(shutil.copytree(run.path, tmp_path / "moved"))
