@@ -66,9 +66,13 @@ class Dataset(DatasetOptions):
     """A JSON Lines, JSON, Parquet or CSV file, or a Hugging Face dataset's folder."""
     dataset_name: str | None = None
     """A dataset on the Hugging Face hub, or one that is built in, such as `DeepScaler`."""
+    run: Annotated[str | None, PathKind.IF_FOUND] = None
+    """A run whose own replies are the rows: its id, a prefix of that, its folder or `latest`."""
+    query: str | None = None
+    """The SQL that chooses those replies. It gives the `id` of each, or for DPO two ids in `chosen` and `rejected`."""
     # A resumed run compares the rows' content, so it may name the commit that it started with.
     revision: Annotated[str | None, OnResume.SAME_RUN] = None
-    """The branch, tag or commit of a dataset on the hub. Null means `main`."""
+    """The branch, tag or commit of a dataset on the hub. Null means `main`. For a run's replies, a digest."""
     subset: str | None = None
     """The configuration of a Hugging Face dataset."""
     split: str | None = None
@@ -79,10 +83,10 @@ class Dataset(DatasetOptions):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         is_local_copy = self.data_path and self.dataset_name in KNOWN_DATASETS
-        require(
-            is_local_copy or bool(self.data_path) != bool(self.dataset_name), "give either data_path or dataset_name."
-        )
-        require(self.dataset_name or not self.revision, "only a dataset_name has a revision.")
+        sources = [source for source in (self.data_path, self.dataset_name, self.run) if source]
+        require(len(sources) == (2 if is_local_copy else 1), "give either data_path, dataset_name or run.")
+        require(bool(self.run) == bool(self.query), "`run` and `query` go together.")
+        require(self.dataset_name or self.run or not self.revision, "only a dataset_name or a run has a revision.")
         return self
 
 

@@ -42,6 +42,12 @@ OmegaConf.register_resolver("add", lambda left, right: left + right, replace=Tru
 OmegaConf.register_resolver("mul", _multiply, replace=True)
 OmegaConf.register_resolver("div", lambda left, right: left / right, replace=True)
 OmegaConf.register_resolver("max", lambda left, right: max(left, right), replace=True)
+_REPLACED_IN_DATASET: dict[str | int, tuple[str, ...]] = {
+    "data_path": ("run", "query", "revision"),
+    "run": ("data_path", "dataset_name", "subset", "split", "revision"),
+    "query": ("revision",),
+}
+"""An override of a dataset's source removes these keys of the earlier source."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +161,9 @@ class Draft:
         if name == "data_path" and isinstance(parent, dict):  # A file takes the place of a hub dataset.
             is_local_copy = str(parent.get("dataset_name")) in KNOWN_DATASETS
             for replaced in ("subset", "split") if is_local_copy else ("dataset_name", "subset", "split"):
+                parent.pop(replaced, None)
+        if key[0] == "data" and isinstance(parent, dict):
+            for replaced in _REPLACED_IN_DATASET.get(name, ()):
                 parent.pop(replaced, None)
         for earlier_key in list(self.origins):
             if _overwrites(key, value, earlier_key):

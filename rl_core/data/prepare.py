@@ -204,7 +204,7 @@ def task_names(datasets: Sequence[Dataset]) -> list[str]:
 
     Files of the same name get their folder's name in front. A name that is still taken gets a number.
     """
-    paths = [Path(dataset.data_path or str(dataset.dataset_name)) for dataset in datasets]
+    paths = [Path(dataset.data_path or dataset.dataset_name or "replies") for dataset in datasets]
     stems = [_stem(path) for path in paths]
     names: list[str] = []
     for dataset, path, stem in zip(datasets, paths, stems, strict=True):

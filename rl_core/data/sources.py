@@ -18,6 +18,7 @@ from rl_core.data.json_rows import read_json
 from rl_core.data.names import normalise_name
 from rl_core.errors import BadInput, nearest
 from rl_core.system.files import hash_content, hash_json
+from rl_core.system.machine import home
 from rl_core.system.text import first_nonblank_line
 
 type Rows = Iterator[tuple[int, Any]]
@@ -61,6 +62,11 @@ class Source:
 
 def open_source(dataset: Dataset) -> Source:
     """Finds a dataset's file or Hugging Face dataset, hashes it, and chooses its reader."""
+    if dataset.run:
+        file = replies_file(dataset)
+        if not file.exists():
+            raise BadInput(f"{file}, which held the replies of the run {dataset.run}, is missing.")
+        return Source(str(file), hash_content(file), "line", partial(_read_text_file, file), dataset.revision)
     path = Path(dataset.data_path or "")
     if not dataset.data_path or path.is_dir():
         return _open_hugging_face(dataset)
@@ -77,6 +83,11 @@ def open_source(dataset: Dataset) -> Source:
     if magic == _PARQUET_MAGIC:
         return Source(str(path), hash_content(path), "row", lambda wanted: _read_parquet(path))
     return Source(str(path), hash_content(path), "line", partial(_read_text_file, path))
+
+
+def replies_file(dataset: Dataset) -> Path:
+    """Returns where the preflight writes the replies that a dataset's query chooses from a run."""
+    return home() / "replies" / f"{hash_json([dataset.run, dataset.query])[:8]}-{dataset.revision}.jsonl"
 
 
 def _read_text_file(path: Path, wanted: Collection[str]) -> Rows:

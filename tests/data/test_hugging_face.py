@@ -97,7 +97,7 @@ def test_a_revision_is_loaded_and_recorded_with_and_without_the_hub(hub, monkeyp
 
 
 def test_only_a_dataset_on_the_hub_has_a_revision(tmp_path):
-    with pytest.raises(BadInput, match="only a dataset_name has a revision"):
+    with pytest.raises(BadInput, match="only a dataset_name or a run has a revision"):
         load({"data_path": str(tmp_path), "revision": "v1"})
     with pytest.raises(BadInput, match="has no revision v1"):
         load({"dataset_name": str(tmp_path), "revision": "v1"})
