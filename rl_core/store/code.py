@@ -18,10 +18,10 @@ class KeptCode:
     def write(self, sources: Sources) -> None:
         """A key's files keep their places relative to each other, so that they can still import each other.
 
-        A resumed run keeps the copies that it has. Credentials that the environment holds are hidden.
+        Credentials that the environment holds are hidden.
         """
         for key, files in sources.items():
-            if not files or self._folder_of(key).exists():
+            if not files:
                 continue
             root = os.path.commonpath([file.parent for file in files])
             with atomic(self._folder_of(key)) as partial:
