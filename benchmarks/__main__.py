@@ -17,8 +17,9 @@ TARGETS |= {"memory": 1.0, "overhead": 0.02, "masking": 5.0}
 ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "long_tail": 0.5, "agents": 3.0}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
 TARGETS |= {"code": 10.0}
-TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS
-LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS)
+READING_TARGETS = {"query_seconds": 5.0, "query_peak_gib": 1.0}
+TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS | READING_TARGETS
+LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS, *READING_TARGETS)
 
 
 def headline(details: dict[str, Any]) -> dict[str, float]:
@@ -33,6 +34,10 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
         ratios["masking"] = details["masking"]["over_exp"]
     if "code" in details:
         ratios["code"] = min(details["code"].values())
+    if "reading" in details:
+        from benchmarks.reading import worst_query
+
+        ratios |= worst_query(details["reading"])
     if "gpu_plan" in details:
         ratios |= {name: details["gpu_plan"][name] for name in GPU_PLAN_TARGETS}
     return ratios
@@ -70,6 +75,7 @@ def main(scratch: Path) -> None:
     from benchmarks.agents import agents
     from benchmarks.code import code
     from benchmarks.grading import grading
+    from benchmarks.reading import reading
     from benchmarks.speed import SpeedBenchmark
 
     benchmark = SpeedBenchmark(scratch)
@@ -95,6 +101,7 @@ def main(scratch: Path) -> None:
     parts["gpu_plan"] = gpu_plan
     parts["preparation"] = partial(scale.preparation, scratch)
     parts["ledger"] = partial(scale.ledger, scratch)
+    parts["reading"] = partial(reading, scratch)
     parts["long_run"] = partial(scale.long_run, scratch)
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")

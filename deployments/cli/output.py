@@ -76,7 +76,7 @@ def show(as_json: bool, result: Any, parts: Iterable[RenderableType]) -> None:
 
 
 def show_rows(result: Mapping[str, Any], rows: Iterable[Any]) -> None:
-    """Prints `result` as JSON, with a list `rows` that may not fit in memory. If making it fails, nothing is printed."""
+    """Prints `result` as JSON, with a list `rows` that may not fit in memory. If that fails, nothing is printed."""
     with tempfile.TemporaryFile("w+") as text:
         text.write(json.dumps(_to_json_value({**result, "rows": []})).removesuffix("]}"))
         for number, row in enumerate(rows):

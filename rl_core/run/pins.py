@@ -53,14 +53,19 @@ def check_same_model(run: RunFolder, model: "ModelSpec", recipe: Recipe) -> None
 
 
 def _pinned_datasets(datasets: Sequence[Dataset], split: str, run: RunFolder) -> list[Dataset]:
-    """A dataset keeps its recorded commit, unless the recipe now asks for another revision of it."""
+    """A dataset keeps its recorded commit or replies, unless the recipe now asks for another revision of it."""
     commits = {report.source: report.revision for report in run.manifest.datasets if report.split == split}
     asked_before = {entry.get("dataset_name"): entry.get("revision") for entry in run.settings["data"][split]}
+    reports = [report for report in run.manifest.datasets if report.split == split]
+    from_the_end = zip(run.settings["data"][split][::-1], reports[::-1], strict=False)  # Held-out sets come first.
+    replies = {(entry.get("run"), entry.get("query")): report.revision for entry, report in from_the_end}
     pinned = []
     for dataset in datasets:
         commit = commits.get(dataset.dataset_name or "")
         if commit and dataset.revision == asked_before.get(dataset.dataset_name):
             dataset = dataset.model_copy(update={"revision": commit})
+        if dataset.run and not dataset.revision:
+            dataset = dataset.model_copy(update={"revision": replies.get((dataset.run, dataset.query))})
         pinned.append(dataset)
     return pinned
 

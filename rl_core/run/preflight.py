@@ -73,6 +73,10 @@ def preflight(
     Without `model`, prompts are neither rendered nor measured, and no agent is tried. Without `servers`, NeMo Gym is
     not started.
     """
+    if any(dataset.run for dataset in recipe.data.train + recipe.data.validation):
+        from rl_core.analysis.chosen_replies import with_chosen_replies  # It loads DuckDB.
+
+        recipe = with_chosen_replies(recipe)
     environments = loop.enter(start_environments(recipe, logs, gym=servers))
     if model:
         from rl_core.run.plan import largest_context, plan_run  # It loads torch and transformers.

@@ -55,7 +55,7 @@ def test_each_reply_gets_its_own_reward_and_one_that_breaks_the_reward_loses(tra
     assert cli("replay", run.path, "--json").json["total"]["advantages_changed"] == 0
     assert cli("replay", run.path, "env.own.on_error=mask", "--json").json["total"]["no_longer_trained"] == penalised
     for change in ("env.own.function=other.py:reward", "data.train.env_name=math"):
-        assert "cannot grade the replies again" in (done := cli("replay", run.path, change)).err and done.status == 2
+        assert "unless --regrade" in (done := cli("replay", run.path, change)).err and done.status == 2
 
 
 def test_a_length_penalty_alone_settles_no_prompt_and_a_constant_reward_is_reported(trained, project):
