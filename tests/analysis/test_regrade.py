@@ -121,8 +121,12 @@ def built_in(folder):
 
 
 def agent(folder):
+    data = write_rows(folder / "rows.jsonl", [{"prompt": f"Say {n}."} for n in range(8)])
     plain = ROOT / "tests/envs/agents/plain.py"
-    return [f"env.own={{function: '{USER_CODE}:by_length', agent: {{function: '{plain}:ask'}}}}"]
+    return [
+        f"data.train={data}",
+        f"env.own={{function: '{USER_CODE}:by_length', agent: {{function: '{plain}:as_told'}}}}",
+    ]
 
 
 @pytest.mark.verify
