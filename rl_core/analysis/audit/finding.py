@@ -53,6 +53,13 @@ class Finding:
     checkpoint: str | None = None
     """The folder of the last checkpoint from before a collapse, if the run has kept one."""
 
+    @property
+    def tag(self) -> str:
+        """Its kind, and how sure it is."""
+        if self.p_value is None:
+            return self.kind
+        return f"{self.kind}, p = {self.p_value:.1g}" if self.p_value >= 0.001 else f"{self.kind}, p < 0.001"
+
 
 @dataclass(frozen=True)
 class Audit:
@@ -75,6 +82,10 @@ _AUDIT = TypeAdapter(Audit)
 
 def store_audit(run: RunFolder, audit: Audit) -> None:
     write_text(_file(run), _AUDIT.dump_json(audit, indent=1).decode())
+
+
+def forget_audit(run: RunFolder) -> None:
+    _file(run).unlink(missing_ok=True)
 
 
 def stored_audit(run: RunFolder) -> Audit | None:

@@ -1,0 +1,47 @@
+"""Audits a run: it makes each search that the run's objective allows, and ranks what they find."""
+
+from collections.abc import Callable, Iterator
+
+from rl_core.analysis.audit.behaviour import find_behaviours
+from rl_core.analysis.audit.collapse import find_collapse
+from rl_core.analysis.audit.conflict import find_conflicts
+from rl_core.analysis.audit.facts import read_facts
+from rl_core.analysis.audit.finding import KINDS, Audit, Finding
+from rl_core.analysis.audit.gate_bias import find_gate_biases
+from rl_core.analysis.audit.references import find_wrong_references
+from rl_core.analysis.audit.subject import Subject
+from rl_core.analysis.audit.wasted import find_waste
+from rl_core.analysis.audit.wording import listed
+from rl_core.store.folder import RunFolder
+
+type _Search = Callable[[Subject], Iterator[Finding]]
+
+
+def audit(run: RunFolder) -> Audit:
+    """Reads the ledger as it is now. It needs no model, and writes nothing to the run's folder."""
+    run_id = run.manifest.run_id
+    steps = run.ledger.steps()
+    if not steps:
+        return Audit(run_id, 0, 0, [], ["The ledger has no step yet."])
+    subject = Subject(run, read_facts(run.ledger, steps))
+    if missing := run.missing_steps():
+        subject.notes.append(f"The ledger files of these steps are missing: {listed(list(map(str, missing)))}.")
+    findings = [finding for search in _searches(subject) for finding in search(subject)]
+    findings.sort(key=lambda finding: (KINDS.index(finding.kind), -finding.share))
+    return Audit(run_id, steps[-1], len(subject.facts), findings, subject.notes)
+
+
+def _searches(subject: Subject) -> list[_Search]:
+    scored = int(subject.facts.is_scored.sum())
+    if not scored:
+        subject.notes.append("No sample has a reward, so only the gates were audited.")
+        return [find_gate_biases]
+    if len(subject.replies) < scored:
+        subject.notes.append(
+            f"Phrases, formats, answers and diversity were measured on {len(subject.replies):,} of the replies, from "
+            "all through the run."
+        )
+    if subject.recipe.grpo.random_rewards or subject.run.settings.get("distillation"):
+        subject.notes.append("The run does not train on its rewards, so nothing was blamed on them.")
+        return [find_collapse, find_gate_biases]
+    return [find_collapse, find_conflicts, find_behaviours, find_gate_biases, find_wrong_references, find_waste]
