@@ -98,7 +98,7 @@ REFUSED = {
     "list.jsonl": (LINES + "[1]", "line 5: a row should be an object"),
     "unnamed.jsonl": ('{"ask": "a", "answer": 1}', "line 1: no prompt among the columns ask, answer"),
     "unanswered.jsonl": ('{"question": "a"}', "line 1: the math environment needs a reference answer"),
-    "image.jsonl": (json.dumps(IMAGE), "line 1: content of the type input_image is not supported"),
+    "image.jsonl": (json.dumps(IMAGE), "line 1: in the column responses_create_params, there is no file"),
     "cut.json": (json.dumps(ROWS)[:-1], "ends before its array does"),
     "comma.csv": (table() + "One, two?,3\n", "line 6: the header has 2 columns, and this row has 3"),
     "quote.csv": (table() + '"Open?,3\nNext?,4\n', "line 6: .*quotation mark"),
