@@ -16,7 +16,7 @@ TARGETS = {"short": 4.5, "long_prompt": 6.5, "long_reply": 1.5, "shared_system":
 TARGETS |= {"memory": 1.0, "overhead": 0.02, "masking": 5.0}
 ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "long_tail": 0.5, "agents": 3.0}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
-TARGETS |= {"code": 10.0}
+TARGETS |= {"code": 10.0, "vision": 4.0}
 READING_TARGETS = {"query_seconds": 5.0, "query_peak_gib": 1.0}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS | READING_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS, *READING_TARGETS)
@@ -24,7 +24,7 @@ LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_
 
 def headline(details: dict[str, Any]) -> dict[str, float]:
     """Returns the figures that have a target, for the parts that have been measured."""
-    ratios = {name: details[name]["ratio"] for name in (*WORKLOADS, *ROLLOUT_TARGETS) if name in details}
+    ratios = {name: details[name]["ratio"] for name in (*WORKLOADS, *ROLLOUT_TARGETS, "vision") if name in details}
     if "long_prompt" in details:
         peak_gib = details["long_prompt"]["peak_gib"]
         ratios["memory"] = peak_gib["winnow"] / peak_gib["trl"]
@@ -71,7 +71,7 @@ def positive(text: str) -> int:
 
 
 def main(scratch: Path) -> None:
-    from benchmarks import rollouts, scale
+    from benchmarks import rollouts, scale, vision
     from benchmarks.agents import agents
     from benchmarks.code import code
     from benchmarks.grading import grading
@@ -91,6 +91,9 @@ def main(scratch: Path) -> None:
         prompts = arguments.prompts or workload.prompts
         resized = replace(workload, steps=steps, prompts=prompts)
         parts[name] = partial(benchmark.compare, name, resized, arguments.rounds)
+    parts["vision"] = partial(
+        vision.vision, benchmark, arguments.steps or vision.STEPS, arguments.prompts or vision.PROMPTS
+    )
     parts["controller_cpu"] = partial(rollouts.controller_cpu, scratch)
     parts["straggler"] = partial(rollouts.straggler, scratch)
     parts["long_tail"] = partial(rollouts.long_tail, scratch)

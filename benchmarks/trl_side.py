@@ -73,6 +73,32 @@ def accuracy(model: Any) -> float:
     return sum(map(workloads.last_integer, replies, rows)) / len(rows)
 
 
+def trl_config(workload: Workload, folder: str, micro_batch: int, steps: int, **options: Any) -> GRPOConfig:
+    return GRPOConfig(
+        output_dir=folder,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts * GROUP_SIZE // micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=workload.reply_tokens,
+        generation_kwargs={"min_new_tokens": workload.reply_tokens} if workload.forced else None,
+        shuffle_dataset=False,
+        loss_type="dapo",
+        beta=workload.kl_penalty,
+        router_aux_loss_coef=0.0,  # as in Winnow
+        learning_rate=workloads.LEARNING_RATE,
+        lr_scheduler_type="constant",
+        weight_decay=0.01,
+        max_steps=steps,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+
+
 def train(workload: Workload, precision: str, micro_batch: int, validates: bool) -> dict[str, Any]:
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
         score = getattr(workloads, workload.reward)
@@ -84,29 +110,9 @@ def train(workload: Workload, precision: str, micro_batch: int, validates: bool)
         for row in workloads.training_rows(workload, tokenizer)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        config = GRPOConfig(
-            output_dir=folder,
-            use_cpu=True,
-            model_init_kwargs={"dtype": precision},  # bfloat16 weights are faster than autocast
-            bf16=False,
-            gradient_checkpointing=False,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=workload.prompts * GROUP_SIZE // micro_batch,
-            num_generations=GROUP_SIZE,
-            max_completion_length=workload.reply_tokens,
-            generation_kwargs={"min_new_tokens": workload.reply_tokens} if workload.forced else None,
-            shuffle_dataset=False,
-            loss_type="dapo",
-            beta=workload.kl_penalty,
-            router_aux_loss_coef=0.0,  # as in Winnow
-            learning_rate=workloads.LEARNING_RATE,
-            lr_scheduler_type="constant",
-            weight_decay=0.01,
-            max_steps=workloads.STEPS_TO_LEARN if validates else workload.steps,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
+        steps = workloads.STEPS_TO_LEARN if validates else workload.steps
+        # bfloat16 weights are faster than autocast.
+        config = trl_config(workload, folder, micro_batch, steps, model_init_kwargs={"dtype": precision})
         timer = StepTimer(workload.steps, validates)
         dataset = Dataset.from_list(rows)
         GRPOTrainer(workload.model, reward, config, dataset, processing_class=tokenizer, callbacks=[timer]).train()

@@ -42,7 +42,11 @@ class StoredRows:
             rules = 1 if for_trl is None else recipe.data.rules_version  # The first refuse no row that a run has read.
             section = recipe.env.sections[name]
             is_for_trl = name in (for_trl or ())
-            table, stats = Preparation(dataset, source, name, section, (), None, ANY_LENGTH, rules, is_for_trl).load()
+            table, stats = Preparation(
+                dataset, source, name, section, (), None, ANY_LENGTH, rules, is_for_trl, has_images=report.images > 0
+            ).load()
+            if stats.image_files_hash != report.image_files_hash:
+                raise BadInput(f"The images that {source.label} names have changed since the run read them.")
             self.columns[name] |= stats.columns
             prompts = PromptSet(report.name, name, table, np.arange(len(table)))
             self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}

@@ -53,7 +53,8 @@ class DatasetReport(BaseModel, frozen=True):
     def summary(self) -> str:
         what = "conversations" if self.environment == NO_ENVIRONMENT else "prompts"
         lengths = ", {} of {min} to {max} tokens".format(what, **self.prompt_tokens) if self.prompt_tokens else ""
-        return f"{self.split} set {self.name}: {self.rows:,} rows in use of {self.rows_read:,} read{lengths}"
+        images = f", {self.images:,} images" if self.images else ""
+        return f"{self.split} set {self.name}: {self.rows:,} rows in use of {self.rows_read:,} read{images}{lengths}"
 
     def warnings(self) -> Iterator[str]:
         for reason, count in self.left_out.items():

@@ -30,6 +30,7 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _TWO_LAYERS = {"num_hidden_layers": 2, "tie_word_embeddings": True}
 SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {"model_type": "llama", **_TWO_LAYERS},
+    "tiny-vision": {"model_type": "llama", "num_hidden_layers": 2, "pad_token_id": None},
     "tiny-moe": {"model_type": "qwen3_moe", "num_experts": 4, "norm_topk_prob": True, **_EXPERTS, **_TWO_LAYERS},
     "tiny-hybrid": {
         "model_type": "nemotron_h",
@@ -47,6 +48,15 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 """For each built-in model, the entries of its config that it does not share with the others."""
 
+_WITH_TOWER = "tiny-vision"
+_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+_PICTURE_EDGE = 32
+_IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+_CONTENT_WITH_IMAGES = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
+)
+
 _PRETRAINING_STEPS = 150
 _BATCH_SIZE = 32
 _IGNORED_LABEL = -100  # transformers computes no loss for it
@@ -60,10 +70,35 @@ def tiny_model(name: str = "tiny") -> Path:
         if not folder.exists():
             with atomic(folder) as partial, torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                tokenizer = byte_tokenizer()
-                _pretrain(_config(name, tokenizer), tokenizer).save_pretrained(partial)
-                tokenizer.save_pretrained(partial)
+                build = _build_with_tower if name == _WITH_TOWER else _build
+                for part in build(name, byte_tokenizer()):
+                    part.save_pretrained(partial)
     return folder
+
+
+def _build(name: str, tokenizer: Any) -> tuple[Any, Any]:
+    return _pretrain(_config(name, tokenizer), tokenizer), tokenizer
+
+
+def _build_with_tower(name: str, tokenizer: Any) -> tuple[Any, Any]:
+    """Returns an Idefics3 and its processor. An image is four tokens, from a tower that has learned nothing."""
+    tokenizer.add_special_tokens({"extra_special_tokens": _IMAGE_TOKENS})
+    tokenizer.chat_template = TEMPLATE.replace("{{ message.content }}", _CONTENT_WITH_IMAGES)
+    language_model, _ = _build(name, tokenizer)
+    config = transformers.AutoConfig.for_model(
+        "idefics3",
+        text_config=language_model.config.to_dict(),
+        vision_config=_TOWER | {"image_size": _PICTURE_EDGE, "patch_size": 8},
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.text_model.load_state_dict(language_model.model.state_dict())
+    model.lm_head.load_state_dict(language_model.lm_head.state_dict())
+    edge = {"longest_edge": _PICTURE_EDGE}
+    images = transformers.Idefics3ImageProcessor(size=edge, max_image_size=edge, do_image_splitting=False)
+    return model, transformers.Idefics3Processor(images, tokenizer, 4, tokenizer.chat_template)
 
 
 def byte_tokenizer() -> Any:
