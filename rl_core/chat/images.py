@@ -1,5 +1,6 @@
 """Runs a model's own processor, which says what tokens stand for an image, and what its vision tower reads."""
 
+import math
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from rl_core.errors import BadInput, nearest
 from rl_core.model.hub import explaining_load_errors
 from rl_core.model.source import ModelSpec
 from rl_core.system.files import hash_json
-from rl_core.system.images import ImageStore, image_cache
+from rl_core.system.images import MAX_PIXELS, ImageStore, image_cache
 
 _KEY = "policy.processor_kwargs"
 _TRIAL_SIZE = (96, 64)
@@ -65,6 +66,12 @@ class ImageProcessor:
     def check_settings(self) -> None:
         """Raises `BadInput` unless the processor can work with the recipe's settings."""
         self._expansion_for(_TRIAL_SIZE)
+
+    @property
+    def most_tokens(self) -> int:
+        """The placeholders of a square image that is as large as any may be. No pixel is processed for this."""
+        side = math.isqrt(MAX_PIXELS)
+        return int(self.processor._get_num_multimodal_tokens(image_sizes=[(side, side)]).num_image_tokens[0])
 
     def expansion(self, image_hash: str) -> str:
         """Returns the text that replaces an image's marker. It depends only on the image's size."""
