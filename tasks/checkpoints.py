@@ -103,7 +103,7 @@ def write_snapshot(
 def save_final_weights(run: Run, engines: "Engines", step: int) -> None:
     """Writes the weights into the run's folder, as a Hugging Face model, and LoRA's adapter beside them."""
     trainer = engines.for_training()
-    write_model(trainer, engines.plan.model, run.recipe.policy.tokenizer, run.folder, step, run.folder.final)
+    write_model(trainer, engines.plan.model, run.recipe.policy, run.folder, step, run.folder.final)
     if run.recipe.policy.megatron_cfg.peft.enabled:
         write_adapter(trainer, run.folder, run.folder.final_adapter)
 

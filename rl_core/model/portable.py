@@ -42,13 +42,21 @@ def write_configs(model: ModelSpec, folder: Path, end_of_turn: int | None = None
 def write_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:
     """Writes the source's own tokenizer files, with the chat template that `tokenizer` has."""
     tokenizer.save_pretrained(folder)  # This writes the template, and a tokenizer.json for a source that has none.
-    for name in _TOKENIZER_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, folder / name)
+    for file in tokenizer_files(source):
+        shutil.copyfile(file, folder / file.name)
     settings = read_settings(folder / "tokenizer_config.json")
     if "chat_template" in settings and isinstance(tokenizer.chat_template, str):
         settings["chat_template"] = tokenizer.chat_template
     _write_settings(folder / "tokenizer_config.json", _with_old_tokenizer_keys(settings))
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [folder / name for name in _TOKENIZER_FILES if (folder / name).exists()]
+
+
+def processor_files(folder: Path) -> list[Path]:
+    """Returns the settings of a model's processor, and of those for images and video within it."""
+    return sorted(folder.glob("*processor_config.json"))
 
 
 def make_portable(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Builds a model's twin: a tiny one with random weights, and the same family and kinds of layer."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from filelock import FileLock
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from rl_core.model.portable import processor_files, tokenizer_files
 from rl_core.model.source import ModelSpec
-from rl_core.system.files import atomic, hash_json
+from rl_core.system.files import atomic, hash_content, hash_json
 from rl_core.system.machine import home
 
 _WIDTH = 32
@@ -36,6 +38,7 @@ _VISION = {
     **dict.fromkeys(["depth", "num_hidden_layers"], 1),
     **dict.fromkeys(["num_heads", "num_attention_heads", "num_key_value_heads"], 2),
     **dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size"], _WIDTH),
+    "deepstack_visual_indexes": [0],
 }
 _LAYER_LISTS = ("layer_types", "layers_block_type", "mlp_layer_types")
 _NOT_COPIED = (
@@ -60,7 +63,10 @@ def build_twin(model: ModelSpec, tokens: int) -> Path:
     else:
         settings = _shrunk(model, settings, tokens)
     generation = model.generation_config.to_json_string()
-    folder = home() / "models" / f"twin-{hash_json([repr(settings), generation])[:16]}"
+    # A processor does not load without a tokenizer beside it.
+    copied = processor_files(model.folder) + tokenizer_files(model.folder) if model.vision else []
+    identity = [repr(settings), generation, *(hash_content(file) for file in copied)]
+    folder = home() / "models" / f"twin-{hash_json(identity)[:16]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -69,6 +75,8 @@ def build_twin(model: ModelSpec, tokens: int) -> Path:
                 kind: Any = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
                 kind.from_config(AutoConfig.for_model(**settings)).save_pretrained(partial)
                 (partial / "generation_config.json").write_text(generation)
+                for file in copied:
+                    shutil.copyfile(file, partial / file.name)
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from rl_core.config.loading import load_recipe
 from rl_core.config.parallelism import Parallelism
-from rl_core.config.policy import Tokenizer
+from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
 from rl_core.run.pins import check_same_model, pinned_recipe
 from rl_core.store.checkpoints import Checkpoint
@@ -28,9 +29,9 @@ _ONE_RANK = [f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().
 
 
 def write_model(
-    trainer: "Trainer | StoredWeights", model: "ModelSpec", settings: Tokenizer, run: RunFolder, step: int, target: Path
+    trainer: "Trainer | StoredWeights", model: "ModelSpec", policy: Policy, run: RunFolder, step: int, target: Path
 ) -> None:
-    """Writes the trainer's weights, which are those of `step`, with the model's configs and the run's tokenizer."""
+    """Writes the trainer's weights, which are those of `step`, with the configs, the processor and the tokenizer."""
     from transformers import AutoTokenizer
 
     from rl_core.chat.tokenizer import end_of_turn_id
@@ -44,9 +45,22 @@ def write_model(
         trainer.publish(partial, unrounded=unrounded)
         trainer.publish_untrained(partial)
         write_index(partial)
-        write_configs(model, partial, end_of_turn_id(AutoTokenizer.from_pretrained(run.tokenizer), settings))
+        write_configs(model, partial, end_of_turn_id(AutoTokenizer.from_pretrained(run.tokenizer), policy.tokenizer))
+        _write_processor(model, policy, partial)
         shutil.copytree(run.tokenizer, partial, dirs_exist_ok=True)
         make_portable(partial)
+
+
+def _write_processor(model: "ModelSpec", policy: Policy, folder: Path) -> None:
+    """Writes the processor's files, if the model has any. They are the source's own unless the recipe changed them."""
+    from rl_core.chat.images import ImageProcessor
+    from rl_core.model.portable import processor_files
+
+    with tempfile.TemporaryDirectory() as changed:
+        if policy.processor_kwargs:
+            ImageProcessor(policy, model).save(Path(changed))
+        for file in processor_files(Path(changed)) or processor_files(model.folder):
+            shutil.copyfile(file, folder / file.name)
 
 
 def write_adapter(trainer: "Trainer | StoredWeights", run: RunFolder, target: Path) -> None:
@@ -146,4 +160,4 @@ def _convert(run: RunFolder, checkpoint: Checkpoint, target: Path, adapter: bool
         if adapter:
             write_adapter(stored, run, target)
         else:
-            write_model(stored, stored.model, recipe.policy.tokenizer, run, checkpoint.progress.step, target)
+            write_model(stored, stored.model, recipe.policy, run, checkpoint.progress.step, target)
