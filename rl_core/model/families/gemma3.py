@@ -30,6 +30,11 @@ def _options(config: Any) -> dict[str, Any]:
     }
 
 
+def _patches_per_token(config: Any) -> int:
+    side = config.vision_config.image_size // config.vision_config.patch_size
+    return int(side**2 // config.mm_tokens_per_image)
+
+
 GEMMA3_TEXT = Family(
     model_type="gemma3_text",
     layer_pattern=dense_pattern,
@@ -57,6 +62,7 @@ GEMMA3 = replace(
     serving=Serving(arguments={"language_model_only": True}, prefix="language_model."),
     vision=Vision(
         tower={"vision_tower": "vision_tower.vision_model", "multi_modal_projector": "multi_modal_projector"},
+        patches_per_token=_patches_per_token,
         is_optional=True,
         is_bidirectional=True,
         vllm_splits=SIGLIP_SPLITS,

@@ -14,6 +14,7 @@ IDEFICS3 = replace(
     serving=Serving(root="model.text_model"),
     vision=Vision(
         tower={"vision_model": "model.vision_model", "connector": "model.connector"},
+        patches_per_token=lambda config: int(config.scale_factor**2),
         language_model="text_model",
         vllm_splits=SIGLIP_SPLITS,
     ),

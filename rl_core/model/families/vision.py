@@ -12,6 +12,8 @@ class Vision:
 
     tower: Mapping[str, str]
     """The modules of transformers' base model that encode an image, each with its name in vLLM."""
+    patches_per_token: Callable[[Any], int]
+    """Gives the number of the tower's own tokens that are pooled into one placeholder."""
     language_model: str = "language_model"
     """The module of the base model that holds the embedding and `layers`."""
     is_optional: bool = False

@@ -7,6 +7,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.model.adapters import adapter_entries
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.server import bytes_saved_by_fp8
+from rl_core.run.memory.tower import tower_size
 from rl_core.run.memory.trainer import adam_bytes, largest_rank
 
 GIB = 2**30
@@ -30,7 +31,7 @@ class Estimate:
 
 
 def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate:
-    parameters = model.family.count_parameters(model.config)
+    parameters = model.family.count_parameters(model.config) + tower_size(recipe.policy, model).parameters
     weight_bytes = parameters * model.dtype.itemsize
     sync_bytes = weight_bytes - bytes_saved_by_fp8(model) if recipe.generates else 0
     checkpoint_bytes = _trained_parameters(recipe, model) * (model.dtype.itemsize + adam_bytes(model))
@@ -52,7 +53,8 @@ def estimate_needs(recipe: Recipe, model: ModelSpec, layout: Layout) -> Estimate
 def _trained_parameters(recipe: Recipe, model: ModelSpec) -> float:
     peft = recipe.policy.megatron_cfg.peft
     if not peft.enabled:
-        return model.family.count_parameters(model.config)
+        tower = 0 if recipe.policy.megatron_cfg.freeze_vision_tower else tower_size(recipe.policy, model).parameters
+        return model.family.count_parameters(model.config) + tower
     pattern = model.family.layer_pattern(model.config)
     entries = adapter_entries(model.family, model.config, peft)
     return sum(pattern.count(str(rule.layer)) * count for rule, count in entries.items())

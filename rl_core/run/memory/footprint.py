@@ -9,6 +9,7 @@ from rl_core.config.recipe import Recipe
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.estimate import GIB, estimate_needs, largest_tensor_gib
 from rl_core.run.memory.server import cache_bytes_per_gpu, weight_bytes_per_gpu
+from rl_core.run.memory.tower import tower_size
 from rl_core.run.memory.trainer import largest_rank, memory_by_stage
 
 type Parts = dict[str, float]
@@ -98,7 +99,7 @@ def trainer_parts(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
     if layout.takes_turns:
         parts["sleeping_vllm"] = _SLEEPING_VLLM_GIB
     if layout.backend == "transformers":
-        parts["embedded_generator"] = _weights_gib(model) + _EMBEDDED_CACHE_GIB
+        parts["embedded_generator"] = _weights_gib(recipe, model) + _encoding_gib(recipe, model) + _EMBEDDED_CACHE_GIB
     # A sync runs between steps, so its tensors take the place of a pack's.
     beyond_pack = max(0, _sending_gib(model, layout) - parts["activations"] - parts["logits"])
     parts["weight_transfer"] = _buffers_gib(layout) + beyond_pack
@@ -138,8 +139,8 @@ def sync_parts(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
 
 def vllm_parts(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
     return {
-        "weights": weight_bytes_per_gpu(model, layout.server_size) / GIB,
-        "workspace": _VLLM_WORKSPACE_GIB,
+        "weights": weight_bytes_per_gpu(model, layout.server_size) / GIB + _tower_gib(recipe, model),
+        "workspace": _VLLM_WORKSPACE_GIB + _encoding_gib(recipe, model),
         "cache_of_one_context": cache_bytes_per_gpu(recipe, model, layout.server_size) / GIB,
     }
 
@@ -159,7 +160,7 @@ def _host(recipe: Recipe, model: ModelSpec, layout: Layout) -> Parts:
         parts["offload"] = sum(rank.state - rank.staying(layout.shares) for rank in ranks) / GIB
         parts["sleeping_vllm"] = served_gib
     if layout.weight_transport == "patches":  # The sender keeps its stage's last weights, and each worker its own.
-        parts["weight_transfer"] = _weights_gib(model) / len(stages) + served_gib
+        parts["weight_transfer"] = _weights_gib(recipe, model) / len(stages) + served_gib
     else:
         parts["weight_transfer"] = _host_transfer_gib(recipe, model, layout)
     parts["checkpoint"] = ranks_here * _CHECKPOINT_GIB_PER_RANK if recipe.checkpointing.enabled else 0
@@ -174,7 +175,7 @@ def _host_transfer_gib(recipe: Recipe, model: ModelSpec, layout: Layout) -> floa
     if not folders_gib:
         return 0
     in_memory = recipe.cluster.on_one_host and not (generation.weights_dir or generation.vllm_cfg.urls)
-    file_gib = min(_weights_gib(model), _WEIGHT_FILE_GIB + largest_tensor_gib(model))
+    file_gib = min(_weights_gib(recipe, model), _WEIGHT_FILE_GIB + largest_tensor_gib(model))
     return file_gib + folders_gib if in_memory else file_gib
 
 
@@ -193,8 +194,17 @@ def _uses_nccl(recipe: Recipe) -> bool:
     return recipe.policy.generation.weight_transport == "nccl"
 
 
-def _weights_gib(model: ModelSpec) -> float:
-    return model.family.count_parameters(model.config) * model.dtype.itemsize / GIB
+def _weights_gib(recipe: Recipe, model: ModelSpec) -> float:
+    return model.family.count_parameters(model.config) * model.dtype.itemsize / GIB + _tower_gib(recipe, model)
+
+
+def _tower_gib(recipe: Recipe, model: ModelSpec) -> float:
+    return tower_size(recipe.policy, model).parameters * model.dtype.itemsize / GIB
+
+
+def _encoding_gib(recipe: Recipe, model: ModelSpec) -> float:
+    """Counts what a generator needs while it encodes the largest image."""
+    return tower_size(recipe.policy, model).encoding * model.dtype.itemsize / GIB
 
 
 def _tensors_in_transit_gib(model: ModelSpec) -> float:

@@ -9,6 +9,7 @@ from rl_core.model.adapters import adapter_entries
 from rl_core.model.families.family import OUTPUT_MODULE, WeightRule
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.layers import FLOAT32, LayerBytes, LayerMemory
+from rl_core.run.memory.tower import TowerSize, tower_size
 
 # These repeat the trainer's own limits, because importing them would load Triton and Megatron.
 FUSED_SLICE = 16384
@@ -77,6 +78,7 @@ class _Stage:
         self.layers = layers
         self.is_last = number == self.parallelism.pipeline - 1
         self.pack = LayerMemory(recipe, model)
+        self.tower = tower_size(recipe.policy, model) if number == 0 else TowerSize()
 
     def memory(self, ranks: int) -> TrainerMemory:
         dense = self._parameters(routed=False)
@@ -87,6 +89,9 @@ class _Stage:
             frozen = dense + routed
             dense = self._adapter_parameters(routed=False)
             routed = self._adapter_parameters(routed=True)
+        elif megatron.freeze_vision_tower:
+            frozen = self.tower.parameters
+            dense -= frozen
         optimized = dense + routed
         is_on_host = megatron.optimizer.optimizer_cpu_offload
         if megatron.optimizer.use_distributed_optimizer or is_on_host:
@@ -108,7 +113,8 @@ class _Stage:
     def _parameters(self, *, routed: bool) -> float:
         """Counts this rank's entries of the routed experts' matrices, or of all other matrices."""
         rules = [rule for rule in self.model.family.weights if rule.is_routed == routed]
-        return sum(self._copies(rule) * self._share(rule) for rule in rules if self._copies(rule))
+        tower = 0 if routed else self.tower.parameters
+        return tower + sum(self._copies(rule) * self._share(rule) for rule in rules if self._copies(rule))
 
     def _adapter_parameters(self, *, routed: bool) -> float:
         """Counts the entries of this rank's adapters, as if tensor parallelism divided none of them."""
@@ -148,7 +154,24 @@ class _Stage:
         ):  # The layers share the attention mask, which is that of the whole pack.
             kept += self.model.context * pack.column * self.parallelism.context
         packs_in_flight = self.parallelism.pipeline - self.number
-        return packs_in_flight * kept + max(0, working - logits)
+        images = self._images()
+        # The tower runs before the layers of its pack, and its backward pass after theirs.
+        beyond_kept = max(0, working - logits, images.working - kept - logits)
+        return packs_in_flight * (kept + images.kept) + beyond_kept
+
+    def _images(self) -> LayerBytes:
+        """Counts the tower's activations for a pack that is all placeholders."""
+        megatron = self.recipe.policy.megatron_cfg
+        tower = self.tower
+        kept = self.pack.tokens * tower.feature_entries
+        working = tower.encoding
+        if not megatron.freeze_vision_tower:
+            working += 2 * tower.parameters  # Its gradients arrive together, and are then scaled.
+            if megatron.activation_checkpointing:
+                working += tower.layers * tower.encoding
+            else:
+                kept += self.pack.tokens * tower.layers * tower.layer_entries
+        return LayerBytes(kept * self.pack.value_bytes, working * self.pack.value_bytes)
 
     def _logits(self) -> float:
         """Counts the logits that exist at one time, and the output layer's inputs and gradients."""

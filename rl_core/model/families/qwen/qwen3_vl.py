@@ -16,6 +16,7 @@ def _grid(config: Any, pixels: Any) -> tuple[int, int]:
 
 QWEN_VISION = Vision(
     tower={"visual": "visual"},
+    patches_per_token=lambda config: int(config.vision_config.spatial_merge_size**2),
     grid=_grid,
     # In `data` mode each rank holds the whole tower, so the number of ranks need not divide its heads.
     vllm_arguments={"mm_encoder_tp_mode": "data", "limit_mm_per_prompt": {"video": 0}},
