@@ -96,6 +96,8 @@ ARCHITECTURES = {
         "tie_word_embeddings": True,
     },
 }
+TEXT_FAMILIES = tuple(name for name in ARCHITECTURES if ":" not in name)
+"""Every family but those that always have their tower, whose models are in `vision_models.py`."""
 DENSE = ("llama", "qwen2", "qwen3")
 MIXTURES = tuple(
     name for name, shape in ARCHITECTURES.items() if shape.keys() & {"num_experts_per_tok", "top_k_experts"}

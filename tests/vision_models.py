@@ -37,8 +37,8 @@ def picture(seed, width=40, height=24):
 
 
 @cache
-def vision_model(family="idefics3"):
-    """Returns the folder of a model in which no weight keeps its initial value."""
+def vision_model(family="idefics3", *, blocky=False):
+    """Returns the folder of a model in which no weight keeps its initial value. A `blocky` one's MLPs fit FP8."""
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -49,6 +49,10 @@ def vision_model(family="idefics3"):
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "tie_word_embeddings": False}
     shape |= {"vocab_size": len(tokenizer) + len(tokenizer) % 2, "eos_token_id": tokenizer.eos_token_id}
     shape |= {"bos_token_id": None, "pad_token_id": None} | text
+    if blocky:
+        shape |= {"hidden_size": 128, "intermediate_size": 256}
+    if "out_hidden_size" in settings["vision_config"]:
+        settings["vision_config"] = settings["vision_config"] | {"out_hidden_size": shape["hidden_size"]}
     config = AutoConfig.for_model(
         family, text_config=shape, tie_word_embeddings=shape["tie_word_embeddings"], **settings
     )
@@ -60,7 +64,7 @@ def vision_model(family="idefics3"):
                 tensor.uniform_(-5, -1)  # The state decays slowly, so that a lost image shows in the reply.
             else:
                 tensor += 0.08 * torch.randn_like(tensor)
-    folder = home() / "random" / f"{family}-vision"
+    folder = home() / "random" / (f"{family}-vision" + "-blocky" * blocky)
     model.save_pretrained(folder)
     if family == "gemma3":
         _with_published_names(folder / "model.safetensors")

@@ -8,11 +8,10 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from benchmarks.gpu import padded
-from rl_core.model.families import families
 from rl_core.trainer.kernels.layers import FusedMlp
 from tests.gpu.cases import Case, assert_kernels, open_trainer, timed_case
 from tests.gpu.distances import LIMITS, Pass, assert_close, pass_errors
-from tests.random_models import MIXTURES, hf_model, random_model
+from tests.random_models import MIXTURES, TEXT_FAMILIES, hf_model, random_model
 from tests.routes import Choices, routes_of
 
 ROUNDING_FACTOR = 2
@@ -20,7 +19,7 @@ ROUNDING_FACTOR = 2
 
 
 @pytest.mark.parametrize("precision", LIMITS)
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_family_agrees_with_transformers(device, family, precision):
     """In bfloat16 a router may flip a near tie, so every side then takes the routes of transformers in float32."""
     case = Case(random_model(family))

@@ -8,10 +8,11 @@ from tests.builders import recipe
 from tests.model.folders import copy_of_model, edit_json
 from tests.random_models import ARCHITECTURES, random_model
 from tests.running import ROOT
+from tests.vision_models import VISION_FAMILIES
 
 
 def test_every_family_has_a_tiny_model_that_the_engines_tests_compare_with_transformers():
-    assert families().keys() == {name.partition(":")[0] for name in ARCHITECTURES}
+    assert families().keys() == {name.partition(":")[0] for name in [*ARCHITECTURES, *VISION_FAMILIES]}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

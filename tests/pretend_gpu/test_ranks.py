@@ -4,9 +4,8 @@ from itertools import cycle
 
 import pytest
 
-from rl_core.model.families import families
 from tests.pretend_gpu.cases import case_for, check_case, run_case
-from tests.random_models import MIXTURES
+from tests.random_models import MIXTURES, TEXT_FAMILIES
 from tests.trainer.rank_pool import run_on_ranks
 
 pytestmark = pytest.mark.pretend_gpu
@@ -25,7 +24,7 @@ MIXTURE_LAYOUTS = cycle(["EP", "TP EP recompute", "CP EP sharded", "PP", "TP"])
 DENSE_LAYOUTS = cycle(["CP recompute", "TP SP", "PP", "sharded", "TP"])
 EVERY_FAMILY = [
     f"{family} {precision} {next(MIXTURE_LAYOUTS if family in MIXTURES else DENSE_LAYOUTS)}"
-    for family in families()
+    for family in sorted(TEXT_FAMILIES)
     for precision in ("float32", "bfloat16")
 ]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rl_core.model.families import families
 from tests.pretend_gpu.cases import case_for, check_case, check_lora_case, run_case
+from tests.random_models import TEXT_FAMILIES
 
 pytestmark = pytest.mark.pretend_gpu
 
@@ -20,7 +20,7 @@ CASES = [
 # Each family meets both precisions and both optimizers.
 EVERY_FAMILY = [
     f"{family} {precision}" + " sharded" * ((row + column) % 2)
-    for row, family in enumerate(families())
+    for row, family in enumerate(sorted(TEXT_FAMILIES))
     for column, precision in enumerate(["float32", "bfloat16"])
 ]
 OTHER_CASES = [pytest.param(name, marks=pytest.mark.verify) for name in EVERY_FAMILY if name not in CASES]

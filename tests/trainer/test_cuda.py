@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from rl_core.model.families import families
 from tests.builders import local_trainer, random_samples
-from tests.random_models import DENSE
+from tests.random_models import DENSE, TEXT_FAMILIES
 from tests.trainer.families import case_for, check_case, expected_for, run_case
 from tests.trainer.gradients import assert_same, by_transformers, config_for, distance, on_one_rank, published, through
 
@@ -28,7 +27,7 @@ def test_gradients_equal_transformers(architecture, kernels):
     assert distance(on_one_rank(samples, config).gradient, expected.gradient) < 0.1
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_every_family_equals_transformers_in_float32(family, tmp_path):
     case = case_for(family, tmp_path, "policy.kernels=fused")
     check_case(case, expected_for(family)[1], [run_case(case)])

@@ -17,6 +17,7 @@ from tests.builders import FP8, recipe
 from tests.generator.vllm.real_vllm import BUILD, checksums_of, write_newer_weights
 from tests.random_models import ARCHITECTURES, blocky_model, random_model
 from tests.running import ROOT, command
+from tests.vision_models import VISION_FAMILIES, vision_model
 
 pytestmark = pytest.mark.vllm
 
@@ -31,13 +32,17 @@ CASES += [
 ]
 CASES += [("qwen3_5_moe", 2, 2, "fp8"), ("glm4_moe", 2, 2, "fp8")]
 CASES += [(name, 2, 1, "fp8") for name in ("gemma4", "gemma4:experts", "glm4_moe_lite", "nemotron_h:latent")]
+CASES += [(f"{name}:vision", 2, 1, precision) for name in VISION_FAMILIES for precision in ("bfloat16", "fp8")]
 # vLLM reloads in another way once it has an engine for weight transfer.
 CASES = [(*case, transport) for case in CASES for transport in ("ipc", "folder")]
 
 
 def prepare(architecture, size, expert_size, precision, transport, folder):
     changes = {"linear_num_key_heads": 4} if (architecture, size) == ("qwen3_5_moe", 4) else {}
-    source = blocky_model(architecture) if precision == "fp8" else random_model(architecture, **changes)
+    if architecture.endswith(":vision"):
+        source = vision_model(architecture.removesuffix(":vision"), blocky=precision == "fp8")
+    else:
+        source = blocky_model(architecture) if precision == "fp8" else random_model(architecture, **changes)
     sizes = f"policy.generation.vllm_cfg={{tensor_parallel_size: {size}, expert_parallel_size: {expert_size}}}"
     policy = recipe(sizes, "policy.precision=bfloat16", *FP8 * (precision == "fp8"), model=source).policy
     model = describe_model(policy)
@@ -89,7 +94,7 @@ def test_experts_that_are_divided_in_another_way_are_caught(loaded):
     assert len(wrong) == 4 and all(".routed_experts." in name for name in wrong)
 
 
-def test_a_missing_or_unknown_parameter_is_caught_and_a_vision_tower_is_not(loaded):
+def test_a_missing_or_unknown_parameter_is_caught_and_an_unused_vision_tower_is_not(loaded):
     case = loaded["qwen3_5", 2, 1, "bfloat16", "ipc"]
     report = dict(case.reloaded)
     del report["dp0:pp0:pcp0:tp1:language_model.model.norm.weight"]
