@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rl_core.chat.images import ImageProcessor
 from rl_core.config.policy import Policy
-from rl_core.errors import RunFailed
 from rl_core.model.source import ModelSpec
 from rl_core.samples.arrays import IMAGE_SLOTS
 from rl_core.samples.images import hash_of
@@ -19,7 +18,7 @@ from rl_core.trainer.kernels.upload import upload
 from rl_core.trainer.pack import Pack
 from rl_core.trainer.vision.deepstack import Deepstack, split_off_deepstack
 from rl_core.trainer.vision.features import FrozenFeatures, trained_features
-from rl_core.trainer.vision.places import ImageRun, grid_positions, image_runs
+from rl_core.trainer.vision.places import ImageRun, check_length, grid_positions, image_runs
 
 _KEPT_GRIDS = 2**16
 
@@ -65,7 +64,7 @@ class PackImages:
             return embedded, None
 
         for number, features in zip(distinct, encoded, strict=True):
-            self._check_length(number, slots, len(features))
+            check_length(hash_of(number), slots[slots[:, 0] == number, 1].max() + 1, len(features))
         first_rows = np.cumsum([0, *map(len, encoded)])
         features = torch.cat(encoded).index_select(0, upload(first_rows[which] + rows, self.device))
         on_device = upload(places, self.device)
@@ -85,11 +84,3 @@ class PackImages:
     def _measure_grid(self, image_hash: str) -> tuple[int, int]:
         assert self.vision.grid
         return self.vision.grid(self.model.whole_config, self.processor.pixels(image_hash))
-
-    def _check_length(self, number: int, slots: Ints, length: int) -> None:
-        placeholders = slots[slots[:, 0] == number, 1].max() + 1
-        if placeholders != length:
-            raise RunFailed(
-                f"The image {hash_of(number)} has {placeholders} placeholders in a sample, and the vision tower of "
-                f"{self.model.name} makes {length} tokens of it. See policy.processor_kwargs."
-            )

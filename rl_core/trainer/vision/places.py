@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from rl_core.errors import RunFailed
 from rl_core.samples.arrays import IMAGE_SLOTS
 from rl_core.samples.images import hash_of
 from rl_core.samples.sample import Ints
@@ -32,6 +33,15 @@ def image_runs(pack: Pack, segment: Segment) -> Iterator[ImageRun]:
             yield ImageRun(hash_of(numbers[start]), own[start:stop], segment)
 
 
+def check_length(image_hash: str, placeholders: int, tokens: int) -> None:
+    """Raises unless a sample has a placeholder for each token that the tower makes of an image."""
+    if placeholders != tokens:
+        raise RunFailed(
+            f"The image {image_hash} has {placeholders} placeholders in a sample, and the vision tower makes {tokens} "
+            "tokens of it. The sample was made with another processor, or with other policy.processor_kwargs."
+        )
+
+
 def grid_positions(pack: Pack, grid_of: Callable[[str], tuple[int, int]]) -> Ints:
     """Returns each token's position in time, height and width, as [3, tokens].
 
@@ -44,6 +54,7 @@ def grid_positions(pack: Pack, grid_of: Callable[[str], tuple[int, int]]) -> Int
         positions[:, segment.own.start : segment.own.stop] += shift
         for run in image_runs(pack, segment):
             rows, columns = grid_of(run.hash)
+            check_length(run.hash, len(run.places), rows * columns)
             first = run.places.start
             end = run.places.stop
             positions[:, first:end] = positions[0, first] + np.indices((1, rows, columns)).reshape(3, -1)

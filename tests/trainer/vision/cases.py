@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import plan_updates
+from rl_core.chat.image_tokens import ImageTokens
 from rl_core.chat.images import ImageProcessor
 from rl_core.model.files import TensorFolder
 from rl_core.model.source import describe_model
@@ -44,8 +45,8 @@ def stored_picture(name):
 def samples_for(family):
     """Returns the samples, and for each what the processor made of its prompt."""
     policy = vision_config(family).policy
-    images = ImageProcessor(policy, describe_model(policy))
     processor = AutoProcessor.from_pretrained(vision_model(family))
+    images = ImageTokens(ImageProcessor(policy, describe_model(policy)), processor.tokenizer)
     random = np.random.default_rng(0)
     samples = []
     inputs = []

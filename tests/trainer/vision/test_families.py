@@ -89,6 +89,15 @@ def test_one_rank(family, tower, tmp_path):
     check_case(family, case, [run_case(case)])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_one_gpu_with_fused_kernels(family, tmp_path):
+    assert torch.cuda.is_available()
+    case = case_for(family, tmp_path, TRAINED, "policy.kernels=fused")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # The tower begins with a convolution.
+        check_case(family, case, [run_case(case)])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("key", SAMPLE, ids="-".join)
 def test_two_ranks(check_sample, key):
