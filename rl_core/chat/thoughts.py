@@ -58,9 +58,12 @@ class Thoughts:
         return bare | {"content": answer}
 
     def restored(self, prompt: str, reply: str, reasoning: str) -> str:
-        """Returns a reply with its reasoning, which some templates leave out even of the last turn."""
+        """Returns a reply whose thought continues the prompt's. Some templates leave it out even of the last turn."""
+        is_open = bool(_OPEN_AT_END.search(prompt[-_TAIL:]))
+        if is_open and reply.startswith("<think>"):
+            reply = reply.removeprefix("<think>").lstrip()
         if not reasoning:
-            return reply
+            return f"</think>{reply}" if is_open and not re.search(_CLOSING, reply) else reply
         if _CLOSED_AT_END.search(prompt[-_TAIL:]):
             raise BadInput(
                 "a reply has reasoning, but the chat template's prompt closes the thought before the model can write. "
@@ -68,7 +71,7 @@ class Thoughts:
             )
         if self._place:
             return reply
-        opening = "" if _OPEN_AT_END.search(prompt[-_TAIL:]) else "<think>\n"
+        opening = "" if is_open else "<think>\n"
         return f"{opening}{reasoning}\n</think>\n\n{reply.removeprefix('</think>')}"
 
     @cached_property
@@ -89,6 +92,7 @@ def after_header(header: str, turn: str) -> str | None:
     """Returns what a model must write after a prompt's `header` to give the finished `turn`, or None if nothing can.
 
     The header may open a thought, or write an empty one, which the finished turn spells in another way or lacks.
+    `Thoughts.restored` then closes an open one.
     """
     if turn.startswith(header):
         return turn.removeprefix(header)
@@ -103,4 +107,4 @@ def after_header(header: str, turn: str) -> str | None:
         empty = _EMPTY_AT_START.match(rest)
         return rest[empty.end() :] if empty else rest
     opening = _OPEN_AT_START.match(rest)
-    return rest[opening.end() :] if opening else f"</think>{rest}"
+    return rest[opening.end() :] if opening else rest

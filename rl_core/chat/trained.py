@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl_core.chat.marks import MARK
 from rl_core.chat.messages import Message, Tool
 from rl_core.chat.thoughts import Thoughts, after_header
 from rl_core.errors import BadInput
+from rl_core.samples.images import PlacedImage
 from rl_core.samples.prefix_tree import common_length
 from rl_core.samples.sample import Turn
 
@@ -38,6 +40,7 @@ class Transcript:
 
     token_ids: list[int] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    images: tuple[PlacedImage, ...] = ()
     remarks: set[str] = field(default_factory=set)
 
     @property
@@ -65,12 +68,14 @@ class Transcriber:
             raise BadInput(self._result_problem)
         fitted = [self._thoughts.fitted(message) for message in messages]
         transcript = Transcript()
+        ended = ""
         seen = ""
         context_start = 0
         for place in sorted(trained):
             prompt = self.chat.render(fitted[:place], tools)
             reply = self._reply(prompt, fitted[: place + 1], tools, messages[place], transcript.remarks)
             if not prompt.startswith(seen):
+                ended += seen
                 seen = ""
                 context_start = len(transcript.token_ids)
             transcript.token_ids += self._tokens_after(seen, prompt.removeprefix(seen))
@@ -78,6 +83,7 @@ class Transcriber:
             transcript.token_ids += self._tokens_after(prompt, reply)
             transcript.turns.append(Turn(start, len(transcript.token_ids), context_start=context_start))
             seen = prompt + reply
+        transcript.images = self.chat.place_images(ended + seen, transcript.token_ids)
         return transcript
 
     def plain(self, prompt: str, completion: str) -> Transcript:
@@ -90,13 +96,15 @@ class Transcriber:
         start = max(len(head), 1)
         if start >= len(ids):
             raise Unusable("blank_reply")
-        return Transcript(ids, [Turn(start, len(ids))])
+        return Transcript(ids, [Turn(start, len(ids))], self.chat.place_images(prompt, ids))
 
     def _reply(
         self, prompt: str, fitted: Sequence[Message], tools: Sequence[Tool], message: Message, remarks: set[str]
     ) -> str:
         """Returns the text that the model must write after `prompt` to give the message, with its stop token."""
         reasoning, answer = self._thoughts.split(message)
+        if MARK.search(message["content"]):
+            raise BadInput("a reply holds an image, which the model cannot write.")
         calls = [call["function"] for call in message.get("tool_calls", [])]
         if self._stop.search(reasoning + answer + json.dumps(calls, ensure_ascii=False, default=str)):
             raise Unusable("stop_token_in_reply")

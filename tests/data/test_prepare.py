@@ -52,7 +52,7 @@ def test_every_row_is_accounted_for(tmp_path):
 def test_preparation_is_cached_by_content_and_settings(tmp_path, monkeypatch):
     writes = []
     write = cache.Preparation._write
-    monkeypatch.setattr(cache.Preparation, "_write", lambda *arguments: writes.append(write(*arguments)))
+    monkeypatch.setattr(cache.Preparation, "_write", lambda *arguments: writes.append(1) or write(*arguments))
     for name, count, setting in [
         ("a", 3, "seed=1"),
         ("b", 3, "seed=2"),

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from rl_core.data.prompts import Prompt, PromptSet
+from rl_core.samples.images import PlacedImage
 from rl_core.samples.sample import Sample, Turn
 
 
 @dataclass(frozen=True)
 class Example(Prompt):
-    """Holds a row that brings its own replies. Its `token_ids` are those before the first trained turn."""
+    """Holds a row that brings its own replies. Only its `transcripts` have tokens."""
 
     transcripts: tuple[dict[str, Any], ...] = ()
-    """The tokens and the turns of the row's conversation, or of its chosen and its rejected one."""
+    """The tokens, turns and images of the row's conversation, or of its chosen and its rejected one."""
 
     def samples(self, group_id: str) -> list[Sample]:
         is_pair = len(self.transcripts) == 2
@@ -25,6 +26,7 @@ class Example(Prompt):
                 group_id=group_id,
                 token_ids=np.array(transcript["token_ids"], dtype=np.int32),
                 turns=tuple(Turn(**turn) for turn in transcript["turns"]),
+                images=tuple(PlacedImage(**image) for image in transcript["images"]),
                 task=self.task,
                 prompt_id=self.id,
                 data_source=self.data_source,
@@ -39,18 +41,16 @@ class Example(Prompt):
 class ExampleSet(PromptSet):
     def __getitem__(self, index: int) -> Example:
         (stored,) = self.table.slice(int(self.rows[index]), 1).to_pylist()
-        transcripts = tuple(stored["transcripts"])
-        prompt = [first["token_ids"][: first["turns"][0]["start"]] for first in transcripts[:1]]
         return Example(
             id=self._id(stored["line"], stored["place"]),
             task=self.task,
             environment=self.environment,
-            token_ids=prompt[0] if prompt else [],
+            token_ids=[],
             messages=[],
             tools=[],
             row=json.loads(stored["row"]),
             key=stored["key"],
-            transcripts=transcripts,
+            transcripts=tuple(stored["transcripts"]),
         )
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
-from rl_core.chat.messages import Message, Tool, chat_messages, without_details
+from rl_core.chat.marks import MARK
+from rl_core.chat.messages import Message, Tool, chat_messages
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
 from rl_core.data.cells import as_text, unpack
 from rl_core.data.columns import GYM_COLUMN, PROMPT_COLUMNS, Columns, Reading
+from rl_core.data.images import column_images
 from rl_core.data.names import first_column, lookup, normalise_name
 from rl_core.data.row_tools import without_nulls
 from rl_core.data.stored.sharegpt import as_messages, history_messages
@@ -57,7 +59,7 @@ class _Prompts(Columns):
 
 
 class RowFormats:
-    """Reads one dataset's rows, as preference pairs or as single conversations."""
+    """Reads one dataset's rows, as pairs or as single conversations. `RowImages` must have stored their images."""
 
     def __init__(self, dataset: Dataset, *, pairs: bool, from_arrow: bool) -> None:
         self._dataset = dataset
@@ -87,7 +89,7 @@ class RowFormats:
         if first_column(row, ["chosen"]):
             raise BadInput("the row is a preference pair. Train on it with `dpo`, or set output_key: chosen.")
         if first_column(row, ["text"]) and not dataset.input_key and not first_column(row, PROMPT_COLUMNS):
-            return self._plain("", [as_text(lookup(row, "text"))])
+            return self._plain(row, "", [as_text(lookup(row, "text"))])
         raise BadInput(
             f"no conversation among the columns {', '.join(row) or '(none)'}. A row needs `messages`, "
             "`conversations`, or a prompt and a `completion`. Name other columns with input_key and output_key."
@@ -105,7 +107,7 @@ class RowFormats:
             return self._continued(row, chat, replies, in_trl_form=is_trl)
         texts = list(map(str, replies))
         prompt = _shared_words(texts)
-        return self._plain(prompt, [text.removeprefix(prompt) for text in texts])
+        return self._plain(row, prompt, [text.removeprefix(prompt) for text in texts])
 
     def _whole(self, row: dict[str, Any], chat: list[Any]) -> StoredRow:
         """Reads a conversation in which every assistant turn counts."""
@@ -115,9 +117,9 @@ class RowFormats:
         roles = [message["role"] for message in reading.messages]
         first = roles.index("user") if "user" in roles else 1  # A greeting before that answers nothing.
         dialogue = Dialogue(reading.messages, _trained(reading.messages, chat, first))
-        said, tools = reading.question
-        question = [[message for message in said if message["role"] != "assistant"], tools]
-        return StoredRow([dialogue], reading.tools, question=[question, reading.identity[1]], remarks=reading.remarks)
+        (said, *tools_and_images), cells = reading.identity
+        question = [[message for message in said if message["role"] != "assistant"], tools_and_images, cells]
+        return StoredRow([dialogue], reading.tools, question=question, remarks=reading.remarks)
 
     def _continued(
         self, row: dict[str, Any], chat: list[Any] | None, replies: Sequence[str | list[Any]], *, in_trl_form: bool
@@ -135,10 +137,11 @@ class RowFormats:
             return StoredRow([])
 
         is_text = not (lists or history or reading.is_chat or reading.tools) and len(prompt) == 1
+        has_images = bool(MARK.search(prompt[0]["content"]))
         asked = self._dataset.apply_chat_template
         if asked is False and not is_text:
             raise BadInput("apply_chat_template is false, but a chat, a system turn and tools need the template.")
-        is_templated = not (is_text and in_trl_form) if asked is None else asked
+        is_templated = (has_images or not (is_text and in_trl_form)) if asked is None else asked
         remarks = reading.remarks + ([_NO_TEMPLATE] if asked is None and not is_templated else [])
 
         before = [*prompt[:-1], *history, prompt[-1]]
@@ -148,12 +151,14 @@ class RowFormats:
             items = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
             messages = before + chat_messages(items)
             dialogues.append(Dialogue(messages, _trained(messages, history + items, first)))
-        said, tools = reading.question if reading.prompt_column else (reading.question, [])
-        question = [[[*map(without_details, history), *said], tools], reading.identity[1]]
+        (said, *tools_and_images), cells = reading.identity
+        question = [history + said, tools_and_images, cells]
         return StoredRow(dialogues, reading.tools, is_templated, question=question, remarks=remarks)
 
-    def _plain(self, prompt: str, replies: Sequence[str]) -> StoredRow:
+    def _plain(self, row: dict[str, Any], prompt: str, replies: Sequence[str]) -> StoredRow:
         """Reads texts that have no prompt of their own, and so are no chat."""
+        if column_images(row):
+            raise BadInput("images need a prompt, and the row has only whole texts.")
         for key in ("apply_chat_template", "prompt_file", "system_prompt_file"):
             if getattr(self._dataset, key):
                 raise BadInput(f"{key} needs a prompt, and the row has only whole texts.")
@@ -238,7 +243,7 @@ def _shared_turns(conversations: Sequence[list[Any]]) -> int:
         if all(map(_is_reply, turns)):
             length = place
         if any(turn != turns[0] for turn in turns):
-            if place != length:
+            if not all(map(_is_reply, turns)):
                 raise BadInput("chosen and rejected should have the same prompt, and first differ in a reply.")
             break
     if not length:

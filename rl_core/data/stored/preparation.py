@@ -14,6 +14,7 @@ from rl_core.chat.messages import without_details
 from rl_core.chat.trained import Transcriber, Transcript, Unusable
 from rl_core.config.data import Dataset
 from rl_core.data.cache import ReadStats, cached_rows, hash_row, is_far_too_long, with_places
+from rl_core.data.images import RowImages
 from rl_core.data.sources import Source
 from rl_core.data.stored.formats import Dialogue, RowFormats, StoredRow
 from rl_core.errors import BadInput
@@ -25,6 +26,8 @@ _VERSION = 1  # raise it when the same input would give other rows
 _BATCH_ROWS = 256
 _MAX_TEMPLATE_OPTIONS = 64
 _TURN = pa.struct({"start": pa.int32(), "end": pa.int32(), "context_start": pa.int32()})
+_IMAGE = pa.struct({"hash": pa.string(), "start": pa.int32(), "end": pa.int32()})
+_TRANSCRIPT = pa.struct({"token_ids": pa.list_(pa.int32()), "turns": pa.list_(_TURN), "images": pa.list_(_IMAGE)})
 _SCHEMA = pa.schema(
     {
         "line": pa.int64(),
@@ -33,7 +36,7 @@ _SCHEMA = pa.schema(
         "question": pa.int64(),
         "shown": pa.int64(),
         "length": pa.int32(),  # of the longer transcript
-        "transcripts": pa.list_(pa.struct({"token_ids": pa.list_(pa.int32()), "turns": pa.list_(_TURN)})),
+        "transcripts": pa.list_(_TRANSCRIPT),
         "row": pa.string(),
     }
 )
@@ -59,29 +62,32 @@ class StoredPreparation:
         formats = RowFormats(dataset, pairs=self.pairs, from_arrow=self.source.from_arrow)
         settings: list[Any] = [dataset.input_key, dataset.output_key, dataset.apply_chat_template]
         settings += [formats.prompts.template, formats.prompts.system_prompt, self.pairs, self.only_final]
+        settings.append(str(self.source.folder))  # A copy of the file may have other images beside it.
         rendering = [self.chat.fingerprint, sorted(self.chat.stop_ids), self.token_limit] if self.chat else None
         key = ["stored", _VERSION, self.source.content_hash, settings, rendering]
         return cached_rows(key, lambda file: self._write(file, formats))
 
     def _write(self, file: Path, formats: RowFormats) -> ReadStats:
+        images = RowImages(self.source.folder, named=formats.prompts.named)
         with pa.ipc.new_file(str(file), _SCHEMA) as writer:
-            for batch in batched(self._rows(formats), _BATCH_ROWS):
+            for batch in batched(self._rows(formats, images), _BATCH_ROWS):
                 writer.write(pa.RecordBatch.from_pylist(list(batch), _SCHEMA))
+        self.stats.note_images(images)
         return self.stats
 
-    def _rows(self, formats: RowFormats) -> Iterator[dict[str, Any]]:
+    def _rows(self, formats: RowFormats, images: RowImages) -> Iterator[dict[str, Any]]:
         for line, place, row in with_places(self.source.rows(formats.wanted)):
             self.stats.rows_read += 1
             try:
-                yield self._prepare_row(line, row, formats) | {"place": place}
+                if not isinstance(row, dict):
+                    raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
+                yield self._prepare_row(line, images.stored(row), formats) | {"place": place}
             except Unusable as reason:
                 self.stats.leave_out(str(reason), line)
             except BadInput as error:
                 raise BadInput(f"{self.source.label}, {self.source.unit} {line}: {error}") from None
 
-    def _prepare_row(self, line: int, row: Any, formats: RowFormats) -> dict[str, Any]:
-        if not isinstance(row, dict):
-            raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
+    def _prepare_row(self, line: int, row: dict[str, Any], formats: RowFormats) -> dict[str, Any]:
         stored = formats.read(row)
         _check_usable(stored, row)
         hash_row([[dialogue.messages for dialogue in stored.dialogues], stored.tools])  # It refuses what is not text.
@@ -101,9 +107,7 @@ class StoredPreparation:
             "question": key,
             "shown": hash_row([shown, stored.tools]) if stored.is_templated else key,
             "length": length,
-            "transcripts": [
-                {"token_ids": each.token_ids, "turns": [vars(turn) for turn in each.turns]} for each in transcripts
-            ],
+            "transcripts": list(map(_as_struct, transcripts)),
             "row": json.dumps(row, default=str),
         }
 
@@ -129,6 +133,14 @@ class StoredPreparation:
             chat.template_options = self.chat.template_options | options
             self._transcribers[key] = Transcriber(chat)
         return self._transcribers[key]
+
+
+def _as_struct(transcript: Transcript) -> dict[str, Any]:
+    return {
+        "token_ids": transcript.token_ids,
+        "turns": list(map(vars, transcript.turns)),
+        "images": list(map(vars, transcript.images)),
+    }
 
 
 def _check_usable(stored: StoredRow, row: dict[str, Any]) -> None:
