@@ -16,15 +16,17 @@ TARGETS = {"short": 4.5, "long_prompt": 6.5, "long_reply": 1.5, "shared_system":
 TARGETS |= {"memory": 1.0, "overhead": 0.02, "masking": 5.0}
 ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "long_tail": 0.5, "agents": 3.0}
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
-TARGETS |= {"code": 10.0, "vision": 4.0}
-READING_TARGETS = {"query_seconds": 5.0, "query_peak_gib": 1.0}
+STORED_TARGETS = {"sft": 1.1, "sft_shared": 3.0, "dpo": 1.5}
+TARGETS |= STORED_TARGETS | {"code": 10.0, "vision": 4.0}
+READING_TARGETS = {"preparation": 60.0, "query_seconds": 5.0, "query_peak_gib": 1.0}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS | READING_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS, *READING_TARGETS)
 
 
 def headline(details: dict[str, Any]) -> dict[str, float]:
     """Returns the figures that have a target, for the parts that have been measured."""
-    ratios = {name: details[name]["ratio"] for name in (*WORKLOADS, *ROLLOUT_TARGETS, "vision") if name in details}
+    compared = (*WORKLOADS, *STORED_TARGETS, *ROLLOUT_TARGETS, "vision")
+    ratios = {name: details[name]["ratio"] for name in compared if name in details}
     if "long_prompt" in details:
         peak_gib = details["long_prompt"]["peak_gib"]
         ratios["memory"] = peak_gib["winnow"] / peak_gib["trl"]
@@ -38,6 +40,8 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
         from benchmarks.reading import worst_query
 
         ratios |= worst_query(details["reading"])
+    if "preparation" in details:
+        ratios["preparation"] = max(size["seconds"] for size in details["preparation"].values())
     if "gpu_plan" in details:
         ratios |= {name: details["gpu_plan"][name] for name in GPU_PLAN_TARGETS}
     return ratios
@@ -71,7 +75,7 @@ def positive(text: str) -> int:
 
 
 def main(scratch: Path) -> None:
-    from benchmarks import rollouts, scale, vision
+    from benchmarks import rollouts, scale, stored, vision
     from benchmarks.agents import agents
     from benchmarks.code import code
     from benchmarks.grading import grading
@@ -94,6 +98,9 @@ def main(scratch: Path) -> None:
     parts["vision"] = partial(
         vision.vision, benchmark, arguments.steps or vision.STEPS, arguments.prompts or vision.PROMPTS
     )
+    for name, rows in stored.STORED_WORKLOADS.items():
+        sized = replace(rows, steps=arguments.steps or rows.steps, rows=arguments.prompts or rows.rows)
+        parts[name] = partial(stored.compare, benchmark, sized, arguments.rounds)
     parts["controller_cpu"] = partial(rollouts.controller_cpu, scratch)
     parts["straggler"] = partial(rollouts.straggler, scratch)
     parts["long_tail"] = partial(rollouts.long_tail, scratch)

@@ -16,7 +16,7 @@ LEARNING_RATE = 2e-5
 TARGET_ACCURACY = 0.5
 VALIDATION_PERIOD = 4
 STEPS_TO_LEARN = 24
-_WORDS = ["tool", "name", "search", "file", "read", "write", "path", "query", "value", "returns", "string", "list"]
+WORDS = ["tool", "name", "search", "file", "read", "write", "path", "query", "value", "returns", "string", "list"]
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,14 @@ def training_rows(workload: Workload, tokenizer: Any) -> list[dict[str, str]]:
     """
     rows = read_rows("train")[: workload.prompts * STEPS_TO_LEARN]
     if workload.system_tokens:
-        system = " ".join(random.Random(0).choices(_WORDS, k=workload.system_tokens))
+        system = " ".join(random.Random(0).choices(WORDS, k=workload.system_tokens))
         assert len(tokenizer.encode(system)) == workload.system_tokens
         return [row | {"system": system} for row in rows]
     if not workload.prompt_tokens:
         return rows
     for number, row in enumerate(rows):
         missing_tokens = workload.prompt_tokens - prompt_length(f"Tools:\n{row['question']}", tokenizer)
-        tools = " ".join(random.Random(number).choices(_WORDS, k=missing_tokens))
+        tools = " ".join(random.Random(number).choices(WORDS, k=missing_tokens))
         row["question"] = f"Tools: {tools}\n{row['question']}"
         assert prompt_length(row["question"], tokenizer) == workload.prompt_tokens
     return rows
