@@ -60,6 +60,12 @@ def test_the_smoke_suite_passes_on_healthy_code(nightly, seed):
     assert failures(nightly("smoke", f"grpo.seed={seed}")) == {}
 
 
+@pytest.mark.verify
+@pytest.mark.usefixtures("in_this_process")
+def test_the_suite_of_objectives_passes_on_healthy_code(nightly):
+    assert failures(nightly("objectives")) == {}
+
+
 def skip_sync(patch):
     patch.setattr(EmbeddedGenerator, "_copy", lambda self, weights: None)
 

@@ -218,3 +218,14 @@ def test_a_prompt_file_that_builds_the_question_can_name_more_columns_and_moves_
         return set(prepare_datasets(recipe, {}, None, 4096).validation[0].column("line"))
 
     assert held_out("Add {a} and {b}.") == held_out("Add {a} and {b}, in {unit}.")
+
+
+def test_check_marks_the_trained_tokens_of_the_first_row(cli, tmp_path):
+    data = write_rows(tmp_path / "chats.jsonl", [{"messages": [*SOLVED, *SOLVED]}])
+    command = ("check", "smoke-sft", f"data.train={data}", "data.train.env_name=math")
+    shown = "<|user|>6 + 6?<|end|><|assistant|>⟦Six and six make twelve, I think.<|end|>⟧"
+    done = cli(*command)
+    assert "".join((shown * 2).split()) in "".join(done.out.split())
+    assert "env_name has no effect in SFT" in done.out
+    (context,) = cli(*command, "--json").json["first_rows"][0]["contexts"]
+    assert [piece["trained"] for piece in context] == [False, True, False, True]
