@@ -5,6 +5,7 @@ vLLM are made for serving: they skip markup that they cannot match, and cast val
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from rl_core.chat.messages import Tool, ToolCall
 _JSON = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
 _NAME = r"[^\s<>\[\]{}\"]+"
+_GEMMA_STRING = r'<\|"\|>(.*?)<\|"\|>'
 
 
 class MalformedCall(Exception):
@@ -215,6 +217,58 @@ def _read_harmony(cursor: Cursor, tools: Sequence[Tool]) -> list[ToolCall]:
     return [_call(name, cursor.json())]
 
 
+def _read_gemma(cursor: Cursor, tools: Sequence[Tool]) -> list[ToolCall]:
+    """Reads `<|tool_call>call:add{note:<|"|>a<|"|>,x:1}<tool_call|>`."""
+    name = cursor.expect(rf"<\|tool_call>\s*call:({_NAME})")[1]
+    try:
+        arguments = _gemma_value(cursor)
+    except RecursionError:
+        raise MalformedCall from None
+    cursor.expect(r"<tool_call\|>")
+    return [_call(name, arguments)]
+
+
+def _gemma_value(cursor: Cursor) -> Any:
+    """Reads JSON in which keys are bare, and strings are between special tokens, without escapes."""
+    if string := cursor.accept(_GEMMA_STRING):
+        return string[1]
+    if cursor.accept(r"\{"):
+        return dict(_separated(cursor, _gemma_entry, closing=r"\}"))
+    if cursor.accept(r"\["):
+        return _separated(cursor, _gemma_value, closing=r"\]")
+    if cursor.accept("None|null"):  # The first templates write Python's word.
+        return None
+    value = cursor.json()
+    if isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value)):
+        raise MalformedCall
+    return value
+
+
+def _gemma_entry(cursor: Cursor) -> tuple[str, Any]:
+    key = cursor.accept(_GEMMA_STRING) or cursor.expect(r'([^:,<>\[\]{}"]+)')
+    cursor.expect(":")
+    return key[1], _gemma_value(cursor)
+
+
+def _separated[T](cursor: Cursor, read: Callable[[Cursor], T], closing: str) -> list[T]:
+    """Reads items with commas between them, and then `closing`."""
+    items: list[T] = []
+    while not cursor.accept(closing):
+        if items:
+            cursor.expect(",")
+        items.append(read(cursor))
+    return items
+
+
+GEMMA = CallFormat(
+    name="Gemma 4",
+    signs=("<|tool_call>",),
+    opening=r"<\|tool_call>",
+    read=_read_gemma,
+    tags=("<|tool_call>", "<tool_call|>", '<|"|>'),
+    stop_tokens=("<|tool_response>",),
+    role_tokens=("<|tool_response>",),
+)
 HARMONY = CallFormat(
     name="harmony",
     signs=("<|channel|>", "<|message|>"),
@@ -285,7 +339,7 @@ BARE_JSON = CallFormat(
     one_call=True,
 )
 
-CALL_FORMATS = (HARMONY, DEEPSEEK, GLM, XML, NEMOTRON, MISTRAL, GRANITE, TAGGED_JSON, BARE_JSON)
+CALL_FORMATS = (HARMONY, GEMMA, DEEPSEEK, GLM, XML, NEMOTRON, MISTRAL, GRANITE, TAGGED_JSON, BARE_JSON)
 """A template has the first of these whose signs it shows."""
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from rl_core.chat.calls import HARMONY, CallFormat
+from rl_core.chat.calls import GEMMA, HARMONY, CallFormat
 from rl_core.chat.messages import Message, ToolCall
 from rl_core.system.files import hash_json
 
@@ -33,6 +33,8 @@ def fit_messages(messages: Sequence[Message], call_format: CallFormat, form: Arg
         fitted = [_with_text_arguments(message) if message.get("tool_calls") else message for message in fitted]
     if call_format is HARMONY:
         fitted = [_with_thinking_apart(message) for message in fitted]
+    if call_format is GEMMA:
+        fitted = _with_named_results([_with_reasoning_apart(message) for message in fitted])
     return _with_short_ids(fitted) if call_format.short_ids else fitted
 
 
@@ -55,6 +57,34 @@ def _with_thinking_apart(message: Message) -> Message:
     if message.get("tool_calls"):  # Beside a call, the template puts the content on that channel.
         return message | {"content": thought + rest}
     return message | {"thinking": thought, "content": rest}
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    """Moves a leading `<think>` block to where Gemma's template looks for a thought."""
+    if message["role"] != "assistant" or not isinstance(message["content"], str):
+        return message
+    parts = _LEADING_THOUGHT.fullmatch(message["content"])
+    return message | {"reasoning_content": parts[1].strip(), "content": parts[2]} if parts else message
+
+
+def _with_named_results(messages: Sequence[Message]) -> list[Message]:
+    """Gives each result its tool's name: its own, or that of the call with its id, or that of the next open call."""
+    fitted = []
+    calls: list[Message] = []
+    answered = 0
+    for message in messages:
+        if message["role"] != "tool":
+            calls = message.get("tool_calls") or []
+            answered = 0
+        else:
+            with_its_id = [call for call in calls if call.get("id") and call["id"] == message.get("tool_call_id")]
+            names = [call["function"]["name"] for call in (*with_its_id, *calls[answered:])]
+            name = message.get("name") or next(iter(names), None)
+            # The template prefers the name of a call with the same id, and takes two absent ids to be the same.
+            message = message | {"name": name, "tool_call_id": "answered by name"}
+            answered += 1
+        fitted.append(message)
+    return fitted
 
 
 def _with_short_ids(messages: Sequence[Message]) -> list[Message]:

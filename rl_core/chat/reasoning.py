@@ -5,6 +5,14 @@ import re
 from rl_core.chat.messages import Reply
 
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
+GEMMA_THINK_TAGS = {"<|channel>thought": "<think>", "<channel|>": "</think>"}
+
+
+def without_gemma_tags(text: str) -> str:
+    """Puts Gemma 4's thoughts between the tags that graders know."""
+    for own, usual in GEMMA_THINK_TAGS.items():
+        text = text.replace(own, usual)
+    return text
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
@@ -23,4 +31,5 @@ def with_reasoning(reasoning: str, answer: str) -> str:
 
 def whole_content(reply: Reply) -> str:
     """Returns a reply's content, after the `<think>` that the chat template opened for it, if it did."""
-    return f"<think>{reply.content}" if reply.graded == f"<think>{reply.text}" else reply.content
+    was_opened = reply.graded in (f"<think>{reply.text}", f"<think>{without_gemma_tags(reply.text)}")
+    return f"<think>{reply.content}" if was_opened else reply.content

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rl_core.chat.calls import BARE_JSON, HARMONY, TAGGED_JSON, Cursor, MalformedCall, call_format
+from rl_core.chat.calls import BARE_JSON, GEMMA, HARMONY, TAGGED_JSON, Cursor, MalformedCall, call_format
 from rl_core.chat.harmony import read_channels
 from rl_core.chat.messages import Reply, Tool, ToolCall
+from rl_core.chat.reasoning import GEMMA_THINK_TAGS, without_gemma_tags
 
 # The special tokens that are part of a reply even at its end: <think>, <tool_call>, </answer>, [/THINK], <|/code|>.
 _MARKUP = re.compile(r"<think>|<tool_call>|(?!</s>)[<\[]\|?/.+")
@@ -25,12 +26,14 @@ class ReplyParser:
         self.format = call_format(tokenizer)
         template = str(tokenizer.chat_template)
         self._think_tags = (_THINK_TAGS | _MISTRAL_THINK_TAGS) if "[THINK]" in template else _THINK_TAGS
+        if self.format is GEMMA:
+            self._think_tags = _THINK_TAGS | GEMMA_THINK_TAGS
         self._think_tag = re.compile("|".join(map(re.escape, self._think_tags)))
-        self._openings = tuple(tag for tag in self._think_tags if "/" not in tag)
+        self._openings = tuple(tag for tag, usual in self._think_tags.items() if usual == "<think>")
 
         # Any model may write JSON in <tool_call> tags, and so may one whose template has no such tags write it bare.
         self._tagged_formats = [known for known in dict.fromkeys([self.format, TAGGED_JSON]) if known is not BARE_JSON]
-        self._calls_may_be_bare = "<tool_call>" not in template
+        self._calls_may_be_bare = "<tool_call>" not in template and self.format is not GEMMA
 
         added = tokenizer.added_tokens_decoder
         special = {number: token.content for number, token in added.items() if token.special}
@@ -64,14 +67,14 @@ class ReplyParser:
             invalid = True
         content = self._think_tag.sub(lambda tag: self._think_tags[tag[0]], content)
         malformed = self._think_tag.findall(opening + content) not in ([], ["<think>", "</think>"])
-        graded = opening + text
+        graded = opening + (without_gemma_tags(text) if self.format is GEMMA else text)
         return Reply(text, content, graded, tuple(calls), invalid_tool_call=invalid, malformed_thinking=malformed)
 
     def _text(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _thought_ends(self, text: str) -> list[int]:
-        return [tag.end() for tag in self._think_tag.finditer(text) if "/" in tag[0]]
+        return [tag.end() for tag in self._think_tag.finditer(text) if tag[0] not in self._openings]
 
     def _split_reply(self, text: str, tools: Sequence[Tool], *, in_thought: bool) -> tuple[str, list[ToolCall]]:
         """Returns a reply without its calls, and the calls. Only those after the last thought count."""

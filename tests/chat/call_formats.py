@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -91,6 +91,12 @@ GLM = Dialect(
     "<|observation|>",
 )
 MISTRAL = Dialect("</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]", "[/INST]", "</s>")
+GEMMA4 = Dialect(
+    "<eos>",
+    '<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>',
+    "<|turn>model\n",
+    "<|tool_response>",
+)
 DIALECTS = {
     "llama3_1": LLAMA,
     "llama3_2": LLAMA,
@@ -99,6 +105,7 @@ DIALECTS = {
     "qwen3_5_think": QWEN,
     "qwen3_5_nothink": QWEN,
     "nemotron_3_nano": QWEN,
+    "nemotron_3_super": QWEN,
     "nemotron_nano_v2": Dialect("</s>", "<SPECIAL_11> <SPECIAL_12>", "<SPECIAL_11>Assistant\n", "<SPECIAL_12>"),
     "deepseekv3": DEEPSEEK,
     "deepseekv3_v2": DEEPSEEK,
@@ -118,6 +125,9 @@ DIALECTS = {
     ),
     "granite": Dialect("<|end_of_text|>", "<|start_of_role|> <|end_of_role|> <|tool_call|>", "", "<|end_of_text|>"),
     "gemma3": Dialect("<eos>", "<start_of_turn> <end_of_turn>", "<start_of_turn>model\n", "<end_of_turn>"),
+    "gemma4": GEMMA4,
+    "gemma4_v2": replace(GEMMA4, call_end="<turn|>"),  # This older one gives results a turn of their own.
+    "gemma4_v10": GEMMA4,
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -65,7 +66,7 @@ QUESTION = [{"role": "system", "content": "You can save, add and get-time."}, {"
 
 def exact(calls):
     """In Python 2.0 equals 2 and False equals 0, and in JSON they differ."""
-    return json.dumps([(call.name, call.arguments) for call in calls])
+    return json.dumps([(call.name, call.arguments) for call in calls], sort_keys=True)
 
 
 def turn(name, calls):
@@ -92,7 +93,7 @@ def after_prompt(name, calls):
     header = DIALECTS[name].header
     opened = by_transformers(name, QUESTION).partition(header)[2]
     written = by_transformers(name, [*QUESTION, message, *results]).partition(header)[2]
-    if written.startswith(opened):
+    if written.startswith(opened) or opened.endswith("<channel|>"):  # Gemma leaves its empty thought out later.
         return written.removeprefix(opened)
     return "Hm.</think>" + written.removeprefix("<think>").removeprefix("</think>")  # The prompt opened a thought.
 
@@ -172,6 +173,7 @@ def test_a_call_that_is_cut_short_is_invalid(name):
 
 JSON_CALL = '{"name": "add", "arguments": {"amount": 2}}'
 XML_CALL = "<tool_call><function=add><parameter=amount>2</parameter></function></tool_call>"
+GEMMA_CALL = "<|tool_call>call:add{amount:2}<tool_call|>"
 DEEPSEEK_CALL = (
     '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n```json\n{"amount": 2}\n```'
     "<｜tool▁call▁end｜><｜end▁of▁sentence｜>"
@@ -197,6 +199,8 @@ def final(text):
         ("llama3_1", f"<|python_tag|>{JSON_CALL}<|eom_id|>and on", 1, ""),
         ("llama3_1", f"So <tool_call>{JSON_CALL}</tool_call>", 1, "So "),
         ("gemma3", f"<tool_call>{JSON_CALL}</tool_call><end_of_turn>and on", 1, ""),
+        ("gemma4", f"<|channel>thought\n<|tool_call><channel|>{GEMMA_CALL}", 1, "<think>\n<|tool_call></think>"),
+        ("gemma4", 'So <|tool_call>call:add{ <|"|>amount<|"|>: 2 }<tool_call|><|tool_response>and on', 1, "So "),
         ("qwen3_5_nothink", f"<tool_call>{JSON_CALL}</tool_call>", 1, ""),
         ("qwen3_5_think", f"{XML_CALL}</think>No.", 0, f"{XML_CALL}</think>No."),
         ("qwen3_5_think", f"{XML_CALL[:43]}</think>{XML_CALL}", 1, f"{XML_CALL[:43]}</think>"),
@@ -235,6 +239,9 @@ def test_other_ways_in_which_models_write(name, text, count, content):
         ("mistral_medium_3_5", "So [TOOL_CALLS]"),
         ("mistral_medium_3_5", "[TOOL_CALLS]add[ARGS]" + "[" * 4000),
         ("granite", "<|tool_call|>add(2)"),
+        *[("gemma4", GEMMA_CALL.replace("2", value)) for value in ("two", '"2"', "NaN", "2,", "[2 3]", "[" * 4000)],
+        ("gemma4", GEMMA_CALL.removesuffix("<tool_call|>")),
+        ("gemma4", "<|tool_call>call:add[2]<tool_call|>"),
         ("llama3_1", f"{JSON_CALL} and more"),
         ("gptoss", f"{HARMONY_CALL} and more<|call|>"),
         ("gptoss", "<|channel|>analysis to=python<|message|>print(2)<|call|>"),
@@ -263,6 +270,9 @@ BOXED = "\\boxed{12}"
         ("mistral_medium_3_5", f"[THINK]11?[/THINK]{BOXED}</s>", 1, False),
         ("mistral_medium_3_5", f"[THINK]{BOXED}</s>", 0, True),
         ("mistral_medium_3_5", f"{BOXED}[THINK]", 0, True),
+        ("gemma4", f"<|channel>thought\n11?<channel|>{BOXED}<turn|>", 1, False),
+        ("gemma4", f"<|channel>thought\n{BOXED}<channel|>No idea.<turn|>", 0, False),
+        ("gemma4", f"<|channel>thought\n{BOXED}<turn|>", 0, True),
         ("glm4moe", f"\n<think>11?</think>\n{BOXED}<|user|>", 1, False),
         *[(name, BOXED, 0, True) for name in ("qwen3_5_think", "nemotron_3_nano", "deepseekv3", "glm4_7")],
         *[(name, BOXED, 1, False) for name in ("qwen3_5_nothink", "deepseekv3_v5", "gemma3")],
@@ -279,6 +289,21 @@ def test_a_prefill_continues_its_channel(prefill, rest):
     assert parsed("gptoss", f"{rest}<|return|>", messages=messages, tools=[]).graded == "It is 12"
 
 
+def test_gemma_gets_earlier_reasoning_as_its_thought_and_each_result_under_its_tools_name():
+    message, results = turn("gemma4", [ADD, GET_TIME])
+    message["content"] = "<think>Hm</think>"
+    by_id = [{key: value for key, value in result.items() if key != "name"} for result in results[::-1]]
+    text = chat_with("gemma4").render([*QUESTION, message, *by_id], TOOLS)
+    assert "<|channel>thought\nHm\n<channel|><|tool_call>" in text
+    assert re.findall(r"response:([\w-]+).*?result (\d)", text) == [("get-time", "1"), ("add", "0")]
+
+    for call in message["tool_calls"]:
+        del call["id"]
+    in_order = [{"role": "tool", "content": result["content"]} for result in results]
+    text = chat_with("gemma4").render([*QUESTION, message, *in_order], TOOLS)
+    assert re.findall(r"response:([\w-]+).*?result (\d)", text) == [("add", "0"), ("get-time", "1")]
+
+
 def test_earlier_reasoning_goes_on_the_analysis_channel():
     items = [*QUESTION, {"type": "reasoning", "summary": "Hm"}, {"type": "function_call", "name": "get-time"}]
     text = chat_with("gptoss").render(chat_messages([*items, {"type": "function_call_output", "output": "1"}]), TOOLS)
@@ -292,6 +317,7 @@ def test_earlier_reasoning_goes_on_the_analysis_channel():
         ("glm4moe", "A<|user|>", "\nB<|assistant|>"),
         ("glm4moe", "A<|observation|>", "<|user|>\nB<|assistant|>"),
         ("mistral_medium_3_5", "A</s>", "[INST]B[/INST]"),
+        ("gemma4", "A<turn|>", "\n<|turn>user\nB<turn|>\n<|turn>model\n"),
         ("gemma3", "A<end_of_turn>", "\n<start_of_turn>user\nB<end_of_turn>\n<start_of_turn>model\n"),
     ],
 )
@@ -327,7 +353,7 @@ def test_the_schema_types_a_value_but_never_converts_it_to_fit(schema, text, val
     assert repr(typed_value(text, types["x"])) == repr(value)
 
 
-@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "mistral_v0_3"])
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "mistral_v0_3", "gemma4"])
 def test_gym_gets_the_calls_and_its_results_continue_the_turn(name):
     text = after_prompt(name, [ADD])
     rollout = Rollout(converse(name, text, text))
