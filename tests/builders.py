@@ -13,6 +13,7 @@ from rl_core.samples.sample import Sample, Turn
 from rl_core.store.folder import RunFolder
 
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
+FP8_CACHE = ("policy.generation.vllm_cfg.kv_cache_dtype=fp8", "loss_fn.use_importance_sampling_correction=true")
 FP8 = (
     "policy.precision=bfloat16",
     "policy.generation.vllm_cfg.precision=fp8",

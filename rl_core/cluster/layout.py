@@ -91,6 +91,11 @@ def plan_layout(recipe: Recipe, limits: SplitLimits, gpus_here: int) -> Layout:
             "policy.generation.vllm_cfg.precision is fp8, and this run has the embedded transformers generator. "
             "FP8 needs policy.generation.backend: vllm."
         )
+    if recipe.policy.caches_in_fp8 and layout.backend != "vllm":
+        raise BadInput(
+            "policy.generation.vllm_cfg.kv_cache_dtype asks for an FP8 cache, and this run has the embedded "
+            "transformers generator. It needs policy.generation.backend: vllm."
+        )
     transport = choose_transport(recipe, layout)
     if need := next(unmet_needs(transport, recipe, layout, gpus_here), None):
         raise BadInput(

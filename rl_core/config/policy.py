@@ -242,6 +242,8 @@ class Vllm(Section):
     """The number of GPUs for each vLLM server. If that is more than a node has, the server spans several nodes."""
     precision: Annotated[Literal["auto", "fp8"], OnResume.NEW_RUN] = "auto"
     """`fp8` quantises the weights at each sync. `auto` means `policy.precision`."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], OnResume.NEW_RUN] = "auto"
+    """`fp8` and `fp8_e4m3` both keep attention's keys and values in one byte each. `auto` means `policy.precision`."""
     expert_parallel_size: PositiveInt = 1
     """With 1, a server splits each expert over its GPUs. With `tensor_parallel_size`, each GPU has whole experts."""
     gpu_memory_utilization: Annotated[_Share | Literal["auto"], _or_auto("a number above 0, up to 1")] = "auto"
@@ -271,6 +273,7 @@ class Vllm(Section):
         launch_keys = (
             "command",
             "tensor_parallel_size",
+            "kv_cache_dtype",
             "gpu_memory_utilization",
             "enforce_eager",
             "max_restarts",
@@ -401,11 +404,19 @@ class Policy(Section):
     def generates_in_fp8(self) -> bool:
         return self.generation.vllm_cfg.precision == "fp8"
 
+    @property
+    def caches_in_fp8(self) -> bool:
+        return self.generation.vllm_cfg.kv_cache_dtype != "auto"
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(
             not (self.generates_in_fp8 and self.precision == "float32"),
             "vLLM computes FP8 products from bfloat16, so generation.vllm_cfg.precision: fp8 needs that precision.",
+        )
+        require(
+            not (self.caches_in_fp8 and self.precision == "float32"),
+            "vLLM fills an FP8 cache from bfloat16, so generation.vllm_cfg.kv_cache_dtype needs that precision.",
         )
         return self
 

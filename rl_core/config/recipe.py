@@ -382,6 +382,11 @@ class Recipe(Algorithm, BaseSettings):
             "policy.generation.vllm_cfg.precision: fp8 samples from rounded weights, so it needs "
             "loss_fn.use_importance_sampling_correction.",
         )
+        require(
+            self.loss_fn.use_importance_sampling_correction or not self.policy.caches_in_fp8,
+            "policy.generation.vllm_cfg.kv_cache_dtype samples from rounded keys and values, so it needs "
+            "loss_fn.use_importance_sampling_correction.",
+        )
         return self
 
     @model_validator(mode="after")

@@ -294,7 +294,7 @@ def _check_fp8(policy: Policy, whole_config: Any) -> None:
 def _choose_precision(policy: Policy) -> Precision:
     if policy.precision != "auto":
         return policy.precision
-    return "bfloat16" if policy.generates_in_fp8 else _fastest_precision()
+    return "bfloat16" if policy.generates_in_fp8 or policy.caches_in_fp8 else _fastest_precision()
 
 
 def _fastest_precision() -> Precision:

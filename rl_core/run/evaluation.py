@@ -136,7 +136,8 @@ def with_model(recipe: Recipe, candidate: Candidate, export_folder: Path) -> tup
         step = export_run(run, export_folder, candidate.step)
         policy["model_name"] = str(export_folder)
     if run and recipe.policy.precision == "auto":
-        is_unrounded = needs_float32(run, step or 0) and not recipe.policy.generates_in_fp8
+        uses_fp8 = recipe.policy.generates_in_fp8 or recipe.policy.caches_in_fp8
+        is_unrounded = needs_float32(run, step or 0) and not uses_fp8
         policy["precision"] = "float32" if is_unrounded else run.manifest.precision
     changes = [as_override(f"policy.{key}", value) for key, value in policy.items()]
     return with_models_of_runs(load_recipe(recipe.model_dump(mode="json"), changes)), step

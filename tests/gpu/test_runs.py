@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builders import FP8
+from tests.builders import FP8, FP8_CACHE
 from tests.generator.vllm.real_vllm import ON_CPU
 from tests.gpu.cases import model_folder
 from tests.random_models import random_model
@@ -55,6 +55,12 @@ def test_smoke_learns_with_carried_groups(train_on_vllm):
 
 def test_lora_trains_with_top_p(train_on_vllm):
     train_on_vllm("policy.megatron_cfg.peft={enabled: true, dim: 4}", "policy.generation={top_p: 0.9, top_k: 50}")
+
+
+@pytest.mark.parametrize("tiny", [pytest.param(False, marks=pytest.mark.gpu, id="gpu")], indirect=True)
+def test_a_model_trains_on_a_server_with_an_fp8_cache(train_on_vllm):
+    """It has no tiny form, because the tests' CPU build of vLLM has no kernel for such a cache."""
+    train_on_vllm(*FP8_CACHE, "policy.precision=bfloat16", largest_error=1.3)
 
 
 def test_a_mixture_trains_on_a_server_that_holds_fp8(train_on_vllm):

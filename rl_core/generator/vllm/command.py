@@ -45,6 +45,7 @@ def engine_arguments(policy: Policy, model: ModelSpec, layout: Layout) -> dict[s
         "enable_return_routed_experts": replays or None,
         "enable_prefix_caching": replays or None,  # vLLM keeps the routes by the blocks of that cache.
         "gpu_memory_utilization": layout.shares.vllm or settings.share,
+        "kv_cache_dtype": settings.kv_cache_dtype if policy.caches_in_fp8 else None,
         "kv_cache_memory_bytes": layout.shares.cache_bytes,
         "max_num_seqs": layout.shares.sequences,
         "enforce_eager": settings.enforce_eager or None,

@@ -50,7 +50,8 @@ def bytes_saved_by_fp8(model: ModelSpec) -> int:
 def cache_bytes_per_gpu(recipe: Recipe, model: ModelSpec, gpus: int) -> float:
     """Counts the keys and values of one sequence of the full length, and its recurrent states."""
     arguments = {name.replace("-", "_"): value for name, value in recipe.policy.generation.vllm_kwargs.items()}
-    value_bytes = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else model.dtype.itemsize
+    cache_dtype = arguments.get("kv_cache_dtype", recipe.policy.generation.vllm_cfg.kv_cache_dtype)
+    value_bytes = 1 if str(cache_dtype).startswith("fp8") else model.dtype.itemsize
     pattern = model.family.layer_pattern(model.config)
     return sum(pattern.count(symbol) * _layer_cache(model, symbol, gpus, value_bytes) for symbol in set(pattern))
 
