@@ -101,6 +101,9 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
         ("cluster: {brand_new: false}", "cluster.brand_new"),
         ("policy: {megatron_cfg: {fp8_cfg: {enabled: true}}}", "policy.megatron_cfg.fp8_cfg"),
         ("policy: {megatron_cfg: {expert_tensor_parallel_size: 8}}", "policy.megatron_cfg.expert_tensor_parallel_size"),
+        ("policy: {quant_cfg: NVFP4_MLP_WEIGHT_ONLY_CFG}", "policy.quant_cfg"),
+        ("policy: {draft: {enabled: true}}", "policy.draft"),
+        ("policy: {megatron_cfg: {mtp_num_layers: 2}}", "policy.megatron_cfg.mtp_num_layers"),
         ("policy: {generation: {top_k: 1}}", "policy.generation.top_k"),
         ("policy: {model_name: mistralai/Mixtral-8x7B-v0.1}", "policy.model_name"),
         ("grpo: {adv_estimator: {name: other}}", "grpo.adv_estimator.name"),
@@ -111,6 +114,14 @@ def test_the_optimizer_is_that_of_the_trainer_that_is_on(convert):
 def test_what_would_change_training_is_unsupported(convert, child, key):
     done = convert(child, "--json")
     assert (done.status, done.json["unsupported"]) == (1, [key])
+
+
+def test_an_fp8_cache_carries_over_only_with_the_importance_correction(convert):
+    cache = "policy: {generation: {vllm_cfg: {kv_cache_dtype: fp8}}}"
+    result = convert(f"{cache}\nloss_fn: {{use_importance_sampling_correction: true}}", "--json").json
+    assert result["unsupported"] == [] and load_recipe(result["recipe"]).policy.caches_in_fp8
+    assert any("calibrate" in note for note in result["notes"])
+    assert convert(cache, "--json").status == 1
 
 
 def test_an_optimizer_on_the_host_stays_there(convert):

@@ -181,7 +181,7 @@ def _pieces(part: Part, rank: int, ranks: int, model: ModelSpec) -> list[Tensor]
         count = min(ranks, rule.heads(model.config).keys)  # With more ranks than heads, neighbours share a head.
         return [part.tensor.chunk(count)[rank * count // ranks]]
     sections = [part.tensor]
-    if rule.sections:
+    if rule.sections and not rule.heads:  # Queries are one section, and FP8's scales for them have fewer rows.
         sections = list(part.tensor.split(list(rule.sections(model.config)[part.index])))
     return [section.chunk(ranks, rule.split_dim)[rank] for section in sections]
 

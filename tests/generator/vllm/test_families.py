@@ -215,6 +215,10 @@ def test_a_server_that_returns_no_routes_is_told_which_flag_it_lacks(url, settin
         ("glm4_moe", True),
         ("gpt_oss", True),
         ("deepseek_v3", False),  # On a CPU, latent attention turns that cache off too.
+        ("glm4_moe_lite", False),
+        ("nemotron_h:latent", False),
+        ("gemma4", False),
+        ("gemma4:experts", True),
     ],
 )
 def test_the_other_families(architecture, replays, tmp_path):

@@ -22,11 +22,14 @@ SMALL = replace(
     has_windows=True,
     has_sinks=True,
     has_float32_logits=True,
+    logit_cap=1.5,
 )
 SHAPES = {
     "no power of two": SMALL,
     "no head norms": replace(SMALL, groups=3, queries_per_group=1, head_size=64, has_head_norms=False, has_sinks=False),
-    "qwen3": replace(SMALL, groups=2, queries_per_group=2, head_size=128, mlp_width=3072, has_float32_logits=False),
+    "qwen3": replace(
+        SMALL, groups=2, queries_per_group=2, head_size=128, mlp_width=3072, has_float32_logits=False, logit_cap=None
+    ),
 }
 
 

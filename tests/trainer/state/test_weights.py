@@ -25,6 +25,8 @@ RESHARDED = {
     "qwen3_5_moe": "tensor_model_parallel_size",
     "nemotron_h": "tensor_model_parallel_size",
     "gpt_oss": "tensor_model_parallel_size",
+    "gemma4": "tensor_model_parallel_size",
+    "gemma4:experts": "expert_model_parallel_size",
     "deepseek_v3": "expert_model_parallel_size",
     "granitemoe": "pipeline_model_parallel_size",
 }
@@ -39,16 +41,23 @@ def changed_copy(architecture, folder, tensors=None, **settings):
 
 
 def as_published(architecture):
-    """Tensors in bfloat16 but for a few vectors, with stacked experts in Qwen3.5, and a multi-token layer."""
+    """Tensors in bfloat16 but for a few vectors, with stacked experts in Qwen3.5, and a multi-token layer.
+
+    Gemma 4 has no such layer. Its checkpoints hold unused matrices for the layers that share keys.
+    """
     folder = random_model(architecture)
     tensors = hf_model(folder).state_dict() if architecture == "qwen3_5_moe" else dict(TensorFolder(folder))
     kept = ("A_log", "linear_attn.norm.weight", "e_score_correction_bias")
     tensors = {name: tensor if name.endswith(kept) else tensor.bfloat16() for name, tensor in tensors.items()}
-    multi_token = "model.layers.3.mlp.gate.weight" if architecture == "deepseek_v3" else "mtp.layers.0.mlp.gate.weight"
-    return tensors | {multi_token: torch.randn(8, 64).bfloat16()}
+    unused = {
+        "deepseek_v3": "model.layers.3.mlp.gate.weight",
+        "glm4_moe_lite": "model.layers.3.mlp.gate.weight",
+        "gemma4": "model.language_model.layers.4.self_attn.k_proj.weight",
+    }
+    return tensors | {unused.get(architecture, "mtp.layers.0.mlp.gate.weight"): torch.randn(8, 64).bfloat16()}
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_moe", "nemotron_h", "deepseek_v3"])
+@pytest.mark.parametrize("architecture", ["qwen3_5_moe", "nemotron_h:latent", "deepseek_v3", "glm4_moe_lite", "gemma4"])
 def test_an_export_gives_back_every_tensor_in_its_own_type_and_form(architecture, tmp_path):
     tensors = as_published(architecture)
     assert any(name.endswith("experts.gate_up_proj") for name in tensors) == (architecture == "qwen3_5_moe")
@@ -109,7 +118,9 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(tmp_path_factory):
 @pytest.mark.parametrize(
     ("architecture", "entry", "value"),
     [
-        ("nemotron_h", "moe_latent_size", 16),
+        ("glm4_moe_lite", "mlp_layer_types", ["dense", "dense", "sparse"]),
+        ("glm4_moe_lite", "first_k_dense_replace", 2),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
         ("nemotron_h", "mlp_hidden_act", "silu"),
         ("nemotron_h", "time_step_limit", [0.0, 0.5]),
         ("deepseek_v3", "scoring_func", "softmax"),

@@ -26,6 +26,7 @@ __all__ = ["Worker"]
 
 ACTIVATIONS = {
     "silu": lambda inner: F.silu(inner.chunk(2, dim=-1)[0]) * inner.chunk(2, dim=-1)[1],
+    "gelu_tanh": lambda inner: F.gelu(inner.chunk(2, dim=-1)[0], approximate="tanh") * inner.chunk(2, dim=-1)[1],
     "relu2_no_mul": lambda inner: F.relu(inner).square(),
     "swigluoai": lambda inner: clamped_swiglu(inner[..., 0::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)),
 }
