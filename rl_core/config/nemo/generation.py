@@ -76,6 +76,8 @@ def convert_generator(conversion: Conversion) -> None:
         )
     if conversion.peek(f"{_GENERATION}.colocated.enabled"):
         conversion.drop(f"{_GENERATION}.colocated.resources", "the engines share GPUs")
+    if str(conversion.peek(f"{_VLLM}.kv_cache_dtype")).startswith("fp8"):
+        conversion.notes.append("Winnow does not calibrate the scales of the FP8 cache. They stay at vLLM's 1.")
     _convert_expert_servers(conversion)
 
 

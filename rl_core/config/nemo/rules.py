@@ -117,7 +117,9 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
 # The reason why a key is unsupported. The first pattern that matches counts.
 _UNSUPPORTED = {
     _LORA + r".*": "Winnow's LoRA has no such option",
-    r".*(fp8|quant|precision|kv_cache_dtype|is_mx|in_bf16|modelopt).*": "Winnow quantises only by vllm_cfg.precision",
+    r".*(fp8|quant|precision|kv_cache_dtype|is_mx|in_bf16|modelopt).*": (
+        "Winnow trains in neither FP8 nor NVFP4, and quantises only by vllm_cfg.precision and kv_cache_dtype"
+    ),
     r".*expert_tensor_parallel_size": "Winnow does not split an expert: raise expert_model_parallel_size instead",
     r"policy\.draft|.*\.mtp_.*": "Winnow trains neither a draft model nor a multi-token head",
     r".*offload.*": "while it trains, Winnow can keep only the optimizer on the host, with optimizer_cpu_offload",
@@ -127,8 +129,7 @@ _UNSUPPORTED = {
 }
 
 OTHER_ARCHITECTURES = re.compile(
-    r"gemma-?(2|3n|4)|mixtral|deepseek-v(2|3\.2|4)|phi-?\d|gpt-?2|glm-?(4\.7-flash|5)|qwen3-next|llama-4"
-    r"|nemotron-3-(super|ultra)",
+    r"gemma-?(2|3n|4-12b)|mixtral|deepseek-v(2|3\.2|4)|phi-?\d|gpt-?2|glm-?5|qwen3-next|llama-4",
     re.I,
 )
 """Matches the names of models whose architecture Winnow does not support, for when their config is not at hand."""

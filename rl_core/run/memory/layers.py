@@ -55,6 +55,7 @@ class LayerMemory:
         self.options = model.family.megatron_options(model.config)
         self.is_fused = recipe.policy.kernels != "plain"
         self.has_flash = self.is_fused and model.precision == "bfloat16"
+        self.has_fused_activation = self.is_fused and self.options.get("activation_func", "silu") == "silu"
         pattern = model.family.layer_pattern(model.config)
         self.has_variants = pattern != in_megatron(pattern)
         self.value_bytes = model.dtype.itemsize
@@ -94,7 +95,7 @@ class LayerMemory:
 
     def _mixer(self, symbol: str) -> LayerBytes:
         if in_megatron(symbol) == MLP:
-            return self._mlp(symbol, is_fused=self.is_fused and not self.has_variants)
+            return self._mlp(symbol, is_fused=self.has_fused_activation)
         if symbol == MIXTURE:
             return self._mixture()
         if symbol in (DELTA, MAMBA):
@@ -116,7 +117,7 @@ class LayerMemory:
         routed_tokens = self.tokens / self.sequence_ranks
         by_choice = routed_tokens * experts.top_k * self.value_bytes
         first_width = self.model.family.rule_for("mlp.experts.weight1", MIXTURE).width(self.model.config)
-        is_fused = self.is_fused and not self.has_variants
+        is_fused = self.has_fused_activation
         activated_gate = 0 if is_fused else first_width - experts.width
         depth = experts.latent_width or self.hidden_size
         rows = by_choice * depth

@@ -170,6 +170,12 @@ class StackedExperts(MegatronModule):  # type: ignore[misc]
         return parameter
 
 
+def gated(activation: Callable[[Tensor], Tensor], joined: Tensor) -> Tensor:
+    """Applies a gated activation to the output of an MLP's first matrix."""
+    gate, value = joined.chunk(2, dim=-1)
+    return activation(gate) * value
+
+
 def expert_products(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
     """Multiplies the rows of each expert by its matrix, of [experts, outputs, inputs]. This is the plain path.
 

@@ -24,7 +24,7 @@ from rl_core.trainer.kernels.layers import FusedMlp, FusedSelfAttention
 from rl_core.trainer.kernels.proofs import plain_swiglu
 from rl_core.trainer.layers.attention import Attend, EagerSelfAttention, LatentAttention, PackedAttention
 from rl_core.trainer.layers.gemma4.stack import stack_spec
-from rl_core.trainer.layers.mixture import Mixture, MixtureLayer, MixtureParts, expert_products
+from rl_core.trainer.layers.mixture import Mixture, MixtureLayer, MixtureParts, expert_products, gated
 from rl_core.trainer.layers.norm import Norm
 from rl_core.trainer.layers.recurrent import DeltaNet, Mamba, Recurrence, convolve
 from rl_core.trainer.rows import sum_rows
@@ -126,7 +126,7 @@ def _mixture_parts(model: ModelSpec, config: Any, kernels: Kernels) -> MixturePa
     elif config.activation_func is torch.nn.functional.silu:
         activation = kernels.fused.get("swiglu", plain_swiglu)
     elif config.gated_linear_unit:
-        activation = partial(_weighted, partial(_gated, config.activation_func))
+        activation = partial(_weighted, partial(gated, config.activation_func))
     else:
         activation = partial(_weighted, config.activation_func)
     return MixtureParts(
@@ -140,11 +140,6 @@ def _mixture_parts(model: ModelSpec, config: Any, kernels: Kernels) -> MixturePa
 
 def _weighted(activation: Callable[[Tensor], Tensor], inner: Tensor, weights: Tensor) -> Tensor:
     return activation(inner) * weights
-
-
-def _gated(activation: Callable[[Tensor], Tensor], joined: Tensor) -> Tensor:
-    gate, value = joined.chunk(2, dim=-1)
-    return activation(gate) * value
 
 
 def _clamped_swiglu(sharpness: float, limit: float, joined: Tensor) -> Tensor:

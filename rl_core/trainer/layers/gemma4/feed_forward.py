@@ -2,19 +2,21 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from rl_core.model.families.family import WIDE_MLP, Experts
 from rl_core.model.source import ModelSpec
+from rl_core.trainer.kernels.layers import FusedMlp
 from rl_core.trainer.layers.gemma4.inputs import OwnInput, input_width
-from rl_core.trainer.layers.mixture import Mixture, MixtureParts
+from rl_core.trainer.layers.mixture import Mixture, MixtureParts, gated
 from rl_core.trainer.layers.norm import Norm
 from rl_core.trainer.layers.router import Router
 from rl_core.trainer.layers.whole import whole_parameter
@@ -91,8 +93,9 @@ def _norm(config: Any) -> Norm:
 
 
 def _mlp(config: Any, width: int, group: Any) -> Any:
-    """Megatron's MLP takes the width of its second matrix from the config, whatever it is told."""
-    config = copy.copy(config)
+    config = copy.copy(config)  # Megatron takes the width of the second matrix from here, whatever it is told.
     config.ffn_hidden_size = width
     linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
-    return MLP(config, linears, ffn_hidden_size=width, tp_group=group)
+    mlp = FusedMlp(config, linears, ffn_hidden_size=width, tp_group=group)
+    mlp.swiglu = partial(gated, config.activation_func)  # Megatron's own would keep one more copy of the values.
+    return mlp
