@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING
 
 from prefect import task
 
-from rl_core.algorithm.metrics import Metrics, prefixed, validation_metrics
+from rl_core.algorithm.metrics import Metrics, prefixed, stored_validation_metrics, validation_metrics
 from rl_core.rollout.source import Draw, OnGroups, SampleSource
 from rl_core.rollout.stored import StoredSource
 from rl_core.step.clock import timed
+from rl_core.step.passes import Passes
+from rl_core.step.schedule import PLAIN
 from rl_core.store.checkpoints import Checkpoint, Progress
 from tasks.runtime.messages import warn
 from tasks.runtime.options import RUN_ONCE
@@ -40,9 +42,16 @@ def draw_samples(engines: "Engines", source: SampleSource, step: int, on_groups:
 @task(**RUN_ONCE)
 @timed("timing/validation")
 def validate(run: Run, engines: "Engines", source: SampleSource, step: int) -> Metrics:
-    """Measures accuracy and pass@k on the validation prompts, and stores the replies."""
+    """Measures accuracy and pass@k on the validation prompts, or the loss on stored samples, and keeps the samples."""
     engines.for_generation(version=step)
     samples = source.validate()
+    if not run.recipe.generates:
+        samples, _ = Passes(engines.for_training, PLAIN, run.recipe).finish(samples)
+        run.folder.validation.write_samples(step, samples)
+        metrics = stored_validation_metrics(samples, run.recipe)
+        if "loss" not in metrics:
+            warn(f"Some validation samples have logprobs that are not finite, so step {step} has no validation loss.")
+        return prefixed("validation", metrics)
     run.folder.validation.write_samples(step, samples)
     if unscored := [sample for sample in samples if sample.had_outage]:
         warn(

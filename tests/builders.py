@@ -77,7 +77,7 @@ def switch(gate, on):
 def trainer_spec(config, updates=10):
     from rl_core.trainer.protocol import TrainerSpec
 
-    return TrainerSpec(policy=config.policy, loss=config.loss_fn, total_updates=updates)
+    return TrainerSpec.of(config, updates)
 
 
 def local_trainer(config):

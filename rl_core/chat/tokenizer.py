@@ -1,5 +1,6 @@
 """Loads the tokenizer that a recipe names, and finds the tokens that end a turn."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,24 @@ def load_tokenizer(settings: Tokenizer, model: ModelSpec) -> Any:
             f"The tokenizer of {repository.name} has more tokens than the model's {model.config.vocab_size}."
         )
     return tokenizer
+
+
+def check_same_vocabulary(tokenizer: Any, model: ModelSpec) -> None:
+    """Refuses a frozen model that would read any of the policy's token ids as another token."""
+    surplus = surplus_tokens(tokenizer, model)
+    for frozen in model.frozen:
+        theirs = _from_files(replace(frozen.model.repository, key=frozen.key)).get_vocab()
+        differing = sorted(
+            (number, text)
+            for text, number in tokenizer.get_vocab().items()
+            if theirs.get(text) != number and number not in surplus
+        )
+        if differing:
+            number, text = differing[0]
+            raise BadInput(
+                f"{frozen.key}: {frozen.model.name} has another vocabulary than the policy. Its tokenizer differs in "
+                f"{len(differing):,} of the policy's tokens, first in number {number}, {text!r}."
+            )
 
 
 def _from_files(repository: Repository) -> Any:

@@ -52,7 +52,7 @@ async def start_environments(recipe: Recipe, logs: Path, *, gym: bool = True) ->
         sections = {name: recipe.env.sections[name] for name in recipe.environments}
         # All pools start first, so that they import their code at the same time.
         pools = {name: _start_pools(name, section, logs, stack) for name, section in sections.items()}
-        environments.gates = await stack.enter_async_context(start_gates(recipe.grpo.gates, logs))
+        environments.gates = await stack.enter_async_context(start_gates(recipe.course.gates, logs, recipe.course.key))
         for name, section in sections.items():
             if isinstance(section, CustomEnv) and section.is_stepped:
                 if gym or not section.openenv:
@@ -84,12 +84,12 @@ async def start_rewards(recipe: Recipe, logs: Path) -> AsyncIterator[Environment
 
 
 @asynccontextmanager
-async def start_gates(settings: Mapping[str, CustomGate], logs: Path) -> AsyncIterator[OwnGates]:
+async def start_gates(settings: Mapping[str, CustomGate], logs: Path, section: str = "grpo") -> AsyncIterator[OwnGates]:
     gates = OwnGates()
     async with AsyncExitStack() as stack:
         pools = {}
         for name, gate in settings.items():
-            pool = WorkerPool(f"grpo.gates.{name}", gate.function, gate, logs / f"gate-{name}.log")
+            pool = WorkerPool(f"{section}.gates.{name}", gate.function, gate, logs / f"gate-{name}.log")
             pools[name] = stack.enter_context(closing(pool))
         for name, pool in pools.items():
             gates.calls[name], description = await _open_function(pool, settings[name], stack)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig
@@ -23,6 +23,9 @@ from rl_core.model.families.vision import Vision
 from rl_core.model.fp8 import fp8_problem
 from rl_core.model.hub import Repository, explaining_load_errors, open_repository
 from rl_core.model.overrides import OVERRIDES_KEY, apply_overrides
+
+if TYPE_CHECKING:
+    from rl_core.model.frozen.spec import FrozenSpec
 
 DEFAULT_CONTEXT = 4096
 _KEY = "policy.model_name"
@@ -51,6 +54,8 @@ class ModelSpec:
     float32_logits: bool
     sees_images: bool = False
     """Whether the engines load its vision tower."""
+    frozen: tuple["FrozenSpec", ...] = ()
+    """The models that the trainer holds beside this one. `describe_models` adds them."""
 
     @property
     def config(self) -> Any:

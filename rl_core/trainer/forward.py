@@ -32,7 +32,7 @@ class PackForward:
         """`config` is Megatron's."""
         policy = spec.policy
         self.truncation = Truncation.for_training(policy.generation)
-        self.has_kl_penalty = bool(spec.loss.reference_policy_kl_penalty)
+        self.needs_untruncated = bool(spec.has_reference or spec.distillation)
         self.temperature = policy.generation.temperature / model.family.multipliers(model.config).logits
         self.replays_routes = policy.router_replay.enabled
         self.has_experts = model.experts is not None
@@ -126,7 +126,7 @@ class PackForward:
             if is_reference or not self.truncation:
                 return self.token_logprobs(*arguments)
             truncated = self.plain_logprobs(*arguments, self._kept_sets(pack, wanted))
-            if not self.has_kl_penalty:
+            if not self.needs_untruncated:
                 return truncated
             return torch.stack([truncated, self.token_logprobs(*arguments)], dim=1)
 

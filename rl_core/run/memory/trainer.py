@@ -1,12 +1,13 @@
 """Counts the bytes of one trainer rank's tensors on a GPU, from the family's declaration and the recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from rl_core.cluster.layout import Shares
 from rl_core.config.recipe import Recipe
 from rl_core.model.adapters import adapter_entries
 from rl_core.model.families.family import OUTPUT_MODULE, WeightRule
+from rl_core.model.frozen.spec import FrozenSpec
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.layers import FLOAT32, LayerBytes, LayerMemory
 from rl_core.run.memory.tower import TowerSize, tower_size
@@ -22,6 +23,7 @@ class TrainerMemory:
 
     weights: float
     reference: float
+    teacher: float
     gradient: float
     optimizer: float
     activations: float
@@ -40,7 +42,7 @@ class TrainerMemory:
     @property
     def state(self) -> float:
         """The bytes that must outlive a step. The gradient need not."""
-        return self.weights + self.reference + self.optimizer
+        return self.weights + self.reference + self.teacher + self.optimizer
 
     def staying(self, shares: Shares) -> float:
         """Returns the bytes that stay on the GPU in vLLM's turn."""
@@ -98,17 +100,38 @@ class _Stage:
             dense_replicas = self.parallelism.replicas(ranks) * self.parallelism.context
             optimized = dense / dense_replicas + routed / self.parallelism.expert_replicas(ranks)
         weights = (frozen + dense + routed) * self.pack.value_bytes
-        has_reference = self.recipe.loss_fn.reference_policy_kl_penalty and not megatron.peft.enabled
+        has_copy = self.recipe.has_reference and not megatron.peft.enabled
         logits = self._logits() if self.is_last else 0
+        beside = {frozen.role: self._of_frozen(frozen) for frozen in self.model.frozen}
+        frozen_weights = {role: stage._weights() for role, stage in beside.items()}
+        scoring = max((stage._scoring() for stage in beside.values()), default=0)
         return TrainerMemory(
             weights=weights,
-            reference=weights if has_reference else 0,
+            reference=frozen_weights.get("reference", weights if has_copy else 0),
+            teacher=frozen_weights.get("teacher", 0),
             gradient=(dense + routed) * FLOAT32,
             optimizer=0 if is_on_host else optimized * adam_bytes(self.model),
-            activations=self._activations(logits),
+            activations=max(self._activations(logits), scoring - logits),
             logits=logits,
             optimizer_on_host=optimized * 4 * FLOAT32 if is_on_host else 0,
         )
+
+    def _of_frozen(self, frozen: FrozenSpec) -> "_Stage":
+        """Returns this rank's share of a model that only scores."""
+        model = replace(frozen.model, precision=self.model.precision, context=self.model.context)
+        policy = frozen.policy.model_copy(update={"sequence_packing": self.recipe.policy.sequence_packing})
+        layers = model.family.layers(model.config)
+        counts = policy.megatron_cfg.parallelism.layers_per_stage(len(layers))
+        own = layers[sum(counts[: self.number]) :][: counts[self.number]]
+        return _Stage(self.recipe.model_copy(update={"policy": policy}), model, self.number, own)
+
+    def _weights(self) -> float:
+        return (self._parameters(routed=False) + self._parameters(routed=True)) * self.pack.value_bytes
+
+    def _scoring(self) -> float:
+        """Counts the most that a pass without a gradient needs, which is one layer's tensors or the logits."""
+        layers = [self.pack.of(symbol) for symbol in set("".join(self.layers))]
+        return max([self._logits() if self.is_last else 0, *(layer.kept + layer.working for layer in layers)])
 
     def _parameters(self, *, routed: bool) -> float:
         """Counts this rank's entries of the routed experts' matrices, or of all other matrices."""
