@@ -117,6 +117,13 @@ def _count_non_finite(sample: Sample) -> int:
     return count
 
 
+def _with_nan(sample: Sample) -> Sample:
+    logprobs = np.full(sample.length, np.nan, np.float32)
+    if sample.is_stored:
+        return replace(sample, policy_logprobs=logprobs)
+    return replace(sample, generation_logprobs=logprobs)
+
+
 def _with_disagreement(sample: Sample) -> Sample:
     if sample.generation_logprobs is None:
         return sample
@@ -134,7 +141,7 @@ GATES = (
         name="non_finite",
         summary=f"The reward is NaN or beyond ±{MAX_REWARD:,.0f}, or a generated token's logprob is NaN or infinite.",
         measure=_count_non_finite,
-        plant=lambda sample: replace(sample, policy_logprobs=np.full(sample.length, np.nan, np.float32)),
+        plant=_with_nan,
     ),
     Gate(
         name="overlong",
