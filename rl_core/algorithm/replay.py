@@ -13,6 +13,7 @@ from rl_core.algorithm.metrics import batch_metrics
 from rl_core.algorithm.plain import PlainSample
 from rl_core.algorithm.updates import Update, plan_updates
 from rl_core.config.base import validate
+from rl_core.config.objectives.sections import OBJECTIVE_SECTIONS
 from rl_core.config.recipe import Algorithm
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Floats, Sample
@@ -52,7 +53,7 @@ class Replay:
 def replay(given: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> Replay:
     """Masks the samples and computes their advantages, loss and gradient, as a single update."""
     config = validate(Algorithm, dict(settings))
-    if objectives := config.changed("sft", "dpo", "distillation"):
+    if objectives := config.changed(*OBJECTIVE_SECTIONS):
         raise BadInput(f"replay_samples computes advantages from rewards, so it takes no `{objectives[0]}` section.")
     if config.grpo.gates:
         raise BadInput("replay_samples has no text for grpo.gates to read. Give their verdict as mask_sample.")

@@ -14,7 +14,7 @@ from rl_core.config.data import Data
 from rl_core.config.environments import Env, EnvSection
 from rl_core.config.meaning import OnReplay, OnResume, PathKind, inherited_marker
 from rl_core.config.objectives.course import Course
-from rl_core.config.objectives.sections import Distillation, Dpo, Sft, objective_defaults
+from rl_core.config.objectives.sections import OBJECTIVE_SECTIONS, Distillation, Dpo, Sft, objective_defaults
 from rl_core.config.policy import Cluster, Policy
 from rl_core.errors import nearest
 from rl_core.samples.gates import gates_for
@@ -159,6 +159,10 @@ class Algorithm(Section):
         return self.course is self.grpo
 
     @property
+    def learns_from_rewards(self) -> bool:
+        return self.generates and (self.distillation is None or self.distillation.reward_weight > 0)
+
+    @property
     def group_size(self) -> int:
         """The number of samples that a row of the data gives."""
         if self.generates:
@@ -190,8 +194,12 @@ class Algorithm(Section):
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
-        chosen = self.changed("sft", "dpo", "distillation")
+        chosen = self.changed(*OBJECTIVE_SECTIONS)
         require(len(chosen) < 2, f"A recipe has one objective, and this one has {' and '.join(chosen)}.")
+        require(
+            not (self.distillation and self.loss_fn.use_kl_in_reward),
+            "loss_fn.use_kl_in_reward cannot be combined with distillation. Leave the KL penalty in the loss.",
+        )
         if not self.generates:
             keys = self._rollout_keys()
             named = ", ".join(keys[:_MOST_NAMED_KEYS]) + (" and more" if len(keys) > _MOST_NAMED_KEYS else "")
@@ -220,6 +228,9 @@ class Algorithm(Section):
         return self
 
     def unused_keys(self) -> Iterator[tuple[str, str]]:
+        if not self.learns_from_rewards:
+            for key in self.grpo.changed("adv_estimator", "exclude_from_baseline"):
+                yield f"grpo.{key}", "while distillation.reward_weight is 0"
         for gate in gates_for(self):
             if gate.name in self.grpo.exclude_from_baseline and not gate.enabled(self):
                 yield "grpo.exclude_from_baseline", f"on {gate.name}, because {gate.key} leaves that gate off"
@@ -313,8 +324,11 @@ class Recipe(Algorithm, BaseSettings):
         """The name of the metric that ranks checkpoints."""
         if self.checkpointing.metric_name:
             return self.checkpointing.metric_name
-        if self.data.has_validation:
-            return self.validation_metric
+        return self.validation_metric if self.data.has_validation else self.training_metric
+
+    @property
+    def training_metric(self) -> str:
+        """The name of a step's main result."""
         return "train/reward" if self.generates else "train/loss"
 
     @property

@@ -9,6 +9,8 @@ from rl_core.config.base import Section, require
 from rl_core.config.meaning import OnReplay, PathKind
 from rl_core.config.objectives.course import Course
 
+OBJECTIVE_SECTIONS = ("sft", "dpo", "distillation")
+
 
 class Sft(Course):
     """Supervised fine-tuning on stored conversations. It takes the place of `grpo`, and starts no generator."""

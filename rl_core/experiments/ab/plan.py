@@ -36,19 +36,23 @@ def plan_experiment(
         raise BadInput(f"--vary takes two values, as in {key}=A,B, and got {len(values)}.")
     if seeds < 1:
         raise BadInput("--seeds must be at least 1.")
-    if key.lstrip("+") == "grpo.seed":
-        raise BadInput("The arms are paired by grpo.seed, so it cannot be what varies.")
     arms = [[*overrides, f"{key}={value}"] for value in values]
     first = load_recipe(recipe, arms[0])
     second = load_recipe(recipe, arms[1])
-    metric = metric or default_metric([first, second])
+    seed_key = common_seed_key([first, second])
+    if key.lstrip("+") == seed_key:
+        raise BadInput(f"The arms are paired by {seed_key}, so it cannot be what varies.")
+    if metric is None:
+        metric = default_metric([first, second])
+        higher_is_better = higher_is_better and first.generates
     plan_hash = hash_json([*map(identifying_settings, (first, second)), seeds, metric, higher_is_better, collapse])
     experiment = Experiment(
         id=f"ab-{new_id()}",
         plan_hash=plan_hash,
         key=key.lstrip("+"),
         values=(values[0], values[1]),
-        seeds=[first.grpo.seed + number for number in range(seeds)],
+        seeds=[first.course.seed + number for number in range(seeds)],
+        seed_key=seed_key,
         metric=metric,
         higher_is_better=higher_is_better,
         collapse=collapse,
@@ -56,10 +60,19 @@ def plan_experiment(
     return ExperimentPlan(experiment, first.logger.mlflow, arms)
 
 
+def common_seed_key(recipes: Sequence[Recipe]) -> str:
+    sections = sorted({recipe.course.key for recipe in recipes})
+    if len(sections) > 1:
+        raise BadInput(f"Runs of {' and '.join(sections)} have no metric in common, so they cannot be compared.")
+    return f"{sections[0]}.seed"
+
+
 def default_metric(recipes: Sequence[Recipe]) -> str:
-    all_validate = all(recipe.validates_at(1, last=True) for recipe in recipes)
-    return "validation/accuracy" if all_validate else "train/reward"
+    """For stored samples it is a loss, of which less is better."""
+    if all(recipe.validates_at(1, last=True) for recipe in recipes):
+        return recipes[0].validation_metric
+    return recipes[0].training_metric
 
 
 def trial_overrides(experiment: Experiment, trial: Trial) -> list[str]:
-    return [experiment.setting(trial.arm), f"grpo.seed={trial.seed}"]
+    return [experiment.setting(trial.arm), f"{experiment.seed_key}={trial.seed}"]

@@ -15,7 +15,7 @@ from rl_core.store.experiment import ARMS, Experiment, Outcome, Trial, Verdict
 from rl_core.store.folder import RunFolder
 
 _STAGES_BEFORE_MASKING = ("prompts", "tokens", "rewards")
-_NAMES_INPUTS = re.compile(r"(data|env|grpo\.gates)\b.*(?<!weight)(?<!enabled)(?<!threshold)(?<!flagged_samples)")
+_NAMES_INPUTS = re.compile(r"(data|env|\w+\.gates)\b.*(?<!weight)(?<!enabled)(?<!threshold)(?<!flagged_samples)")
 
 
 def measure(trial: Trial, run: RunFolder | None, error: str | None, experiment: Experiment) -> Trial:
@@ -144,6 +144,8 @@ def in_words(experiment: Experiment) -> Iterator[str]:
             yield f"About {result.seeds_needed} seeds would settle a difference of this size."
         else:
             yield "These pairs cannot say how many seeds would settle it."
+    if experiment.seed_key != "grpo.seed":  # Stored samples have no reward that could collapse.
+        return
     yield (
         f"Collapses (train/reward, averaged over {SMOOTHING_STEPS} steps, more than {experiment.collapse:g} below the "
         f"run's best): {result.collapses['a']} in arm a, {result.collapses['b']} in arm b."
@@ -170,7 +172,7 @@ def _gate_metric_prefix(key: str) -> str | None:
     """Returns the prefix of the metrics of the gate or the clip that a recipe key controls, if it controls one."""
     if key.startswith("grpo.advantage_clip_"):
         return "train/advantage_clip"
-    if own_gate := re.fullmatch(r"grpo\.gates\.([^.]+)\.\w+", key):
+    if own_gate := re.fullmatch(r"\w+\.gates\.([^.]+)\.\w+", key):
         return f"train/gates/{own_gate[1]}"
     for gate in GATES:
         if gate.key == key:

@@ -76,7 +76,9 @@ def _describe(role: Role, name: str, revision: str | None, policy: Policy, model
         megatron = megatron.model_copy(update={"expert_model_parallel_size": trained.expert_model_parallel_size})
     has_idle_tower = own.vision is not None and own.vision.is_optional and not model.sees_images
     own = replace(own, context=model.context, sees_images=own.sees_images and not has_idle_tower)
-    return FrozenSpec(role, settings.model_copy(update={"megatron_cfg": megatron}), own)
+    processor_kwargs = policy.processor_kwargs if own.sees_images else {}  # An image must give both as many tokens.
+    changes = {"megatron_cfg": megatron, "processor_kwargs": processor_kwargs}
+    return FrozenSpec(role, settings.model_copy(update=changes), own)
 
 
 @contextmanager

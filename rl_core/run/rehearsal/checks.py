@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 
+from rl_core.chat.tokenizer import check_same_vocabulary, load_tokenizer
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import PromptSet
 from rl_core.envs.protocol import RolloutFailed, Scorer, clean_cause
 from rl_core.errors import BadInput
+from rl_core.model.frozen.checks import check_frozen
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.estimate import estimate_needs
 from rl_core.run.memory.fit import check_fit
@@ -34,7 +36,12 @@ def check_full_size(recipe: Recipe, model: ModelSpec, card: str | None, found: R
     layout = plan_layout(recipe, model.split_limits, 0) if may_be_for_cpu else layout_on_gpus(recipe, model)
     if recipe.policy.generation.weight_transport == "nccl" and (layout.shares_gpus or layout.backend != "vllm"):
         raise BadInput("policy.generation.weight_transport is nccl, which needs vLLM on GPUs of its own.")
-    found.proved.append(f"The model divides among {layout.ranks} trainer ranks and {len(layout.servers)} vLLM servers.")
+    servers = f" and {len(layout.servers)} vLLM servers" if recipe.generates else ""
+    found.proved.append(f"The model divides among {layout.ranks} trainer ranks{servers}.")
+    if model.frozen:
+        check_same_vocabulary(load_tokenizer(recipe.policy.tokenizer, model), model)
+        check_frozen(model, layout.ranks)
+        found.proved += [f"The {each.role} has the policy's vocabulary, and divides likewise." for each in model.frozen]
     found.warnings += recipe.warnings()
     if cluster.num_nodes > 1 and not (cluster.launcher or cluster.trainer_pool):
         found.warnings.append("The real run needs cluster.launcher or work pools to reach its other nodes.")
@@ -63,7 +70,7 @@ def check_data_and_rewards(recipe: Recipe, twin: Recipe, found: Rehearsal) -> in
         checked = preflight(twin, loop, home() / "logs", servers=False)
         assert checked.plan
         _check_prompt_lengths(recipe, checked, checked.plan.model.context)
-        prompt_sets = list(by_split(checked.datasets))
+        prompt_sets = list(by_split(checked.datasets)) if recipe.generates else []
         for split, prompts in prompt_sets:
             scorer = checked.environments.by_name.get(prompts.environment)
             if isinstance(scorer, Scorer):

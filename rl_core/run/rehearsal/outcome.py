@@ -11,11 +11,15 @@ from rl_core.run.rehearsal.findings import Rehearsal
 from rl_core.store.folder import RunFolder
 from rl_core.system.machine import home
 
-_NEVER_PROVED = (
+_NOT_PROVED_ON_ROLLOUTS = (
     "What the real model learns: the twin has random weights, and trains on random rewards.",
     "The real weights, bfloat16, FP8, CUDA's kernels, vLLM and the weight sync to it.",
-    "The launcher, the work pools, the network, the cluster's disks and the MLflow server.",
 )
+_NOT_PROVED_ON_STORED_SAMPLES = (
+    "What the real model learns: the twin has random weights.",
+    "The real weights, bfloat16 and CUDA's kernels.",
+)
+_NEVER_PROVED = "The launcher, the work pools, the network, the cluster's disks and the MLflow server."
 
 
 def check_rollouts(run: RunFolder) -> None:
@@ -36,7 +40,8 @@ def gates_that_left_nothing(run: RunFolder, step: int, recipe: Recipe) -> list[s
     if run.journal.series().get("train/grad_norm", {}).get(step):
         return []
     fired = Counter(reason for own in reasons for reason in own)
-    overrides = [f"grpo.gates.{name}.enabled=false" for name in recipe.grpo.gates if fired[name]]
+    course = recipe.course
+    overrides = [f"{course.key}.gates.{name}.enabled=false" for name in course.gates if fired[name]]
     return [*overrides, "env.should_mask_flagged_samples=false"] if fired["env_flag"] else overrides
 
 
@@ -64,6 +69,7 @@ def conclude(run: RunFolder, recipe: Recipe, found: Rehearsal) -> None:
         found.not_proved.append("Validation, for which the recipe has no data.")
     if any(section.calls_tools for section in recipe.env_sections):
         found.not_proved.append("The tools' own code, because a random model calls none.")
-    found.not_proved += _NEVER_PROVED
+    found.not_proved += _NOT_PROVED_ON_ROLLOUTS if recipe.generates else _NOT_PROVED_ON_STORED_SAMPLES
+    found.not_proved.append(_NEVER_PROVED)
     found.warnings = list(dict.fromkeys(found.warnings))
     found.run_dir = run.path

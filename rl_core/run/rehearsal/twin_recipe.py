@@ -2,14 +2,17 @@
 
 import math
 import string
+from pathlib import Path
 from typing import Any
 
 from rl_core.chat.tokenizer import load_tokenizer, tokenizer_repository
 from rl_core.cluster.layout import Layout
 from rl_core.config.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
+from rl_core.model.frozen.spec import NAME_KEYS, REVISION_KEYS
 from rl_core.model.source import ModelSpec
 from rl_core.model.twin import build_twin
+from rl_core.system.files import hash_json
 
 _REPLY_TOKENS = 32
 _GROUP_SIZE = 4
@@ -23,25 +26,31 @@ DATA_PARALLEL = "data_parallel_size"
 def twin_settings(recipe: Recipe, model: ModelSpec, tracking_uri: str) -> dict[str, Any]:
     """Returns the settings of a run of one step on one rank, which reaches no other host."""
     settings = recipe.model_dump(mode="json")
-    grpo = settings["grpo"]
     prompts = min(2 * len(recipe.data.train), _MOST_PROMPTS)
-    grpo |= {
-        "num_prompts_per_step": prompts,
-        "num_generations_per_prompt": _GROUP_SIZE,
-        "batch_multiplier": 2.0 if recipe.grpo.batch_multiplier != 1 else 1.0,
-        "carry_over_groups": min(recipe.grpo.carry_over_groups, prompts),
+    course = settings[recipe.course.key]
+    course |= {
         "max_num_steps": 1,
         "max_num_epochs": None,
-        "random_rewards": True,
         "val_period": 0,
         "val_at_start": None if not recipe.data.has_validation else False,
         "val_at_end": None,
     }
     if recipe.data.has_validation:
-        grpo["max_val_samples"] = max(2, len(recipe.data.train) + len(recipe.data.validation))
-        grpo["val_num_generations_per_prompt"] = min(2, recipe.grpo.val_num_generations_per_prompt)
-    settings["policy"] |= _twin_policy(recipe, model)
-    settings["policy"]["train_global_batch_size"] = prompts * _GROUP_SIZE // 2 if recipe.updates_per_step > 1 else None
+        course["max_val_samples"] = max(2, len(recipe.data.train) + len(recipe.data.validation))
+    tokenizer = load_tokenizer(recipe.policy.tokenizer, model)
+    policy = settings["policy"]
+    policy |= _twin_policy(recipe, model, tokenizer)
+    if recipe.generates:
+        course |= _twin_rollouts(recipe, prompts)
+        policy["generation"] = _twin_generation(recipe, tokenizer)
+        policy["train_global_batch_size"] = prompts * _GROUP_SIZE // 2 if recipe.updates_per_step > 1 else None
+    else:
+        policy["train_global_batch_size"] = prompts
+    for frozen in model.frozen:
+        twin = str(_frozen_twin(frozen.model, tokenizer))
+        for key, value in ((NAME_KEYS[frozen.role], twin), (REVISION_KEYS[frozen.role], None)):
+            section, name = key.split(".")
+            settings[section][name] = value
     settings["cluster"] = {}
     settings["checkpointing"] |= {"enabled": True, "save_period": 1, "keep_top_k": 0}
     settings["logger"]["mlflow"] |= {"tracking_uri": tracking_uri}
@@ -54,11 +63,21 @@ def twin_settings(recipe: Recipe, model: ModelSpec, tracking_uri: str) -> dict[s
     return settings
 
 
-def _twin_policy(recipe: Recipe, model: ModelSpec) -> dict[str, Any]:
+def _twin_rollouts(recipe: Recipe, prompts: int) -> dict[str, Any]:
+    grpo = recipe.grpo
+    return {
+        "num_prompts_per_step": prompts,
+        "num_generations_per_prompt": _GROUP_SIZE,
+        "val_num_generations_per_prompt": min(2, grpo.val_num_generations_per_prompt),
+        "batch_multiplier": 2.0 if grpo.batch_multiplier != 1 else 1.0,
+        "carry_over_groups": min(grpo.carry_over_groups, prompts),
+        "random_rewards": True,
+    }
+
+
+def _twin_policy(recipe: Recipe, model: ModelSpec, tokenizer: Any) -> dict[str, Any]:
     policy = recipe.policy.model_dump(mode="json")
-    generation = recipe.policy.generation
     tokenizer_folder = tokenizer_repository(recipe.policy.tokenizer, model).folder
-    tokenizer = load_tokenizer(recipe.policy.tokenizer, model)
     packing = policy["sequence_packing"]
     even_stages = dict.fromkeys(["num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"])
     return {
@@ -70,13 +89,25 @@ def _twin_policy(recipe: Recipe, model: ModelSpec) -> dict[str, Any]:
         "tokenizer": policy["tokenizer"] | {"name": str(tokenizer_folder), "revision": None},
         "sequence_packing": packing | {"train_mb_tokens": min(_PACK_TOKENS, recipe.policy.sequence_packing.tokens)},
         "megatron_cfg": policy["megatron_cfg"] | Parallelism().settings | even_stages,
-        "generation": {
-            **{key: policy["generation"][key] for key in _SAMPLING_KEYS},
-            "backend": "transformers",
-            "max_new_tokens": _REPLY_TOKENS,
-            "stop_strings": [*(generation.stop_strings or []), *_frequent_characters(tokenizer)],
-        },
     }
+
+
+def _twin_generation(recipe: Recipe, tokenizer: Any) -> dict[str, Any]:
+    generation = recipe.policy.generation
+    return {
+        **generation.model_dump(mode="json", include=set(_SAMPLING_KEYS)),
+        "backend": "transformers",
+        "max_new_tokens": _REPLY_TOKENS,
+        "stop_strings": [*(generation.stop_strings or []), *_frequent_characters(tokenizer)],
+    }
+
+
+def _frozen_twin(model: ModelSpec, tokenizer: Any) -> Path:
+    """Returns a twin that has the tokenizer, and other weights than the policy's twin even if their shapes agree."""
+    seed = int(hash_json(sorted(tokenizer.get_vocab().items()))[:8], 16)
+    folder = build_twin(model, len(tokenizer), seed)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def _frequent_characters(tokenizer: Any) -> list[str]:
