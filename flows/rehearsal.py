@@ -59,7 +59,7 @@ def _train_twin(twin_file: Path, recipe: Recipe, found: Rehearsal, gates_off: tu
 
     run = None
     for step, layout in enumerate(found.layouts, start=1):
-        changes = [*gates_off, *layout_overrides(layout), f"grpo.max_num_steps={step}"]
+        changes = [*gates_off, *layout_overrides(layout), f"{recipe.course.key}.max_num_steps={step}"]
         name = f"rehearsal of {twin_file.stem}"
         changes.append(naming_override(name, {REHEARSAL_TAG: "true"}))
         resume = str(run.path) if run else None

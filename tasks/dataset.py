@@ -17,7 +17,7 @@ from rl_core.config.secrets import scrub
 from rl_core.envs.registry import is_grader_version
 from rl_core.errors import BadInput
 from rl_core.run.lineage.models import origins_of_models
-from rl_core.run.pins import check_same_model, local_fingerprint, schedule_length, schedule_warnings
+from rl_core.run.pins import check_same_model, frozen_versions, local_fingerprint, schedule_length, schedule_warnings
 from rl_core.run.preflight import preflight
 from rl_core.run.prepared import PreparedData
 from rl_core.run.resume import ResumePlan, has_other_data, prompts_have_changed, rewind
@@ -102,6 +102,7 @@ def _manifest(request: RunRequest, data: PreparedData, progress: Progress, steps
         model_commit=data.plan.model.repository.commit,
         tokenizer_commit=data.plan.tokenizer_source.commit,
         model_fingerprint=local_fingerprint(data.plan.model, request.recipe),
+        frozen_versions=frozen_versions(data.plan.model),
         total_steps=data.prompts.total_steps,
         schedule_updates=schedule_length(request.recipe, data.datasets, resume),
         parent=resume.source.manifest.run_id if resume.source else None,

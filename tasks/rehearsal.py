@@ -20,14 +20,14 @@ from tasks.tracking.mlflow_client import embedded_uri
 def prepare_rehearsal(recipe: Recipe, card: str | None, twin_file: Path) -> Rehearsal:
     """Checks the recipe at its full size, builds the twin, writes the twin's recipe, and checks data and rewards."""
     from rl_core.config.loading import load_recipe
-    from rl_core.model.source import describe_model  # These load torch.
+    from rl_core.model.frozen.spec import describe_models  # These load torch.
     from rl_core.run.plan import fit_context
     from rl_core.run.rehearsal import checks
     from rl_core.run.rehearsal.twin_recipe import step_layouts, twin_settings
 
     found = Rehearsal()
     check_run_folder(found)
-    model = fit_context(describe_model(recipe.policy), recipe, longest_prompt=0)
+    model = fit_context(describe_models(recipe), recipe, longest_prompt=0)
     found.layouts = step_layouts(recipe, checks.check_full_size(recipe, model, card, found))
     say(f"Building a twin of {recipe.policy.model_name}, and checking the data and the rewards.")
     settings = twin_settings(recipe, model, embedded_uri())

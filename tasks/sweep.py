@@ -34,9 +34,12 @@ def _inputs_have_changed(sweep: Sweep) -> bool:
     inputs = defaultdict(set)
     for run in sweep.runs:
         if run.run_dir and run.score is not None:
-            named = tuple(value for key, value in run.settings.items() if key.startswith(("data", "env", "grpo.gates")))
+            named = tuple(value for key, value in run.settings.items() if key.startswith(_INPUT_KEYS))
             inputs[named].add(frozenset(inputs_of(RunFolder(run.run_dir)).values()))
     return any(len(found) > 1 for found in inputs.values())
+
+
+_INPUT_KEYS = ("data", "env", "grpo.gates", "sft.gates", "dpo.gates")
 
 
 @task(**RUN_ONCE)

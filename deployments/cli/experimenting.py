@@ -12,7 +12,7 @@ from deployments.cli.training import warm_up
 from deployments.process import tune_allocator
 from rl_core.errors import BadInput
 
-Seeds = Annotated[int, typer.Option(help="The number of seeds, counted up from grpo.seed.")]
+Seeds = Annotated[int, typer.Option(help="The number of seeds, counted up from the recipe's.")]
 Metric = Annotated[
     str | None,
     typer.Option(help="The metric to compare. The default is validation/accuracy, or train/reward without validation."),

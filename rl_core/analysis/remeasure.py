@@ -46,7 +46,7 @@ class GateReplay:
         if samples is not self._samples:
             self._samples = samples
             self._results = {}
-        for name, gate in recipe.grpo.gates.items():
+        for name, gate in recipe.course.gates.items():
             if self._is_stored(name, gate) and not regraded:
                 continue
             if (name, gate.function) not in self._results:
@@ -67,7 +67,7 @@ class GateReplay:
         return stored_parser(self.run.tokenizer)
 
     def _is_stored(self, name: str, gate: CustomGate) -> bool:
-        stored = self.original.grpo.gates.get(name)
+        stored = self.original.course.gates.get(name)
         if stored is None or (stored.function, stored.timeout_s) != (gate.function, gate.timeout_s):
             return False
         file = Path(gate.function.rpartition(":")[0])
@@ -95,6 +95,6 @@ class GateReplay:
         measured = self._runner.run(self._started[name, gate.function].measure(samples, self._parser, why_no_row))
         results = [sample.gate_results.get(name) for sample in measured]
         if why_no_row and any(_NO_ROW in str(result) for result in results):
-            raise BadInput(f"grpo.gates.{name}: {why_no_row}")
+            raise BadInput(f"{recipe.course.key}.gates.{name}: {why_no_row}")
         self.warnings += gate_failures(measured)
         return results

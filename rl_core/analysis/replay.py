@@ -20,6 +20,7 @@ from rl_core.config.base import changed_keys, flatten
 from rl_core.config.draft import Draft
 from rl_core.config.loading import load_recipe
 from rl_core.config.meaning import OnReplay
+from rl_core.config.objectives.sections import OBJECTIVE_SECTIONS
 from rl_core.config.recipe import Algorithm, Recipe, on_replay
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Floats, Sample
@@ -110,6 +111,8 @@ class RunSource:
     def samples_under(self, config: Algorithm, stored: StoredStep) -> Sequence[Sample]:
         """Returns a step's samples as they would have reached the gates, with these settings."""
         assert isinstance(config, Recipe)
+        if config.changed(*OBJECTIVE_SECTIONS) != self.original.changed(*OBJECTIVE_SECTIONS):
+            raise BadInput("A replay has only the samples and logprobs of the run's own objective, so it keeps that.")
         samples: Sequence[Sample]
         if self._regrade:
             samples = self.regrader(config).grade(stored.samples)
@@ -121,7 +124,7 @@ class RunSource:
         return _reselect(settle_reward_errors(samples, config.env), self.original, config)
 
     def _measure(self, samples: Sequence[Sample], config: Recipe, *, regraded: bool = False) -> Sequence[Sample]:
-        if not config.grpo.gates:
+        if not config.course.gates:
             return samples
         from rl_core.analysis.remeasure import GateReplay  # It loads the code of workers and datasets.
 
@@ -163,6 +166,8 @@ class DumpSource:
         for override in overrides:
             draft.add_override(override, Path.cwd())
         config = draft.build(Algorithm)
+        if config.changed(*OBJECTIVE_SECTIONS):
+            raise BadInput("A dump is replayed by its rewards, so it takes no sft, dpo or distillation section.")
         if config.grpo.gates or config.grpo.adv_estimator.name == "gdpo":
             raise BadInput("A dump holds neither text for grpo.gates nor the parts of a reward for gdpo.")
         return config

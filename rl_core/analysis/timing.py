@@ -49,7 +49,8 @@ def split_time(run: RunFolder, steps: Iterable[int]) -> TimeSplit | None:
     if not timed:
         return None
     seconds = {part: fmean(entry[_PREFIX + part] for entry in timed) for part in [*_ADVISERS, "other"]}
-    largest = max(_ADVISERS, key=lambda part: seconds[part])
+    adjustable = ["training"] if run.manifest.backend == "none" else list(_ADVISERS)  # It has no generator.
+    largest = max(adjustable, key=lambda part: seconds[part])
     setting, sentence = _ADVISERS[largest](_Run(flatten(run.settings), run.manifest, timed))
     return TimeSplit(seconds, largest, setting, sentence.format(setting))
 
@@ -95,7 +96,7 @@ def _for_training(run: _Run) -> _Advice:
         return "policy.sequence_packing.train_mb_tokens", "Set {} to auto, because small packs leave a GPU idle."
     if settings["policy.megatron_cfg.activation_checkpointing"]:
         return "policy.megatron_cfg.activation_checkpointing", "Set {} to false if `winnow check` finds the memory."
-    if settings["loss_fn.reference_policy_kl_penalty"]:
+    if settings["loss_fn.reference_policy_kl_penalty"] and run.manifest.backend != "none":
         return "loss_fn.reference_policy_kl_penalty", "Setting {} to 0 saves the reference's pass, and drops the KL."
     return "cluster.gpus_per_node", "Raise {}, so that more ranks share the packs."
 

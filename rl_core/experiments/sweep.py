@@ -14,7 +14,7 @@ from rl_core.config.references import identifying_settings
 from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput
 from rl_core.experiments.ab.paired import paired_difference
-from rl_core.experiments.ab.plan import default_metric
+from rl_core.experiments.ab.plan import common_seed_key, default_metric
 from rl_core.store.folder import new_id
 from rl_core.store.sweep import Sweep, SweepRun
 from rl_core.system.files import hash_json
@@ -54,14 +54,23 @@ def plan_sweep(
         raise BadInput(f"This sweep has {total:,} runs, and the limit is {MAX_RUNS:,}.")
     combinations = [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
     recipes = [load_recipe(recipe, [*overrides, *map("=".join, each.items())]) for each in combinations]
-    metric = metric or default_metric(recipes)
-    first_seed = recipes[0].grpo.seed
+    seed_key = common_seed_key(recipes)
+    if seed_key in values:
+        raise BadInput(f"Use --seeds to vary {seed_key}.")
+    if metric is None:
+        metric = default_metric(recipes)
+        higher_is_better = higher_is_better and recipes[0].generates
+    first_seed = recipes[0].course.seed
     sweep = Sweep(
         id=f"sweep-{new_id()}",
         plan_hash=hash_json([list(map(identifying_settings, recipes)), seeds, metric, higher_is_better]),
         metric=metric,
         higher_is_better=higher_is_better,
-        runs=[SweepRun(settings=each, seed=first_seed + number) for each in combinations for number in range(seeds)],
+        runs=[
+            SweepRun(settings=each, seed=first_seed + number, seed_key=seed_key)
+            for each in combinations
+            for number in range(seeds)
+        ],
     )
     return SweepPlan(sweep, recipes)
 
@@ -71,8 +80,6 @@ def _values_by_key(vary: Sequence[str]) -> dict[str, list[str]]:
     for setting in vary:
         key, values = split_values(setting, "--vary")
         key = key.lstrip("+")
-        if key == "grpo.seed":
-            raise BadInput("Use --seeds to vary grpo.seed.")
         if key in by_key or len(set(values)) < len(values):
             raise BadInput(f"--vary names {key}, or one of its values, twice.")
         by_key[key] = values

@@ -52,7 +52,7 @@ _NOT_COPIED = (
 )
 
 
-def build_twin(model: ModelSpec, tokens: int) -> Path:
+def build_twin(model: ModelSpec, tokens: int, seed: int = 0) -> Path:
     """Returns the folder of a twin for a tokenizer with this many tokens. The model's own weights are not read."""
     settings = _without_extras(model.whole_config.to_dict())
     is_nested = model.whole_config is not model.config
@@ -65,13 +65,13 @@ def build_twin(model: ModelSpec, tokens: int) -> Path:
     generation = model.generation_config.to_json_string()
     # A processor does not load without a tokenizer beside it.
     copied = processor_files(model.folder) + tokenizer_files(model.folder) if model.vision else []
-    identity = [repr(settings), generation, *(hash_content(file) for file in copied)]
+    identity = [repr(settings), generation, seed, *(hash_content(file) for file in copied)]
     folder = home() / "models" / f"twin-{hash_json(identity)[:16]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic(folder) as partial, torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
+                torch.manual_seed(seed)
                 kind: Any = AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
                 kind.from_config(AutoConfig.for_model(**settings)).save_pretrained(partial)
                 (partial / "generation_config.json").write_text(generation)

@@ -71,6 +71,11 @@ def evaluation_recipe(
     """
     versions = {candidate.run.settings["data"]["rules_version"] for candidate in candidates if candidate.run}
     recipe = load_recipe(source, overrides, {"data.rules_version": min(versions)} if versions else None)
+    if not recipe.generates:
+        raise BadInput(
+            f"An evaluation samples replies and grades them, and this recipe's `{recipe.course.key}` has no reward. "
+            "Name a recipe that has one, and give this run as its model."
+        )
     if len(versions) > 1 and any(dataset.split_validation_size for dataset in recipe.data.train):
         raise BadInput("These runs held out different rows. Compare them on a data.validation that neither trained on.")
     if not recipe.data.has_validation:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rl_core.config.base import flatten
 from rl_core.config.data import Dataset
 from rl_core.config.recipe import Recipe
 from rl_core.data.prepare import Datasets
@@ -15,6 +16,11 @@ from rl_core.store.migrations import unrecorded_schedule_length
 
 if TYPE_CHECKING:
     from rl_core.model.source import ModelSpec
+
+_FROZEN_KEYS = (
+    ("policy", "reference_model_name", "reference_revision"),
+    ("distillation", "teacher", "teacher_revision"),
+)
 
 
 def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
@@ -33,7 +39,35 @@ def pinned_recipe(recipe: Recipe, run: RunFolder) -> Recipe:
         }
     )
     datasets = {split: _pinned_datasets(getattr(recipe.data, split), split, run) for split in ("train", "validation")}
-    return recipe.model_copy(update={"policy": policy, "data": recipe.data.model_copy(update=datasets)})
+    pinned = recipe.model_copy(update={"policy": policy, "data": recipe.data.model_copy(update=datasets)})
+    return _with_frozen_commits(pinned, run)
+
+
+def _with_frozen_commits(recipe: Recipe, run: RunFolder) -> Recipe:
+    """A teacher or a reference from the hub keeps its commit, unless the recipe now asks for another revision."""
+    stored = flatten(run.settings)
+    for section, name_key, revision_key in _FROZEN_KEYS:
+        settings = getattr(recipe, section)
+        name = getattr(settings, name_key, None) or ""
+        commit = run.manifest.frozen_versions.get(name)
+        if (
+            commit
+            and not _is_local(name)
+            and getattr(settings, revision_key) == stored.get(f"{section}.{revision_key}")
+        ):
+            recipe = recipe.model_copy(update={section: settings.model_copy(update={revision_key: commit})})
+    return recipe
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).is_absolute() or name.startswith("builtin:")
+
+
+def frozen_versions(model: "ModelSpec") -> dict[str, str]:
+    """Returns the commit or the fingerprint of each frozen model, by the name that the recipe gives it."""
+    from rl_core.model.fingerprint import fingerprint  # It loads torch.
+
+    return {each.policy.model_name: each.model.commit or fingerprint(each.model.folder) for each in model.frozen}
 
 
 def local_fingerprint(model: "ModelSpec", recipe: Recipe) -> str | None:
@@ -50,6 +84,9 @@ def check_same_model(run: RunFolder, model: "ModelSpec", recipe: Recipe) -> None
         raise BadInput(
             f"The weights in {model.folder} are not those with which the run {run.path.name} began. Restore them."
         )
+    for name, version in frozen_versions(model).items():
+        if Path(name).is_dir() and run.manifest.frozen_versions.get(name, version) != version:
+            raise BadInput(f"The weights in {name} are not those that the run {run.path.name} has used. Restore them.")
 
 
 def _pinned_datasets(datasets: Sequence[Dataset], split: str, run: RunFolder) -> list[Dataset]:

@@ -170,7 +170,7 @@ def _stored_warnings(recipe: Recipe) -> Iterator[str]:
 def _rollout_warnings(recipe: Recipe) -> Iterator[str]:
     grpo = recipe.grpo
     uses_group_baseline = grpo.adv_estimator.name != "reinforce_plus_plus" or grpo.adv_estimator.minus_baseline
-    if grpo.num_generations_per_prompt == 1 and uses_group_baseline:
+    if grpo.num_generations_per_prompt == 1 and uses_group_baseline and recipe.learns_from_rewards:
         yield "With grpo.num_generations_per_prompt at 1, a sample has no peers and its advantage is 0."
     for section in recipe.env_sections:
         if section.missing_setting:  # If its servers had been started, that would have refused it.

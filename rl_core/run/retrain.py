@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rl_core.algorithm.masking import mask_batch
+from rl_core.algorithm.objectives import objective_of
 from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import plan_updates
 from rl_core.analysis.replay import RunSource
@@ -22,8 +23,10 @@ from rl_core.config.meaning import OnReplay
 from rl_core.config.recipe import Recipe, on_replay
 from rl_core.errors import BadInput
 from rl_core.model.files import TensorFolder
+from rl_core.model.frozen.spec import describe_models
 from rl_core.model.source import describe_model
 from rl_core.run.pins import check_same_model, pinned_recipe
+from rl_core.run.plan import plan_run
 from rl_core.run.starting import start_trainer
 from rl_core.samples.sample import Sample
 from rl_core.step.passes import Passes
@@ -63,12 +66,16 @@ class GradientComparison:
 
 def retrain(run: RunFolder, step: int, overrides: Sequence[str]) -> GradientComparison:
     """Computes the step's gradient with the run's own settings, and again with the overrides."""
-    no_nccl = "policy.generation.weight_transport=folder"  # No generator runs here, so NCCL's needs do not apply.
-    original = pinned_recipe(load_recipe(run.settings, [no_nccl]), run)
-    changed = pinned_recipe(load_recipe(run.settings, [no_nccl, *overrides]), run)
+    generates = load_recipe(run.settings).generates
+    # No generator runs here, so NCCL's needs do not apply.
+    no_nccl = ["policy.generation.weight_transport=folder"] if generates else []
+    original = pinned_recipe(load_recipe(run.settings, no_nccl), run)
+    changed = pinned_recipe(load_recipe(run.settings, [*no_nccl, *overrides]), run)
     if original.policy.model_name != changed.policy.model_name:
         raise BadInput("policy.model_name cannot change: the stored tokens and checkpoints are the run's model's.")
-    check_same_model(run, describe_model(original.policy), original)
+    check_same_model(run, describe_models(original), original)
+    if describe_models(changed).frozen:  # Another teacher or reference must suit the policy too.
+        plan_run(changed)
     with closing(RunSource(run)) as source:
         stored = source.read(step, original)
         changed_samples = source.samples_under(changed, stored)
@@ -121,6 +128,7 @@ def _backward(samples: Sequence[Sample], recipe: Recipe, checkpoint: Checkpoint 
                 raise BadInput("Dynamic sampling drops every sample of this step, so there is nothing to train on.")
             (update,) = plan_updates(batch, len(samples))
             metrics = compute_gradient(trainer, update, recipe, held=gradient).metrics
+            metrics |= objective_of(recipe).metrics(batch)
             trainer.publish(folder, gradient=True)
     return BackwardPass(metrics["loss"], _norm(folder), list(update.rows))
 

@@ -65,6 +65,7 @@ class Experiment(BaseModel):
     seeds: list[int]
     metric: str
     higher_is_better: bool
+    seed_key: str = "grpo.seed"
     collapse: float
     """A trial whose `fall` is larger than this, and beyond its noise, counts as collapsed."""
     trials: list[Trial] = []

@@ -59,6 +59,8 @@ class Manifest(BaseModel, frozen=True):
     tokenizer_commit: str | None = None
     model_fingerprint: str | None = None
     """It recognises the weights of a model that is a folder."""
+    frozen_versions: dict[str, str] = {}
+    """By its name, the commit of a teacher or a named reference, or the fingerprint of one that is a folder."""
     total_steps: int | None = None
     """The number of steps that the run was last to have."""
     schedule_updates: int | None = None

@@ -20,6 +20,7 @@ class SweepRun(BaseModel):
     settings: dict[str, str]
     """Each varied key's value, as JSON."""
     seed: int
+    seed_key: str = "grpo.seed"
     flow_run_id: str | None = None
     """The flow run that was last submitted for it to a work pool."""
     run_dir: Path | None = None
@@ -28,7 +29,7 @@ class SweepRun(BaseModel):
 
     @property
     def overrides(self) -> list[str]:
-        return [*(f"{key}={value}" for key, value in self.settings.items()), f"grpo.seed={self.seed}"]
+        return [*(f"{key}={value}" for key, value in self.settings.items()), f"{self.seed_key}={self.seed}"]
 
     @property
     def name(self) -> str:

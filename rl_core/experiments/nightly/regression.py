@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, median, stdev
+from typing import Any
 from xml.etree import ElementTree
 
 from scipy.special import stdtrit
@@ -80,7 +81,8 @@ def baseline_key(recipe: Recipe) -> str:
 
     The seed, the logger, the folders of files and a change to a default value do not affect it.
     """
-    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"logger": True, "grpo": {"seed"}})
+    left_out: dict[str, Any] = {"logger": True, recipe.course.key: {"seed"}}
+    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     hashed = {}
     for key, value in flatten(settings).items():
         if str(value).startswith("/"):
