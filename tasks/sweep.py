@@ -29,6 +29,9 @@ def record(sweep: Sweep, run: SweepRun, folder: RunFolder | None, error: str | N
         say(f"{run.name} has finished, with {sweep.metric} at {run.score:.4g}.")
 
 
+_INPUT_KEYS = ("data", "env", "grpo.gates", "sft.gates", "dpo.gates")
+
+
 def _inputs_have_changed(sweep: Sweep) -> bool:
     """Compares the runs that agree in every varied setting that may name a file."""
     inputs = defaultdict(set)
@@ -37,9 +40,6 @@ def _inputs_have_changed(sweep: Sweep) -> bool:
             named = tuple(value for key, value in run.settings.items() if key.startswith(_INPUT_KEYS))
             inputs[named].add(frozenset(inputs_of(RunFolder(run.run_dir)).values()))
     return any(len(found) > 1 for found in inputs.values())
-
-
-_INPUT_KEYS = ("data", "env", "grpo.gates", "sft.gates", "dpo.gates")
 
 
 @task(**RUN_ONCE)
