@@ -18,6 +18,8 @@ from tasks.runtime.messages import say, warn
 from tasks.runtime.options import RUN_ONCE
 from tasks.tracking.parent_run import finish_parent
 
+_INPUT_KEYS = ("data", "env", "grpo.gates", "sft.gates", "dpo.gates")
+
 
 def record(sweep: Sweep, run: SweepRun, folder: RunFolder | None, error: str | None) -> None:
     run.run_dir = folder.path if folder else None
@@ -27,9 +29,6 @@ def record(sweep: Sweep, run: SweepRun, folder: RunFolder | None, error: str | N
         warn(f"{run.name} failed. {run.error}")
     else:
         say(f"{run.name} has finished, with {sweep.metric} at {run.score:.4g}.")
-
-
-_INPUT_KEYS = ("data", "env", "grpo.gates", "sft.gates", "dpo.gates")
 
 
 def _inputs_have_changed(sweep: Sweep) -> bool:
