@@ -60,7 +60,7 @@ class PromptSampler:
 
     def begin_after(self, step: int) -> None:
         """Counts the steps that a branch's parent trained on other data."""
-        self.total_steps = min(self.total_steps + step, self.grpo.max_num_steps or self.total_steps + step)
+        self.total_steps = min(self.total_steps + step, self.course.max_num_steps or self.total_steps + step)
 
     def remaining(self, used: int) -> float:
         """Returns how many prompts the data has left once steps have taken `used` of them. It may be infinite."""
