@@ -1,5 +1,6 @@
 """Writes the parts of the manual that follow from the code: `make docs`. A test fails if they are out of date."""
 
+import inspect
 import json
 import re
 from collections.abc import Iterator
@@ -7,9 +8,11 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from deployments.cli import COMMANDS, app, name_of
 from rl_core.config.base import default_of, has_named_entries, section_of
 from rl_core.config.environments import CustomEnv
 from rl_core.config.recipe import Algorithm, Recipe
@@ -24,7 +27,7 @@ _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "text", li
 
 def pages() -> dict[Path, str]:
     """Returns the up-to-date text of each page that has a generated part."""
-    generated_lines = {"gates.md": _gate_table(), "configuration.md": _key_tables()}
+    generated_lines = {"gates.md": _gate_table(), "configuration.md": _key_tables(), "commands.md": _commands()}
     texts = {}
     for name, lines in generated_lines.items():
         page = Path(__file__).with_name(name)
@@ -34,6 +37,41 @@ def pages() -> dict[Path, str]:
 
 def _replace_generated(text: str, generated: str) -> str:
     return _GENERATED.sub(lambda _: generated, text)  # A function keeps `sub` from interpreting backslashes.
+
+
+def _commands() -> Iterator[str]:
+    """Yields each command's usage, help and parameters, under the headings of `winnow --help`."""
+    group: Any = typer.main.get_command(app)
+    for heading, functions in COMMANDS.items():
+        yield f"\n## {heading}"
+        for name in map(name_of, functions):
+            command = group.commands[name]
+            parameters = [each for each in command.params if "--json" not in each.opts]
+            arguments = [_usage(each) for each in parameters if each.param_type_name == "argument"]
+            yield f"\n### winnow {name}\n\n`{' '.join(['winnow', name, *arguments])}`"
+            for paragraph in inspect.cleandoc(command.help).split("\n\n"):
+                text = " ".join(paragraph.split())
+                yield "\n" + re.sub(r"^Example: (.*)", r"Example: `\1`", text)
+            if parameters:
+                yield "\n| Parameter | Meaning |\n|---|---|"
+                yield from map(_parameter_row, parameters)
+
+
+def _usage(argument: Any) -> str:
+    name = argument.metavar or argument.name.upper()
+    return name if argument.required or name.startswith("[") else f"[{name}]"
+
+
+def _parameter_row(parameter: Any) -> str:
+    label = _usage(parameter).replace("[", "").replace("]", "")
+    meaning = parameter.help or ""
+    if parameter.param_type_name == "option":
+        label = " or ".join([*parameter.opts, *parameter.secondary_opts])
+        if not parameter.is_flag:
+            label += f" {parameter.metavar or parameter.name.upper()}"
+            meaning += "" if parameter.default is None else f" The default is {parameter.default}."
+    cells = [cell.replace("|", "\\|") for cell in (f"`{label}`", meaning.strip())]
+    return f"| {' | '.join(cells)} |"
 
 
 def _gate_table() -> Iterator[str]:

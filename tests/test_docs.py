@@ -15,13 +15,7 @@ from tests.builders import smoke
 from tests.deployments.stack import winnow_up
 from tests.running import ROOT, command
 
-PAGES = [
-    ROOT / "README.md",
-    ROOT / "CONTRIBUTING.md",
-    ROOT / "CHANGELOG.md",
-    ROOT / "examples/README.md",
-    *ROOT.glob("docs/*.md"),
-]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"]
 BRIEF = {
     "WINNOW_GRPO__MAX_NUM_STEPS": "1",
     "WINNOW_GRPO__NUM_PROMPTS_PER_STEP": "2",
@@ -52,8 +46,9 @@ def test_the_generated_pages_are_up_to_date():
     assert [page.name for page, text in pages().items() if page.read_text() != text] == [], "Run `make docs`."
 
 
-def test_the_reference_explains_every_key():
-    assert re.findall(r"^\| `(\S+)` .*\|  \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE) == []
+def test_the_reference_explains_every_key_and_parameter():
+    for page in ("configuration", "commands"):
+        assert re.findall(r"^\| `(.+?)` .*\|  \|$", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE) == []
 
 
 def test_every_link_leads_somewhere():

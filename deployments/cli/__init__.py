@@ -1,11 +1,14 @@
 """The `winnow` command. Each subcommand imports what it needs when it runs, so that the others start quickly."""
 
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from io import TextIOWrapper
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from deployments.cli import (
     chatting,
@@ -28,30 +31,40 @@ from rl_core.errors import WinnowError
 from rl_core.system.files import reporting_full_disk
 from rl_core.system.machine import turn_telemetry_off
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_COMMANDS = (
-    training.train,
-    checking.check,
-    rehearsing.rehearse,
-    training.export,
-    evaluating.evaluate,
-    chatting.chat,
-    explaining.runs,
-    explaining.explain,
-    querying.query,
-    replaying.replay,
-    comparing.compare,
-    comparing.report,
-    experimenting.ab,
-    experimenting.sweep,
-    experimenting.nightly,
-    operating.up,
-    operating.deploy,
-    operating.deliver,
-    importing.import_recipe,
-)
-for command in _COMMANDS:
-    app.command("eval" if command is evaluating.evaluate else None, cls=SingleUseOptions)(command)
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Train": [checking.check, rehearsing.rehearse, training.train, importing.import_recipe],
+    "Use a model": [training.export, evaluating.evaluate, chatting.chat],
+    "Inspect a run": [
+        explaining.runs,
+        explaining.explain,
+        querying.query,
+        replaying.replay,
+        comparing.compare,
+        comparing.report,
+    ],
+    "Experiment": [experimenting.ab, experimenting.sweep, experimenting.nightly],
+    "Operate": [operating.up, operating.deploy, operating.deliver],
+}
+
+
+def name_of(command: Callable[..., None]) -> str:
+    return "eval" if command is evaluating.evaluate else command.__name__.replace("_", "-")
+
+
+class _GroupedHelp(TyperGroup):
+    """Lists the commands under their headings, each with its whole first sentence."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for heading, commands in COMMANDS.items():
+            names = map(name_of, commands)
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
+app = typer.Typer(cls=_GroupedHelp, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in chain(*COMMANDS.values()):
+    app.command(name_of(command), cls=SingleUseOptions)(command)
 
 
 def _show_version(requested: bool) -> None:

@@ -127,3 +127,14 @@ def test_deploy_refuses_what_could_not_work(prefect_server, cli, monkeypatch, fo
 def test_deploying_without_a_project_says_what_runs_can_name(tmp_path):
     without, given = (list(Site(tmp_path, project, "http://mlflow").warnings()) for project in (None, "/project"))
     assert given == [] and "only bundled recipes and absolute paths" in without[0]
+
+
+def test_the_help_groups_the_commands(cli):
+    inspecting = cli("--help").out.split("Inspect a run:")[1].split("Experiment:")[0]
+    assert "explain" in inspecting and "\n  train" not in inspecting
+
+
+@pytest.mark.parametrize(("words", "offered"), [("winnow re", "replay"), ("winnow train --res", "--resume")])
+def test_the_shell_completes_commands_and_options(words, offered):
+    asking = {"_WINNOW_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+    assert offered in command(WINNOW, **asking).out.split()
