@@ -11,8 +11,8 @@ from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
 from rl_core.model.checkpoint import check_weights
 from rl_core.model.files import weight_files
-from rl_core.model.frozen.checks import check_frozen
-from rl_core.model.frozen.spec import describe_models
+from rl_core.model.frozen.checks import check_frozen, check_frozen_see_images
+from rl_core.model.frozen.spec import describe_frozen, describe_models
 from rl_core.model.hub import Repository
 from rl_core.model.source import ModelSpec
 from rl_core.run.memory.budget import Budget, divide_card, plain_budget
@@ -51,11 +51,14 @@ class Plan:
     def without_idle_tower(self, recipe: Recipe, *, data_has_images: bool) -> "Plan":
         """Leaves out a vision tower that the model can do without, if nothing asks for it."""
         policy = recipe.policy
+        if data_has_images:
+            check_frozen_see_images(self.model)
         has_settings = bool(policy.processor_kwargs) or not policy.megatron_cfg.freeze_vision_tower
         is_wanted = data_has_images or has_settings or policy.language_model_only is False
         if is_wanted or not (self.model.vision and self.model.vision.is_optional):
             return self
         model = replace(self.model, sees_images=False)
+        model = replace(model, frozen=tuple(describe_frozen(policy, recipe.distillation, model)))
         return replace(self, model=model, chat=Chat(policy, model))
 
     def budgeted(self, recipe: Recipe) -> "Plan":

@@ -21,3 +21,9 @@ def check_frozen(model: ModelSpec, ranks: int) -> None:
             )
         if problem := next(frozen.policy.megatron_cfg.parallelism.errors(ranks, own.split_limits), None):
             raise BadInput(f"{frozen.key}: {own.name} is divided among the ranks as the policy is, so {problem}")
+
+
+def check_frozen_see_images(model: ModelSpec) -> None:
+    for frozen in model.frozen:
+        if not frozen.model.sees_images:
+            raise BadInput(f"{frozen.key}: the data has images, and {frozen.model.name} has no vision tower for them.")
