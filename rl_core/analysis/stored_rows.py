@@ -12,6 +12,8 @@ from rl_core.data.cache import Preparation
 from rl_core.data.prepare import ANY_LENGTH
 from rl_core.data.prompts import Prompt, PromptSet
 from rl_core.data.sources import open_source
+from rl_core.data.stored.examples import ExampleSet
+from rl_core.data.stored.preparation import StoredPreparation
 from rl_core.errors import BadInput
 from rl_core.samples.sample import Sample
 from rl_core.store.folder import RunFolder
@@ -38,6 +40,10 @@ class StoredRows:
             source = open_source(dataset.model_copy(update={"revision": report.revision}))
             if source.content_hash != report.content_hash:
                 raise BadInput(f"{source.label} has changed since the run read it.")
+            if not recipe.generates:
+                table, _ = StoredPreparation(dataset, source, None, ANY_LENGTH, pairs=bool(recipe.dpo)).load()
+                self._add(ExampleSet(report.name, report.environment, table, np.arange(len(table))))
+                continue
             name = recipe.env.name_for(dataset)
             rules = 1 if for_trl is None else recipe.data.rules_version  # The first refuse no row that a run has read.
             section = recipe.env.sections[name]
@@ -48,9 +54,11 @@ class StoredRows:
             if stats.image_files_hash != report.image_files_hash:
                 raise BadInput(f"The images that {source.label} names have changed since the run read them.")
             self.columns[name] |= stats.columns
-            prompts = PromptSet(report.name, name, table, np.arange(len(table)))
-            self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}
-            self._has_shared_lines |= bool((prompts.column("place") > 1).any())
+            self._add(PromptSet(report.name, name, table, np.arange(len(table))))
+
+    def _add(self, prompts: PromptSet) -> None:
+        self._places |= {prompt_id: (prompts, index) for index, prompt_id in enumerate(prompts.ids())}
+        self._has_shared_lines |= bool((prompts.column("place") > 1).any())
 
     def prompt_of(self, prompt_id: str, environment: str | None) -> Prompt:
         """Takes a sample's columns of these names."""
