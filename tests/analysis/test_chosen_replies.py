@@ -1,5 +1,6 @@
 """A dataset of the replies that a query chooses from a run."""
 
+import csv
 import json
 import shutil
 
@@ -7,7 +8,7 @@ import pytest
 
 from rl_core.analysis.chosen_replies import with_chosen_replies
 from rl_core.analysis.query import query
-from rl_core.config.loading import load_recipe
+from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.data.sources import replies_file
 from rl_core.errors import BadInput
 from rl_core.store.folder import RunFolder
@@ -29,9 +30,10 @@ def written(run, sql, *overrides):
 
 
 def test_the_rows_are_the_chosen_replies_in_the_ledgers_order(gamed_run):
+    questions = list(csv.DictReader((BUNDLED / "data/digits-train.csv").read_text().splitlines()))
     expected = [
         {
-            "prompt": [{"role": "user", "content": f"Say {row['reference']}."}],
+            "prompt": [{"role": "user", "content": questions[int(row["prompt_id"].partition(":")[2]) - 2]["question"]}],
             "completion": [{"role": "assistant", "content": row["completion"]}],
             "sample_ids": [row["id"]],
         }
@@ -90,6 +92,10 @@ def test_sft_trains_on_the_replies_and_resumes_on_them_when_their_run_is_gone(tr
 @pytest.mark.verify
 def test_dpo_trains_on_the_pairs(train, gamed_run):
     run = train(
-        *choosing(gamed_run, PAIRS), "dpo.max_num_steps=1", "policy.train_global_batch_size=4", recipe="smoke-dpo"
+        *choosing(gamed_run, PAIRS),
+        "data.train.split_validation_size=0",
+        "dpo.max_num_steps=1",
+        "policy.train_global_batch_size=4",
+        recipe="smoke-dpo",
     )
     assert {row["preferred"] for row in rows(run)} == {True, False}

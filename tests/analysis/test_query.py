@@ -52,7 +52,7 @@ def test_a_file_without_text_gives_the_same_answers(gamed_run, tmp_path):
 
 def test_runs_of_every_release_are_queried_together(cli, gamed_run, tmp_path):
     old = [unpack(archive, tmp_path / archive.name) for archive in sorted(FORMATS.glob("*.tar.xz"))]
-    sql = """SELECT run, sum(length) AS tokens, count(*) FILTER (prompt LIKE '%Say%') AS decoded,
+    sql = """SELECT run, sum(length) AS tokens, count(*) FILTER (regexp_matches(prompt, '[a-z]+ [0-9]')) AS decoded,
         count(reward_parts.brevity) AS with_parts FROM samples GROUP BY run"""
     found = cli("query", *(run.path for run in [*old, gamed_run, gamed_run]), sql, "--json").json["rows"]
     assert {row.pop("run"): row for row in found} == {

@@ -74,7 +74,8 @@ def test_the_parts_of_a_reward_appear_beside_it(cli, gamed_run):
     assert explained(cli, gamed_run)["rewards"]["parts"]["brevity"] == pytest.approx(mean)
     last = gamed_run.journal.series()["train/reward/brevity"][2]
     assert f"brevity {last:.3f})" in (gamed_run.logs / "flow.log").read_text()
-    assert f"brevity {last:.4g})" in cli("runs").out
+    (listed,) = (run for run in cli("runs", "--json").json["runs"] if run["run_id"] == gamed_run.path.name)
+    assert listed["reward_parts"]["brevity"] == last
     assert "train/reward/brevity" in cli("compare", gamed_run.path, gamed_run.path).out
 
 

@@ -77,11 +77,14 @@ class Regrader:
     def changed_code(self) -> list[str]:
         """Returns the rewards whose code is not that with which the run graded."""
         recorded = self._run.manifest.reward_hashes
-        return [
-            f"env.{name}"
-            for name, code in self._environments.code_versions.items()
-            if (recorded.get(name) != code if is_grader_version(code) else not is_same_code(recorded.get(name), code))
-        ]
+        before = _function_names(self._original)
+        after = _function_names(self._recipe)
+        changed = []
+        for name, code in self._environments.code_versions.items():
+            is_same = recorded.get(name) == code if is_grader_version(code) else is_same_code(recorded.get(name), code)
+            if not is_same or before.get(name) != after[name]:
+                changed.append(f"env.{name}")
+        return changed
 
     def warnings(self) -> Iterator[str]:
         for cause, count in self._kept.items():
@@ -140,6 +143,15 @@ class Regrader:
             self._kept[f"the ledger has only the last {KEPT_ANSWER_CHARACTERS:,} characters of an agent's answer"] += 1
             return None
         return Answer(text, text, text, ids, state)
+
+
+def _function_names(recipe: Recipe) -> dict[str, str]:
+    """Returns each reward function's name in its file, under the key that the manifest has for its hash."""
+    return {
+        f"{name}.rewards.{part}" if part else name: target.rpartition(":")[2]
+        for name, section in recipe.env.sections.items()
+        for part, target in section.functions.items()
+    }
 
 
 def _with_outcome(sample: Sample, outcome: Outcome, prompt: Prompt) -> Sample:
