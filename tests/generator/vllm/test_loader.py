@@ -32,7 +32,7 @@ CASES += [
 ]
 CASES += [("qwen3_5_moe", 2, 2, "fp8"), ("glm4_moe", 2, 2, "fp8")]
 CASES += [(name, 2, 1, "fp8") for name in ("gemma4", "gemma4:experts", "glm4_moe_lite", "nemotron_h:latent")]
-CASES += [(f"{name}:vision", 2, 1, precision) for name in VISION_FAMILIES for precision in ("bfloat16", "fp8")]
+CASES += [(f"{name}:vision", *form) for name in VISION_FAMILIES for form in [(2, 1, "bfloat16"), (1, 1, "fp8")]]
 # vLLM reloads in another way once it has an engine for weight transfer.
 CASES = [(*case, transport) for case in CASES for transport in ("ipc", "folder")]
 
