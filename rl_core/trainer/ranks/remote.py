@@ -18,6 +18,7 @@ from rl_core.cluster.layout import Slot
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import ChecksumRequest
 from rl_core.system.files import write_text
+from rl_core.system.machine import home
 from rl_core.trainer.protocol import Broadcast, BucketOffer, Logprobs, OptimizerStep, Sender, TrainerInfo, TrainerSpec
 from rl_core.trainer.ranks import wire
 from rl_core.trainer.ranks.hangs import all_stacks, describe_hang, look_at_ranks
@@ -160,7 +161,8 @@ class RemoteTrainer:
             command += [f"--master-addr={host}", f"--master-port={port}"]
             command += ["-m", _RANK_MODULE, str(self.folder), flow]
             name = f"trainer-{number}"
-            job = Job(name=name, role="trainer", **asdict(node), command=command, environment=_RANK_ENVIRONMENT)
+            environment = _RANK_ENVIRONMENT | {"WINNOW_HOME": str(home())}  # Ranks read images from there.
+            job = Job(name=name, role="trainer", **asdict(node), command=command, environment=environment)
             self.jobs.start(job)
             if number == 0:
                 host, port = self.jobs.address(name).rsplit(":", 1)
