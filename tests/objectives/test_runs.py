@@ -9,7 +9,7 @@ import pytest
 from rl_core import BadInput
 from rl_core.analysis.best import best_step
 from rl_core.model.tiny import tiny_model
-from tests.running import ledger_text, logged, rows, weights
+from tests.running import ledger_text, logged, mlflow_of, rows, weights
 
 GATE = f"dpo.gates.odd.function={Path(__file__).with_name('gates.py')}:rejects_an_odd_digit"
 SMALL = ("policy.train_global_batch_size=8", "dpo.max_val_samples=8")
@@ -18,7 +18,7 @@ GAP = "train/on_policy_distillation/teacher_student_logprob_gap_mean"
 
 @pytest.fixture(scope="module")
 def preferred(train):
-    return train(*SMALL, "dpo.max_num_steps=2", "dpo.val_period=1", recipe="smoke-dpo")
+    return train(*SMALL, "dpo.max_num_steps=2", "dpo.val_period=1", recipe="smoke-dpo", charts=True)
 
 
 @pytest.mark.slow
@@ -33,6 +33,14 @@ def test_dpo_reports_the_loss_of_its_ledger_and_keeps_the_checkpoint_with_the_lo
     losses = preferred.journal.series()["validation/loss"]
     assert best_step(preferred) == min([1, 2], key=losses.get)
     assert best_step(preferred) in [checkpoint.progress.step for checkpoint in preferred.checkpoints.all()]
+
+
+@pytest.mark.slow
+def test_nothing_that_describes_the_run_speaks_of_rollouts(preferred):
+    parameters = mlflow_of(preferred)[1].data.params
+    assert "dpo.seed" in parameters and not {"grpo.seed", "policy.generation.temperature"} & parameters.keys()
+    report = preferred.report.read_text()
+    assert "Validation loss: 0.693 at step 0" in report and "Reward against length" not in report
     assert preferred.manifest.backend == "none"
 
 

@@ -59,3 +59,12 @@ class Distillation(Section):
 def objective_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns, by dotted key, the defaults that the settings' objective has in the place of the schema's."""
     return {"loss_fn.reference_policy_kl_penalty": 0.0} if settings.get("distillation") else {}
+
+
+def settings_in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a run's stored settings. If its samples are stored, it leaves out the sections for rollouts."""
+    if not (settings.get("sft") or settings.get("dpo")):
+        return dict(settings)
+    kept = {name: section for name, section in settings.items() if name not in ("grpo", "loss_fn", "env")}
+    stop_token_ids = settings["policy"]["generation"]["stop_token_ids"]
+    return kept | {"policy": settings["policy"] | {"generation": {"stop_token_ids": stop_token_ids}}}
