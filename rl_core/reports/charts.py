@@ -20,6 +20,8 @@ from rl_core.reports.summary import Series, reward_parts
 from rl_core.store.ledger import Ledger
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
+_REWARD_CURVES = "Reward and validation accuracy", ("train/reward", "validation/accuracy")
+_LOSS_CURVES = "Loss", ("train/loss", "validation/loss")
 _POINTS_PER_FATE = 2000
 _EXCESS_EDGES = np.logspace(-8, 3, 56)
 """The bin edges for a logprob error's excess over 1, which is its value when the engines agree."""
@@ -44,8 +46,10 @@ class Chart:
 
 def run_charts(ledger: Ledger, series: Series, explanation: Explanation) -> list[Chart]:
     charts: list[Chart] = []
-    with _new_chart(charts, "Reward and validation accuracy", "step") as axes:
-        for name, style in (("train/reward", "-"), ("validation/accuracy", "o--")):
+    is_stored = "train/loss" in series and "train/truncation_rate" not in series  # Every rollout reports that.
+    title, curves = _LOSS_CURVES if is_stored else _REWARD_CURVES
+    with _new_chart(charts, title, "step") as axes:
+        for name, style in zip(curves, ("-", "o--"), strict=True):
             if values := series.get(name):
                 axes.plot(list(values), list(values.values()), style, label=name)
     if parts := reward_parts(series):
@@ -54,6 +58,8 @@ def run_charts(ledger: Ledger, series: Series, explanation: Explanation) -> list
                 axes.plot(list(values), list(values.values()), label=name.lstrip("_"))  # A legend hides `_name`.
     with _new_chart(charts, "Masked share, by first reason", "step") as axes:
         _plot_masked_shares(axes, explanation)
+    if is_stored:
+        return charts
     with _new_chart(charts, "Logprob error of each sample", "error less 1") as axes:
         _plot_logprob_errors(axes, ledger, explanation)
     with _new_chart(charts, "Reward against length", "generated tokens") as axes:

@@ -85,7 +85,7 @@ def no_gradient_lines(counts: Mapping[str, int]) -> Iterator[str]:
 
 
 def outcome_lines(series: Series) -> Iterator[str]:
-    """Yields a line with the sample counts, and the first and last of the reward's parts and of the accuracy."""
+    """Yields a line with the sample counts, and the first and last of the reward's parts and of validation."""
     yield balance(
         trained=_total(series, "train/samples/trained"),
         masked=_total(series, "train/samples/masked"),
@@ -95,6 +95,8 @@ def outcome_lines(series: Series) -> Iterator[str]:
     yield from no_gradient_lines({reason: count for reason, count in zeroed.items() if count})
     for name, values in reward_parts(series).items():
         yield f"Reward part {name}: {_first_and_last(values)}"
+    if loss := series.get("validation/loss"):
+        yield f"Validation loss: {_first_and_last(loss)}"
     if accuracy := series.get("validation/accuracy"):
         yield f"Validation accuracy: {_first_and_last(accuracy)}"
 

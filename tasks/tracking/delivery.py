@@ -9,6 +9,7 @@ from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl_core.config.objectives.sections import settings_in_effect
 from rl_core.config.secrets import scrub
 from rl_core.errors import RunFailed, describe
 from rl_core.store.folder import RunFolder, all_runs
@@ -35,9 +36,9 @@ if TYPE_CHECKING:
 _MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "interrupted": "KILLED"}
 _STEP_MARKER = "step"  # This metric is sent last, so a step that has it in MLflow is complete.
 # If a step that a resume has repeated has the same values of these, it is the same step.
-_FINGERPRINT = (_STEP_MARKER, "train/reward", "train/loss", "train/grad_norm", "validation/accuracy")
+_FINGERPRINT = (_STEP_MARKER, "train/reward", "train/loss", "train/grad_norm", "validation/accuracy", "validation/loss")
 # MLflow's comparison page opens on a plot of the metric that it got first.
-_HEADLINE = ("train/reward", "validation/accuracy")
+_HEADLINE = ("train/reward", "validation/loss", "validation/accuracy")
 _LARGEST = 1e300  # MLflow stores infinity as the largest number.
 
 
@@ -154,7 +155,7 @@ class Delivery:
 
     def _open(self, manifest: Manifest) -> dict[int, dict[str, float]]:
         """Opens the MLflow run, sends what describes the run, and returns the steps that MLflow already has."""
-        settings = self.folder.settings
+        settings = settings_in_effect(self.folder.settings)
         # The logger's settings are not sent as parameters, because they differ between runs that are otherwise alike.
         mlflow_settings = settings.pop("logger")["mlflow"]
         self._find_or_create(manifest, mlflow_settings)

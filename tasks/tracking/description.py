@@ -26,7 +26,13 @@ SENT_NAME_TAG = "winnow.run_name"
 """The name that Winnow last gave the run. Somebody may have renamed it in MLflow since."""
 _DESCRIPTION_TAG = "mlflow.note.content"
 _MANIFEST_TAGS = ("name", "precision", "backend", "parent", "model_commit", "tokenizer_commit", "project_commit")
-_MODEL_METRICS = ("validation/accuracy", "validation/reward", "train/reward", "train/masked_fraction")
+_MODEL_METRICS = (
+    "validation/accuracy",
+    "validation/reward",
+    "validation/loss",
+    "train/reward",
+    "train/masked_fraction",
+)
 
 
 def own_tags(folder: RunFolder, manifest: Manifest) -> dict[str, str]:

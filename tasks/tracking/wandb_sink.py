@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
+from rl_core.config.objectives.sections import settings_in_effect
 from rl_core.config.recipe import Wandb
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
@@ -99,7 +100,7 @@ class WandbSink:
 
         manifest = self._folder.manifest
         settings = self._settings
-        recipe = self._folder.settings
+        recipe = settings_in_effect(self._folder.settings)
         del recipe["logger"]
         run = wandb.init(
             id=self._position.run_id,
