@@ -14,7 +14,7 @@ from rl_core.reports.formatting import printable
 
 
 def import_recipe(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A NeMo-RL GRPO recipe.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A NeMo-RL recipe for GRPO, SFT or DPO.")],
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A new file to write. The default is standard output.")
     ] = None,

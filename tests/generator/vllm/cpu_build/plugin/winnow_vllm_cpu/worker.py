@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 from vllm.v1.worker.cpu import standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -59,6 +60,11 @@ def apply_fp8_linear(self, layer, x, bias=None, **_):
 
 def apply_fp8_experts(self, output, hidden_states, w1, w2, **options):
     apply_experts(self, output, hidden_states, restored(w1, self.w1_scale), restored(w2, self.w2_scale), **options)
+
+
+def rotate_contiguous(self, positions, query, key=None, rotate=RotaryEmbedding.forward_cpu):
+    """Latent attention rotates a slice of each head. The CPU's kernel takes the heads to follow one another."""
+    return rotate(self, positions, query.contiguous(), key)
 
 
 def allow_ungated_experts(config, check=FusedMoEConfig.__post_init__):
@@ -110,6 +116,7 @@ torch.cpu._is_avx512_bf16_supported = lambda: False  # Otherwise vLLM picks conv
 for operator in OPERATORS:
     setattr(torch.ops._C, operator.__name__, operator)
 allow_float32(gdn_attention.cpu_gdn_attention_core)
+RotaryEmbedding.forward_cpu = rotate_contiguous
 FusedMoEConfig.__post_init__ = allow_ungated_experts
 CPUUnquantizedExperts.apply = apply_experts
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
