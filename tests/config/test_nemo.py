@@ -249,3 +249,89 @@ data: {train: {dataset_name: OpenMathInstruct-2, split_validation_size: null}}
     config = load_recipe(str(tmp_path / "out.yaml"))
     assert (config.grpo.max_num_steps, config.policy.generation.val_top_k, config.data.has_validation) == (9, 0, False)
     assert "message.content" in config.policy.tokenizer.chat_template
+
+
+STORED = """
+{objective}: {{max_num_steps: 6, val_batches: 3, val_global_batch_size: 4, val_micro_batch_size: 1{more}}}
+checkpointing: {{metric_name: "{metric}", higher_is_better: false, checkpoint_dir: results}}
+policy:
+  model_name: absent/Qwen3-0.6B
+  train_global_batch_size: 8
+  dtensor_cfg: {{enabled: true}}
+  scheduler: [{{name: torch.optim.lr_scheduler.LinearLR, kwargs: {{start_factor: 0.1, total_iters: 20}}}}]
+data:
+  train: {{data_path: /rows.jsonl}}
+  validation: {{data_path: /held.jsonl}}
+  default: {default}
+"""
+PAIRS = "{dataset_name: BinaryPreferenceDataset, prompt_key: context, chosen_key: chosen, rejected_key: rejected}"
+
+
+@pytest.fixture
+def convert_stored(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def convert_stored(objective, default, metric="val:val_loss", more=""):
+        file = tmp_path / "stored.yaml"
+        file.write_text(STORED.format(objective=objective, default=default, metric=metric, more=more))
+        return cli("import-recipe", file, "--json").json
+
+    return convert_stored
+
+
+def test_an_sft_recipe_converts_and_its_warm_up_stays_in_steps(convert_stored, tmp_path):
+    result = convert_stored("sft", "{dataset_name: openai_format, chat_key: turns, processor: sft_processor}")
+    assert result["unsupported"] == []
+    for config in (load_recipe(result["recipe"]), load_recipe(str(tmp_path / "stored.yaml"))):
+        assert (config.sft.max_num_steps, config.sft.max_val_samples, config.samples_per_step) == (6, 12, 8)
+        assert (config.checkpoint_metric, config.policy.megatron_cfg.scheduler.lr_warmup_iters) == (
+            "validation/loss",
+            20,
+        )
+        assert config.data.train[0].input_key == "turns"
+
+
+def test_a_dpo_recipe_keeps_its_loss_and_puts_plain_text_in_the_chat_template(convert_stored):
+    loss = ", reference_policy_kl_penalty: 0.2, sft_loss_weight: 0.5, preference_average_log_probs: true"
+    loss += ', sft_average_log_probs: "${.preference_average_log_probs}"'
+    result = convert_stored("dpo", PAIRS, "val:validation-default_loss", loss)
+    config = load_recipe(result["recipe"])
+    dpo = config.dpo
+    assert (result["unsupported"], config.checkpoint_metric, config.samples_per_step) == ([], "validation/loss", 16)
+    assert (dpo.reference_policy_kl_penalty, dpo.sft_loss_weight, dpo.sft_average_log_probs) == (0.2, 0.5, True)
+    assert (config.data.train[0].input_key, config.data.train[0].apply_chat_template) == ("context", True)
+
+
+@pytest.mark.parametrize(
+    ("default", "more", "key"),
+    [
+        (PAIRS.replace("chosen_key: chosen", "chosen_key: better"), "", "data.default.chosen_key"),
+        ("{dataset_name: PreferenceDataset}", "", "data.default.dataset_name"),
+        (PAIRS, ", preference_loss: ipo", "dpo.preference_loss"),
+    ],
+)
+def test_what_would_change_dpo_is_unsupported(convert_stored, default, more, key):
+    assert convert_stored("dpo", default, more=more)["unsupported"] == [key]
+
+
+@pytest.mark.parametrize(
+    ("processor", "freezing", "is_frozen"),
+    [
+        ("vlm_hf_data_processor", "{}", False),
+        ("vlm_hf_data_processor", "{freeze_vision_tower: true}", True),
+        ("math_hf_data_processor", "{freeze_vision_tower: false}", False),
+        ("math_hf_data_processor", "{}", True),
+    ],
+)
+def test_the_vision_tower_trains_where_nemo_would_train_it(convert, processor, freezing, is_frozen):
+    child = f"""
+data: {{default: {{processor: {processor}}}}}
+policy:
+  megatron_cfg: {{enabled: false}}
+  dtensor_cfg: {{enabled: true, automodel_kwargs: {{freeze_config: {freezing}}}}}
+  generation: {{vllm_kwargs: {{mm_processor_kwargs: {{max_pixels: 4096}}}}}}
+"""
+    result = convert(child, "--json").json
+    policy = load_recipe(result["recipe"]).policy
+    assert (result["unsupported"], policy.megatron_cfg.freeze_vision_tower) == ([], is_frozen)
+    assert (policy.processor_kwargs, policy.generation.vllm_kwargs) == ({"max_pixels": 4096}, {})

@@ -11,7 +11,9 @@ from rl_core.config.draft import Draft
 from rl_core.config.nemo.conversion import Conversion
 from rl_core.config.nemo.data import convert_datasets, convert_gym
 from rl_core.config.nemo.generation import convert_async, convert_generator, convert_model
+from rl_core.config.nemo.images import convert_images
 from rl_core.config.nemo.rules import UNSUPPORTED_SECTIONS
+from rl_core.config.nemo.stored import convert_stored_objective
 from rl_core.config.nemo.trainer import convert_trainer, count_schedule_in_updates
 from rl_core.config.nemo.variables import hide_variables, is_decoded_variable, restore_variables
 from rl_core.config.recipe import Recipe, TensorBoard, Wandb
@@ -23,7 +25,14 @@ _NOT_COPIED = ("grpo.max_rollout_turns", "policy.sequence_packing", "logger", "d
 _KEPT_WHEN_DISABLED = ("checkpointing", "policy.generation.colocated")
 # These hold the settings of other programs, in which `enabled` is none of NeMo-RL's switches.
 _PASSED_ON = ("env.nemo_gym.", "policy.generation.vllm_kwargs.", "policy.hf_config_overrides.")
-_METRIC_NAMES = {"val:": "validation/", "train:": "train/", "total_reward/mean": "reward"}
+_METRIC_NAMES = {
+    "val:": "validation/",
+    "train:": "train/",
+    "total_reward/mean": "reward",
+    "val_loss": "loss",
+    "validation-default_loss": "loss",
+}
+_OBJECTIVES = ("grpo", "sft", "dpo")
 
 
 def convert(file: str) -> Conversion:
@@ -35,16 +44,25 @@ def convert(file: str) -> Conversion:
 
 def convert_draft(draft: Draft, file: str, project: Path, rules_version: int | None = None) -> Conversion:
     conversion = Conversion(Draft(hide_variables(draft.tree)).resolve())
-    if not all(isinstance(conversion.peek(section), dict) for section in ("grpo", "policy", "data")):
-        raise BadInput(f"{file} is not a GRPO recipe: it needs the sections grpo, policy and data.")
+    objectives = [section for section in _OBJECTIVES if isinstance(conversion.peek(section), dict)]
+    if len(objectives) != 1 or not all(isinstance(conversion.peek(section), dict) for section in ("policy", "data")):
+        raise BadInput(
+            f"{file} is not a GRPO, SFT or DPO recipe: it needs the sections policy and data, and one of grpo, sft "
+            "and dpo."
+        )
+    (objective,) = objectives
+    is_stored = objective != "grpo"
     try:
         convert_trainer(conversion)
+        convert_images(conversion)
+        if is_stored:
+            convert_stored_objective(conversion, objective)
         convert_async(conversion)
         _remove_optional_sections(conversion)
         _convert_renamed_keys(conversion)
         convert_model(conversion)
         convert_generator(conversion)
-        convert_datasets(conversion, (project / Path(file).expanduser()).resolve().parent)
+        convert_datasets(conversion, (project / Path(file).expanduser()).resolve().parent, is_stored=is_stored)
         convert_gym(conversion)
     except (TypeError, AttributeError, LookupError) as error:
         raise BadInput(f"{file} has a section in a shape that NeMo-RL does not use ({describe(error)}).") from None
@@ -53,9 +71,10 @@ def convert_draft(draft: Draft, file: str, project: Path, rules_version: int | N
         if value != {}:
             conversion.drop_or_refuse(key, value)
     _remove_invalid_values(conversion)
-    conversion.put("grpo.adv_estimator.std_of", "others")
-    if rules_version != 1:
-        count_schedule_in_updates(conversion)
+    if not is_stored:
+        conversion.put("grpo.adv_estimator.std_of", "others")
+        if rules_version != 1:
+            count_schedule_in_updates(conversion)
     if conversion.recipe.get("cluster", {}).get("num_nodes", 1) != 1:
         conversion.notes.append("Set cluster.launcher, for example to slurm, or work pools, to reach the other nodes.")
     conversion.notes = list(dict.fromkeys(conversion.notes))

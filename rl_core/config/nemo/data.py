@@ -10,13 +10,14 @@ from rl_core.config.nemo.conversion import MANDATORY, Conversion, Tree
 from rl_core.config.nemo.variables import unresolved
 
 _CARRIED_KEYS = ("data_path", "split", "subset", *DatasetOptions.model_fields)
+_NAMES_OF_INPUT_KEY = ("prompt_key", "chat_key")
 _NEVER_SPLIT = {*KNOWN_DATASETS, "NemoGymDataset"} - {"OpenMathInstruct-2", "gsm8k"}
 _BUNDLED_PROMPTS = {"cot.txt": "boxed.txt", "math.txt": "boxed.txt"}
 _GYM_PYTHON = unresolved("GYM_PYTHON", "python3.13")
 
 
-def convert_datasets(conversion: Conversion, folder: Path) -> None:
-    """`folder` is the recipe's, from which its checkout is sought."""
+def convert_datasets(conversion: Conversion, folder: Path, *, is_stored: bool) -> None:
+    """`folder` is the recipe's, from which its checkout is sought. `is_stored` means SFT or DPO."""
     default = conversion.take("data.default", {})
     has_validation = bool(conversion.peek("data.validation"))
     used_environments = set()
@@ -31,6 +32,8 @@ def convert_datasets(conversion: Conversion, folder: Path) -> None:
         for key, entry in entries.items():
             used_environments.add((default | entry).get("env_name"))
             dataset = _convert_dataset(conversion, key, entry, default, folder)
+            if is_stored:  # NeMo-RL always does so, and Winnow by default not for rows in TRL's form.
+                dataset.setdefault("apply_chat_template", True)
             is_never_split = (default | entry).get("dataset_name") in _NEVER_SPLIT
             if is_never_split and has_validation and dataset.pop("split_validation_size", None):
                 conversion.dropped[f"{key}.split_validation_size"] = "NeMo-RL does not split this dataset"
@@ -50,6 +53,8 @@ def _convert_dataset(conversion: Conversion, key: str, entry: Tree, default: Tre
         is_unknown_env = name == "env_name" and value not in ("math", "nemo_gym")
         if name == "dataset_name" and value in KNOWN_DATASETS:
             dataset[name] = value
+        elif name in _NAMES_OF_INPUT_KEY and value:
+            dataset["input_key"] = value
         elif name not in _CARRIED_KEYS or is_unknown_env:
             conversion.drop_or_refuse(source_key, value)
         elif name == "split_validation_size":

@@ -17,7 +17,7 @@ _ONLY_IN_NEMO = re.compile(
     r"policy\.(dtensor_cfg\..*|megatron_cfg\.enabled|optimizer.*|\w+_micro_batch_size|logprob_batch_size)"
     r"|logger\.(log_dir|mlflow_enabled|swanlab_enabled)|checkpointing\.checkpoint_dir|grpo\.val_batch_size"
 )
-_NOTHING_TO_DO_WITH_NEMO = re.compile(r"env\.(?!math\b|nemo_gym\b|should_)|grpo\.gates\b|logger\.mlflow\b")
+_NOTHING_TO_DO_WITH_NEMO = re.compile(r"env\.(?!math\b|nemo_gym\b|should_)|(grpo|sft|dpo)\.gates\b|logger\.mlflow\b")
 
 
 def is_nemo_recipe(draft: Draft) -> bool:

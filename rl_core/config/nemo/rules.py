@@ -20,7 +20,7 @@ _NO_EFFECT = {
         _VLLM + r"(enable_vllm_metrics_logger|vllm_metrics_logger_interval|use_tqdm)",
     ],
     "Winnow sizes its batches by the tokens of a pack": [
-        r"grpo\.val_batch_size|data\.num_workers",
+        r"grpo\.val_batch_size|(sft|dpo)\.val_micro_batch_size|data\.num_workers",
         r"policy\.((train_micro|logprob|generation)_batch_size|logprob_chunk_size|make_sequence_length_divisible_by)",
         r"policy\.(dynamic_batching|sequence_packing)\.(enabled|(train|logprob)_mb_tokens|sequence_length_round)",
         r"policy\.sequence_packing\.(algorithm|fuse_loss|microbatch_order)",
@@ -68,9 +68,8 @@ _NO_EFFECT = {
     "Winnow starts Gym's servers itself, from one interpreter": [
         _GYM + r"(skip_venv_if_present|uv_venv_dir|use_absolute_ip|rollout_max_attempts_to_avoid_lp_nan)"
     ],
-    "Winnow trains a model's language part alone": [
-        _DTENSOR + r"automodel_kwargs\.freeze_config\.freeze_(audio|vision)_tower"
-    ],
+    "Winnow takes no audio": [_DTENSOR + r"automodel_kwargs\.freeze_config\.freeze_audio_tower"],
+    "Winnow reads each row's tools as they are": [r"data\..*\.use_preserving_dataset"],
     "it follows from other keys in Winnow": [
         r"grpo\.(normalize_rewards|use_leave_one_out_baseline|skip_reference_policy_logprobs_calculation)",
         r"env\.should_use_nemo_gym|policy\.(megatron|dtensor)_cfg\.enabled",
@@ -84,6 +83,7 @@ _NO_EFFECT = {
 _HARMLESS_WHEN_OFF = [
     r"on_policy_distillation|async_rl|reward_penalties\.\w+|grpo\.stop_at_validation_(metric|threshold)",
     r"loss_fn\.positive_example_nll_weight|data\.(use_multiple_dataloader|custom_dataloader)",
+    r"data\..*\.(system_key|system_prompt)",
     r"policy\.(activation_checkpointing_enabled|quant_cfg|optimizer|scheduler|draft)",
     _MEGATRON + r"(mtp_num_layers|fine_grained_activation_offloading|offload_modules)",
     _MEGATRON + r"optimizer\.fp16",
@@ -110,8 +110,19 @@ _AS_IN_WINNOW: dict[str, tuple[Any, ...]] = {
     _VLLM + r"pipeline_parallel_size": (1,),
     _GYM + r"thinking_tags": (["<think>", "</think>"],),
     _GYM + r"invalid_tool_call_patterns": (["<tool_call>", "</tool_call>", "<function_call>", "</function_call>"],),
-    r"data\..*\.dataset_name": ("ResponseDataset", "NemoGymDataset", None),
-    r"data\..*\.processor": ("math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor", None),
+    r"data\..*\.dataset_name": ("ResponseDataset", "NemoGymDataset", "BinaryPreferenceDataset", "openai_format", None),
+    r"data\..*\.processor": (
+        "math_hf_data_processor",
+        "math_data_processor",
+        "nemo_gym_data_processor",
+        "vlm_hf_data_processor",
+        "sft_processor",
+        "preference_preprocessor",
+        None,
+    ),
+    r"data\..*\.chosen_key": ("chosen",),
+    r"data\..*\.rejected_key": ("rejected",),
+    r"data\..*\.tool_key": ("tools",),
 }
 
 # The reason why a key is unsupported. The first pattern that matches counts.
@@ -124,6 +135,7 @@ _UNSUPPORTED = {
     r"policy\.draft|.*\.mtp_.*": "Winnow trains neither a draft model nor a multi-token head",
     r".*offload.*": "while it trains, Winnow can keep only the optimizer on the host, with optimizer_cpu_offload",
     r"data\..*\.dataset_name": "a dataset that Winnow does not have built in: export it to a file, and set data_path",
+    r"data\..*\.(chosen|rejected|tool)_key": "Winnow reads the columns chosen, rejected and tools: rename this one",
     r"data\.(use_multiple_dataloader|custom_dataloader|num_prompts_per_dataloader)": "give each dataset a `weight`",
     r"data\..*\.(env_name|processor)": "Winnow lacks this environment or verifier: give a reward function",
 }
