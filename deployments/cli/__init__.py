@@ -23,6 +23,7 @@ from deployments.cli import (
     rehearsing,
     replaying,
     training,
+    viewing,
 )
 from deployments.cli.arguments import SingleUseOptions
 from deployments.cli.output import fail
@@ -36,6 +37,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Use a model": [training.export, evaluating.evaluate, chatting.chat],
     "Inspect a run": [
         explaining.runs,
+        viewing.view,
         explaining.explain,
         querying.query,
         replaying.replay,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -22,6 +23,8 @@ class Exchange:
     said: str
     tool_calls: tuple[ToolCall, ...]
     node: TurnNode
+    images: tuple[str, ...] = ()
+    """The hashes of the images in `seen`, which has `<image HASH>` in the place of each."""
 
     @property
     def turn(self) -> Turn:
@@ -49,8 +52,15 @@ def rows_to_read(table: pa.Table, limit: int, step: int) -> list[int]:
 def exchanges(row: dict[str, Any], parser: ReplyParser) -> Iterator[Exchange]:
     """Yields the turns of a row of the ledger, in the order of their tree."""
     ids = row["token_ids"]
+    decode = partial(parser.tokenizer.decode, clean_up_tokenization_spaces=False)
     for node in turn_tree(ids, [Turn(**fields) for fields in row["turns"]]):
         turn = node.turn
-        seen = parser.tokenizer.decode(ids[node.input_start : turn.start], clean_up_tokenization_spaces=False)
+        images = [image for image in row.get("images") or [] if node.input_start <= image["start"] < turn.start]
+        seen = ""
+        start = node.input_start
+        for image in images:
+            seen += f"{decode(ids[start : image['start']])}<image {image['hash']}>"
+            start = image["end"]
+        seen += decode(ids[start : turn.start])
         reply = parser.parse(ids[: turn.start], ids[turn.start : turn.end], tools=())
-        yield Exchange(seen, reply.text, reply.tool_calls, node)
+        yield Exchange(seen, reply.text, reply.tool_calls, node, tuple(image["hash"] for image in images))
