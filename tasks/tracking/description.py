@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rl_core.config.base import flatten
 from rl_core.config.secrets import scrub
 from rl_core.data.report import DatasetReport
+from rl_core.reports.viewer import viewer_link
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import metric_name, short_enough
 from rl_core.store.manifest import NESTING_TAG, Manifest
@@ -63,8 +64,10 @@ def editable_tags(client: "MlflowClient", run_id: str) -> dict[str, str]:
 def log_name_and_description(client: "MlflowClient", run_id: str, manifest: Manifest) -> None:
     """Writes the description once, and the name only when a resume has changed it. So people's edits stay."""
     tags = editable_tags(client, run_id)
-    if manifest.prefect_url and _DESCRIPTION_TAG not in tags:
-        client.set_tag(run_id, _DESCRIPTION_TAG, f"[The Prefect flow run]({manifest.prefect_url})")
+    if _DESCRIPTION_TAG not in tags:
+        lines = [f"[The Prefect flow run]({manifest.prefect_url})"] if manifest.prefect_url else []
+        lines.append(f"[The replies]({viewer_link(manifest.run_id)}), while `winnow view {manifest.run_id}` runs")
+        client.set_tag(run_id, _DESCRIPTION_TAG, "\n\n".join(lines))
     if manifest.run_name and tags.get(SENT_NAME_TAG) != manifest.run_name:
         if SENT_NAME_TAG in tags:  # Without it, the name in MLflow may be an edit.
             client.update_run(run_id, name=manifest.run_name)

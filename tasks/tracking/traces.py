@@ -1,5 +1,7 @@
 """Sends a few of each step's rollouts from the ledger to MLflow, as traces."""
 
+import base64
+import io
 import json
 import math
 import re
@@ -12,6 +14,7 @@ from rl_core.analysis.transcripts import Exchange, exchanges, rows_to_read
 from rl_core.chat.replies import ReplyParser
 from rl_core.chat.texts import stored_parser
 from rl_core.config.secrets import scrub
+from rl_core.reports.viewer import viewer_link
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import Entry, metric_name
 from rl_core.store.ledger import gate_settings
@@ -23,10 +26,12 @@ if TYPE_CHECKING:
     from mlflow.tracing.client import TracingClient
 
 _COLUMNS = ["step", "row", "task", "prompt_id", "token_ids", "turns", "reward", "reward_parts", "reward_info"]
-_COLUMNS += ["correct", "fate", "reasons", "failure"]
+_COLUMNS += ["correct", "fate", "reasons", "failure", "id", "images"]
 _MAX_TEXT_CHARACTERS = 20_000
 _MAX_PREVIEW_CHARACTERS = 500
 _MAX_PARTS = 200
+_MAX_IMAGES = 8
+_IMAGE_SIZE = 384, 384
 _PLAIN_WORDS = re.compile(r"[A-Za-z0-9]+((, |[ _:-])[A-Za-z0-9]+)*")
 _SPAN_NANOSECONDS = 10**6  # The ledger has no times, so the spans' times only give their order.
 
@@ -41,6 +46,7 @@ class _Part:
     outputs: dict[str, Any]
     inside: "_Part | None" = None
     """The part whose span holds this one's. None means the whole rollout."""
+    images: tuple[str, ...] = ()
 
 
 class Traces:
@@ -85,9 +91,20 @@ class Traces:
                 tags=_tags(row) | {"mlflow.traceName": parts[0].name},
             )
             self._client.start_trace(trace)
-            spans += _spans(trace_id, parts, entry.time, row["failure"])
+            hashes = list(dict.fromkeys(name for part in parts for name in part.images))[:_MAX_IMAGES]
+            pictures = {name: self._picture(name) for name in hashes if name in self._folder.images}
+            link_back = viewer_link(self._folder.manifest.run_id, entry.step, row["id"])
+            spans += _spans(trace_id, parts, entry.time, row["failure"], pictures, link_back)
         if spans:
             self._client.log_spans(str(link.experiment_id), spans)
+
+    def _picture(self, image_hash: str) -> str:
+        """Returns Markdown that holds a small copy of an image. It needs no store for artifacts."""
+        image = self._folder.images.open(image_hash)
+        image.thumbnail(_IMAGE_SIZE)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=85)
+        return f"![](data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()})"
 
 
 def _tags(row: dict[str, Any]) -> dict[str, str]:
@@ -110,7 +127,8 @@ def _whole_rollout(row: dict[str, Any], turns: list[Exchange]) -> _Part:
     }
     inputs = {"prompt": turns[0].seen if turns else None, "prompt_id": row["prompt_id"]}
     name = f"step {row['step']}, row {row['row']}: {verdict}"
-    return _Part(name, "AGENT", inputs, {key: value for key, value in outputs.items() if value is not None})
+    known = {key: value for key, value in outputs.items() if value is not None}
+    return _Part(name, "AGENT", inputs, known, images=turns[0].images if turns else ())
 
 
 def _turns_and_calls(turns: list[Exchange]) -> Iterator[_Part]:
@@ -128,14 +146,17 @@ def _turns_and_calls(turns: list[Exchange]) -> Iterator[_Part]:
             yield contexts[turn.context_start]
         context = contexts.get(turn.context_start)
         outputs = {"text": exchange.said, "finish_reason": turn.finish_reason, "tokens": turn.end - turn.start}
-        by_number[node.number] = _Part(f"turn {node.number}", "LLM", {"text": exchange.seen}, outputs, context)
+        inputs = {"text": exchange.seen}
+        by_number[node.number] = _Part(f"turn {node.number}", "LLM", inputs, outputs, context, exchange.images)
         yield by_number[node.number]
         answer = {"next_input": next_inputs[node.number]} if node.number in next_inputs else {}
         for call in exchange.tool_calls:
             yield _Part(call.name[:100], "TOOL", call.arguments, answer, context)
 
 
-def _spans(trace_id: str, parts: list[_Part], time: float, failure: str | None) -> list["Span"]:
+def _spans(
+    trace_id: str, parts: list[_Part], time: float, failure: str | None, pictures: dict[str, str], link_back: str
+) -> list["Span"]:
     """The first part is the root, and the others follow each other inside it."""
     from mlflow.entities import Span
 
@@ -147,13 +168,15 @@ def _spans(trace_id: str, parts: list[_Part], time: float, failure: str | None) 
         ends[parents[number]] = max(ends[parents[number]], ends[number])
     spans = []
     for number, part in enumerate(parts):
+        is_root = number == 0
+        shown = {f"image {name}": pictures[name] for name in part.images if name in pictures}
+        link = {"viewer": f"[Read it in winnow view]({link_back})"} if is_root else {}
         attributes = {
             "mlflow.traceRequestId": trace_id,
             "mlflow.spanType": part.kind,
-            "mlflow.spanInputs": _fields(part.inputs),
-            "mlflow.spanOutputs": _fields(part.outputs),
+            "mlflow.spanInputs": _fields(part.inputs) | shown,
+            "mlflow.spanOutputs": _fields(part.outputs) | link,
         }
-        is_root = number == 0
         fields = {
             "trace_id": trace_id,
             "span_id": f"{number + 1:016x}",

@@ -1,14 +1,23 @@
 """The pages that people look at, in headless Chromium. Screenshots go to `.cache/screenshots`."""
 
+import io
 import shutil
+import time
 from contextlib import closing
 
 import pytest
+from PIL import Image
 
 from deployments.stack import start_mlflow
 from rl_core.cluster.children import ProcessMonitor, answers, free_port
-from tasks.tracking.mlflow_client import TRAINING_VIEW
+from rl_core.reports.viewer import viewer_link
+from rl_core.samples.images import PlacedImage
+from rl_core.store.journal import Entry
+from rl_core.system.images import image_cache
+from tasks.tracking.mlflow_client import TRAINING_VIEW, connect, experiment_id
+from tasks.tracking.traces import Traces
 from tests.builders import HOSTILE, with_samples
+from tests.reports.viewing import saying
 from tests.running import ROOT, write_rows
 
 pytestmark = pytest.mark.browser
@@ -106,3 +115,24 @@ def test_a_masked_samples_trace_is_found_by_its_gate_and_its_text_stays_text(tra
     page.screenshot(path=SCREENSHOTS / "mlflow-trace.png")
     assert page.evaluate("window.hit") is None and page.locator("img[src=x]").count() == 0
     assert question in page.locator("pre", has_text="Repeat").first.inner_text()
+
+
+def test_a_trace_shows_its_image_and_links_to_the_viewer(gated_run, page, mlflow_address, tmp_path):
+    picture = io.BytesIO()
+    Image.effect_mandelbrot((768, 512), (-2, -1, 1, 1), 50).save(picture, "PNG")
+    image = PlacedImage(image_cache().add(picture.getvalue()), start=5, end=9)
+    run = with_samples(gated_run, tmp_path, [saying(gated_run, "A set", prompt="Name ####.", images=(image,))])
+    client = connect(gated_run.mlflow.tracking_uri)
+    experiment = experiment_id(client, "pictures")
+    names = {"experiment_id": experiment, "run_id": client.create_run(experiment).info.run_id}
+    link = gated_run.mlflow.model_copy(update=names)
+    Traces(run, link.tracking_uri).send(link, Entry(1, time.time(), {}))
+
+    page.goto(f"http://{mlflow_address}/#/experiments/{experiment}/traces")
+    page.get_by_text(f"Name <image {image.hash}>.").first.click()
+    shown = page.locator("img[src^='data:image/jpeg']").first
+    shown.evaluate("image => image.decode()")
+    page.screenshot(path=SCREENSHOTS / "mlflow-image.png")
+    assert shown.evaluate("image => [image.naturalWidth, image.naturalHeight]") == [384, 256]
+    address = page.get_by_role("link", name="Read it in winnow view").get_attribute("href")
+    assert address == viewer_link(run.manifest.run_id, 1, "a-0.0")
