@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.measure import WINNOW, measure
 from benchmarks.synthetic import PLANTED_PHRASE, synthetic_run
+from benchmarks.viewing import view
 from rl_core.store.folder import RunFolder
 
 type Figures = dict[str, float]
@@ -30,6 +31,7 @@ def _query(sql: str, run: RunFolder) -> Figures:
 
 
 _MEASURES: dict[str, Callable[[RunFolder], Figures]] = {name: partial(_query, sql) for name, sql in _QUERIES.items()}
+_MEASURES["view"] = view
 
 
 def reading(scratch: Path) -> dict[str, Any]:
