@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,9 +15,9 @@ from deployments.cli.output import console, show, warn
 from rl_core.errors import BadInput
 
 if TYPE_CHECKING:
-    from rl_core.run.chatting.dialogue import Answer
+    from rl_core.run.chatting.dialogue import Answer, Dialogue
 
-_RESTART = "/new"
+_HINT = "/new begins again, /image FILE adds an image to the next message, and Ctrl-D ends."
 
 
 def chat(
@@ -32,7 +33,9 @@ def chat(
     seed: Annotated[int, typer.Option(min=0, help="The seed from which replies are sampled.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Talk to a run's weights, with the run's own template. Each line is a message, and /new begins again.
+    """Talk to a run's weights, with the run's own template.
+
+    Each line is a message. /new begins again, and /image FILE adds an image to the next message.
 
     Example: winnow chat latest --step best -m "What is 17 * 3?"
     """
@@ -56,22 +59,18 @@ def chat(
             served = stack.enter_context(serve(recipe, Candidate.of_run(folder, step)))
         dialogue = Dialogue(served, opening, seed)
         if is_interactive:
-            console(sys.stderr).print(
-                f"Step {served.step} of {folder.path.name}. {_RESTART} begins again, Ctrl-D ends."
-            )
+            console(sys.stderr).print(f"Step {served.step} of {folder.path.name}. {_HINT}")
         for message in messages or _read_messages("> " if is_interactive and not as_json else ""):
-            if message.strip() == _RESTART:
-                dialogue.restart()
-                continue
             try:
                 with quiet(log):
-                    answer = dialogue.ask(_valid_text(message))
+                    answer = _respond(dialogue, message)
             except BadInput as refusal:
                 if not is_interactive:
                     raise
                 warn([str(refusal)])
                 continue
-            _print_answer(answer, as_json)
+            if answer:
+                _print_answer(answer, as_json)
     show(as_json, {"run_id": folder.manifest.run_id, "step": served.step, "turns": dialogue.answers}, [])
 
 
@@ -95,12 +94,20 @@ def _read_messages(prompt: str) -> Iterator[str]:
                 yield message
 
 
-def _valid_text(message: str) -> str:
+def _respond(dialogue: "Dialogue", message: str) -> "Answer | None":
+    """Carries out a command, or returns the answer to a message."""
     try:
         message.encode()
     except UnicodeEncodeError:
         raise BadInput(f"The message {message!a:.60} has bytes that are not text.") from None
-    return message
+    match message.strip().split(maxsplit=1):
+        case ["/new"]:
+            dialogue.restart()
+        case ["/image", file]:
+            dialogue.attach(Path(file).expanduser())
+        case _:
+            return dialogue.ask(message)
+    return None
 
 
 def _print_answer(answer: "Answer", as_json: bool) -> None:

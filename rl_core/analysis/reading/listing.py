@@ -17,6 +17,7 @@ from rl_core.store.folder import RunFolder
 
 PAGE_SIZE = 50
 _EXCERPT_CHARACTERS = 160
+_BEFORE_MATCH = 16
 _REPLY_CHARACTERS = 400
 _REPLIES_PER_STEP = 4
 _MOST_STEPS = 200
@@ -182,8 +183,11 @@ def _listed(connection: Connection, table: str, places: list[tuple[int, int]], t
     rows = ", ".join(str(row) for row in {row for _, row in places})
     found = connection.execute(
         f"""SELECT row, step, id, prompt_id, fate, reasons, {_REWARD}, length,
-            substr(completion, greatest(instr(lower(completion), lower(?)) - 30, 1), {_EXCERPT_CHARACTERS})
-        FROM {table} WHERE step IN ({steps}) AND row IN ({rows})""",
+            if(start > 1, '…', '') || substr(completion, start, {_EXCERPT_CHARACTERS})
+        FROM (
+            SELECT *, greatest(instr(lower(completion), lower(?)) - {_BEFORE_MATCH}, 1) AS start
+            FROM {table} WHERE step IN ({steps}) AND row IN ({rows})
+        )""",
         [text],
     ).fetchall()
     by_place = {(fields[0], row): Listed(*fields) for row, *fields in found}

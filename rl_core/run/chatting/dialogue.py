@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from rl_core.chat.marks import mark_of
 from rl_core.chat.messages import Message
 from rl_core.config.data import Dataset
 from rl_core.data.prepare import prompt_files_hash
@@ -14,6 +15,7 @@ from rl_core.envs.conversation import derive_seed
 from rl_core.errors import BadInput
 from rl_core.run.chatting.serving import Served
 from rl_core.store.folder import RunFolder
+from rl_core.system.images import check_file_size, image_cache
 from rl_core.system.text import read_text
 
 
@@ -76,16 +78,27 @@ class Dialogue:
         self._opening = opening
         self._seed = seed
         self._context: Context | None = None
+        self._marks = ""
         self.answers: list[Answer] = []
 
     def restart(self) -> None:
         """Makes the next message the first of a conversation."""
         self._context = None
 
+    def attach(self, file: Path) -> None:
+        """Puts an image before the text of the next message."""
+        try:
+            check_file_size(file.stat().st_size)
+            self._marks += mark_of(image_cache().add(file.read_bytes()))
+        except (OSError, BadInput) as error:
+            raise BadInput(f"{file} cannot be shown to the model: {error}") from None
+
     def ask(self, message: str) -> Answer:
         """Samples the reply. A message that is refused leaves the conversation as it was."""
+        marks = self._marks
+        self._marks = ""
         try:
-            context = self._context_with(message)
+            context = self._context_with(message, marks)
         except ContextOverflow as overflow:
             raise BadInput(f"{overflow}. Begin again with /new, or raise policy.max_total_sequence_length.") from None
         self._context = context
@@ -99,14 +112,14 @@ class Dialogue:
         self.answers.append(Answer(message, seen, reply.text, turn.end - turn.start, turn.finish_reason))
         return self.answers[-1]
 
-    def _context_with(self, message: str) -> Context:
+    def _context_with(self, message: str, marks: str) -> Context:
         sampler = self._served.sampler
-        if not self._opening.is_templated:  # Such a model has no turns, so each message stands alone.
+        if not (self._opening.is_templated or marks):  # Such a model has no turns, so each message stands alone.
             ids = sampler.chat.tokenizer(self._opening.messages(message)[-1]["content"], verbose=False)["input_ids"]
             if len(ids) >= sampler.context:
                 raise ContextOverflow(len(ids), sampler.context)
             return Context(sampler, ids, [], [])
         if self._context is None:
-            return Context.rendered(sampler, self._opening.messages(message), [])
-        self._context.observe([{"role": "user", "content": message}])
+            return Context.rendered(sampler, self._opening.messages(marks + message), [])
+        self._context.observe([{"role": "user", "content": marks + message}])
         return self._context

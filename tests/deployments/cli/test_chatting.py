@@ -1,13 +1,16 @@
 """`winnow chat`, on the weights of real runs."""
 
 import io
+import re
 import shutil
 
 import pytest
 
 from rl_core import open_run
+from rl_core.analysis.reading.listing import Filter, list_samples, prompt_history
+from rl_core.analysis.reading.samples import Reader
 from rl_core.store.folder import RunFolder
-from tests.running import write_rows
+from tests.running import rows, write_rows
 
 GREEDY = "policy.generation.val_temperature=0"
 
@@ -51,6 +54,7 @@ def test_lines_of_standard_input_are_messages_and_a_seed_repeats_the_replies(cli
         (["policy.generation.vllm_cfg.urls=[http://127.0.0.1:1]"], "starts its own generator"),
         (["policy.max_total_sequence_length=64", "-m", "x" * 100], "no room in a context of 64"),
         (["-m", "\udcff"], "not text"),
+        (["-m", f"/image {__file__}"], "cannot be shown to the model"),
     ],
 )
 def test_bad_input_is_refused(cli, gated_run, arguments, complaint):
@@ -83,3 +87,24 @@ def test_a_message_gets_the_runs_own_template_and_prompt_files_without_its_data(
     (project / "prompt.txt").write_text("Other {}")
     assert "has changed since the run began" in cli("chat", run.path, "-m", "1+1").err
     assert seen("--bare") == "[user:1+1]>"
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("recipe", ["smoke-sft", "smoke-dpo"])
+def test_a_run_on_stored_samples_can_be_talked_to_and_read(train, cli, recipe):
+    run = train(recipe=recipe)
+    first = rows(run, 1)[0]
+    question = re.search(r"user\s(.*?)<", first["prompt"], re.DOTALL)[1]
+    (turn,) = cli("chat", run.path, GREEDY, "policy.generation.max_new_tokens=8", "-m", question, "--json").json[
+        "turns"
+    ]
+    assert turn["seen"] == first["prompt"] and turn["reply"] == greedy_reply(run.final, turn["seen"], turn["tokens"])
+
+    members = Reader(run, "train").group(1, first["id"]).members
+    assert [member.preferred for member in members] == ([True, False] if "dpo" in recipe else [None])
+    piece = members[0].passages[1].pieces[0]
+    assert members[0].reward is piece.gap is None and piece.advantage > 0
+    for split in ("train", "validation"):
+        (found, *_) = list_samples(run, Filter(split=split)).samples
+        assert Reader(run, split).sample(found.step, found.id).prompt_id == found.prompt_id
+        assert prompt_history(run, split, found.prompt_id)[-1].step == found.step

@@ -44,7 +44,7 @@ async function buildList(filter, isNewest) {
     element(
       "a.row",
       {},
-      element("span.facts", {}, fact("step", String(sample.step)), fact("reward", sample.reward), fate(sample)),
+      element("span.facts", {}, fact("step", sample.step), fact("reward", sample.reward), fate(sample)),
       element("span.reply", {}, sample.excerpt),
     ),
   );

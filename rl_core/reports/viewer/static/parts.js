@@ -14,7 +14,8 @@ export function element(name, attributes, ...children) {
 }
 
 // The server writes NaN and infinity as text.
-export const number = (value) => (typeof value === "number" ? String(Number(value.toPrecision(3))) : (value ?? "–"));
+export const number = (value, digits = 3) =>
+  typeof value === "number" && !Number.isInteger(value) ? Number(value.toPrecision(digits)) : (value ?? "–");
 
 export const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 
@@ -23,8 +24,9 @@ export const fact = (name, value) =>
 
 export const badge = (kind, text) => element(`span.badge.${kind}`, {}, text);
 
+// Most samples are trained on, so only the others get a badge.
 export function fate(sample) {
-  if (!sample.fate) return null;
+  if (!sample.fate || sample.fate === "trained") return null;
   return badge(sample.fate, sample.reasons.length ? `${sample.fate} by ${sample.reasons.join(", ")}` : sample.fate);
 }
 

@@ -51,7 +51,8 @@ export function passages(list) {
   const isOnlyTurn = list.every((passage) => passage.turn < 2);
   return list.map((passage) => {
     const text = element(`pre.${passage.generated ? "reply" : "input"}`, {}, passage.pieces.map(piece));
-    const node = element("section.passage", {}, element("h3", {}, label(passage, isOnlyTurn)), text);
+    const title = label(passage, isOnlyTurn);
+    const node = element("section.passage", {}, element(title === "Reply" ? "h3.usual" : "h3", {}, title), text);
     node.style.setProperty("--depth", passage.depth);
     return node;
   });

@@ -6,19 +6,16 @@ import { ask, href } from "./state.js";
 
 const linkTo = (step, id, changes) => href({ at: step, sample: id, view: "", ...changes });
 
-function verdict(sample) {
+const badges = (sample) => [
+  fate(sample),
+  sample.preferred !== null && badge("plain", sample.preferred ? "chosen" : "rejected"),
+  sample.correct && badge("correct", "correct"),
+];
+
+function figures(sample) {
   const parts = Object.entries(sample.reward_parts).map(([name, value]) => fact(name, value));
-  return element(
-    "p.facts",
-    {},
-    fate(sample),
-    sample.preferred !== null && badge("plain", sample.preferred ? "chosen" : "rejected"),
-    sample.correct && badge("correct", "correct"),
-    fact("reward", sample.reward),
-    parts.length > 0 && element("span.parts", {}, parts),
-    fact("advantage", sample.advantage),
-    element("span.muted", {}, count(sample.length, "token")),
-  );
+  const ofReward = parts.length > 0 && element("span.parts", {}, parts);
+  return [fact("reward", sample.reward), ofReward, fact("advantage", sample.advantage)];
 }
 
 function heading(title, sample) {
@@ -31,7 +28,7 @@ const reference = (sample) => sample.reference !== null && block("Reference", el
 
 function gateRow(gate) {
   const outcome = gate.fired && (gate.enabled ? badge("masked", "masked it") : badge("dropped", "would mask it"));
-  return [gate.name, gate.enabled ? "on" : "off", number(gate.value), number(gate.threshold), outcome];
+  return [gate.name, gate.enabled ? "on" : "off", number(gate.value, 5), number(gate.threshold, 5), outcome];
 }
 
 async function sample(name) {
@@ -42,7 +39,7 @@ async function sample(name) {
   const gates = table(["Gate", "Setting", "Value", "Threshold", ""], read.gates.map(gateRow));
   return [
     heading(`Sample ${read.id}`, read),
-    verdict(read),
+    element("p.facts", {}, badges(read), figures(read), fact("tokens", read.length)),
     passages(read.passages),
     legend([read]),
     reference(read),
@@ -60,8 +57,8 @@ async function group(name) {
     element(
       "article.card",
       { "aria-current": member.id === name.id },
-      element("a", { href: linkTo(member.step, member.id) }, member.id),
-      verdict(member),
+      element("p.facts", {}, element("a", { href: linkTo(member.step, member.id) }, member.id), badges(member)),
+      element("p.facts", {}, figures(member)),
       passages(member.passages.slice(shared)),
     ),
   );
@@ -110,7 +107,7 @@ function finding(found) {
     element(
       "a.common",
       { href: linkTo(shown.step, shown.id, { split: "" }) },
-      element("span.facts", {}, shown.label, fact("step", String(shown.step)), fact("reward", shown.reward)),
+      element("span.facts", {}, shown.label, fact("step", shown.step), fact("reward", shown.reward)),
       element("pre.reply", {}, shown.completion),
       fact("reference", shown.reference),
     );
