@@ -75,32 +75,34 @@ def chat(
 
 
 def _read_messages(prompt: str) -> Iterator[str]:
-    """Yields the lines of standard input that are not blank. A line that ends in a backslash goes on in the next."""
+    """Yields the lines of standard input. A line that ends in a backslash goes on in the next."""
     if prompt:
         with suppress(ImportError):
             import_module("readline")  # It gives `input` line editing and a history.
-    lines: list[str] = []
-    while True:
-        try:
-            lines.append(input(prompt))
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise BadInput(f"The input is not text in {sys.stdin.encoding}.") from None
-        if not lines[-1].endswith("\\"):
-            message = "\n".join(line.removesuffix("\r").removesuffix("\\") for line in lines)
-            lines = []
-            if message.strip():
+    message = ""
+    try:
+        while True:
+            message += input(prompt).removeprefix("\N{BYTE ORDER MARK}").removesuffix("\r")
+            if message.endswith("\\"):
+                message = message.removesuffix("\\") + "\n"
+            else:
                 yield message
+                message = ""
+    except EOFError:
+        yield message
+    except UnicodeDecodeError:
+        raise BadInput(f"The input is not text in {sys.stdin.encoding}.") from None
 
 
 def _respond(dialogue: "Dialogue", message: str) -> "Answer | None":
-    """Carries out a command, or returns the answer to a message."""
+    """Carries out a command, or returns the answer to a message that is not blank."""
     try:
         message.encode()
     except UnicodeEncodeError:
         raise BadInput(f"The message {message!a:.60} has bytes that are not text.") from None
     match message.strip().split(maxsplit=1):
+        case []:
+            pass
         case ["/new"]:
             dialogue.restart()
         case ["/image", file]:

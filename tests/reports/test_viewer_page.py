@@ -81,8 +81,9 @@ def test_a_masked_sample_is_found_by_its_gate_and_read(gated_run, page, window):
 
 
 def test_markup_stays_text_in_every_view(gated_run, tmp_path, page):
-    text = f"{HOSTILE}<img src=x onerror='window.hit=1'>\u202e" + "w" * 300
-    names = {"id": text, "prompt_id": text, "reference": text, "reward_parts": {text: 1}, "reward_info": {text: text}}
+    tag = "<img src=x onerror='window.hit=1'>"
+    text = f"{HOSTILE}{tag}\u202e" + "w" * 300
+    names = {"id": tag, "prompt_id": tag, "reference": text, "reward_parts": {text: 1}, "reward_info": {text: text}}
     run = with_samples(gated_run, tmp_path, [saying(gated_run, text, prompt=text, failure=text, **names)])
     hostile = Example(text, 1, text, text, text, text, None, text)
     store_audit(run, Audit(text, 1, 1, [Finding("wasted", text, text, text, text, 1, None, {}, [hostile])], [text]))

@@ -38,7 +38,7 @@ def test_a_checkpoint_answers_as_transformers_does_and_keeps_the_conversation(cl
 
 def test_lines_of_standard_input_are_messages_and_a_seed_repeats_the_replies(cli, gated_run, monkeypatch):
     def turns(*arguments):
-        monkeypatch.setattr("sys.stdin", io.StringIO("a\\\nb\r\n\nc"))
+        monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffa\\\nb\r\n\nc"))
         return cli("chat", gated_run.path, "policy.generation.val_temperature=5", "--json", *arguments).json["turns"]
 
     first = turns()

@@ -5,13 +5,14 @@ import { ask, go, href, state } from "./state.js";
 import { VIEWS } from "./views.js";
 
 const PAGE_SIZE = 50;
+const NO_PAGE = { total: 0, start: 0, samples: [] };
 const POLL_MILLISECONDS = 2000;
 const TYPING_MILLISECONDS = 300;
 const $ = (selector) => document.querySelector(selector);
 const controls = $("#filters").elements;
 const shownKeys = new Map();
 let run = null;
-let page = { total: 0, start: 0, samples: [] };
+let page = NO_PAGE;
 
 // Fills a pane, unless it already shows `key`. An answer that a newer request has overtaken is dropped.
 async function fill(pane, key, build) {
@@ -38,7 +39,10 @@ const chosenIndex = () => page.samples.findIndex(({ step, id }) => step === chos
 const choosing = ({ step, id }) => ({ at: step, sample: id, view: state().view === "findings" ? "" : state().view });
 
 async function buildList(filter, isNewest) {
-  const answer = await ask("list", filter);
+  const answer = await ask("list", filter).catch((error) => {
+    if (isNewest()) page = NO_PAGE;
+    throw error;
+  });
   if (isNewest()) page = answer;
   return answer.samples.map((sample) =>
     element(
@@ -84,7 +88,7 @@ async function show() {
     row.href = href(choosing(page.samples[place]));
     row.ariaCurrent = place === index;
   });
-  const growth = ["prompt", "findings"].includes(view) && run.revisions;
+  const growth = view === "prompt" && run.revisions;
   await fill($("#reader"), [view, name, now.colour, now.run, growth], async () => {
     if (now.run && now.run !== run.run_id) throw new Error(`This is another run. Start: winnow view ${now.run}`);
     return name === undefined ? element("p.muted", {}, "There is no sample to show.") : VIEWS[view](name);
@@ -116,13 +120,14 @@ function showRun() {
   controls.only.value = state().only ?? "";
 }
 
+// It waits for the page before it asks again, so that requests cannot pile up behind a slow search.
 async function follow() {
   try {
     const earlier = run;
     run = await ask("run");
     $("#status").textContent = `${run.run_id}, ${run.status}, step ${run.last_step}`;
     if (["mlflow", "gates"].some((key) => String(earlier?.[key]) !== String(run[key]))) showRun();
-    if (JSON.stringify(earlier) !== JSON.stringify(run)) (earlier ? show : showAddress)();
+    if (JSON.stringify(earlier) !== JSON.stringify(run)) await (earlier ? show : showAddress)();
   } catch (error) {
     $("#status").replaceChildren(element("span.error", {}, error.message));
   }
