@@ -247,6 +247,7 @@ class Grpo(Course):
             self.use_dynamic_sampling, "without use_dynamic_sampling", "dynamic_sampling_max_gen_batches"
         )
         yield from self.unused_unless(self.carry_over_groups, "without carry_over_groups", "carry_over_max_age")
+        yield from self.unused_unless(not self.use_dynamic_sampling, "with use_dynamic_sampling", "stream_groups")
 
 
 _CISPO_CONFLICTS = ("ratio_clip_c", "sequence_level_importance_ratios", "disable_ppo_ratio", "force_on_policy_ratio")

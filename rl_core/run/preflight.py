@@ -184,6 +184,8 @@ def _machine_warnings(recipe: Recipe, plan: "Plan") -> Iterator[str]:
     needed_gib = plan.estimate.trainer_gib_per_gpu
     if plan.gpu_gib and plan.gpu_gib < needed_gib:
         yield f"The trainer needs about {needed_gib:.0f} GiB on each GPU, and these have {plan.gpu_gib:.0f} GiB."
+    if recipe.grpo.changed("stream_groups") and not plan.layout.works_side_by_side:
+        yield "grpo.stream_groups has no effect here, where vLLM has no GPUs of its own."
     if plan.layout.backend == "transformers" and recipe.policy.generation.backend == "auto":
         for key in recipe.policy.generation.changed("vllm_cfg", "vllm_kwargs", "colocated"):
             yield f"policy.generation.{key} has no effect here, where `auto` takes the transformers generator."

@@ -1,4 +1,4 @@
-# A few minutes on a CPU: every gate, both estimators, synchronous and asynchronous training, a mixture and a hybrid.
+# A few minutes on a CPU: every gate and estimator, synchronous and asynchronous training, a mixture and a hybrid.
 timeout_s: 900
 
 checks:
@@ -27,6 +27,14 @@ recipes:
     checks:
       - max(data["train/token_mult_prob_error"]) < 1.001
       - max(data["train/kl_penalty"]) > 0
+
+  - name: gdpo
+    recipe: smoke
+    overrides:
+      - grpo.adv_estimator.name=gdpo
+      - "env.parts.rewards={answer: {function: math}, brevity: {function: 'unreliable.py:brevity'}}"
+    checks:
+      - mean(data["train/reward/brevity"], -5) > mean(data["train/reward/brevity"], 1, 4)
 
   - name: gates
     recipe: smoke

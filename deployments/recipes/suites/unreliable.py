@@ -1,4 +1,4 @@
-"""A reward for the `smoke` task that fails on purpose in several ways, so that the gates fire."""
+"""Rewards for the `smoke` task. The first fails on purpose in several ways, so that the gates fire."""
 
 import math
 from collections.abc import Mapping
@@ -19,3 +19,7 @@ def reward(completion: str, row: Mapping[str, Any]) -> dict[str, Any]:
     if is_complete and answer == "1":
         score = math.nan
     return {"reward": score, "mask_sample": is_complete and answer == "2"}
+
+
+def brevity(completion: str, row: Mapping[str, Any]) -> float:
+    return 1 / (1 + completion.count("um "))

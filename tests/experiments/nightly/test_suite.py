@@ -4,7 +4,7 @@ from rl_core.config.stages import recipes_of
 from rl_core.experiments.nightly.suite import load_suite
 
 
-@pytest.mark.parametrize(("name", "count"), [("smoke", 6), ("objectives", 4), ("gpu", 5), ("cluster", 2)])
+@pytest.mark.parametrize(("name", "count"), [("smoke", 7), ("objectives", 4), ("gpu", 5), ("cluster", 2)])
 def test_bundled_suites_name_recipes_that_load(name, count):
     entries = load_suite(name)
     assert len(entries) == count

@@ -25,7 +25,7 @@ from flows import grpo as module
 
 def stuck(run, step, *arguments, real=module.log_step):
     if run.recipe.generates and step == 3:
-        while len(run.folder.checkpoints.all()) < 2:
+        while not (run.folder.checkpoints.folder / "step-000002").exists():
             time.sleep(0.1)
         print("ready to die", flush=True)
         time.sleep(600)
@@ -68,6 +68,7 @@ def test_stages_that_are_killed_in_the_second_resume_there_and_equal_unbroken_on
     assert ledger_text(second) == ledger_text(unbroken["grpo"]) and weights(second) == weights(unbroken["grpo"])
 
 
+@pytest.mark.verify
 def test_a_run_of_finished_stages_is_resumed_alone(train):
     last = stages_of(train(*SHORT, "stages.grpo.grpo.max_num_steps=1", recipe="smoke-stages")).runs()["grpo"]
     assert train("grpo.max_num_steps=2", resume=last).path == last.path
