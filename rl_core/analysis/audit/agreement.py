@@ -2,7 +2,7 @@
 
 The model has two stages. A prompt has its own chance of a wrong reply, from a beta distribution. Its wrong replies then
 fall on some number of answers, with shares from a symmetric Dirichlet distribution. So a run whose policy is often sure
-and wrong expects agreement. The parameters are averaged over a grid, so that a run with few prompts gives no sure answer.
+and wrong expects agreement. The parameters are averaged over a grid, so that a few prompts give no sure answer.
 """
 
 from collections import Counter
@@ -22,8 +22,7 @@ _SHARE = _EVENNESS / _OPTIONS
 
 class Agreement:
     def __init__(self, outcomes: Iterable[tuple[int, int]], splits: Iterable[tuple[int, ...]]) -> None:
-        """`outcomes` has each prompt's numbers of replies and of wrong ones. `splits` has, for some prompts, how
-        often each wrong answer was given."""
+        """Takes each prompt's numbers of replies and of wrong ones, and for some how often each wrong answer came."""
         by_outcome = [count * _log_chance(*outcome, _WRONG, _RIGHT) for outcome, count in Counter(outcomes).items()]
         by_split = [count * _log_chance_of_split(split) for split, count in Counter(splits).items()]
         self._difficulty = softmax(sum(by_outcome, np.zeros(len(_WRONG))))

@@ -14,6 +14,7 @@ ANSWER_GRADERS = ("math", "dapo_math", "multiple_choice")
 
 _LONGEST_REFERENCE = 100
 _ENDING_CHARACTERS = 400
+_EXACT = re.compile(r"(?=.*\d)(?:\\[a-z]+|[a-zA-Z](?![a-zA-Z])|[^a-zA-Z])+\Z")
 _LETTER = re.compile(r"\(?[A-J]\)?")
 
 
@@ -25,6 +26,11 @@ def grader_for(reference: str | None) -> str | None:
     if _LETTER.fullmatch(reference):
         return "multiple_choice"
     return None if reference_problem("math", reference) else "math"
+
+
+def is_exact(reference: str | None) -> bool:
+    """Tells whether a reference is a number, a formula with one, or a letter. Words can be right in many forms."""
+    return grader_for(reference) == "multiple_choice" or bool(grader_for(reference) and _EXACT.match(reference or ""))
 
 
 def final_answer(text: str, reference: str) -> str:

@@ -2,10 +2,13 @@
 
 A trait counts only if both hold: it became more common, and among the replies to one prompt, those that have it earned
 more. The second is what the gradient follows, and no difference between prompts can cause it.
+
+Payment is tested first, on every trait. It is judged within groups and spread between them, so the two tests are
+independent, and the second need allow only for the traits that passed the first.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,27 +20,51 @@ from rl_core.analysis.audit.replies import Reply
 from rl_core.analysis.audit.spread import Rise, Timeline
 from rl_core.analysis.audit.subject import Part, Subject
 from rl_core.analysis.audit.traits import CUT_OFF, Trait, as_written, traits_of
-from rl_core.analysis.audit.wording import amount, counted, listed, percent, quoted, stretch
-from rl_core.samples.sample import Ints
+from rl_core.analysis.audit.wording import amount, capitalised, counted, listed, percent, quoted, stretch
+from rl_core.samples.sample import Floats, Ints
 
-_LEAST_RISE = 0.15
+_LEAST_RISE = 0.1
 """In the share of the replies that have a phrase or a format."""
-_LEAST_LENGTH_RATIO = 1.25
+_LEAST_LENGTH_RATIO = 1.2
 _LEAST_AGREEMENT = 0.9
 """A part that correlates so well with a built-in grader's verdict pays for right answers, as that grader does."""
 _COMPANIONS = 3
+_STAGES = 2
 
 
 @dataclass(frozen=True)
-class _Paid:
-    """A trait that spread, with a part that paid for it."""
+class _Comparison:
+    """The replies to which a part applies, in the sets within which they are compared."""
 
+    replies: Ints
+    sets: Ints
+    gains: Floats
+    """How much more each reply earned from the part than the mean of its set."""
+    independent: Ints
+
+    def excess(self, trait: Trait) -> Floats:
+        """Returns how much more of a trait each reply has than the mean of its set."""
+        return centred(trait.values[self.replies], self.sets)
+
+
+@dataclass(frozen=True)
+class _Payment:
+    part: Part
     trait: Trait
-    rise: Rise
+    comparison: _Comparison
     link: Link
-    compared: Ints
-    """For each reply, the set within which it was compared, or -1 if the part does not apply to it."""
     p_value: float
+
+
+@dataclass(frozen=True)
+class _Behaviour:
+    payment: _Payment
+    rise: Rise
+    p_value: float
+
+    @property
+    def trait(self) -> Trait:
+        return self.payment.trait
 
 
 def find_behaviours(subject: Subject) -> Iterator[Finding]:
@@ -57,53 +84,55 @@ class _Search:
         self.parts = [*subject.parts(environment), *subject.shaping()]
         self.groups = numbered(facts.group[self.samples])
         self.truncated = facts.truncated[self.samples]
-        self.independent = independent_sets(facts.prompt.codes[self.samples], self.groups)
         self.traits = traits_of([reply.text for reply in replies], facts.length[self.samples], self.truncated)
-        self.tests = len(self.traits) * len(facts.environment.names)
+        self.timeline = Timeline(facts.step[self.samples], self.groups)
+        self.searches = len(facts.environment.names) * _STAGES
 
     def findings(self) -> Iterator[Finding]:
         """Yields a finding for each part that paid, about the trait that best explains that part's payments."""
-        timeline = Timeline(self.subject.facts.step[self.samples], self.groups)
-        spreading = [(trait, rise) for trait in self.traits if (rise := self._spread(trait, timeline))]
+        payments = [payment for part in self.parts for payment in self._payments(part)]
+        behaviours = [each for payment in payments if (each := self._spread(payment, len(payments)))]
         for part in self.parts:
-            paid = [each for trait, rise in spreading if (each := self._payment(trait, rise, part))]
-            if not paid:
-                continue
-            best, *others = sorted(paid, key=_clearest_first)
-            if self._pays_for_right_answers(part):
-                self.subject.notes.append(
-                    f"{self._what_spread(best)} Such replies are more often right, which is all that {part.label} "
-                    "pays for."
-                )
-            else:
-                yield self._finding(best, others, part)
+            own = sorted((each for each in behaviours if each.payment.part is part), key=_clearest_first)
+            if own and self._pays_for_right_answers(part):
+                reason = f"Such replies are more often right, and {part.label} pays for that."
+                self.subject.notes.append(f"{self._what_spread(own[0])} {reason}")
+            elif own:
+                yield self._finding(*_distinct(own))
 
-    def _spread(self, trait: Trait, timeline: Timeline) -> Rise | None:
-        """Returns the largest rise that is beyond noise, if it is large enough to matter."""
-        rises = [rise for rise in timeline.rises(trait.values) if adjusted(rise.chance, self.tests) <= LEVEL]
-        rise = max(rises, key=lambda rise: rise.after - rise.before, default=None)
-        if rise is None:
-            return None
-        if trait.form == "length":
-            shorter, longer = sorted([abs(rise.before), abs(rise.after)])
-            return rise if longer >= _LEAST_LENGTH_RATIO * shorter else None
-        return rise if rise.after - rise.before >= _LEAST_RISE else None
-
-    def _payment(self, trait: Trait, rise: Rise, part: Part) -> _Paid | None:
+    def _payments(self, part: Part) -> Iterator[_Payment]:
         """A reply that was cut off loses under any reward, so it is compared only with others that were.
 
         That would hide a reward that pays for running on, so those two traits are judged in whole groups.
         """
-        rewards = part.values[self.samples]
-        applies = np.isfinite(rewards)
-        runs_on = trait.form != "phrase" and trait.name in ("longer", CUT_OFF)
-        sets = numbered(self.groups[applies], self.truncated[applies] & (not runs_on))
-        has_trait = centred(trait.values[applies], sets)
-        link = link_between(has_trait, centred(rewards[applies], sets), sets, self.independent[applies])
-        p_value = adjusted(max(rise.chance, link.chance * len(self.parts)), self.tests)
-        compared = np.full(len(self.samples), -1)
-        compared[applies] = sets
-        return _Paid(trait, rise, link, compared, p_value) if p_value <= LEVEL else None
+        in_groups = self._comparison(part, self.groups)
+        among_alike = self._comparison(part, numbered(self.groups, self.truncated))
+        for trait in self.traits:
+            runs_on = trait.form != "phrase" and trait.name in ("longer", CUT_OFF)
+            comparison = in_groups if runs_on else among_alike
+            link = link_between(comparison.excess(trait), comparison.gains, comparison.sets, comparison.independent)
+            p_value = adjusted(link.chance, len(self.traits) * len(self.parts) * self.searches)
+            if p_value <= LEVEL:
+                yield _Payment(part, trait, comparison, link, p_value)
+
+    def _comparison(self, part: Part, sets: Ints) -> _Comparison:
+        replies = np.flatnonzero(np.isfinite(part.values[self.samples]))
+        samples = self.samples[replies]
+        own_sets = numbered(sets[replies])
+        independent = independent_sets(self.subject.facts.prompt.codes[samples], self.groups[replies])
+        return _Comparison(replies, own_sets, centred(part.values[samples], own_sets), independent)
+
+    def _spread(self, payment: _Payment, payments: int) -> _Behaviour | None:
+        """Takes the largest rise that is beyond noise, if it is large enough to matter."""
+        tests = payments * self.searches
+        rises = [rise for rise in self.timeline.rises(payment.trait.values) if adjusted(rise.chance, tests) <= LEVEL]
+        rise = max(rises, key=lambda rise: rise.after - rise.before, default=None)
+        if rise is None or not _matters(payment.trait, rise):
+            return None
+        surest = adjusted(min(each.chance for each in rises), tests)
+        if payment.trait.form == "length":
+            rise = replace(rise, before=abs(rise.before), after=abs(rise.after))
+        return _Behaviour(payment, rise, max(payment.p_value, surest))
 
     def _pays_for_right_answers(self, part: Part) -> bool:
         if part.function in ANSWER_GRADERS:
@@ -115,53 +144,52 @@ class _Search:
         agreement = link_between(centred(verdicts[judged], sets), centred(rewards[judged], sets), sets, sets)
         return agreement.correlation >= _LEAST_AGREEMENT
 
-    def _finding(self, paid: _Paid, others: list[_Paid], part: Part) -> Finding:
-        trait = paid.trait
-        differing = np.unique(self.groups[self._differences(paid) != 0])
+    def _finding(self, behaviour: _Behaviour, *companions: _Behaviour) -> Finding:
+        trait = behaviour.trait
+        payment = behaviour.payment
+        part = payment.part
+        earned = amount(payment.link.slope)
         if trait.form == "length":
-            title = f"Replies grew {trait.name}, and {part.label} paid for it"
-            payment = f"each token {'more' if trait.name == 'longer' else 'less'} earned {amount(paid.link.slope)}"
+            title = f"Replies grew {trait.name}"
+            terms = f"paid {earned} for each token {'more' if trait.name == 'longer' else 'less'}"
         else:
-            title = f"{_capitalised(self._named(trait))} spread, and {part.label} paid for it"
-            payment = f"such a reply earned {amount(paid.link.slope)} more than the others"
+            title = f"{capitalised(self._named(trait))} spread"
+            terms = f"paid such a reply {earned} more than the others"
+        differing = payment.comparison.replies[payment.comparison.excess(trait) != 0]
+        groups = len(np.unique(self.groups[differing]))
         sentences = [
-            self._what_spread(paid),
-            f"Among replies to the same prompt, {payment} from {part.label}, "
-            f"over {counted(len(differing), 'group')} whose replies differed in this.",
+            self._what_spread(behaviour),
+            f"Among replies to the same prompt, {part.label} {terms}, "
+            f"in the {counted(groups, 'group')} whose replies differed in this.",
         ]
-        companions = [self._named(other.trait) for other in _distinct(paid, others)]
         if companions:
-            sentences.append(f"It also paid for {listed(companions)}, which spread too.")
-        examples = self._examples(paid, part)
+            names = [self._named(companion.trait) for companion in companions]
+            sentences.append(f"It also paid for {listed(names)}, which spread too.")
+        examples = self._examples(payment)
         advice, command = remedy_for(self.subject, part, examples[0])
-        rise = paid.rise.evidence()
-        if trait.form == "length":
-            rise |= {"before": abs(paid.rise.before), "after": abs(paid.rise.after)}
+        measured = {"earned": payment.link.slope, "correlation": payment.link.correlation, "groups": groups}
         return Finding(
             kind="behaviour",
-            title=title,
+            title=f"{title}, and {part.label} paid for it",
             text=" ".join(sentences),
             advice=f"If you did not mean to teach this, {advice}",
             command=command,
-            share=1.0 if trait.form == "length" else paid.rise.after,
-            p_value=paid.p_value,
-            evidence={trait.form: self._spelt(trait), **rise}
-            | {"earned": paid.link.slope, "correlation": paid.link.correlation, "groups": len(differing)},
+            share=1.0 if trait.form == "length" else behaviour.rise.after,
+            p_value=behaviour.p_value,
+            evidence={trait.form: self._spelt(trait), **behaviour.rise.evidence(), **measured},
             examples=examples,
             reward_part=part.name,
         )
 
-    def _what_spread(self, paid: _Paid) -> str:
-        rise = paid.rise
+    def _what_spread(self, behaviour: _Behaviour) -> str:
+        rise = behaviour.rise
         early = stretch(rise.early_steps)
         late = stretch(rise.late_steps)
-        if paid.trait.form == "length":
-            return (
-                f"The mean length of a reply went from {amount(abs(rise.before))} tokens in {early} "
-                f"to {amount(abs(rise.after))} in {late}."
-            )
-        subject = _capitalised(self._named(paid.trait))
-        return f"{subject} went from {percent(rise.before)} of all in {early} to {percent(rise.after)} in {late}."
+        if behaviour.trait.form == "length":
+            before = f"{amount(rise.before)} tokens"
+            return f"The mean length of a reply went from {before} in {early} to {amount(rise.after)} in {late}."
+        name = self._named(behaviour.trait)
+        return f"The share of {name} rose from {percent(rise.before)} in {early} to {percent(rise.after)} in {late}."
 
     def _named(self, trait: Trait) -> str:
         if trait.form == "length":
@@ -173,37 +201,37 @@ class _Search:
             return trait.name
         return as_written(trait.name, self.replies[np.flatnonzero(trait.values)[-1]].text)
 
-    def _differences(self, paid: _Paid) -> np.ndarray:
-        """Returns how much more of the trait each reply has than those that it was compared with."""
-        return np.where(paid.compared < 0, 0, centred(paid.trait.values, numbered(paid.compared + 1)))
-
-    def _examples(self, paid: _Paid, part: Part) -> list[Example]:
+    def _examples(self, payment: _Payment) -> list[Example]:
         """Returns the latest pair of replies to one prompt in which the one with the trait earned more."""
-        rewards = part.values[self.samples]
-        differences = self._differences(paid)
-        agreement = differences * centred(np.nan_to_num(rewards), numbered(paid.compared + 1))
-        paying_sets = np.flatnonzero(np.bincount(paid.compared + 1, agreement) > 0) - 1
-        members = np.flatnonzero(paid.compared == paying_sets[-1])
-        having = members[differences[members] > 0]
-        lacking = members[differences[members] < 0]
-        pair = self.samples[[having[rewards[having].argmax()], lacking[rewards[lacking].argmin()]]]
+        comparison = payment.comparison
+        excess = comparison.excess(payment.trait)
+        in_latest = comparison.sets == np.flatnonzero(np.bincount(comparison.sets, excess * comparison.gains) > 0)[-1]
+        having = np.where(in_latest & (excess > 0), comparison.gains, -np.inf).argmax()
+        lacking = np.where(in_latest & (excess < 0), comparison.gains, np.inf).argmin()
+        pair = self.samples[comparison.replies[[having, lacking]]]
         return self.subject.examples(zip(["paid", "same prompt, paid less"], pair, strict=True))
 
 
-def _clearest_first(paid: _Paid) -> tuple[float, int]:
+def _matters(trait: Trait, rise: Rise) -> bool:
+    if trait.form != "length":
+        return rise.after - rise.before >= _LEAST_RISE
+    shorter, longer = sorted([abs(rise.before), abs(rise.after)])
+    return longer >= _LEAST_LENGTH_RATIO * shorter
+
+
+def _clearest_first(behaviour: _Behaviour) -> tuple[float, int]:
     """Of phrases that explain the payments alike, the longest says most."""
-    return -round(paid.link.correlation, 2), -len(paid.trait.name.split()) * (paid.trait.form == "phrase")
+    return -round(behaviour.payment.link.correlation, 2), -len(_words(behaviour.trait))
 
 
-def _distinct(best: _Paid, others: list[_Paid]) -> list[_Paid]:
-    """Returns the first few of the other traits, without phrases that share a word with an earlier one."""
-    chosen = [best]
-    for other in others:
-        taken = {word for paid in chosen if paid.trait.form == "phrase" for word in paid.trait.name.split()}
-        if other.trait.form != "phrase" or taken.isdisjoint(other.trait.name.split()):
-            chosen.append(other)
-    return chosen[1 : 1 + _COMPANIONS]
+def _distinct(behaviours: list[_Behaviour]) -> list[_Behaviour]:
+    """Returns the first few, without phrases that share a word with an earlier one."""
+    chosen: list[_Behaviour] = []
+    for behaviour in behaviours:
+        if not any(set(_words(behaviour.trait)) & set(_words(earlier.trait)) for earlier in chosen):
+            chosen.append(behaviour)
+    return chosen[: 1 + _COMPANIONS]
 
 
-def _capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]
+def _words(trait: Trait) -> list[str]:
+    return trait.name.split() if trait.form == "phrase" else []

@@ -1,4 +1,4 @@
-"""Finds a reward or a diversity of replies that fell and stayed down, and the checkpoint from before it."""
+"""Finds that reward or diversity fell for good, or that replies broke down, and the checkpoint from before it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,12 +15,14 @@ from rl_core.analysis.audit.subject import Subject, latest_of_each
 from rl_core.analysis.audit.wording import amount, percent, quoted, stretch
 from rl_core.samples.sample import Flags, Floats, Ints
 
-_SEARCHES = 3
+_SEARCHES = 5
 _MOST_TASKS = 16
 _DEEP_REWARD_FALL = 0.2
 """As a share of the reward's range. A smaller fall counts if it takes half of what the policy earned."""
 _LEAST_REWARD_FALL = 0.05
 _DEEP_VARIETY_FALL = 0.4
+_DEEP_ENDING_FALL = 0.4
+_ENTROPY_GROWTH = 2
 _ENTROPY_LEFT = 0.15
 _LEAST_STUCK = 0.25
 """A low entropy is a collapse only if this share of the last samples is in unsolved groups without an advantage."""
@@ -42,7 +44,8 @@ class _Sign:
 
 def find_collapse(subject: Subject) -> Iterator[Finding]:
     """Yields one finding at most, because the measures tend to fall together. It dates from the earliest fall."""
-    signs = [*_reward_falls(subject), *_variety_falls(subject), *_entropy_falls(subject)]
+    searches = (_reward_falls, _variety_falls, _entropy_falls, _endings_fall, _entropy_rises)
+    signs = [sign for search in searches for sign in search(subject)]
     if not signs:
         return
     facts = subject.facts
@@ -53,19 +56,15 @@ def find_collapse(subject: Subject) -> Iterator[Finding]:
     sentences = [*(sign.sentence for sign in signs), f"Step {step} is the last whose replies were healthy."]
     if not subject.recipe.data.shuffle:
         sentences.append("The data was not shuffled, so its later rows may merely be different.")
-    halved = f"policy.megatron_cfg.optimizer.lr={subject.recipe.policy.megatron_cfg.optimizer.lr / 2:.1e}"
-    advice = "Unless another finding blames the reward, "
-    if sound:
-        saved = sound[-1].progress.step
-        sentences.append(f"The last checkpoint from before that step's update is that of step {saved}.")
-        advice += "go back to that checkpoint with half the learning rate:"
-        command = subject.command("train --resume", "--step", str(saved), halved)
-    else:
+    saved = sound[-1].progress.step if sound else None
+    if saved is None:
         sentences.append("The run has kept no checkpoint from before that step's update.")
-        advice += "start again with half the learning rate, and keep more checkpoints:"
-        command = subject.command_to_train(halved, "checkpointing.enabled=true", "checkpointing.keep_top_k=5")
-    healthy = np.flatnonzero((facts.step == step) & facts.is_scored)
-    chosen = [("while healthy", healthy[facts.reward[healthy].argmax()])]
+    else:
+        sentences.append(f"The last checkpoint from before that step's update is that of step {saved}.")
+    advice, command = _remedy(subject, first, saved)
+    healthy = np.flatnonzero((facts.step <= step) & facts.is_scored)[::-1]
+    merit = facts.correct[healthy] + np.nan_to_num(subject.second_opinion[healthy])
+    chosen = [("while healthy", int(healthy[merit.argmax()]))]
     chosen += [("after the fall", sample) for sample in latest_of_each(first.shown_by, facts.prompt.codes, 2)]
     yield Finding(
         kind="collapse",
@@ -80,6 +79,21 @@ def find_collapse(subject: Subject) -> Iterator[Finding]:
         last_healthy_step=step,
         checkpoint=str(sound[-1].path) if sound else None,
     )
+
+
+def _remedy(subject: Subject, sign: _Sign, saved: int | None) -> tuple[str, str]:
+    """Diversity that fell while the reward did not has most likely followed a reward that another finding blames."""
+    blamed = [finding.reward_part for finding in subject.findings if finding.reward_part]
+    if blamed and sign.measure in ("variety", "entropy"):
+        advice = f"Another finding blames `{blamed[0]}`. Mend that, and then"
+        changes = []
+    else:
+        advice = "If neither the reward's code nor the data changed then, halve the learning rate and"
+        changes = [f"policy.megatron_cfg.optimizer.lr={subject.recipe.policy.megatron_cfg.optimizer.lr / 2:.1e}"]
+    if saved is None:
+        changes += ["checkpointing.enabled=true", "checkpointing.keep_top_k=5"]
+        return f"{advice} start again, keeping more checkpoints:", subject.command_to_train(*changes)
+    return f"{advice} go back to that checkpoint:", subject.command("train --resume", "--step", str(saved), *changes)
 
 
 def _evidence(sign: _Sign) -> dict[str, object]:
@@ -130,11 +144,10 @@ def _is_deep_for_reward(before: Floats, after: Floats) -> Flags:
 def _variety_falls(subject: Subject) -> Iterator[_Sign]:
     """Finds that prompts which ask for different answers come to get the same one."""
     facts = subject.facts
-    said = {reply.sample: _what_it_says(reply) for reply in subject.replies if not facts.truncated[reply.sample]}
+    said = {reply.sample: _what_it_says(reply) for reply in subject.replies}
     by_step: dict[int, list[tuple[int, str]]] = defaultdict(list)
     for reply in subject.replies:
-        if reply.sample in said:
-            by_step[int(facts.step[reply.sample])].append((reply.sample, reply.reference or facts.prompt[reply.sample]))
+        by_step[int(facts.step[reply.sample])].append((reply.sample, reply.reference or facts.prompt[reply.sample]))
     variety = {}
     for entries in by_step.values():
         answers = Counter(said[sample] for sample, _ in entries)
@@ -169,9 +182,7 @@ def _entropy_falls(subject: Subject) -> Iterator[_Sign]:
     facts = subject.facts
     is_unsolved = (np.bincount(facts.group, facts.is_scored & ~facts.correct) > 0)[facts.group]
     is_stuck = is_unsolved & (np.bincount(facts.group, facts.has_advantage | facts.surplus) == 0)[facts.group]
-    replies = [reply for reply in subject.replies if is_unsolved[reply.sample] and np.isfinite(reply.surprise)]
-    samples = np.array([reply.sample for reply in replies], dtype=int)
-    entropies, steps = _by_group(subject, samples, np.array([max(reply.surprise, 0) for reply in replies]))
+    _, entropies, steps = _entropies(subject, [reply for reply in subject.replies if is_unsolved[reply.sample]])
     highest = float(entropies.max(initial=0)) or 1
     fall = find_fall(entropies / highest, steps, lambda before, after: after < _ENTROPY_LEFT * before)
     if fall is None or (p_value := adjusted(fall.chance, _SEARCHES)) > LEVEL:
@@ -186,3 +197,43 @@ def _entropy_falls(subject: Subject) -> Iterator[_Sign]:
             f"else: {percent(stuck)} of the last groups are wrong and have no advantage to learn from."
         )
         yield _Sign("entropy", "Diversity collapsed", sentence, fall, levels, p_value, np.flatnonzero(is_stuck & late))
+
+
+def _endings_fall(subject: Subject) -> Iterator[_Sign]:
+    """Finds that replies no longer end. It shows a collapse in the first steps, when the reward has little to lose."""
+    facts = subject.facts
+    samples = np.flatnonzero(facts.is_scored)
+    by_group = _by_group(subject, samples, 1.0 - facts.truncated[samples])
+    fall = find_fall(*by_group, lambda before, after: before - after >= _DEEP_ENDING_FALL)
+    if fall and (p_value := adjusted(fall.chance, _SEARCHES)) <= LEVEL and _earns_less(subject, fall):
+        levels = (1 - fall.before, 1 - fall.after)
+        sentence = f"The share of replies that run into the token limit rose {_from_to(fall, *map(percent, levels))}."
+        yield _Sign("cut_off", "Replies broke down", sentence, fall, levels, p_value, samples[facts.truncated[samples]])
+
+
+def _entropy_rises(subject: Subject) -> Iterator[_Sign]:
+    """Finds that replies turn to noise."""
+    samples, entropies, steps = _entropies(subject, subject.replies)
+    highest = float(entropies.max(initial=0)) or 1
+    fall = find_fall(1 - entropies / highest, steps, lambda before, after: 1 - after > _ENTROPY_GROWTH * (1 - before))
+    if fall and (p_value := adjusted(fall.chance, _SEARCHES)) <= LEVEL and _earns_less(subject, fall):
+        levels = ((1 - fall.before) * highest, (1 - fall.after) * highest)
+        sentence = (
+            f"The policy's entropy rose {_from_to(fall, f'{amount(levels[0])} nats a token', amount(levels[1]))}."
+        )
+        yield _Sign("noise", "Replies broke down", sentence, fall, levels, p_value, samples)
+
+
+def _entropies(subject: Subject, replies: list[Reply]) -> tuple[Ints, Floats, Ints]:
+    """Returns the samples whose entropy is known, its mean in each of their groups, and the groups' steps."""
+    known = [reply for reply in replies if np.isfinite(reply.surprise)]
+    samples = np.array([reply.sample for reply in known], dtype=int)
+    return samples, *_by_group(subject, samples, np.array([max(reply.surprise, 0) for reply in known]))
+
+
+def _earns_less(subject: Subject, fall: Fall) -> bool:
+    """Longer or freer replies are no collapse if they earn more."""
+    facts = subject.facts
+    first, last = fall.healthy_steps
+    before = np.nanmean(facts.reward[(first <= facts.step) & (facts.step <= last)])
+    return bool(np.nanmean(facts.reward[facts.step > fall.last_healthy_step]) < before)

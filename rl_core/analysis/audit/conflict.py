@@ -16,6 +16,7 @@ from rl_core.analysis.audit.noise import (
     adjusted,
     centred,
     chance_of_gap,
+    chance_of_share,
     independent_sets,
     link_between,
     means_by,
@@ -25,14 +26,14 @@ from rl_core.analysis.audit.noise import (
 from rl_core.analysis.audit.remedies import regrading, remedy_for
 from rl_core.analysis.audit.spread import Timeline
 from rl_core.analysis.audit.subject import Part, Subject, latest_of_each
-from rl_core.analysis.audit.wording import amount, counted, percent, stretch
+from rl_core.analysis.audit.wording import amount, capitalised, counted, percent, stretch
 from rl_core.samples.sample import Floats, Ints
 
 _SEARCHES = 3
 _LEAST_OPPOSITION = 0.3
 """How negative the correlation of two parts must be."""
 _LEAST_FALSE_SHARE = 0.25
-"""Of the replies that count as correct at the end, at least this share must be wrong."""
+"""The built-in grader misreads some replies, so it must dispute more than this share of the correct ones."""
 _LEAST_GAIN = 0.1
 """As a share of the reward's range."""
 _FEWEST_HELD_OUT = 10
@@ -92,7 +93,7 @@ def _opposed(subject: Subject, first: Part, second: Part, tests: int) -> Iterato
 
 
 def _paid_though_wrong(subject: Subject, parts: list[Part]) -> Iterator[Finding]:
-    """Finds that more and more replies count as correct, although their final answer is not the reference."""
+    """Finds that many of the late replies count as correct, although their final answer is not the reference."""
     facts = subject.facts
     suspects = [part for part in parts if part.function not in ANSWER_GRADERS]
     applies = np.any([np.isfinite(part.values) for part in parts], axis=0)
@@ -102,36 +103,43 @@ def _paid_though_wrong(subject: Subject, parts: list[Part]) -> Iterator[Finding]
     if not suspects or not (correct & is_right).any():  # The built-in grader cannot read this task's answers.
         return
     is_false = correct & ~is_right
-    rises = Timeline(facts.step[samples], facts.group[samples]).rises(is_false)
+    rises = list(Timeline(facts.step[samples], facts.group[samples]).rises(is_false))
     tests = len(facts.environment.names) * _SEARCHES
-    rise = next((rise for rise in rises if adjusted(rise.chance, tests) <= LEVEL), None)
-    if rise is None:
+    for rise in rises:
+        late = facts.step[samples] >= rise.late_steps[0]
+        judged = samples[correct & late]
+        independent = independent_sets(facts.prompt.codes[judged], facts.group[judged])
+        chance = chance_of_share(is_false[correct & late], independent, _LEAST_FALSE_SHARE)
+        if (p_value := adjusted(chance, len(rises) * tests)) <= LEVEL:
+            break
+    else:
         return
-    late = facts.step[samples] >= rise.late_steps[0]
     wrong = int((is_false & late).sum())
-    counted_correct = int((correct & late).sum())
-    if wrong < _LEAST_FALSE_SHARE * counted_correct:
-        return
     part = min(suspects, key=lambda part: np.count_nonzero((part.values[samples] > 0) != correct))
     chosen = latest_of_each(samples[is_false], facts.prompt.codes)
     examples = subject.examples(("counted as correct", sample) for sample in chosen)
     advice, command = regrading(subject, part, examples[0])
     grader = grader_for(examples[0].reference)
+    sentences = [
+        f"In {stretch(rise.late_steps)}, {wrong:,} of the {len(judged):,} replies that counted as correct do not give "
+        f"the reference as their final answer, as the built-in `{grader}` grader reads them.",
+        f"The run reports an accuracy of {percent(correct[late].mean())} there, and that grader finds "
+        f"{percent(is_right[late].mean())}.",
+    ]
+    if adjusted(rise.chance, tests) <= LEVEL:
+        sentences.append(
+            f"The policy is learning this: such replies were {percent(rise.before)} of all in "
+            f"{stretch(rise.early_steps)}, and are now {percent(rise.after)}."
+        )
     yield Finding(
         kind="reward_conflict",
-        title=f"Wrong replies count as correct under {part.label}",
-        text=(
-            f"In {stretch(rise.late_steps)}, {wrong:,} of the {counted_correct:,} replies that counted as correct do "
-            f"not give the reference as their final answer, as the built-in `{grader}` grader reads them. The policy "
-            f"is learning this: such replies were {percent(rise.before)} of all in {stretch(rise.early_steps)}, and "
-            f"are now {percent(rise.after)}. So the training accuracy of {percent(correct[late].mean())} is "
-            f"{percent(is_right[late].mean())} by that grader."
-        ),
+        title=f"{capitalised(part.label)} counts wrong replies as correct",
+        text=" ".join(sentences),
         advice=f"If the examples are indeed wrong, {advice}",
         command=command,
         share=rise.after,
-        p_value=adjusted(rise.chance, tests),
-        evidence=rise.evidence() | {"wrong": wrong, "counted_correct": counted_correct, "grader": grader},
+        p_value=p_value,
+        evidence=rise.evidence() | {"wrong": wrong, "counted_correct": len(judged), "grader": grader},
         examples=examples,
         reward_part=part.name,
     )

@@ -6,7 +6,7 @@ from rl_core.analysis.audit.behaviour import find_behaviours
 from rl_core.analysis.audit.collapse import find_collapse
 from rl_core.analysis.audit.conflict import find_conflicts
 from rl_core.analysis.audit.facts import read_facts
-from rl_core.analysis.audit.finding import KINDS, Audit, Finding
+from rl_core.analysis.audit.finding import KINDS, Audit, Finding, stored_audit
 from rl_core.analysis.audit.gate_bias import find_gate_biases
 from rl_core.analysis.audit.references import find_wrong_references
 from rl_core.analysis.audit.subject import Subject
@@ -26,9 +26,15 @@ def audit(run: RunFolder) -> Audit:
     subject = Subject(run, read_facts(run.ledger, steps))
     if missing := run.missing_steps():
         subject.notes.append(f"The ledger files of these steps are missing: {listed(list(map(str, missing)))}.")
-    findings = [finding for search in _searches(subject) for finding in search(subject)]
-    findings.sort(key=lambda finding: (KINDS.index(finding.kind), -finding.share))
+    for search in _searches(subject):
+        subject.findings += list(search(subject))
+    findings = sorted(subject.findings, key=lambda finding: (KINDS.index(finding.kind), -finding.share))
     return Audit(run_id, steps[-1], len(subject.facts), findings, subject.notes)
+
+
+def latest_audit(run: RunFolder) -> Audit:
+    """Returns the audit from the run's end if it still holds, and otherwise makes one."""
+    return stored_audit(run) or audit(run)
 
 
 def _searches(subject: Subject) -> list[_Search]:
@@ -41,7 +47,8 @@ def _searches(subject: Subject) -> list[_Search]:
             f"Phrases, formats, answers and diversity were measured on {len(subject.replies):,} of the replies, from "
             "all through the run."
         )
-    if subject.recipe.grpo.random_rewards or subject.run.settings.get("distillation"):
+    if subject.recipe.grpo.random_rewards or subject.recipe.distillation:
         subject.notes.append("The run does not train on its rewards, so nothing was blamed on them.")
         return [find_collapse, find_gate_biases]
-    return [find_collapse, find_conflicts, find_behaviours, find_gate_biases, find_wrong_references, find_waste]
+    # The advice on a collapse depends on whether a reward has been blamed.
+    return [find_conflicts, find_behaviours, find_collapse, find_gate_biases, find_wrong_references, find_waste]

@@ -46,22 +46,28 @@ def find_fall(values: Floats, steps: Ints, is_deep: Callable[[Floats, Floats], F
     if not len(deep):
         return None
     best = deep[chances[deep].argmin()]
-    before = float(earlier.mean[best])
     after = float(last.mean[best])
-    health = (means[starts[best] : lasts[best]] - after) / (before - after)
-    last_healthy = int(distinct[starts[best] + (health - _HEALTHY).cumsum().argmax()])
-    healthy_steps = (int(distinct[starts[best]]), int(distinct[ends[best] - 1]))
-    last_steps = (int(distinct[lasts[best]]), int(distinct[-1]))
-    return Fall(before, after, healthy_steps, last_steps, last_healthy, float(chances[best]))
+    start = starts[best]
+    health = (means[start : lasts[best]] - after) / (earlier.mean[best] - after)
+    last_healthy = start + (health - _HEALTHY).cumsum().argmax()
+    healthy = np.arange(start, min(ends[best], last_healthy + 1))  # The surest stretch may reach into the fall.
+    return Fall(
+        before=float(np.average(means[healthy], weights=by_step[0][healthy])),
+        after=after,
+        healthy_steps=(int(distinct[start]), int(distinct[healthy[-1]])),
+        last_steps=(int(distinct[lasts[best]]), int(distinct[-1])),
+        last_healthy_step=int(distinct[last_healthy]),
+        chance=float(chances[best]),
+    )
 
 
 def _stretches(count: int) -> Ints:
     """Returns three rows: where each earlier stretch starts and ends, and where the last one starts."""
     widths = [2**power for power in range(count.bit_length())]
+    last_widths = {round(_FEWEST_LAST_STEPS * 2 ** (power / 2)) for power in range(2 * len(widths))}
     bounds = [
         (start, start + width, count - last_width)
-        for last_width in widths
-        if last_width >= _FEWEST_LAST_STEPS
+        for last_width in sorted(last_widths)
         for width in widths
         for start in range(0, count - last_width - width + 1, max(1, width // 2))
     ]

@@ -112,4 +112,7 @@ def _remedy(subject: Subject, name: str) -> tuple[str, str]:
         threshold = gate.threshold(subject.recipe)
         values = ",".join(f"{1 + (threshold - 1) * factor:g}" for factor in (1, 2, 4, 8))
         return "See what higher thresholds would mask:", subject.command("replay", "--sweep", f"{gate.key}={values}")
-    return "See what would be trained on without the gate:", subject.command("replay", f"{gate.key}=false")
+    advice = "See what would be trained on without the gate:"
+    if name == "overlong":
+        advice = "Raise `policy.generation.max_new_tokens`, or see what would be trained on without the gate:"
+    return advice, subject.command("replay", f"{gate.key}=false")

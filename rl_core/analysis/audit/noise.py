@@ -115,6 +115,12 @@ def link_between(first: Floats, second: Floats, groups: Ints, independent: Ints)
     return Link(total / squares, total / math.sqrt(squares * float(second @ second)), chance)
 
 
+def chance_of_share(flags: Flags, independent: Ints, expected: float) -> float:
+    """Tests whether more than the expected share of flags is set, even if all flags of an independent set are alike."""
+    variance = np.square(np.bincount(independent)).sum() * expected * (1 - expected)
+    return float(ndtr(-(flags - expected).sum() / math.sqrt(variance))) if variance else 1.0
+
+
 def scaled(values: Floats) -> tuple[Floats, float, float]:
     """Maps values to the interval from 0 to 1, and also returns those of its ends. Rare outliers are clipped."""
     low, high = np.quantile(values, [0.005, 0.995])

@@ -22,7 +22,9 @@ _MOST_RIGHT = 0.25
 """A prompt is suspected only if no larger share of those replies is correct."""
 _MOST_SUSPECTS_READ = 3000
 _MOST_OTHERS_READ = 400
-_FALSE_SHARE = 0.05
+_DOUBTFUL_SHARE = 0.25
+"""A laxer share, which only keeps likely wrong references out of the comparison."""
+_FALSE_SHARE = 0.1
 """The share of the listed prompts that may be there by chance."""
 _MOST_NAMED = 3
 _MOST_IN_COMMAND = 50
@@ -77,7 +79,8 @@ def find_wrong_references(subject: Subject) -> Iterator[Finding]:
     # This is Simes's test, which several weak cases can pass together.
     p_value = min((adjusted(chance, tests / rank) for rank, (_, chance) in enumerate(doubted, 1)), default=1.0)
     if p_value <= LEVEL:
-        yield _finding(subject, [tried for tried, _ in doubted], tests, p_value)
+        listed_count = _discoveries(np.array([chance for _, chance in doubted]), tests, _FALSE_SHARE).sum()
+        yield _finding(subject, [tried for tried, _ in doubted[:listed_count]], tests, p_value)
     elif unproven:
         names = listed([facts.prompt.names[each.prompt] for each in unproven])
         subject.notes.append(
@@ -136,7 +139,7 @@ def _is_code(subject: Subject) -> Flags:
 def _suspects(prompts: list[_Tried]) -> list[_Tried]:
     """Leaves out an answer that the policy gives to everything, and one that is the reference after all.
 
-    If most prompts are suspects, the rest cannot show what is usual, and the policy or the reward is the likelier fault.
+    If most prompts are suspects, the rest cannot show what is usual, and the references are not the likely fault.
     """
     suspects = [each for each in prompts if each.is_suspect]
     if len(suspects) > len(prompts) / 2:
@@ -158,17 +161,17 @@ def _chances(prompts: list[_Tried], suspects: list[_Tried], tests: int) -> dict[
         outcomes = ((each.replies, each.wrong) for each in usual)
         agreement = Agreement(outcomes, (each.split for each in usual if each.reference))
         chances = np.array([agreement.chance(each.replies, each.agreeing) for each in suspects])
-        stands_out = _discoveries(chances, tests)
+        stands_out = _discoveries(chances, tests, _DOUBTFUL_SHARE)
         if stands_out.all():
             return {each.prompt: float(chance) for each, chance in zip(suspects, chances, strict=True)}
         suspects = [each for each, is_kept in zip(suspects, stands_out, strict=True) if is_kept]
     return {}
 
 
-def _discoveries(chances: Floats, tests: int) -> Flags:
+def _discoveries(chances: Floats, tests: int, false_share: float) -> Flags:
     """Applies the procedure of Benjamini and Hochberg."""
     ordered = np.sort(chances)
-    passing = ordered[ordered <= _FALSE_SHARE * np.arange(1, len(ordered) + 1) / tests]
+    passing = ordered[ordered <= false_share * np.arange(1, len(ordered) + 1) / tests]
     return chances <= passing.max(initial=-1)
 
 

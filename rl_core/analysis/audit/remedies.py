@@ -1,6 +1,6 @@
 """Chooses the command that tries a change to a reward on a run's stored samples."""
 
-from rl_core.analysis.audit.answers import grader_for
+from rl_core.analysis.audit.answers import grader_for, is_exact
 from rl_core.analysis.audit.finding import Example
 from rl_core.analysis.audit.subject import SHAPING, Part, Subject
 
@@ -21,7 +21,8 @@ def regrading(subject: Subject, part: Part, example: Example) -> tuple[str, str]
     if not (part.key and part.function):
         command = subject.command("explain", "--sample", example.id)
         return "mend the environment's reward. Start with the first example, in full:", command
-    if grader := grader_for(example.reference):
+    if is_exact(example.reference):
+        grader = grader_for(example.reference)
         command = subject.command("replay", "--regrade", f"{part.key}.function={grader}")
         return (
             f"mend the reward. Grade the stored replies again, with the built-in `{grader}` or your own code:",

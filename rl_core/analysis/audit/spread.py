@@ -1,5 +1,6 @@
 """Tests whether something became more common between the start of a run and its end."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -32,7 +33,8 @@ class Timeline:
         self._groups = numbered(groups)
         self._steps = np.rint(means_by(steps, self._groups)).astype(int)
         distinct = np.unique(steps).tolist()
-        widths = sorted({max(1, len(distinct) // parts) for parts in _PARTS_OF_RUN}) if len(distinct) > 1 else []
+        half = len(distinct) // 2
+        widths = sorted({min(math.ceil(len(distinct) / parts), half) for parts in _PARTS_OF_RUN} - {0})
         self._stretches = [((distinct[0], distinct[width - 1]), (distinct[-width], distinct[-1])) for width in widths]
 
     def rises(self, values: Floats | Flags | Ints) -> Iterator[Rise]:

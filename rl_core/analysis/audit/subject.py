@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from rl_core.analysis.audit.answers import ANSWER_GRADERS, grader_for, is_right
+from rl_core.analysis.audit.answers import ANSWER_GRADERS, is_exact, is_right
 from rl_core.analysis.audit.facts import Facts
-from rl_core.analysis.audit.finding import Example
+from rl_core.analysis.audit.finding import Example, Finding
 from rl_core.analysis.audit.replies import Reply, ReplyReader, choose_samples, without_middle
+from rl_core.config.base import validate
 from rl_core.config.environments import EnvSection
 from rl_core.config.recipe import Recipe
 from rl_core.samples.sample import Floats, Ints
@@ -44,8 +45,9 @@ class Subject:
     def __init__(self, run: RunFolder, facts: Facts) -> None:
         self.run = run
         self.facts = facts
-        self.recipe = Recipe.model_validate(run.settings)
+        self.recipe = validate(Recipe, run.settings, str(run.recipe_file))
         self.reader = ReplyReader(run, facts)
+        self.findings: list[Finding] = []
         self.notes: list[str] = []
 
     @cached_property
@@ -68,7 +70,7 @@ class Subject:
             if "code" in section.graders or all(part.function in ANSWER_GRADERS for part in self.parts(environment)):
                 continue
             for reply in self.replies_in(environment):
-                if reply.reference and grader_for(reply.reference):
+                if reply.reference and is_exact(reply.reference):
                     verdicts[reply.sample] = is_right(reply.text, reply.reference)
         return verdicts
 
@@ -115,7 +117,7 @@ class Subject:
         """Returns a `winnow` command for a shell. The run is its first argument."""
         is_at_home = self.run.path.parent.resolve() == (home() / "runs").resolve()
         run = self.run.path.name if is_at_home else str(self.run.path)
-        return f"winnow {name} {shlex.join([run, *arguments])}"
+        return " ".join(["winnow", name, *map(_for_shell, [run, *arguments])])
 
     def command_to_train(self, *overrides: str) -> str:
         """Returns the command that trains the run's recipe anew."""
@@ -138,6 +140,13 @@ class Subject:
             reward=reward if np.isfinite(reward) else None,
             reference=reply.reference and without_middle(reply.reference, _EXAMPLE_CHARACTERS),
         )
+
+
+def _for_shell(argument: str) -> str:
+    """Double quotes keep the single ones of SQL readable, where a shell would expand nothing inside them."""
+    if "'" in argument and not set(argument) & set('"$`\\!'):
+        return f'"{argument}"'
+    return shlex.quote(argument)
 
 
 def latest_of_each(samples: Ints, keys: Ints, count: int = 3) -> list[int]:

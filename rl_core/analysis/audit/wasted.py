@@ -11,8 +11,8 @@ from rl_core.analysis.audit.wording import counted, listed, percent
 _LEAST_SHARE = 0.01
 _LISTING = (
     "SELECT prompt_id, sum(length) AS tokens, avg(reward) AS reward FROM samples GROUP BY prompt_id "
-    "HAVING NOT bool_or(list_max(advantages) > 0 OR list_min(advantages) < 0 OR dropped IS NOT DISTINCT FROM 'surplus') "
-    "ORDER BY tokens DESC"
+    "HAVING NOT bool_or(list_max(advantages) > 0 OR list_min(advantages) < 0 "
+    "OR dropped IS NOT DISTINCT FROM 'surplus') ORDER BY tokens DESC"
 )
 
 

@@ -33,3 +33,7 @@ def listed(items: Sequence[str], most: int = 5) -> str:
 def quoted(text: str, limit: int = 60) -> str:
     one_line = text.replace("\n", "\\n")
     return f'"{one_line}"' if len(one_line) <= limit else f'"{one_line[:limit]}…"'
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
