@@ -6,8 +6,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rl_core.analysis.audit.examine import latest_audit
+from rl_core.analysis.audit.finding import stored_audit
 from rl_core.analysis.details import SampleDetail, find_samples
 from rl_core.analysis.explain import explain
+from rl_core.errors import BadInput
 from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
 from rl_core.reports.charts import Chart, arm_chart, run_charts
 from rl_core.reports.formatting import cell, printable, shortened, with_parts
@@ -19,8 +22,11 @@ _EXAMPLES = 3
 _TABLE_ROWS = 200
 
 
-def run_report(run: RunFolder, status: str | None = None) -> str:
-    """Returns a run's report as HTML. `status`, if given, is shown in place of the stored status."""
+def run_report(run: RunFolder, status: str | None = None, *, may_audit: bool = True) -> str:
+    """Returns a run's report as HTML. `status`, if given, is shown in place of the stored status.
+
+    Without `may_audit`, it shows only an audit that the run has stored.
+    """
     steps = run.ledger.steps()
     series = run.journal.series()
     manifest = run.manifest
@@ -32,6 +38,11 @@ def run_report(run: RunFolder, status: str | None = None) -> str:
         lines.append(manifest.error)
     lines += outcome_lines(series)
     lines += bias_notes(explanation)
+    try:
+        audit = latest_audit(run) if may_audit else stored_audit(run)
+    except BadInput as error:
+        audit = None
+        lines.append(f"The run cannot be audited: {error}")
 
     latest_first = steps[::-1]
     fired_gates = [gate.name for gate in explanation.gates if gate.fired]
@@ -42,6 +53,7 @@ def run_report(run: RunFolder, status: str | None = None) -> str:
     return _render(
         title=f"Run {manifest.run_id}",
         lines=lines,
+        audit=audit,
         charts=run_charts(run.ledger, series, explanation),
         tables={
             "Gates": (GATE_HEADER, list(gate_rows(series))),
@@ -56,6 +68,7 @@ def experiment_report(experiment: Experiment) -> str:
     return _render(
         title=f"Experiment {experiment.id}",
         lines=[*in_words(experiment), *(f"Warning: {warning}" for warning in warnings)],
+        audit=None,
         charts=experiment_charts(experiment, [experiment.metric, "train/reward", "train/masked_fraction"]),
         tables={"Runs": (TRIAL_HEADER, list(trial_rows(experiment)))},
         examples={},
