@@ -12,6 +12,7 @@ from rl_core.config.recipe import Mlflow, Recipe
 from rl_core.config.secrets import scrub
 from rl_core.config.stages import recipes_of
 from rl_core.experiments.nightly.checks import CheckOutcome, Values, run_check
+from rl_core.experiments.nightly.findings import check_findings
 from rl_core.experiments.nightly.regression import CheckResult, NightlyResult, against_baseline, baseline_key
 from rl_core.experiments.nightly.suite import BaselineComparison, Entry
 from rl_core.reports.formatting import markdown
@@ -41,6 +42,7 @@ def check_run(entry: Entry, run: RunFolder) -> list[CheckResult]:
     series = run.journal.series()
     key = hash_json([baseline_key(recipe), run.manifest.hardware])[:16]
     outcomes = [(check, run_check(check, series)) for check in entry.checks]
+    outcomes += check_findings(entry.fail_on, run)
     outcomes += _compare_with_baselines(entry.compare, recipe, key, series)
     passed = all(outcome.passed for _, outcome in outcomes)
     if passed and run.mlflow and run.mlflow.run_id:

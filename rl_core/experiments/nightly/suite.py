@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 from pydantic_core import ErrorDetails
 
+from rl_core.analysis.audit.finding import Kind
 from rl_core.config.base import Section, require, validate
 from rl_core.config.draft import Draft
 from rl_core.config.loading import BUNDLED, draft_of, recipe_label
@@ -48,6 +49,8 @@ class Entry(Section):
     timeout_s: PositiveFloat | None = None
     checks: list[Check] = Field(default_factory=list)
     compare: list[BaselineComparison] = Field(default_factory=list)
+    fail_on: list[Kind] = Field(default_factory=list)
+    """The kinds of finding that the run's audit must not have."""
 
     @property
     def label(self) -> str:
@@ -55,12 +58,13 @@ class Entry(Section):
 
 
 class Suite(Section):
-    """The contents of a suite file. The suite's own `checks`, `compare` and `timeout_s` apply to every recipe."""
+    """The contents of a suite file. Every key beside `recipes` applies to each recipe."""
 
     recipes: list[Entry] = Field(min_length=1)
     timeout_s: PositiveFloat = 4 * 3600.0
     checks: list[Check] = Field(default_factory=list)
     compare: list[BaselineComparison] = Field(default_factory=list)
+    fail_on: list[Kind] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
@@ -104,6 +108,7 @@ def _resolve_entry(entry: Entry, suite: Suite, folder: Path, overrides: Sequence
         timeout_s=entry.timeout_s or suite.timeout_s,
         checks=suite.checks + entry.checks,
         compare=suite.compare + entry.compare,
+        fail_on=list(dict.fromkeys(suite.fail_on + entry.fail_on)),
     )
 
 
