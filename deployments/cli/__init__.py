@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from deployments.cli import (
+    auditing,
     chatting,
     checking,
     comparing,
@@ -37,6 +38,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Use a model": [training.export, evaluating.evaluate, chatting.chat],
     "Inspect a run": [
         explaining.runs,
+        auditing.audit,
         viewing.view,
         explaining.explain,
         querying.query,

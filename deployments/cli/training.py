@@ -124,6 +124,8 @@ def export(
 
 
 def _describe_finished_run(run: "RunFolder") -> Iterator[RenderableType]:
+    from rl_core.analysis.audit.finding import stored_audit
+    from rl_core.reports.findings import finding_lines
     from rl_core.reports.summary import GATE_HEADER, gate_rows, outcome_lines
     from rl_core.system.machine import program
     from tasks.tracking.mlflow_client import how_to_open
@@ -131,7 +133,11 @@ def _describe_finished_run(run: "RunFolder") -> Iterator[RenderableType]:
     series = run.journal.series()
     yield table(GATE_HEADER, gate_rows(series))
     yield from outcome_lines(series)
+    audit = stored_audit(run)
+    yield from finding_lines(audit) if audit else []
     yield f"Weights: {run.final}"
+    if audit and audit.findings:
+        yield f"Audit:   {program('winnow')} audit {run.manifest.run_id}"
     yield f"Samples: {program('winnow')} explain {run.manifest.run_id}"
     if run.mlflow:
         yield f"MLflow:  {how_to_open(run.mlflow)}"

@@ -7,6 +7,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from rl_core.analysis.audit.finding import Audit
 from rl_core.analysis.best import resolve_step
 from rl_core.analysis.query import metrics_table, query
 from rl_core.chat.replies import ReplyParser
@@ -64,6 +65,12 @@ class OpenedRun:
     def query(self, sql: str, *others: "OpenedRun") -> pa.Table:
         """Runs one SELECT over the tables `samples`, `validation` and `metrics` of this run and of `others`."""
         return query([run._folder for run in (self, *others)], sql)
+
+    def audit(self) -> Audit:
+        """Returns what `winnow audit` does: ranked `findings`, and `notes`."""
+        from rl_core.analysis.audit.examine import audit  # loads SciPy and the graders
+
+        return audit(self._folder)
 
     @cached_property
     def _parser(self) -> ReplyParser:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import batched
 from typing import TYPE_CHECKING, Any
 
+from rl_core.analysis.audit.finding import stored_audit
 from rl_core.config.base import flatten
 from rl_core.config.secrets import scrub
 from rl_core.data.report import DatasetReport
@@ -48,6 +49,8 @@ def own_tags(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
     tags |= {f"data_hash.{dataset.split}.{dataset.name}": dataset.content_hash for dataset in manifest.datasets}
     tags |= {f"reward_hash.{name}": digest for name, digest in manifest.reward_hashes.items()}
     tags |= {f"winnow.from.{key}": origin for key, origin in manifest.models_from.items()}
+    if audit := stored_audit(folder):
+        tags["winnow.findings"] = ",".join(audit.kinds) or "none"
     # MLflow shows a run under the one whose checkpoint or weights it began from.
     if ancestor := manifest.parent or manifest.models_from.get("policy.model_name", "").partition("@")[0]:
         link = readable_link(RunFolder(folder.path.with_name(ancestor)))

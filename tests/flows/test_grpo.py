@@ -80,7 +80,7 @@ def test_mlflow_has_the_recipe_the_hashes_every_step_and_the_report(smoke_run):
     assert record.data.metrics["data/train/digits-train/rows"] == 180
     assert logged(smoke_run, "train/reward") == list(smoke_run.journal.series()["train/reward"].items())
     files = {file.path for file in client.list_artifacts(record.info.run_id)}
-    assert files == {"recipe.yaml", "report.html", "masked_samples.json"}
+    assert files == {"recipe.yaml", "report.html", "masked_samples.json", "findings.json"}
 
 
 def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run, completed_tasks):
@@ -90,7 +90,7 @@ def test_prefect_has_every_stage_as_a_task_and_a_summary(smoke_run, completed_ta
     assert (progress.type, progress.data, progress.description) == ("progress", 100, "Step 15 of 15")
     assert "960 samples = 960 trained" in summary.data
     log = (smoke_run.logs / "flow.log").read_text()
-    assert len(completed_tasks) == 15 * 10 + 11
+    assert len(completed_tasks) == 15 * 10 + 12
     assert {"step 10: take snapshot", "step 10: write snapshot", "step 15: train policy"} <= set(completed_tasks)
     assert "step 15/15" in log and "prefect.task_runs: Finished in state Completed" not in log
 

@@ -92,6 +92,7 @@ def test_it_is_explained_replayed_and_reported(cli, stored):
     steps = cli("replay", stored.path, "--json").json["steps"]
     assert sum(len(step["masked"]) for step in steps) == 6
     assert max(step["largest_advantage_change"] for step in steps) < 1e-12
+    assert cli("audit", stored.path, "--json").json["findings"][-1]["examples"][0]["prompt"].startswith("<|user|>")
     assert cli("report", stored.path).status == 0
 
 
