@@ -20,6 +20,7 @@ STORED_TARGETS = {"sft": 1.1, "sft_shared": 3.0, "dpo": 1.5}
 TARGETS |= STORED_TARGETS | {"code": 10.0, "vision": 4.0}
 READING_TARGETS = {"preparation": 60.0, "query_seconds": 5.0, "query_peak_gib": 1.0}
 READING_TARGETS |= {"view_seconds": 2.0, "view_peak_gib": 1.0}
+READING_TARGETS |= {"audit_seconds": 60.0, "audit_peak_gib": 1.0}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS | READING_TARGETS
 LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_TARGETS, *READING_TARGETS)
 
@@ -42,6 +43,7 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
 
         ratios |= worst_query(details["reading"])
         ratios |= {f"view_{name}": details["reading"]["1000000"]["view"][name] for name in ("seconds", "peak_gib")}
+        ratios |= {f"audit_{name}": value for name, value in details["reading"]["1000000"]["audit"].items()}
     if "preparation" in details:
         ratios["preparation"] = max(size["seconds"] for size in details["preparation"].values())
     if "gpu_plan" in details:

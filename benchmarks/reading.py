@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.audit import measure_audit
 from benchmarks.measure import WINNOW, measure
 from benchmarks.synthetic import PLANTED_PHRASE, synthetic_run
 from benchmarks.viewing import view
@@ -32,6 +33,7 @@ def _query(sql: str, run: RunFolder) -> Figures:
 
 _MEASURES: dict[str, Callable[[RunFolder], Figures]] = {name: partial(_query, sql) for name, sql in _QUERIES.items()}
 _MEASURES["view"] = view
+_MEASURES["audit"] = measure_audit
 
 
 def reading(scratch: Path) -> dict[str, Any]:
