@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _HEADLINE_METRICS = re.compile(
     r"validation/accuracy|timing/train/total_step_time|train/gates/[\w-]+/(fired|masked)|train/(reward|loss|grad_norm"
     r"|masked_fraction|truncation_rate|mean_gen_tokens_per_sample|token_mult_prob_error|approx_entropy)"
-    r"|(train|validation)/reward/.+"
+    r"|validation/loss|(train|validation)/reward/.+"
 )
 
 

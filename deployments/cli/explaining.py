@@ -113,7 +113,7 @@ def explain(
     if missing:
         parts.append(f"The ledger files of these steps are missing, and are not counted: {_listed(missing)}.")
     if means.reward is not None and not sample:
-        parts.append(f"Mean reward {with_parts(means.reward, means.parts)}, accuracy {cell(means.accuracy)}")
+        parts.append(f"Mean reward {with_parts(means.reward, means.parts)}; {means.accuracy:.1%} are correct.")
     if explanation and not (sample or search or prompt or sort):
         parts.extend(_describe_counts(explanation, by_step=not lists_samples))
     if time and not is_search:
@@ -143,9 +143,9 @@ def _replayed(run: "RunFolder", overrides: list[str], steps: list[int]) -> Itera
 def _describe_matches(wanted: "Search", matches: int, shown: int) -> str:
     if matches:
         return f"\nShown are {shown:,} of the {matches:,} samples that match."
-    if wanted.text or wanted.prompt_id:
-        return "No sample here matches."
-    return f"No sample here has the reason {wanted.reason}."
+    if wanted.reason and not (wanted.text or wanted.prompt_id):
+        return f"No sample here has the reason {wanted.reason}."
+    return "No sample here matches."
 
 
 def _listed(steps: list[int]) -> str:

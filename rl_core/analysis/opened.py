@@ -63,7 +63,7 @@ class OpenedRun:
         return metrics_table(self._folder)
 
     def query(self, sql: str, *others: "OpenedRun") -> pa.Table:
-        """Runs one SELECT over the tables `samples`, `validation` and `metrics` of this run and of `others`."""
+        """Runs one SELECT over the tables of this run and of `others`, as `winnow query` does."""
         return query([run._folder for run in (self, *others)], sql)
 
     def audit(self) -> Audit:

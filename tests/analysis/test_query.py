@@ -41,6 +41,7 @@ def test_stored_text_is_what_the_tokens_decode_to_and_the_reference_is_the_rows(
             assert one.reference.isdigit() and one.reference in one.prompt
 
 
+@pytest.mark.slow
 def test_a_file_without_text_gives_the_same_answers(gamed_run, tmp_path):
     run = RunFolder(shutil.copytree(gamed_run.path, tmp_path / "it's [a] run*", ignore=shutil.ignore_patterns("final")))
     for ledger in (run.ledger, run.validation):

@@ -40,6 +40,7 @@ def test_the_same_code_changes_nothing(cli, gamed_run, tmp_path):
     assert assert_nothing_changes(cli, copied(gamed_run, tmp_path))["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_mended_reward_gives_what_training_with_it_would_have(cli, train, gamed_run, tmp_path):
     """The first step of both runs has the same replies. The gate `paid` reads the reward."""
     run = copied(gamed_run, tmp_path)
@@ -64,6 +65,7 @@ def test_a_mended_reward_gives_what_training_with_it_would_have(cli, train, game
     assert result["steps"][0]["changed_signs"] == flipped != []
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_code_and_regrades_with_it_when_the_files_are_gone(cli, gamed_run, tmp_path):
     for key in ("env.own.rewards.accuracy", "env.own.rewards.brevity", "grpo.gates.paid"):
         kept = {file.name: file.read_text() for file in (gamed_run.code.folder / key).glob("*.py")}
@@ -137,6 +139,7 @@ def test_the_same_code_changes_nothing_in_any_form(cli, train, tmp_path, setting
     assert not any("keep their stored reward" in each for each in assert_nothing_changes(cli, run)["warnings"])
 
 
+@pytest.mark.slow
 def test_what_cannot_be_graded_again_is_refused(cli, gamed_run, tmp_path):
     run = copied(gamed_run, tmp_path)
     tools = f"env.own={{_override_: true, tools: '{USER_CODE}:Counter'}}"

@@ -32,6 +32,7 @@ def test_samples_without_a_reward_are_sorted_last(cli, gated_run):
         assert missing == sorted(missing) and any(missing)
 
 
+@pytest.mark.slow
 def test_an_old_run_is_searched(cli, tmp_path):
     run = unpack(FORMATS / "1.tar.xz", tmp_path)
     result = explained(cli, run, "--search", "um", "--limit", 999)
@@ -47,6 +48,7 @@ def test_a_prompts_validation_replies_are_shown_with_their_reference(cli, gamed_
     assert f"Reference: {first['reference']}" in cli("explain", gamed_run.path, *options).out
 
 
+@pytest.mark.slow
 def test_overrides_show_what_a_replay_would_mask(cli, gamed_run):
     gate = f"grpo.gates.new.function={gamed_run.file}:rewarded"
     result = explained(cli, gamed_run, gate, "--reason", "new", "--search", "um", "--limit", 999)
