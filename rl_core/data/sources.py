@@ -63,10 +63,10 @@ class Source:
 def open_source(dataset: Dataset) -> Source:
     """Finds a dataset's file or Hugging Face dataset, hashes it, and chooses its reader."""
     if dataset.run:
-        file = replies_file(dataset)
-        if not file.exists():
-            raise BadInput(f"{file}, which held the replies of the run {dataset.run}, is missing.")
-        return Source(str(file), hash_content(file), "line", partial(_read_text_file, file), dataset.revision)
+        path = replies_file(dataset)
+        if not path.exists():
+            raise BadInput(f"{path}, which held the replies of the run {dataset.run}, is missing.")
+        return Source(str(path), hash_content(path), "line", partial(_read_text_file, path), dataset.revision)
     path = Path(dataset.data_path or "")
     if not dataset.data_path or path.is_dir():
         return _open_hugging_face(dataset)
