@@ -105,7 +105,7 @@ def replay(
         {"value": json.loads(value), **total} for value, total in zip(sweep_values, sweep_totals, strict=True)
     ]
     parts = [_sweep_table(sweep_key, sweep_values, sweep_totals)] if sweep else list(_describe_changes(steps, overall))
-    outcome = {"steps": steps, "total": overall, "sweep": sweep_results, "warnings": warnings}
+    outcome: dict[str, Any] = {"steps": steps, "total": overall, "sweep": sweep_results, "warnings": warnings}
     if regraded:
         outcome |= {name: overall[name] for name in ("changed_rewards", "changed_signs")} | {"regrade": regraded}
         parts += _describe_regrade(regraded, overall, source)

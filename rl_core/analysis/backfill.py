@@ -42,7 +42,7 @@ class Backfill:
 
     def _look_up(self, prompt_id: str, environment: str | None) -> str | None:
         try:
-            return self._rows and kept_reference(self._rows.prompt_of(prompt_id, environment).answer)
+            return kept_reference(self._rows.prompt_of(prompt_id, environment).answer) if self._rows else None
         except BadInput:
             return None
 

@@ -226,7 +226,7 @@ def replay(
     """
     for step in steps:
         by_group_size: dict[int, StoredStep] = {}  # The group size decides how a dump is read.
-        results = []
+        results: list[ReplayedStep] = []
         for config in configs:
             group_size = config.grpo.num_generations_per_prompt
             if group_size not in by_group_size:

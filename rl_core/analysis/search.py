@@ -122,7 +122,7 @@ def _completions(ledger: Ledger, step: int, backfill: Backfill) -> pa.ChunkedArr
 
 def _sortable(schema: pa.Schema) -> dict[str, str]:
     """Returns the column of each number that a sample has, by the number's name."""
-    columns = {}
+    columns: dict[str, str] = {}
     for field in schema:
         if field.name == "reward_parts":
             columns |= {f"reward_parts.{part.name}": field.name for part in field.type}
