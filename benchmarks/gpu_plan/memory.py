@@ -24,6 +24,7 @@ from transformers import AutoConfig
 from benchmarks.gpu_plan.shapes import shape_of
 from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.config.recipe import Recipe
+from rl_core.config.stages import recipes_of
 from rl_core.model.source import describe_model
 from rl_core.run.cards import card_gib
 from rl_core.run.memory.budget import Budget, divide_card
@@ -75,7 +76,7 @@ def measure_memory() -> dict[str, Any]:
 
 def gpu_recipes() -> list[str]:
     names = sorted(file.stem for file in BUNDLED.glob("*.yaml"))
-    return [name for name in names if load_recipe(name).policy.generation.backend == "vllm"]
+    return [name for name in names if recipes_of(name, [])[-1].policy.generation.backend == "vllm"]
 
 
 @contextmanager

@@ -3,6 +3,7 @@ import pytest
 from rl_core import BadInput
 from rl_core.config.loading import BUNDLED, load_recipe
 from rl_core.config.secrets import redact
+from rl_core.config.stages import recipes_of
 from rl_core.config.yaml_text import split_values
 from tests.builders import smoke
 
@@ -20,7 +21,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("name", [file.stem for file in BUNDLED.glob("*.yaml")])
 def test_bundled_recipes_load_and_have_no_unused_key(name):
-    assert list(load_recipe(name).warnings()) == []
+    assert [warning for recipe in recipes_of(name, []) for warning in recipe.warnings()] == []
 
 
 def test_sources_win_in_order_and_interpolation_comes_last(load, tmp_path, monkeypatch):
