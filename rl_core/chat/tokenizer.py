@@ -31,8 +31,8 @@ def load_tokenizer(settings: Tokenizer, model: ModelSpec) -> Any:
     if template := settings.chat_template:
         tokenizer.chat_template = read_text(Path(template)) if template.endswith(".jinja") else template
     processors_template = repository.folder / "chat_template.json"
-    if processors_template.exists() and not template and (model.vision or not tokenizer.chat_template):
-        tokenizer.chat_template = read_settings(processors_template).get("chat_template") or tokenizer.chat_template
+    if not tokenizer.chat_template and processors_template.exists():
+        tokenizer.chat_template = read_settings(processors_template).get("chat_template")
     if not tokenizer.chat_template:
         raise BadInput(f"{repository.name} has no chat template. Give one as policy.tokenizer.chat_template.")
     if len(tokenizer) - len(surplus_tokens(tokenizer, model)) > model.config.vocab_size:

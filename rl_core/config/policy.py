@@ -366,7 +366,7 @@ class Policy(Section):
     """The model, and how it is trained and sampled."""
 
     model_name: Annotated[str, OnResume.FIXED, PathKind.IF_FOUND]
-    """The model to train: a hub name, a folder, or `builtin:` and `tiny`, `tiny-moe`, `tiny-hybrid` or `tiny-vision`."""
+    """The model to train: a hub name, a folder, or `builtin:tiny` with no ending, `-moe`, `-hybrid` or `-vision`."""
     revision: Annotated[str | None, OnResume.FIXED] = None
     """The branch, tag or commit of a model on the hub. Null means `main`. A run keeps the commit that it began with."""
     reference_model_name: Annotated[str | None, PathKind.IF_FOUND] = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rl_core.chat.marks import MARK
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.config.environments import Env
 from rl_core.config.secrets import scrub
@@ -197,7 +198,8 @@ def _plausible_replies(prompt: Prompt) -> list[str]:
         "\n".join(message["content"] for message in prompt.messages),
         *(value for value in prompt.row.values() if isinstance(value, str)),
     ]
-    return [reply for reply in dict.fromkeys(replies) if reply]
+    texts = [MARK.sub("", reply) for reply in replies]  # No reply can hold an image.
+    return [text for text in dict.fromkeys(texts) if text]
 
 
 def _answer_forms(answer: str) -> list[str]:

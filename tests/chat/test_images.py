@@ -59,3 +59,12 @@ def test_a_template_that_leaves_an_image_out_is_refused(tmp_path):
 def test_a_setting_that_the_processor_cannot_use_is_refused(settings, cause):
     with pytest.raises(BadInput, match=cause):
         chat_for("idefics3", f"policy.processor_kwargs={settings}")
+
+
+@pytest.mark.slow
+def test_qwens_limit_on_pixels_is_a_setting():
+    counts = []
+    for settings in ("{}", "{max_pixels: 1024}"):
+        (image,) = request_for(chat_for("qwen3_vl", f"policy.processor_kwargs={settings}"), mark(0, 64, 64)).images
+        counts.append(image.end - image.start)
+    assert counts == [64, 16]

@@ -7,7 +7,9 @@ import numpy as np
 import openai
 import pytest
 
+from rl_core.chat.marks import store_image
 from rl_core.envs.endpoint.rollout import Refused
+from rl_core.envs.stepped.actions import observation_text, tool_output
 from rl_core.samples.images import image_slots
 from rl_core.system.images import image_cache
 from tests.builders import recipe
@@ -25,7 +27,7 @@ slow = pytest.mark.slow
 
 
 def staged(folder, env, *overrides, family="idefics3", has_image=True):
-    row = {"prompt": "Look"} | ({"image": data_url(file_of(plain(40)))} if has_image else {})
+    row = {"prompt": "Look", "answer": "1"} | ({"image": data_url(file_of(plain(40)))} if has_image else {})
     size = "grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2, max_rollout_turns: 4}"
     data = f"data.train={write_rows(folder / 'rows.jsonl', [row])}"
     return stage(recipe(data, f"env.own={env}", size, *overrides, model=vision_model(family)))
@@ -153,3 +155,11 @@ def test_the_endpoint_reads_no_file_and_fetches_nothing(part, cause):
 
     with pytest.raises(Refused, match=cause):
         asyncio.run(agent())
+
+
+def test_an_openenv_server_may_send_an_image_as_a_field_or_as_a_tools_result():
+    file = file_of(plain(40))
+    shown = store_image(file)
+    assert observation_text({"screen": data_url(file), "turn": 1}) == f'{{"screen": "{shown}", "turn": 1}}'
+    parts = [{"type": "text", "text": "Here"}, {"type": "image", "data": encoded(file), "mimeType": "image/png"}]
+    assert tool_output({"result": {"content": parts}}) == f"Here\n{shown}"

@@ -1,7 +1,6 @@
 """Whole runs on images: the run folder's copies, and the commands that read them."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -93,7 +92,6 @@ def test_the_demo_learns_to_read_digits_and_its_export_reads_them_in_transformer
         reply = exported.model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         right += str(number % 10) in exported.processor.decode(reply, skip_special_tokens=True)
     assert right >= 6
-    shutil.rmtree(run.path)
 
 
 @pytest.mark.verify
