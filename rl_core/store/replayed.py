@@ -17,6 +17,7 @@ class ReplayedLedger(Ledger):
     def __init__(self, folder: Path, original: Ledger) -> None:
         super().__init__(folder)
         self._original = original
+        self.images = original.images
 
     def table(self, step: int, columns: Sequence[str] | None = None) -> pa.Table:
         table = super().table(step, columns)
