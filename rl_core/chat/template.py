@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rl_core.chat.calls import CALL_FORMATS, HARMONY, MalformedCall
+from rl_core.chat.direct import DirectTemplate, is_plain
 from rl_core.chat.harmony import MESSAGE_END
 from rl_core.chat.history import ArgumentForm, calling_message, fit_messages
 from rl_core.chat.image_tokens import ImageTokens, refusal_of_images, reserved_token
@@ -112,13 +113,17 @@ class Chat:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenises rendered texts. It adds no special token, because the template has written them all, BOS too."""
         texts = list(map(self.expand_images, texts))
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        for text, ids in zip(texts, encoded["input_ids"], strict=True):
+        backend = self.tokenizer.backend_tokenizer  # It can skip the offsets, which take longer than the tokens.
+        if backend.truncation or backend.padding:
+            backend.no_truncation()
+            backend.no_padding()
+        encoded = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        for text, ids in zip(texts, encoded, strict=True):
             if self._surplus and (unknown := self._surplus.keys() & ids):
                 token = self._surplus[min(unknown)]
                 before = text.partition(token)[0][-60:]
                 raise BadInput(f"The model has no embedding for the token {token}, which a text has after {before!r}.")
-        return list(encoded["input_ids"])
+        return encoded
 
     def expand_images(self, text: str) -> str:
         """Returns a rendered text with the processor's tokens in the place of each image's mark."""
@@ -289,8 +294,14 @@ class Chat:
             raise BadInput("the chat template leaves an image out. Set a policy.tokenizer.chat_template that shows it.")
         return first + "".join(mark_of(name) + after for name, after in zip(hashes, others, strict=True))
 
+    @cached_property
+    def _direct(self) -> DirectTemplate:
+        return DirectTemplate(self.tokenizer)
+
     def _run_jinja(self, messages: Sequence[Message], tools: list[Tool], **ending: Any) -> str:
         try:
+            if messages and not tools and not ending.get("continue_final_message") and all(map(is_plain, messages)):
+                return self._direct.render(messages, ending.get("add_generation_prompt", False), self.template_options)
             text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, tokenize=False, **ending, **self.template_options
             )

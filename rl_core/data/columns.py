@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +111,30 @@ class Columns:
             names = list(PROMPT_COLUMNS)
         self.wanted = [normalise_name(name.split(".")[0]) for name in names]
         """The columns that a prompt may come from. Readers recognise a header or a row by them."""
+        has_files = self.template is not None or self.system_prompt
+        self._adds_nothing = rules_version > 1 and not (
+            has_files or dataset.input_key or self.for_agent or self.calls_tools
+        )
 
     def read(self, row: dict[str, Any]) -> Reading:
         """Reads a row. Its images must have been stored by `RowImages`."""
+        return self._read_question(row) or self.read_in_full(row)
+
+    def _read_question(self, row: dict[str, Any]) -> Reading | None:
+        """Reads a row whose only part in the prompt is one plain text, with less work. Others give None."""
+        column = _question_column(tuple(row)) if self._adds_nothing else None
+        text = lookup(row, column) if column else None
+        if type(text) is not str or text.lstrip()[:1] in ("", "[", "{") or "<image" in text:
+            return None
+        reading = Reading(row, [{"role": "user", "content": text}], prompt_column=column)
+        reading.is_summary = bool(_SUMMARY_LABEL.fullmatch(text))
+        reading.question = [[{"role": "user", "content": text}], []]
+        reading.identity = [reading.question, []]
+        reading.is_templated = self._takes_chat_template(reading)
+        self._read_reference(reading)
+        return reading
+
+    def read_in_full(self, row: dict[str, Any]) -> Reading:
         column = self.dataset.input_key or _prompt_column(row, for_trl=self.for_trl)
         if column is None and self.needs_prompt:
             raise BadInput(
@@ -321,6 +343,16 @@ class Columns:
         if tools := tool_list(request.get("tools")):
             request = request | {"tools": [restore_schema(tool, from_arrow=self.from_arrow) for tool in tools]}
         return row | {GYM_COLUMN: request}
+
+
+@lru_cache(maxsize=256)
+def _question_column(columns: tuple[str, ...]) -> str | None:
+    """Returns the column of a plain question, unless the name of another says that it may belong to the prompt."""
+    names = set(map(normalise_name, columns))
+    has_media = any(kind in name for name in names for kind in ("image", "audio", "video"))
+    if has_media or names & {GYM_COLUMN, "messages", "tools", *_SYSTEM_COLUMNS, *COMPANION_COLUMNS}:
+        return None
+    return next((name for name in PROMPT_COLUMNS if name in names), None)
 
 
 def _prompt_column(row: Mapping[str, Any], *, for_trl: bool) -> str | None:

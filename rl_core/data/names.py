@@ -34,5 +34,10 @@ def lookup(row: Any, name: str) -> Any:
 
 def first_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
     """Returns the first of the names that the row has as a column."""
-    present = set(map(normalise_name, row))
+    return _first_of(tuple(row), tuple(names))
+
+
+@lru_cache(maxsize=1024)
+def _first_of(columns: tuple[str, ...], names: tuple[str, ...]) -> str | None:
+    present = set(map(normalise_name, columns))
     return next((name for name in names if name in present), None)

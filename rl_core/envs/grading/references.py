@@ -69,7 +69,7 @@ def reference_problem(grader: str, reference: str) -> str | None:
         from rl_core.envs.grading.code.suites import suite_problem  # Its package loads the sandbox.
 
         return suite_problem(reference)
-    if grader not in ("math", "multiple_choice"):
+    if grader not in ("math", "multiple_choice") or (grader == "math" and reference.isdecimal()):
         return None
     text = math_reference(reference)
     quoted = repr(reference if len(reference) <= 40 else f"{reference[:40]}…")
