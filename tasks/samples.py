@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def open_source(run: Run, engines: "Engines", checkpoint: Checkpoint | None) -> SampleSource:
     """Returns the source of the steps after the checkpoint's."""
     if not run.recipe.generates:
-        return StoredSource(run.data.prompts, run.data.datasets, checkpoint.progress if checkpoint else Progress())
+        start = checkpoint.progress if checkpoint else Progress()
+        return StoredSource(run.data.prompts, run.data.datasets, run.data.plan.chat.replies, start)
 
     def while_waiting() -> None:
         run.interruption.check()

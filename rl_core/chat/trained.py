@@ -31,7 +31,7 @@ _SEAM = 64
 
 
 class Unusable(Exception):
-    """The conversation is well formed, but a model could not have had it. The message is the reason's name."""
+    """A row is well formed, but cannot be trained on, so it is counted and left out. The message names the reason."""
 
 
 @dataclass

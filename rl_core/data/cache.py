@@ -4,7 +4,8 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -24,14 +25,13 @@ from rl_core.data.images.rows import FileStamp, RowImages, are_unchanged
 from rl_core.data.sources import Rows, Source
 from rl_core.errors import BadInput
 from rl_core.system.files import atomic, hash_content, hash_json
+from rl_core.system.forks import map_batches
 from rl_core.system.machine import home
 
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
 _VERSION = 7  # raise it when the same input would give other rows
-_BATCH_ROWS = 1024
-_BATCH_CHARACTERS = 2**22
 _PIECE_CHARACTERS = 2**16
 _TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
 _SCHEMA = pa.schema(
@@ -48,6 +48,11 @@ _SCHEMA = pa.schema(
         "facts": pa.string(),  # the other fields of `Prompt`, as JSON
     }
 )
+_AS_TEXT = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False)
+_AS_ASCII = json.JSONEncoder(default=str, check_circular=False)
+
+type PlacedRow = tuple[int, int, Any]
+"""A row, after its line and its place on that line."""
 
 
 class ReadStats(BaseModel):
@@ -75,12 +80,22 @@ class ReadStats(BaseModel):
         self.left_out[reason] += 1
         self.first_left_out.setdefault(reason, line)
 
-    def note_images(self, images: RowImages) -> None:
-        """Call it once all rows have been read."""
-        self.images = images.count
-        self.image_files = images.files
-        if images.files:
-            self.image_files_hash = hash_json([hash_content(Path(file)) for file in images.files])
+    def note_batch(self, rows: int, images: RowImages) -> None:
+        self.rows_read += rows
+        self.images += images.count
+        self.image_files |= images.files
+
+    def add(self, later: "ReadStats") -> None:
+        """Adds what was found in later rows."""
+        self.rows_read += later.rows_read
+        self.left_out += later.left_out
+        self.first_left_out = later.first_left_out | self.first_left_out
+        self.remarks += later.remarks
+        self.first_remarks = later.first_remarks | self.first_remarks
+        self.agents |= later.agents
+        self.columns |= later.columns
+        self.images += later.images
+        self.image_files |= later.image_files
 
     def remark(self, text: str, line: int) -> None:
         self.remarks[text] += 1
@@ -120,6 +135,10 @@ class Preparation:
         )
         return cached_rows(self._cache_key(columns), lambda file: self._write(file, columns))
 
+    @cached_property
+    def _grades_math(self) -> bool:
+        return "math" in self.section.graders
+
     def _cache_key(self, columns: Columns) -> list[Any]:
         dataset = self.dataset
         fingerprint = self.chat.fingerprint if self.chat else None
@@ -137,12 +156,18 @@ class Preparation:
         return self.has_images or (self.rules_version > 1 and may_reach_model)
 
     def _write(self, file: Path, columns: Columns) -> ReadStats:
-        images = RowImages(self.source.folder, named=columns.named, reads_columns=self._reads_image_columns(columns))
+        def prepare(rows: list[PlacedRow]) -> tuple[pa.RecordBatch, ReadStats, Commas]:
+            part = replace(self, stats=ReadStats(), commas=Commas())
+            return part._prepare_batch(rows, columns), part.stats, part.commas
+
+        rows = with_places(self.source.rows(columns.wanted))
         with pa.ipc.new_file(str(file), _SCHEMA) as writer:
-            for batch in self._batches(columns, images):
-                writer.write(pa.RecordBatch.from_pylist(self._tokenise(batch), _SCHEMA))
+            for batch, stats, commas in map_batches(prepare, rows, may_fork=not (self.chat and self.chat.images)):
+                writer.write(batch)
+                self.stats.add(stats)
+                self.commas.doubtful += commas.doubtful
+                self.commas.signs_of_lists += commas.signs_of_lists
         self._settle_commas()
-        self.stats.note_images(images)
         return self.stats
 
     def _settle_commas(self) -> None:
@@ -175,25 +200,19 @@ class Preparation:
                 self.stats.leave_out("too_long", row["line"])
         return kept
 
-    def _batches(self, columns: Columns, images: RowImages) -> Iterator[list[dict[str, Any]]]:
-        """Yields the prepared rows in batches, which are limited both in rows and in characters."""
+    def _prepare_batch(self, rows: list[PlacedRow], columns: Columns) -> pa.RecordBatch:
+        images = RowImages(self.source.folder, named=columns.named, reads_columns=self._reads_image_columns(columns))
         batch = []
-        characters = 0
-        for line, place, row in with_places(self.source.rows(columns.wanted)):
-            self.stats.rows_read += 1
+        for line, place, row in rows:
             try:
                 prepared = self._prepare_row(line, row, columns, images)
             except BadInput as error:
                 raise BadInput(f"{self.source.label}, {self.source.unit} {line}: {error}") from None
             if prepared:
-                batch.append(prepared | {"place": place})
-                characters += len(prepared["facts"])
-            if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
-                yield batch
-                batch = []
-                characters = 0
-        if batch:
-            yield batch
+                prepared["place"] = place
+                batch.append(prepared)
+        self.stats.note_batch(len(rows), images)
+        return pa.RecordBatch.from_pylist(self._tokenise(batch), _SCHEMA)
 
     def _prepare_row(self, line: int, row: Any, columns: Columns, images: RowImages) -> dict[str, Any] | None:
         """Checks a row and renders its prompt. Returns None if the row is left out."""
@@ -225,7 +244,7 @@ class Preparation:
             self.stats.remark("the reference is blank, and the row is still used. Remove it if it is no prompt.", line)
         for remark in reading.remarks:
             self.stats.remark(remark, line)
-        if "math" in self.section.graders:
+        if self._grades_math:
             if self.rules_version > 1:
                 reading.answers = list(map(with_decimal_point, reading.answers))
             self.commas.count(line, reading.answers, [message["content"] for message in reading.messages])
@@ -238,8 +257,11 @@ class Preparation:
         prompt_fields["output_key"] = self.dataset.output_key
         if columns.for_tests:  # Tests are a reference, but no reply could give them as its answer.
             prompt_fields |= {"answer": None, "output_key": columns.reference_column(row)}
-        prompt_fields |= {name: getattr(reading, name) for name in ("prompt_column", "is_chat", "is_templated")}
-        _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
+        prompt_fields["prompt_column"] = reading.prompt_column
+        prompt_fields |= {"is_chat": reading.is_chat, "is_templated": reading.is_templated}
+        facts = _AS_ASCII.encode(prompt_fields)
+        if "\\ud" in facts:
+            _encode([messages, tools, reading.answers])  # Neither the tokenizer nor Arrow takes what this refuses.
         marked_text = ""
         text = ""
         if self.chat and messages:
@@ -259,7 +281,7 @@ class Preparation:
             "text": text,
             "is_templated": reading.is_templated,
             "answers": reading.answers,
-            "facts": json.dumps(prompt_fields, default=str),
+            "facts": facts,
         }
 
 
@@ -272,6 +294,8 @@ def cached_rows(key: Any, write: Callable[[Path], ReadStats]) -> tuple[pa.Table,
             with atomic(folder) as partial:
                 partial.mkdir()
                 stats = write(partial / "rows.arrow")
+                if stats.image_files:
+                    stats.image_files_hash = hash_json([hash_content(Path(file)) for file in stats.image_files])
                 (partial / "tally.json").write_text(stats.model_dump_json())
     table = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
     return table, _read_stats(folder)
@@ -294,7 +318,7 @@ def is_far_too_long(text: str, chat: "Chat", token_limit: int) -> bool:
     return False
 
 
-def with_places(rows: Rows) -> Iterator[tuple[int, int, Any]]:
+def with_places(rows: Rows) -> Iterator[PlacedRow]:
     """Numbers the rows of each line, because a JSON array may have all of them on one."""
     for line, on_line in groupby(rows, key=itemgetter(0)):
         for place, (_, row) in enumerate(on_line, start=1):
@@ -314,6 +338,6 @@ def hash_row(value: Any) -> int:
 
 def _encode(value: Any) -> bytes:
     try:
-        return json.dumps(value, ensure_ascii=False, default=str).encode()
+        return _AS_TEXT.encode(value).encode()
     except UnicodeError:
         raise BadInput("the row holds half of a surrogate pair, which is not text.") from None

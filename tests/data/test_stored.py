@@ -82,6 +82,11 @@ def read(prepare, chat):
         ({"prompt": "The sky is", "completion": " blue."}, "The sky is[ blue.<|end|>]"),
         ({"text": "Once."}, "O[nce.<|end|>]"),
         ({"prompt": "Hi", "response": "Yo"}, ONE_TURN),
+        ({"prompt": [HI, YO], "completion": [WHY, SO]}, LAST_TURN),
+        (
+            {"question": "Hi", "answer": '{"from": "a", "value": 1}'},
+            ONE_TURN.replace("Yo", '{"from": "a", "value": 1}'),
+        ),
         ({"Question": "Hi", "Answer": "Yo"}, ONE_TURN),
         ({"question": "Hi", "reasoning": "Hm", "answer": "Yo"}, ONE_TURN.replace("[", "[<think>\nHm\n</think>\n\n")),
         ({"conversations": shared(("system", "Be brief"), ("human", "Hi"), ("gpt", "Yo"))}, SYSTEM + ONE_TURN),
@@ -168,7 +173,7 @@ def test_rows_that_cannot_be_used_are_counted_and_none_is_cut(prepare):
 
     pairs = [{"question": "Hi", "chosen": "Yo", "rejected": other} for other in ("No", "Yo", "No!", "")]
     (report,) = prepare(pairs, "data.max_input_seq_length=8", section="dpo")[1].reports
-    assert (report.rows, report.left_out) == (2, {"equal_replies": 1, "too_long": 1})
+    assert (report.rows, report.left_out) == (1, {"equal_replies": 1, "too_long": 1, "blank_reply": 1})
 
 
 @pytest.mark.parametrize(
@@ -199,18 +204,21 @@ def test_replies_to_one_prompt_stay_on_one_side_of_the_split(prepare):
     assert (len(trained), len(held_out), trained & held_out) == (7, 3, set())
 
 
-def test_each_epoch_has_every_row_once_and_a_resumed_source_goes_on_alike(prepare):
+def test_each_epoch_has_every_row_once_and_a_resumed_source_goes_on_alike(prepare, chat):
     rows = [{"question": f"Say {number}", "chosen": "a", "rejected": "b"} for number in range(6)]
     config, data = prepare(rows, "dpo.max_num_epochs=2", "policy.train_global_batch_size=4", section="dpo")
-    source = StoredSource(PromptSampler(data.train, config), data, Progress())
+    source = StoredSource(PromptSampler(data.train, config), data, chat.replies, Progress())
     draws = [source.draw(step, None) for step in (1, 2, 3)]
     assert [(draw.position, draw.last) for draw in draws] == [(4, False), (8, False), (12, True)]
     order = [sample.prompt_id for draw in draws for sample in draw.samples if sample.preferred]
     assert sorted(order[:6]) == sorted(order[6:]) == [f"rows:{line}" for line in range(1, 7)]
     assert order[:6] != order[6:]
+    chosen, rejected, *_ = draws[0].samples
+    assert (chosen.completion, rejected.completion) == ("a", "b")
+    assert chosen.prompt == f"<|user|>{chosen.row['question']}<|end|><|assistant|>"
     assert all(len({sample.id for sample in draw.samples}) == 8 for draw in draws)
 
-    resumed = StoredSource(PromptSampler(data.train, config), data, Progress(step=2, position=8))
+    resumed = StoredSource(PromptSampler(data.train, config), data, chat.replies, Progress(step=2, position=8))
     facts = [[(each.id, each.prompt_id) for each in draw.samples] for draw in (resumed.draw(3, None), draws[2])]
     assert facts[0] == facts[1]
     assert not resumed.has_step_after(Progress(step=3, position=12))

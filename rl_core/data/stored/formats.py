@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_core.chat.marks import MARK
 from rl_core.chat.messages import Message, Tool, chat_messages
+from rl_core.chat.trained import Unusable
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
 from rl_core.data.cells import as_text, unpack
@@ -38,7 +39,7 @@ class Dialogue:
 @dataclass
 class StoredRow:
     dialogues: list[Dialogue]
-    """One for SFT. For DPO, the chosen one and then the rejected one. A row with a blank prompt has none."""
+    """One for SFT. For DPO, the chosen one and then the rejected one."""
     tools: list[Tool] = field(default_factory=list)
     is_templated: bool = True
     """Otherwise each dialogue is two texts, of which the second continues the first."""
@@ -85,7 +86,9 @@ class RowFormats:
         if chat is not None and not dataset.output_key and (column is None or any(map(_is_reply, chat))):
             return self._whole(row, chat)
         if column:
-            return self._continued(row, chat, [self._reply(row, column)], in_trl_form=is_trl)
+            return self._continued(
+                row, chat, [_with_reasoning_column(self._reply(row, column), row)], in_trl_form=is_trl
+            )
         if first_column(row, ["chosen"]):
             raise BadInput("the row is a preference pair. Train on it with `dpo`, or set output_key: chosen.")
         if first_column(row, ["text"]) and not dataset.input_key and not first_column(row, PROMPT_COLUMNS):
@@ -98,8 +101,7 @@ class RowFormats:
     def _read_pair(self, row: dict[str, Any]) -> StoredRow:
         if not all(first_column(row, [name]) for name in _PAIR_COLUMNS):
             raise BadInput(f"DPO needs the columns chosen and rejected, and the row has {', '.join(row) or 'none'}.")
-        cells = [lookup(row, name) for name in _PAIR_COLUMNS]
-        replies = [self._messages(cell) or as_text(cell) for cell in cells]
+        replies = [self._reply(row, name) for name in _PAIR_COLUMNS]
         has_prompt = self._dataset.input_key or first_column(row, (*PROMPT_COLUMNS, *_CHAT_COLUMNS))
         if has_prompt or not self.prompts.needs_prompt or not all(isinstance(reply, str) for reply in replies):
             is_trl = _cell(row, ["prompt"]) is not None
@@ -112,8 +114,6 @@ class RowFormats:
     def _whole(self, row: dict[str, Any], chat: list[Any]) -> StoredRow:
         """Reads a conversation in which every assistant turn counts."""
         reading = self._read_prompt(row, chat)
-        if not reading.messages:
-            return StoredRow([])
         roles = [message["role"] for message in reading.messages]
         first = roles.index("user") if "user" in roles else 1  # A greeting before that answers nothing.
         dialogue = Dialogue(reading.messages, _trained(reading.messages, chat, first))
@@ -126,15 +126,16 @@ class RowFormats:
     ) -> StoredRow:
         """Reads a prompt, and the replies that follow it. Assistant turns in the prompt do not count."""
         lists = [reply for reply in replies if isinstance(reply, list)]
-        if len(lists) == len(replies) and not _is_reply(lists[0][0]):  # Each is a whole conversation.
+        if chat is None:
+            chat = self._prompt_messages(row)
+        begins_as_prompt = bool(lists) and not _is_reply(lists[0][0]) and (not chat or chat[0] == lists[0][0])
+        if begins_as_prompt and len(lists) == len(replies):  # Each is a whole conversation.
             length = _shared_turns(lists)
             chat = lists[0][:length]
             replies = [reply[length:] for reply in lists]
         history = history_messages(_cell(row, ["history"])) if chat is None else []
         reading = self._read_prompt(_without(row, ["history"]) if chat is None else row, chat)
         prompt = reading.messages
-        if not prompt:
-            return StoredRow([])
 
         is_text = not (lists or history or reading.is_chat or reading.tools) and len(prompt) == 1
         has_images = bool(MARK.search(prompt[0]["content"]))
@@ -170,9 +171,6 @@ class RowFormats:
 
     def _read_prompt(self, row: dict[str, Any], chat: list[Any] | None) -> Reading:
         """Reads `chat`, or else the row's own prompt, with the row's tools and system prompt and the prompt files."""
-        column = self._dataset.input_key or first_column(row, [name for name in PROMPT_COLUMNS if name != "messages"])
-        if chat is None and column:
-            chat = self._messages(lookup(row, column))
         if chat is not None:
             row = _without(row, (GYM_COLUMN, "prompt", "messages")) | {self._dataset.input_key or "messages": chat}
         elif not self._dataset.input_key:
@@ -180,7 +178,15 @@ class RowFormats:
         reading = self.prompts.read(row)
         if reading.doubts:
             raise BadInput(reading.doubts[0])
+        if not reading.messages:
+            raise Unusable("blank_prompt")
+        if reading.is_summary:
+            raise Unusable("spreadsheet_total")
         return reading
+
+    def _prompt_messages(self, row: dict[str, Any]) -> list[Any] | None:
+        column = self._dataset.input_key or first_column(row, [name for name in PROMPT_COLUMNS if name != "messages"])
+        return self._messages(lookup(row, column)) if column else None
 
     def _chat(self, row: dict[str, Any]) -> list[Any] | None:
         """Returns the messages of the column that may hold a whole conversation, if the row has one."""
@@ -200,16 +206,19 @@ class RowFormats:
             return messages
         if isinstance(cell, list | dict) and cell:
             raise BadInput(f"the column {column} should hold a text or messages, not {cell!r:.80}.")
-        text = as_text(cell) if cell not in ([], {}) else ""
-        reasoning = _cell(row, _REASONING_COLUMNS)
-        if isinstance(reasoning, str) and reasoning.strip() and reasoning.strip() not in text:
-            return [{"role": "assistant", "content": text, "reasoning_content": reasoning}]
-        return text
+        return as_text(cell) if cell not in ([], {}) else ""
 
     def _messages(self, cell: Any) -> list[Any] | None:
         messages = as_messages(cell)
         is_struct = self._from_arrow and not isinstance(cell, str)
         return without_nulls(messages) if is_struct else messages
+
+
+def _with_reasoning_column(reply: str | list[Any], row: dict[str, Any]) -> str | list[Any]:
+    reasoning = _cell(row, _REASONING_COLUMNS)
+    if isinstance(reply, str) and isinstance(reasoning, str) and reasoning.strip() not in reply:
+        return [{"role": "assistant", "content": reply, "reasoning_content": reasoning}]
+    return reply
 
 
 def _cell(row: dict[str, Any], names: Sequence[str]) -> Any:

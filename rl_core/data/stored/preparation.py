@@ -2,9 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import batched
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +11,17 @@ import pyarrow as pa
 from rl_core.chat.messages import without_details
 from rl_core.chat.trained import Transcriber, Transcript, Unusable
 from rl_core.config.data import Dataset
-from rl_core.data.cache import ReadStats, cached_rows, hash_row, is_far_too_long, with_places
+from rl_core.data.cache import PlacedRow, ReadStats, cached_rows, hash_row, is_far_too_long, with_places
 from rl_core.data.images import RowImages
 from rl_core.data.sources import Source
 from rl_core.data.stored.formats import Dialogue, RowFormats, StoredRow
 from rl_core.errors import BadInput
+from rl_core.system.forks import map_batches
 
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
 _VERSION = 1  # raise it when the same input would give other rows
-_BATCH_ROWS = 256
 _MAX_TEMPLATE_OPTIONS = 64
 _TURN = pa.struct({"start": pa.int32(), "end": pa.int32(), "context_start": pa.int32()})
 _IMAGE = pa.struct({"hash": pa.string(), "start": pa.int32(), "end": pa.int32()})
@@ -68,24 +66,31 @@ class StoredPreparation:
         return cached_rows(key, lambda file: self._write(file, formats))
 
     def _write(self, file: Path, formats: RowFormats) -> ReadStats:
-        images = RowImages(self.source.folder, named=formats.prompts.named)
+        def prepare(rows: list[PlacedRow]) -> tuple[pa.RecordBatch, ReadStats]:
+            part = replace(self, stats=ReadStats())
+            return part._prepare_batch(rows, formats), part.stats
+
+        rows = with_places(self.source.rows(formats.wanted))
         with pa.ipc.new_file(str(file), _SCHEMA) as writer:
-            for batch in batched(self._rows(formats, images), _BATCH_ROWS):
-                writer.write(pa.RecordBatch.from_pylist(list(batch), _SCHEMA))
-        self.stats.note_images(images)
+            for batch, stats in map_batches(prepare, rows, may_fork=not (self.chat and self.chat.images)):
+                writer.write(batch)
+                self.stats.add(stats)
         return self.stats
 
-    def _rows(self, formats: RowFormats, images: RowImages) -> Iterator[dict[str, Any]]:
-        for line, place, row in with_places(self.source.rows(formats.wanted)):
-            self.stats.rows_read += 1
+    def _prepare_batch(self, rows: list[PlacedRow], formats: RowFormats) -> pa.RecordBatch:
+        images = RowImages(self.source.folder, named=formats.prompts.named)
+        batch = []
+        for line, place, row in rows:
             try:
                 if not isinstance(row, dict):
                     raise BadInput(f"a row should be an object with named columns, not {row!r:.60}.")
-                yield self._prepare_row(line, images.stored(row), formats) | {"place": place}
+                batch.append(self._prepare_row(line, images.stored(row), formats) | {"place": place})
             except Unusable as reason:
                 self.stats.leave_out(str(reason), line)
             except BadInput as error:
                 raise BadInput(f"{self.source.label}, {self.source.unit} {line}: {error}") from None
+        self.stats.note_batch(len(rows), images)
+        return pa.RecordBatch.from_pylist(batch, _SCHEMA)
 
     def _prepare_row(self, line: int, row: dict[str, Any], formats: RowFormats) -> dict[str, Any]:
         stored = formats.read(row)
@@ -144,14 +149,11 @@ def _as_struct(transcript: Transcript) -> dict[str, Any]:
 
 
 def _check_usable(stored: StoredRow, row: dict[str, Any]) -> None:
-    if not stored.dialogues:
-        raise Unusable("blank_prompt")
-    if not all(dialogue.trained for dialogue in stored.dialogues):
-        raise Unusable("no_reply")
+    for dialogue in stored.dialogues:
+        replies = [dialogue.messages[place] for place in dialogue.trained]
+        if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
+            raise Unusable("blank_reply" if replies else "no_reply")
     first, *others = stored.dialogues
-    replies = [first.messages[place] for place in first.trained]
-    if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
-        raise Unusable("blank_reply")
     if first in others:
         raise Unusable("equal_replies")
     if row.get("label") is False and not others:  # This is how TRL marks a reply that is not to be imitated.

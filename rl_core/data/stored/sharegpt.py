@@ -17,6 +17,7 @@ _ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
+_SPEAKERS = {*_ROLES, *_ROLES.values(), "system", "developer", "function_call"}
 
 
 def as_messages(cell: Any) -> list[Any] | None:
@@ -25,8 +26,8 @@ def as_messages(cell: Any) -> list[Any] | None:
     items = [value] if isinstance(value, Mapping) else value
     if not isinstance(items, list) or not any(map(_is_turn, items)):
         return None
-    if isinstance(cell, str) and not all(map(_is_turn, items)):
-        return None
+    if isinstance(cell, str) and not all(_is_turn(item) and _speaker(item) in _SPEAKERS for item in items):
+        return None  # It is a text that happens to be JSON.
     return [_converted(item) if _is_turn(item) else item for item in items]
 
 
@@ -45,11 +46,15 @@ def _is_turn(item: Any) -> bool:
     return {"from", "value"} <= item.keys() or ("role" in item and bool(item.keys() & {"content", "tool_calls"}))
 
 
+def _speaker(turn: Mapping[str, Any]) -> str:
+    return str(turn.get("from") or turn.get("role")).lower()
+
+
 def _converted(turn: Mapping[str, Any]) -> Message:
     message = {key: value for key, value in turn.items() if key not in ("from", "value")}
     if turn.get("from") is not None:
         message |= {"role": turn["from"], "content": turn.get("value")}
-    role = str(message.get("role")).lower()
+    role = _speaker(turn)
     if role == "function_call":
         return message | _calling(as_text(message["content"]))
     return message | {"role": _ROLES.get(role, message.get("role"))}
