@@ -1,7 +1,5 @@
 """Sends a few of each step's rollouts from the ledger to MLflow, as traces."""
 
-import base64
-import io
 import json
 import math
 import re
@@ -22,7 +20,7 @@ from rl_core.store.manifest import MlflowLink
 from rl_core.system.files import hash_json
 
 if TYPE_CHECKING:
-    from mlflow.entities import Span
+    from mlflow.entities import Span, TraceInfo
     from mlflow.tracing.client import TracingClient
 
 _COLUMNS = ["step", "row", "task", "prompt_id", "token_ids", "turns", "reward", "reward_parts", "reward_info"]
@@ -31,7 +29,6 @@ _MAX_TEXT_CHARACTERS = 20_000
 _MAX_PREVIEW_CHARACTERS = 500
 _MAX_PARTS = 200
 _MAX_IMAGES = 8
-_IMAGE_SIZE = 384, 384
 _PLAIN_WORDS = re.compile(r"[A-Za-z0-9]+((, |[ _:-])[A-Za-z0-9]+)*")
 _SPAN_NANOSECONDS = 10**6  # The ledger has no times, so the spans' times only give their order.
 
@@ -90,21 +87,27 @@ class Traces:
                 trace_metadata={"mlflow.sourceRun": str(link.run_id), "mlflow.trace_schema.version": "3"},
                 tags=_tags(row) | {"mlflow.traceName": parts[0].name},
             )
-            self._client.start_trace(trace)
-            hashes = list(dict.fromkeys(name for part in parts for name in part.images))[:_MAX_IMAGES]
-            pictures = {name: self._picture(name) for name in hashes if name in self._folder.images}
+            pictures = self._attach_images(self._client.start_trace(trace), parts)
             link_back = viewer_link(self._folder.manifest.run_id, entry.step, row["id"])
             spans += _spans(trace_id, parts, entry.time, row["failure"], pictures, link_back)
         if spans:
             self._client.log_spans(str(link.experiment_id), spans)
 
-    def _picture(self, image_hash: str) -> str:
-        """Returns Markdown that holds a small copy of an image. It needs no store for artifacts."""
-        image = self._folder.images.open(image_hash)
-        image.thumbnail(_IMAGE_SIZE)
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=85)
-        return f"![](data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()})"
+    def _attach_images(self, trace: "TraceInfo", parts: list[_Part]) -> dict[str, str]:
+        """Uploads a sample's first images, and returns the address by which a span shows each."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+        from mlflow.tracing.attachments import Attachment
+        from mlflow.tracing.utils.artifact_utils import get_artifact_uri_for_trace
+
+        store = self._folder.images
+        hashes = dict.fromkeys(name for part in parts for name in part.images if name in store)
+        addresses = {}
+        for name in list(hashes)[:_MAX_IMAGES]:
+            image = Attachment.from_file(store.path(name))
+            artifacts = get_artifact_repository(get_artifact_uri_for_trace(trace), tracking_uri=self._uri)
+            artifacts.upload_attachment(image.id, image.content_bytes)
+            addresses[name] = image.ref(trace.trace_id)
+        return addresses
 
 
 def _tags(row: dict[str, Any]) -> dict[str, str]:

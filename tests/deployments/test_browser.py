@@ -130,9 +130,9 @@ def test_a_trace_shows_its_image_and_links_to_the_viewer(gated_run, page, mlflow
 
     page.goto(f"http://{mlflow_address}/#/experiments/{experiment}/traces")
     page.get_by_text(f"Name <image {image.hash}>.").first.click()
-    shown = page.locator("img[src^='data:image/jpeg']").first
+    shown = page.locator("img[src^='blob:']").first
     shown.evaluate("image => image.decode()")
     page.screenshot(path=SCREENSHOTS / "mlflow-image.png")
-    assert shown.evaluate("image => [image.naturalWidth, image.naturalHeight]") == [384, 256]
+    assert shown.evaluate("image => [image.naturalWidth, image.naturalHeight]") == [768, 512]
     address = page.get_by_role("link", name="Read it in winnow view").get_attribute("href")
     assert address == viewer_link(run.manifest.run_id, 1, "a-0.0")

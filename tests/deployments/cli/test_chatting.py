@@ -10,7 +10,7 @@ from rl_core import open_run
 from rl_core.analysis.reading.listing import Filter, list_samples, prompt_history
 from rl_core.analysis.reading.samples import Reader
 from rl_core.store.folder import RunFolder
-from tests.running import rows, write_rows
+from tests.running import write_rows
 
 GREEDY = "policy.generation.val_temperature=0"
 
@@ -93,8 +93,8 @@ def test_a_message_gets_the_runs_own_template_and_prompt_files_without_its_data(
 @pytest.mark.parametrize("recipe", ["smoke-sft", "smoke-dpo"])
 def test_a_run_on_stored_samples_can_be_talked_to_and_read(train, cli, recipe):
     run = train(recipe=recipe)
-    first = rows(run, 1)[0]
-    question = re.search(r"user\s(.*?)<", first["prompt"], re.DOTALL)[1]
+    first = open_run(run.path).samples(1).to_pylist()[0]
+    question = re.search(r"<\|user\|>(.*?)<", first["prompt"])[1]
     (turn,) = cli("chat", run.path, GREEDY, "policy.generation.max_new_tokens=8", "-m", question, "--json").json[
         "turns"
     ]

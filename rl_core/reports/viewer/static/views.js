@@ -27,8 +27,9 @@ const block = (title, content) => element("section.passage", {}, element("h3", {
 const reference = (sample) => sample.reference !== null && block("Reference", element("pre.input", {}, sample.reference));
 
 function gateRow(gate) {
-  const outcome = gate.fired && (gate.enabled ? badge("masked", "masked it") : badge("dropped", "would mask it"));
-  return [gate.name, gate.enabled ? "on" : "off", number(gate.value, 5), number(gate.threshold, 5), outcome];
+  const fired = gate.enabled ? badge("masked", "masked it") : badge("plain", "would mask");
+  const quiet = element("span.muted", {}, gate.enabled ? "passed" : "off");
+  return [gate.name, number(gate.value, 5), number(gate.threshold, 5), gate.fired ? fired : quiet];
 }
 
 async function sample(name) {
@@ -36,7 +37,7 @@ async function sample(name) {
   const notes = Object.entries(read.notes).map(([key, note]) =>
     block(key, element("pre.input", {}, typeof note === "string" ? note : JSON.stringify(note))),
   );
-  const gates = table(["Gate", "Setting", "Value", "Threshold", ""], read.gates.map(gateRow));
+  const gates = table(["Gate", "Value", "Limit", "Verdict"], read.gates.map(gateRow));
   return [
     heading(`Sample ${read.id}`, read),
     element("p.facts", {}, badges(read), figures(read), fact("tokens", read.length)),
