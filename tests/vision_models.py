@@ -109,7 +109,7 @@ def _idefics3(family):
     images = Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     processor = Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=tokenizer.chat_template)
     settings = {"vision_config": _SIGLIP, "scale_factor": 4, "image_token_id": tokenizer.image_token_id}
-    return processor, {"model_type": "llama"}, settings
+    return processor, {"model_type": "llama", "is_llama_config": True}, settings  # SmolVLM has that entry.
 
 
 def _gemma3(family):

@@ -22,7 +22,7 @@ class Tower(torch.nn.Module):
         config.get_text_config().update({"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None})
         config.vision_config.dtype = model.dtype
         with no_init_weights():
-            self.base: Any = AutoModel.from_config(config, dtype=model.dtype)  # type: ignore[no-untyped-call]
+            self.base: Any = AutoModel.from_config(config, dtype=model.dtype)
         delattr(self.base, model.vision.language_model)
         self.eval()
 

@@ -82,7 +82,8 @@ def build_twin(model: ModelSpec, tokens: int, seed: int = 0) -> Path:
 
 def _without_extras(settings: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in settings.items() if key not in _NOT_COPIED}
-    return {key: _without_extras(value) if key.endswith("_config") and value else value for key, value in kept.items()}
+    nested = [key for key, value in kept.items() if key.endswith("_config") and isinstance(value, dict)]
+    return kept | {key: _without_extras(kept[key]) for key in nested}
 
 
 def _shrunk(model: ModelSpec, settings: dict[str, Any], tokens: int) -> dict[str, Any]:
