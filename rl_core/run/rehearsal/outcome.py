@@ -47,7 +47,7 @@ def gates_that_left_nothing(run: RunFolder, step: int, recipe: Recipe) -> list[s
 
 def conclude(run: RunFolder, recipe: Recipe, found: Rehearsal) -> None:
     """Checks that both steps had a gradient, exports the last, and completes the findings."""
-    from transformers import AutoModelForCausalLM  # This import takes seconds.
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText  # This import takes seconds.
 
     norms = run.journal.series().get("train/grad_norm", {})
     for step, layout in enumerate(found.layouts, start=1):
@@ -59,7 +59,8 @@ def conclude(run: RunFolder, recipe: Recipe, found: Rehearsal) -> None:
         )
     with tempfile.TemporaryDirectory(dir=home()) as scratch:
         export_run(run, Path(scratch, "model"), step=len(found.layouts))
-        AutoModelForCausalLM.from_pretrained(Path(scratch, "model"))
+        has_tower = getattr(AutoConfig.from_pretrained(Path(scratch, "model")), "vision_config", None) is not None
+        (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(Path(scratch, "model"))
         if recipe.policy.megatron_cfg.peft.enabled:
             export_run(run, Path(scratch, "adapter"), adapter=True)
     found.proved.append("A checkpoint was saved, resumed and exported, and transformers loaded the export.")
