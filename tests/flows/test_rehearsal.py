@@ -16,6 +16,7 @@ from rl_core.run.memory.footprint import layout_on_gpus
 from rl_core.run.rehearsal.twin_recipe import step_layouts
 from rl_core.store.folder import RunFolder
 from tests.builders import recipe
+from tests.flows.test_images import on_pictures
 from tests.random_models import ARCHITECTURES, random_model
 from tests.running import BROUGHT, ROOT, USER_CODE, WINNOW, command, mlflow_of, reward, write_rows
 
@@ -85,6 +86,13 @@ def test_a_rehearsal_keeps_the_gates_and_the_mode_and_is_marked(rehearse):
     assert series["train/gates/overlong/enabled"] == {1: 1, 2: 1} and min(series["train/grad_norm"].values()) > 0
     assert "grpo.gates.wrong.enabled=false" in str(found.not_proved)
     assert "The reward scores 180 rows of digits-train (train). 180 references count as correct." in found.proved
+
+
+@pytest.mark.verify
+def test_a_run_with_images_rehearses_with_its_tower_trained(rehearse, tmp_path):
+    found = rehearse("smoke", [*on_pictures(tmp_path, "qwen3_vl"), "policy.megatron_cfg.freeze_vision_tower=false"])
+    assert any("transformers loaded the export" in line for line in found.proved)
+    assert len(list(RunFolder(found.run_dir).images.glob("*.png"))) > 1
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
