@@ -4,3 +4,6 @@ defaults: demo
 
 distillation:
   teacher: latest
+
+grpo:
+  max_num_steps: 15

@@ -1,5 +1,7 @@
 """What a recipe with an objective means, and what it refuses."""
 
+import re
+
 import pytest
 
 from rl_core.cluster.layout import gpus_of_flow
@@ -10,6 +12,7 @@ from rl_core.experiments.ab.plan import plan_experiment, trial_overrides
 from rl_core.experiments.sweep import plan_sweep
 from rl_core.store.experiment import Trial
 from tests.builders import NO_KL, recipe
+from tests.running import ROOT
 
 TAUGHT = "distillation.teacher=any"
 
@@ -81,3 +84,8 @@ def test_experiments_vary_the_sections_own_seed_and_prefer_the_lower_loss():
     assert not sweep.higher_is_better and load_recipe("smoke-sft", sweep.runs[1].overrides).sft.seed == 43
     with pytest.raises(BadInput, match=r"paired by sft\.seed"):
         plan_experiment("smoke-sft", [], "sft.seed=1,2", 2, None, True, 0.2)
+
+
+def test_the_loop_names_no_objective():
+    source = (ROOT / "flows/grpo.py").read_text()
+    assert not re.search(r"sft|dpo|distil|teacher|objective|\.generates|recipe\.grpo", source, re.IGNORECASE)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.pretend_gpu
 @pytest.mark.parametrize(
     ("precision", "tolerance"), [("float32", 1e-3), pytest.param("bfloat16", 0.1, marks=pytest.mark.verify)]
 )
-@pytest.mark.parametrize("objective", ["dpo", "distillation"])
+@pytest.mark.parametrize("objective", ["dpo", pytest.param("distillation", marks=pytest.mark.verify)])
 def test_a_frozen_model_scores_and_leaves_the_gpu_with_the_trainer(objective, precision, tolerance):
     setting = f"policy.precision={precision}"
     if objective == "dpo":
