@@ -174,6 +174,9 @@ def _describe_preflight(
         servers = f" on {len(layout.servers)} servers" if layout.servers else ""
         active = f", of which a token uses {estimate.active_parameters / 1e6:,.1f}M" if plan.model.experts else ""
         yield f"{estimate.parameters / 1e6:,.1f}M parameters in {plan.model.precision}{active}."
+        for frozen in plan.model.frozen:
+            parameters = frozen.model.family.count_parameters(frozen.model.config)
+            yield f"The {frozen.role}, {frozen.policy.model_name}, has {parameters / 1e6:,.1f}M parameters."
         yield f"A sample may have {plan.model.context:,} tokens, prompt included."
         yield f"Trainer ranks: {layout.ranks}. Generator: {layout.backend}{servers}."
         yield (

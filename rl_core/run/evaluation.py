@@ -30,6 +30,8 @@ _WITHOUT_TRAINING = (
     *(f"policy.megatron_cfg.{key}={size}" for key, size in Parallelism().settings.items()),
     "policy.router_replay.enabled=false",
     "policy.generation.weight_transport=folder",
+    "policy.reference_model_name=null",
+    "distillation=null",
     "grpo.async_grpo.enabled=false",
     "data.allow_validation_overlap=true",
 )
