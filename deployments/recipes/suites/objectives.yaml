@@ -24,12 +24,13 @@ recipes:
       - data["validation/accuracy"]["15"] > 0.8
 
   - name: distillation
-    recipe: smoke-distillation
+    recipe: smoke-student
     checks:
+      - data["validation/accuracy"]["15"] > data["validation/accuracy"]["0"] + 0.2  # It sees no reward.
       - max(data["train/token_mult_prob_error"]) < 1.001
       - >-
         mean(data["train/on_policy_distillation/teacher_student_logprob_gap_mean"], -5)
-        > mean(data["train/on_policy_distillation/teacher_student_logprob_gap_mean"], 1, 4)
+        > mean(data["train/on_policy_distillation/teacher_student_logprob_gap_mean"], 1, 4) + 0.2
       - *counts_agree
 
   - name: stages
