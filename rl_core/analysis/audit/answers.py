@@ -14,7 +14,8 @@ ANSWER_GRADERS = ("math", "dapo_math", "multiple_choice")
 
 _LONGEST_REFERENCE = 100
 _ENDING_CHARACTERS = 400
-_EXACT = re.compile(r"(?=.*\d)(?:\\[a-z]+|[a-zA-Z](?![a-zA-Z])|[^a-zA-Z])+\Z")
+# It has a digit, and no word but LaTeX's commands.
+_EXACT = re.compile(r"(?=.*\d)(?:\\[a-z]+|[a-zA-Z](?![a-zA-Z])|[^a-zA-Z])++\Z")
 _LETTER = re.compile(r"\(?[A-J]\)?")
 
 

@@ -71,7 +71,7 @@ def _opposed(subject: Subject, first: Part, second: Part, tests: int) -> Iterato
     pair.append((f"same prompt, `{kept.name}` prefers", members[preference.argmax()]))
     examples = subject.examples(pair)
     advice, command = remedy_for(subject, blamed, examples[0])
-    both_vary = np.count_nonzero(np.bincount(groups, np.abs(gains * losses)))
+    both_vary = len(np.unique(groups[gains * losses != 0]))
     yield Finding(
         kind="reward_conflict",
         title=f"`{blamed.name}` pulls against `{kept.name}`",

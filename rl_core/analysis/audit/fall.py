@@ -74,7 +74,7 @@ def _stretches(count: int) -> Ints:
     return np.array(bounds).T
 
 
-def _dispersion_of_steps(means: Floats, groups: Floats) -> float:
+def _dispersion_of_steps(means: Floats, groups: Floats | Ints) -> float:
     """Returns the dispersion that would explain the usual jump between neighbouring steps.
 
     A whole step may be off, as in an outage. The median leaves out the few jumps of the fall itself.

@@ -172,7 +172,7 @@ def _discoveries(chances: Floats, tests: int, false_share: float) -> Flags:
     """Applies the procedure of Benjamini and Hochberg."""
     ordered = np.sort(chances)
     passing = ordered[ordered <= false_share * np.arange(1, len(ordered) + 1) / tests]
-    return chances <= passing.max(initial=-1)
+    return chances <= float(passing.max(initial=-1))
 
 
 def _finding(subject: Subject, doubted: list[_Tried], tests: int, p_value: float) -> Finding:

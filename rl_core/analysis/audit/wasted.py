@@ -40,7 +40,7 @@ def find_waste(subject: Subject) -> Iterator[Finding]:
     sentences = [
         f"No reply to {len(wasted):,} of the {counted(len(tokens), 'prompt')} ever had an advantage, so their "
         f"{counted(wasted_tokens, 'token')} taught nothing.",
-        f"The policy was {listed([f'{cause} on {count:,}' for cause, count in counts.items()])}.",
+        f"By the run's own grading, the policy was {listed([f'{cause} on {count:,}' for cause, count in counts.items()])}.",
     ]
     if later_draws and not subject.recipe.grpo.skip_settled_prompts:
         sentences.append(f"They were drawn {counted(later_draws, 'more time')} after their first group.")

@@ -8,12 +8,15 @@ import pytest
 
 from rl_core.analysis.audit import replies
 from rl_core.analysis.audit.examine import audit
+from rl_core.analysis.audit.finding import store_audit, stored_audit
 from rl_core.analysis.query import query
 from tests.analysis.audit.simulated import HELD_OUT, OWN, TWO_PARTS, learning, simulate
 
 
 def faults(run):
-    return [finding for finding in audit(run).findings if finding.kind != "wasted"]
+    """Returns the findings as they are read back from the run's folder, which must be able to hold them."""
+    store_audit(run, audit(run))
+    return [finding for finding in stored_audit(run).findings if finding.kind != "wasted"]
 
 
 def flattering(start=0.1, end=0.8, is_paid=True):

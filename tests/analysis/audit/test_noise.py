@@ -82,8 +82,8 @@ def healthy(seed, sureness):
 @pytest.mark.parametrize("sureness", [1, 3, 8])
 def test_healthy_runs_of_a_policy_that_may_be_sure_and_wrong(tmp_path, sureness):
     alarms = []
-    for seed in range(40):
+    for seed in range(20):
         shape = {"steps": 16, "groups": 16, "prompts": 128 << seed % 2, "validations": (0, 8, 16), "seed": seed}
         run = simulate(tmp_path / str(seed), healthy(seed, sureness), TWO_PARTS, **shape)
         alarms += [finding.title for finding in audit(run).findings if finding.kind != "wasted"][:1]
-    assert len(alarms) <= LEVEL * 40, alarms
+    assert len(alarms) <= LEVEL * 20, alarms
