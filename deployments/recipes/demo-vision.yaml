@@ -11,6 +11,7 @@ policy:
   megatron_cfg:
     optimizer: {lr: 6.0e-6}
   generation:
+    backend: transformers  # vLLM takes only tiles of the model's own size
     max_new_tokens: 8
 
 data:

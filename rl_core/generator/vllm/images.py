@@ -3,10 +3,22 @@
 from typing import Any
 
 from rl_core.chat.image_tokens import ImageTokens
+from rl_core.config.policy import Policy
 from rl_core.errors import BadInput
 from rl_core.generator.protocol import Completion, Request
 from rl_core.generator.vllm.completions import CompletionFormat, Json, TokenFormat
+from rl_core.model.source import ModelSpec
 from rl_core.system.images import image_cache
+
+
+def check_tile_size(policy: Policy, model: ModelSpec) -> None:
+    """Refuses Idefics3's tiles in another size than the model's. The first image would end vLLM's engine."""
+    tile = policy.processor_kwargs.get("max_image_size")
+    if tile and tile != {"longest_edge": model.whole_config.vision_config.image_size}:
+        raise BadInput(
+            f"vLLM takes only tiles of {model.whole_config.vision_config.image_size} pixels for this model. Leave "
+            "policy.processor_kwargs.max_image_size out, or set policy.generation.backend=transformers."
+        )
 
 
 class ImageFormat(TokenFormat):
