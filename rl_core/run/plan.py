@@ -9,6 +9,7 @@ from rl_core.chat.template import Chat
 from rl_core.chat.tokenizer import check_same_vocabulary, tokenizer_repository
 from rl_core.cluster.layout import Layout, plan_layout
 from rl_core.config.recipe import Recipe
+from rl_core.generator.vllm.images import check_tile_size
 from rl_core.model.checkpoint import check_weights
 from rl_core.model.files import weight_files
 from rl_core.model.frozen.checks import check_frozen, check_frozen_see_images
@@ -108,6 +109,8 @@ def plan_run(recipe: Recipe, *, needs_weights: bool = True) -> Plan:
             frozen.check_weights()
     gpus = torch.cuda.device_count()
     layout = plan_layout(recipe, model.split_limits, gpus)
+    if layout.backend == "vllm":
+        check_tile_size(recipe.policy, model)
     chose_patches = layout.weight_transport == "patches" and recipe.policy.generation.weight_transport == "auto"
     if chose_patches and model.whole_config.dtype not in (None, torch.bfloat16):  # A patch changes the checkpoint.
         layout = replace(layout, weight_transport="folder")
