@@ -41,6 +41,8 @@ REQUESTS = [Request(prompt, 6, 0.8, seed) for seed, prompt in enumerate(PROMPTS)
 
 def settings_of(architecture):
     changes = {"swiglu_limit": 7.0} if architecture == "gpt_oss" else {}  # vLLM does not read that from the config.
+    if architecture == "glm4_moe_lite":  # vLLM applies it to the latents' norms too, and transformers does not.
+        changes = {"rms_norm_eps": 1e-6}
     return f"policy.model_name={random_model(architecture, **changes)}", "policy.precision=float32"
 
 

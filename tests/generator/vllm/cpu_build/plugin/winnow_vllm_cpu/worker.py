@@ -62,9 +62,9 @@ def apply_fp8_experts(self, output, hidden_states, w1, w2, **options):
     apply_experts(self, output, hidden_states, restored(w1, self.w1_scale), restored(w2, self.w2_scale), **options)
 
 
-def rotate_contiguous(self, positions, query, key=None, rotate=RotaryEmbedding.forward_cpu):
-    """Latent attention rotates a slice of each head. The CPU's kernel takes the heads to follow one another."""
-    return rotate(self, positions, query.contiguous(), key)
+def rotate_any_shape(self, positions, query, key=None, rotate=RotaryEmbedding.forward_cpu):
+    """Latent attention passes [tokens, heads, size], which the CPU's kernel misreads as [tokens, heads × size]."""
+    return rotate(self, positions, query, key) if query.ndim == 2 else self.forward_native(positions, query, key)
 
 
 def allow_ungated_experts(config, check=FusedMoEConfig.__post_init__):
@@ -116,7 +116,7 @@ torch.cpu._is_avx512_bf16_supported = lambda: False  # Otherwise vLLM picks conv
 for operator in OPERATORS:
     setattr(torch.ops._C, operator.__name__, operator)
 allow_float32(gdn_attention.cpu_gdn_attention_core)
-RotaryEmbedding.forward_cpu = rotate_contiguous
+RotaryEmbedding.forward_cpu = rotate_any_shape
 FusedMoEConfig.__post_init__ = allow_ungated_experts
 CPUUnquantizedExperts.apply = apply_experts
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
