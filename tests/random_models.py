@@ -141,6 +141,8 @@ def random_model(architecture="llama", **changes):
             tensor.uniform_(-5, -1)  # The state decays slowly, so that a lost prompt shows in its reply.
         elif not (name == "lm_head.weight" and model.config.tie_word_embeddings):
             tensor += 0.08 * torch.randn_like(tensor)
+        if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            tensor /= len(tensor) ** 0.5  # This family does not scale attention's scores, so its norms must.
     name = architecture.replace(":", "-") + (f"-{hash_json(changes)[:8]}" if changes else "")
     folder = home() / "random" / name
     model.save_pretrained(folder)
