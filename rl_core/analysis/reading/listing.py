@@ -145,8 +145,8 @@ def prompt_history(run: RunFolder, split: Split, prompt_id: str) -> list[PromptS
             [prompt_id],
         ).fetchall()
     history = [
-        PromptStep(*totals, replies=[CommonReply(*row[5:]) for row in replies])
-        for totals, replies in groupby(rows, key=lambda row: row[:5])
+        PromptStep(step, samples, correct, masked, reward, [CommonReply(*row[5:]) for row in replies])
+        for (step, samples, correct, masked, reward), replies in groupby(rows, key=lambda row: row[:5])
     ]
     if len(history) <= _MOST_STEPS:
         return history

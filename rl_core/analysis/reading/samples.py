@@ -162,7 +162,7 @@ def _reading(table: pa.Table, decoder: Decoder, limit: int | None) -> Reading:
 
 def _token_values(sample: Sample, advantages: list[float] | None) -> dict[str, Floats]:
     """Returns those of a piece's numbers that the sample has, for each generated token."""
-    values = {}
+    values: dict[str, Floats] = {}
     if advantages:  # There is one for each token, or for each turn.
         lengths = [turn.end - turn.start for turn in sample.turns]
         values["advantage"] = np.repeat(advantages, 1 if len(advantages) == sample.length else lengths)
