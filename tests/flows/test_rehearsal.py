@@ -92,7 +92,7 @@ def test_a_rehearsal_keeps_the_gates_and_the_mode_and_is_marked(rehearse):
 def test_a_run_with_images_rehearses_with_its_tower_trained(rehearse, tmp_path):
     found = rehearse("smoke", [*on_pictures(tmp_path, "qwen3_vl"), "policy.megatron_cfg.freeze_vision_tower=false"])
     assert any("transformers loaded the export" in line for line in found.proved)
-    assert len(list(RunFolder(found.run_dir).images.glob("*.png"))) > 1
+    assert len(list(RunFolder(found.run_dir).images.folder.glob("*.png"))) > 1
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
