@@ -37,10 +37,11 @@ def find_waste(subject: Subject) -> Iterator[Finding]:
     later_draws = int((np.bincount(prompts[firsts]) - 1)[is_wasted].sum())
     share = float(wasted_tokens / tokens.sum())
     wasted = np.flatnonzero(is_wasted)
+    by_cause = listed([f"{cause} on {count:,}" for cause, count in counts.items()])
     sentences = [
         f"No reply to {len(wasted):,} of the {counted(len(tokens), 'prompt')} ever had an advantage, so their "
         f"{counted(wasted_tokens, 'token')} taught nothing.",
-        f"By the run's own grading, the policy was {listed([f'{cause} on {count:,}' for cause, count in counts.items()])}.",
+        f"By the run's own grading, the policy was {by_cause}.",
     ]
     if later_draws and not subject.recipe.grpo.skip_settled_prompts:
         sentences.append(f"They were drawn {counted(later_draws, 'more time')} after their first group.")
