@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from rl_core.chat.calls import HARMONY
+from rl_core.chat.calls import GEMMA, HARMONY
 from rl_core.chat.messages import Message
 from rl_core.chat.reasoning import split_reasoning, with_reasoning
 from rl_core.errors import BadInput
@@ -19,6 +19,7 @@ _OPEN_AT_END = re.compile(rf"{_OPENING}\s*\Z")
 _CLOSED_AT_END = re.compile(rf"(?:{_OPENING}\s*)?{_CLOSING}\s*\Z")
 _OPEN_AT_START = re.compile(rf"\s*(?:{_OPENING}\s*|(?={_CLOSING}))")
 _EMPTY_AT_START = re.compile(rf"\s*(?:{_OPENING}\s*)?{_CLOSING}\s*")
+_OPENED_AGAIN = re.compile(r"(?:</think>)?<think>\s*")
 _TAIL = 100
 """How many of a prompt's last characters are searched for a thought."""
 
@@ -60,15 +61,21 @@ class Thoughts:
     def restored(self, prompt: str, reply: str, reasoning: str) -> str:
         """Returns a reply whose thought continues the prompt's. Some templates leave it out even of the last turn."""
         is_open = bool(_OPEN_AT_END.search(prompt[-_TAIL:]))
-        if is_open and reply.startswith("<think>"):
-            reply = reply.removeprefix("<think>").lstrip()
+        is_gemma = self._chat.format is GEMMA
+        if is_open and (repeated := _OPENED_AGAIN.match(reply)):
+            reply = reply[repeated.end() :]
+        is_closed = bool(re.search(_CLOSING, reply))
         if not reasoning:
-            return f"</think>{reply}" if is_open and not re.search(_CLOSING, reply) else reply
+            closing = "<channel|>" if is_gemma else "</think>"
+            return closing + reply if is_open and not is_closed else reply
         if _CLOSED_AT_END.search(prompt[-_TAIL:]):
             raise BadInput(
                 "a reply has reasoning, but the chat template's prompt closes the thought before the model can write. "
                 "Turn thinking on in policy.tokenizer.chat_template_kwargs, or remove the reasoning."
             )
+        if is_gemma and not is_closed:  # Its first templates write a thought only beside a call.
+            opening = "" if is_open else "<|channel>thought\n"
+            return f"{opening}{reasoning}\n<channel|>{reply}"
         if self._place:
             return reply
         opening = "" if is_open else "<think>\n"
@@ -76,6 +83,8 @@ class Thoughts:
 
     @cached_property
     def _place(self) -> str | None:
+        if self._chat.format is GEMMA:
+            return "reasoning_content"
         forms = {key: {"content": "Yes.", key: _THOUGHT} for key in _KEYS}
         forms["content"] = {"content": with_reasoning(_THOUGHT, "Yes.")}
         for place, fields in forms.items():

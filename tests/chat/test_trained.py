@@ -29,7 +29,7 @@ TEMPLATES = sorted(
 QUICK = ("qwen3", "gptoss", "glm4_7", "deepseekv3", "llama3_1")
 NEEDS_PARTS = ("idefics", "llava_next", "smolvlm.", "smolvlm_training")
 """These take only lists of parts, which a model without a vision tower is not given."""
-OTHER_MARKUP = ("inkling", "laguna", "muse_", "gemma4", "diffusion_gemma")
+OTHER_MARKUP = ("inkling", "laguna", "muse_", "diffusion_gemma")
 """Winnow's parser of replies does not know their tags."""
 TAG = re.compile(
     r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|</?(?:think|tool_call|assistant|arg_key|arg_value)>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
@@ -198,6 +198,7 @@ def test_a_template_that_keeps_its_history_gives_one_context():
         ("deepseekv3", said("assistant", "Hm.</think>Yes."), "Hm.\n</think>\n\nYes.<｜end▁of▁sentence｜>"),
         ("deepseekv3", said("assistant", "Yes."), "</think>Yes.<｜end▁of▁sentence｜>"),
         ("glm4_7", said("assistant", "<think>Hm.</think>Yes."), "Hm.</think>Yes.<|user|>"),
+        ("gemma4", said("assistant", "<think>Hm.</think>Yes."), "<|channel>thought\nHm.\n<channel|>Yes.<turn|>"),
         ("gptoss", said("assistant", "Yes."), "<|channel|>final<|message|>Yes.<|return|>"),
         ("llama3_1", said("assistant", "<think>Hm.</think> Yes."), "<think>Hm.</think> Yes.<|eot_id|>"),
         ("llama3_1", said("assistant", "Yes.<|eot_id|>"), "Yes.<|eot_id|>"),

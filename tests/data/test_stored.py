@@ -161,7 +161,7 @@ def test_rows_that_cannot_be_used_are_counted_and_none_is_cut(prepare):
         {"messages": [HI, YO | {"content": "Yo!"}]},
         {"messages": [HI, YO | {"content": "x" * 2**17}]},
         {"messages": [HI]},
-        {"messages": []},
+        {"messages": [HI | {"content": " "}, YO]},
         {"question": "Hi", "answer": " "},
         {"prompt": [HI], "completion": [NO], "label": False},
     ]
@@ -186,6 +186,7 @@ def test_rows_that_cannot_be_used_are_counted_and_none_is_cut(prepare):
         ("sft", {"prompt": "Hi", "chosen": "Yo", "rejected": "No"}, "preference pair"),
         ("sft", {"instruction": "Sum up", "context": "A text", "response": "Yo"}, "context does not reach the model"),
         ("sft", {"conversations": shared(("human", "Hi"), ("function_call", "add(1)"))}, "should be JSON"),
+        ("dpo", {"task": "Hi", "chosen": "two", "rejected": "three"}, "none of the columns task, chosen, rejected"),
         ("dpo", {"messages": [HI, YO]}, "needs the columns chosen and rejected"),
         ("dpo", {"chosen": [HI, YO], "rejected": [WHY, NO]}, "should have the same prompt"),
     ],

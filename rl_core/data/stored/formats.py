@@ -109,6 +109,11 @@ class RowFormats:
             return self._continued(row, chat, replies, in_trl_form=is_trl)
         texts = list(map(str, replies))
         prompt = _shared_words(texts)
+        if not prompt.strip():
+            raise BadInput(
+                f"none of the columns {', '.join(row)} is a prompt, and chosen and rejected do not begin with one. "
+                "Name its column with input_key."
+            )
         return self._plain(row, prompt, [text.removeprefix(prompt) for text in texts])
 
     def _whole(self, row: dict[str, Any], chat: list[Any]) -> StoredRow:
@@ -117,6 +122,9 @@ class RowFormats:
         roles = [message["role"] for message in reading.messages]
         first = roles.index("user") if "user" in roles else 1  # A greeting before that answers nothing.
         dialogue = Dialogue(reading.messages, _trained(reading.messages, chat, first))
+        before_reply = reading.messages[: dialogue.trained[0]] if dialogue.trained else reading.messages
+        if not any(message["content"].strip() for message in before_reply):
+            raise Unusable("blank_prompt")
         (said, *tools_and_images), cells = reading.identity
         question = [[message for message in said if message["role"] != "assistant"], tools_and_images, cells]
         return StoredRow([dialogue], reading.tools, question=question, remarks=reading.remarks)
@@ -264,4 +272,4 @@ def _shared_words(texts: Sequence[str]) -> str:
     """Returns the prompt of texts that begin with it. It ends with a whole word, so that no token is cut in two."""
     shared = commonprefix(list(texts))  # noqa: RUF071 (these are not paths)
     last_space = max(shared.rfind(" "), shared.rfind("\n"))
-    return shared[:last_space].rstrip(" ") if last_space > 0 else shared
+    return shared[:last_space].rstrip(" ") if last_space > 0 else ""

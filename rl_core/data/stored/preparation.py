@@ -21,7 +21,7 @@ from rl_core.system.forks import map_batches
 if TYPE_CHECKING:
     from rl_core.chat.template import Chat
 
-_VERSION = 1  # raise it when the same input would give other rows
+_VERSION = 2  # raise it when the same input would give other rows
 _MAX_TEMPLATE_OPTIONS = 64
 _TURN = pa.struct({"start": pa.int32(), "end": pa.int32(), "context_start": pa.int32()})
 _IMAGE = pa.struct({"hash": pa.string(), "start": pa.int32(), "end": pa.int32()})
