@@ -18,7 +18,7 @@ from rl_core.errors import BadInput, RunFailed
 from rl_core.run.lineage.models import with_models_of_runs
 from rl_core.run.lineage.stages import find_stages
 from rl_core.run.preflight import preflight
-from rl_core.run.resume import plan_changes, recipe_for
+from rl_core.run.resume import changed_settings, recipe_for
 from rl_core.store.folder import RunFolder
 from rl_core.store.manifest import STAGE_TAG, STAGES_TAG, TRIAL_TAG
 from rl_core.store.stages import Stages
@@ -89,8 +89,9 @@ def _check_later_stages(stages: Sequence[Stage], begun: dict[str, RunFolder]) ->
     for stage in list(stand_ins(stages).values())[1:]:
         if stage.name not in begun:
             try:
+                recipe = with_models_of_runs(stage.recipe, begun.get(stages[0].name))
                 with closing(EventLoop()) as loop:
-                    preflight(with_models_of_runs(stage.recipe), loop, home() / "logs", servers=False)
+                    preflight(recipe, loop, home() / "logs", servers=False)
             except BadInput as error:
                 raise BadInput(f"The stage {stage.name}: {error}") from None
 
@@ -106,7 +107,7 @@ def _parameters(record: Stages, stage: Stage, runs: dict[str, str], *, is_last: 
 
 def _skip(run: RunFolder, parameters: dict[str, Any]) -> None:
     say(f"It has already finished, as {run.path.name}.")
-    if changes := plan_changes(recipe_for(parameters["recipe"], parameters["overrides"], run), run):
+    if changes := changed_settings(recipe_for(parameters["recipe"], parameters["overrides"], run), run):
         warn(f"It is not trained again, although it now has another {', '.join(changes)}.")
 
 

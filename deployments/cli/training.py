@@ -75,7 +75,7 @@ def _check_request(
     branching = not requeued and branch_step_of(resumed, step) is not None
     if not branching and find_stages(recipe, changes, resume_path):
         return resume_path, warm_up
-    settings = recipe_for(recipe, changes, resumed, branching=branching)
+    settings = recipe_for(recipe, changes, resumed, branching=branching, again=requeued is not None)
     if resumed:
         plan_changes(settings, resumed, branching=branching)
         settings = pinned_recipe(settings, resumed)

@@ -19,6 +19,7 @@ from rl_core.data.report import DatasetReport
 from rl_core.envs.registry import is_grader_version, start_environments
 from rl_core.errors import BadInput
 from rl_core.run.lineage.models import with_models_of_runs
+from rl_core.run.lineage.replies import with_ids_of_runs
 from rl_core.store.checkpoints import Checkpoint
 from rl_core.store.folder import RunFolder, all_runs, new_id, new_run
 from rl_core.store.manifest import NESTING_TAG, STAGE_TAG, STAGES_TAG, TRIAL_TAG
@@ -52,11 +53,19 @@ class ResumePlan:
 
 
 def recipe_for(
-    name: str | None, overrides: Sequence[str], resumed: RunFolder | None, *, branching: bool = False
+    name: str | None,
+    overrides: Sequence[str],
+    resumed: RunFolder | None,
+    *,
+    branching: bool = False,
+    again: bool = False,
 ) -> Recipe:
-    """Loads the named recipe, or else the one that the resumed run stored. A resumed run keeps its rules."""
+    """Loads the named recipe, or else the one that the resumed run stored. A resumed run keeps its rules.
+
+    `again` says that these very arguments began the resumed run, as after a requeue.
+    """
     if name:
-        return with_models_of_runs(load_recipe(name, overrides, rules_of(resumed.settings) if resumed else None))
+        return _with_runs(load_recipe(name, overrides, rules_of(resumed.settings) if resumed else None), resumed)
     if resumed is None:
         raise BadInput("Name a recipe, or a run to resume.")
     recipe = load_recipe(_without_identity(resumed.settings) if branching else resumed.settings, overrides)
@@ -67,7 +76,11 @@ def recipe_for(
             raise BadInput(f"The run did not store the credential in {key}. Set {reference[1]}, or set that key.")
         if HIDDEN in str(value):
             raise BadInput(f"The run did not store the credential in {key}. Name the recipe again, or set that key.")
-    return with_models_of_runs(recipe)
+    return _with_runs(recipe, resumed if again else None)
+
+
+def _with_runs(recipe: Recipe, begun: RunFolder | None) -> Recipe:
+    return with_ids_of_runs(with_models_of_runs(recipe, begun), begun)
 
 
 def _without_identity(settings: dict[str, Any]) -> dict[str, Any]:
@@ -102,16 +115,21 @@ def requeued_run(slurm_job: str | None) -> RunFolder | None:
     return next((run for run in reversed(all_runs()) if run.manifest.slurm_job == slurm_job), None)
 
 
+def changed_settings(recipe: Recipe, resumed: RunFolder) -> list[str]:
+    """Returns the changed keys with which the resumed run would not be the same run."""
+    stored_recipe = load_recipe(resumed.settings)  # This fills in keys that are newer than the run.
+    changed = changed_keys(*(redact(each.model_dump(mode="json")) for each in (stored_recipe, recipe)))
+    digests = resumed.manifest.variable_digests  # The stored recipe has taken the variables as they are now.
+    changed += [key for key, now in variable_digests(recipe).items() if digests.get(key, now) != now]
+    return [key for key in dict.fromkeys(changed) if on_resume(key) is not OnResume.SAME_RUN]
+
+
 def plan_changes(recipe: Recipe, resumed: RunFolder, *, branching: bool = False) -> list[str]:
     """Returns the changed keys that make the resumed run a new run. It refuses keys that cannot change at all.
 
     Only a branch may change its data.
     """
-    stored_recipe = load_recipe(resumed.settings)  # This fills in keys that are newer than the run.
-    changed = changed_keys(*(redact(each.model_dump(mode="json")) for each in (stored_recipe, recipe)))
-    digests = resumed.manifest.variable_digests  # The stored recipe has taken the variables as they are now.
-    changed += [key for key, now in variable_digests(recipe).items() if digests.get(key, now) != now]
-    changes = [key for key in dict.fromkeys(changed) if on_resume(key) is not OnResume.SAME_RUN]
+    changes = changed_settings(recipe, resumed)
     fixed = [key for key in changes if on_resume(key) is OnResume.FIXED]
     if of_model := [key for key in fixed if not key.startswith("data.")]:
         raise BadInput(f"{', '.join(of_model)} cannot change when a run is resumed. Start a new run.")
@@ -216,6 +234,7 @@ def rewind(start: ResumePlan, *, other_data: bool = False) -> Checkpoint | None:
         undone = folder.path / "undone" / new_id()
         folder.ledger.set_aside_after(step, undone)
         folder.validation.set_aside_after(step, undone / "validation")
+        folder.regraded.set_aside_after(step, undone / "regraded")  # Other samples will get the same ids.
         folder.journal.forget_after(step)
     return folder.checkpoints.all()[-1] if latest else None
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from rl_core.config.secrets import hide_known
@@ -18,7 +19,7 @@ class KeptCode:
     def write(self, sources: Sources) -> None:
         """A key's files keep their places relative to each other, so that they can still import each other.
 
-        Credentials that the environment holds are hidden.
+        Credentials that the environment holds are hidden. Others may be in a private file, so its copy is private.
         """
         for key, files in sources.items():
             if not files:
@@ -28,6 +29,8 @@ class KeptCode:
                 for file, content in files.items():
                     copy = partial / file.relative_to(root)
                     copy.parent.mkdir(parents=True, exist_ok=True)
+                    with suppress(FileNotFoundError):  # The file may be gone since it was imported.
+                        copy.touch(file.stat().st_mode & 0o666 | 0o600)
                     text = hide_known(content.decode(errors="surrogateescape"))
                     copy.write_bytes(text.encode(errors="surrogateescape"))
 

@@ -81,6 +81,7 @@ def prepare_request(
     """Prepares the host, loads the recipe and chooses the run's folder. A run that is started again resumes itself."""
     slurm_job = slurm.job_key(recipe_name, list(overrides))  # `--resume latest` may mean another run by then.
     resumed = _earlier_start(slurm_job)
+    again = resumed is not None
     if rehearse and not resumed:  # A run that has begun has passed it.
         await_rehearsal(recipe_name, overrides)
     prepare_host()
@@ -88,7 +89,7 @@ def prepare_request(
     if not resumed:
         resumed = find_run(resume) if resume else None
         branch_step = branch_step_of(resumed, step)
-    recipe = recipe_for(recipe_name, overrides, resumed, branching=branch_step is not None)
+    recipe = recipe_for(recipe_name, overrides, resumed, branching=branch_step is not None, again=again)
     placed_here(recipe)  # These two refuse a run that is in the wrong place, before it has a folder.
     tracking_uri(recipe.logger.mlflow.tracking_uri)
     name = recipe_name or (resumed.manifest.name if resumed else "")

@@ -62,7 +62,9 @@ def summarise(run: RunFolder, regraded: Ledger, regrader: Regrader, validation_s
 def keep(run: RunFolder, regraded: Ledger) -> None:
     """Makes a regrade the run's table `regraded`, in the place of the last one."""
     with atomic(run.regraded.folder, durable=False) as partial:
-        shutil.copytree(regraded.folder, partial)
+        partial.mkdir()  # A copy of the temporary folder would be closed to other users, as that is.
+        for file in map(regraded.path, regraded.steps()):
+            shutil.copyfile(file, partial / file.name)
 
 
 def _validate(run: RunFolder, regrader: Regrader, step: int) -> ValidationChange:

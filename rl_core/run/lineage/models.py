@@ -20,13 +20,18 @@ LIKE_A_RUN = re.compile(r"latest|\d{8}-[\da-f-]*")
 _EXPORT_NAME = re.compile(r"(?P<run>.+)-step-(?P<step>\d{6,})")
 
 
-def with_models_of_runs(recipe: Recipe) -> Recipe:
-    """Replaces each model that is a run with a folder of that run's weights, which never changes."""
+def with_models_of_runs(recipe: Recipe, begun: RunFolder | None = None) -> Recipe:
+    """Replaces each model that is a run with a folder of that run's weights, which never changes.
+
+    `begun` is a run that this recipe has started. `latest`, `best` and a run's last step mean what they did for it.
+    """
+    origins = begun.manifest.models_from if begun else {}
     for key, name in named_models(recipe).items():
         if name.startswith(STAGE_PREFIX):
             raise BadInput(f"{key}: {name} means something only while all the stages run. Name that stage's run.")
         try:
-            folder = _weights_of(name, for_trial=bool(recipe.logger.mlflow.tags.get(TRIAL_TAG)))
+            folder = _earlier_weights(name, origins[key]) if key in origins else None
+            folder = folder or _weights_of(name, for_trial=bool(recipe.logger.mlflow.tags.get(TRIAL_TAG)))
         except BadInput as error:
             raise BadInput(f"{key}: {error}") from None
         if folder:
@@ -44,11 +49,23 @@ def origins_of_models(recipe: Recipe) -> dict[str, str]:
     return origins
 
 
+def _earlier_weights(name: str, origin: str) -> Path | None:
+    """Returns the folder of `origin`, which is `ID@STEP`, if `name` can have meant that."""
+    run_name, step = _run_and_step(name)
+    run_id, _, earlier_step = origin.rpartition("@")
+    is_prefix = LIKE_A_RUN.fullmatch(run_name) and run_id.startswith(run_name)
+    is_same_run = run_name == "latest" or is_prefix or Path(run_name).name == run_id
+    folder = _export_folder(run_id, int(earlier_step))
+    return folder if is_same_run and step in (None, "best", earlier_step) and folder.exists() else None
+
+
 def _weights_of(name: str, *, for_trial: bool) -> Path | None:
     """Returns None for a name that is a model's."""
     run_name, step = _run_and_step(name)
     folder = Path(run_name)
-    if not ((folder / "recipe.yaml").is_file() or (LIKE_A_RUN.fullmatch(run_name) and not folder.is_dir())):
+    # Either file alone may be a model's: llm-compressor writes a recipe.yaml.
+    is_run_folder = all((folder / file).is_file() for file in ("recipe.yaml", "manifest.json"))
+    if not (is_run_folder or (LIKE_A_RUN.fullmatch(run_name) and not folder.is_dir())):
         return None
     run = find_run(run_name)
     may_change = run_name == "latest" or (run.status == "running" and not (step or "").isdecimal())
@@ -71,7 +88,7 @@ def _exported(run: RunFolder, step: int | None) -> Path:
     if step is None:
         saved = [checkpoint.progress.step for checkpoint in run.checkpoints.all()]
         step = run.last_step if run.status == "finished" else max(saved, default=0)
-    target = _exports() / f"{run.manifest.run_id}-step-{step:06}"
+    target = _export_folder(run.manifest.run_id, step)
     with FileLock(target.with_name(f".{target.name}.lock")):
         if target.exists():
             return target
@@ -81,6 +98,10 @@ def _exported(run: RunFolder, step: int | None) -> Path:
         else:
             export_run(run, target, step)
     return target
+
+
+def _export_folder(run_id: str, step: int) -> Path:
+    return _exports() / f"{run_id}-step-{step:06}"
 
 
 def _exports() -> Path:
