@@ -114,7 +114,7 @@ def _skip(run: RunFolder, parameters: dict[str, Any]) -> None:
 def _train(train: Flow[..., str], stage: Stage, parameters: dict[str, Any], *, is_first: bool) -> str:
     try:
         with as_new_subflow(train, f"stage {stage.name}") as subflow:
-            return subflow(**parameters)
+            return str(subflow(**parameters))
     except (BadInput, RunFailed) as error:
         advice = "" if is_first else " Resume any stage's run to go on from this stage."
         kind = BadInput if isinstance(error, BadInput) else RunFailed

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import prefect
 from prefect import Flow
@@ -13,7 +14,7 @@ from tasks.runtime.pools import HEARTBEAT_SECONDS, TAG
 
 
 @contextmanager
-def as_new_subflow(flow: Flow[..., str], name: str) -> Iterator[Flow[..., str]]:
+def as_new_subflow(flow: Flow[..., str], name: str) -> Iterator[Any]:
     """Yields the flow to call. It gets the tag that the automation looks for, and the heartbeats that that expects."""
     _forget_call_order(flow)
     are_turned_off = get_current_settings().flows.heartbeat_frequency is None  # Then the automation ignores the run.

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import getitem
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -233,7 +232,10 @@ class Draft:
     def anchored(self, key: str) -> Any:
         """Returns the value of a dotted key as it was written, or as an absolute path if it is a path."""
         names = _parse_key(key)
-        return anchor_paths(reduce(getitem, names, self.tree), self._folder_of, names)
+        value: Any = self.tree
+        for name in names:
+            value = value[name]
+        return anchor_paths(value, self._folder_of, names)
 
     def _folder_of(self, key: Key) -> Path | None:
         origin = self.origin(key)

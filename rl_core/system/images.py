@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rl_core.errors import BadInput
 from rl_core.system.files import atomic
@@ -124,7 +124,7 @@ def _decode(data: bytes) -> Image.Image:
         raise
     except Image.DecompressionBombError:
         raise BadInput(too_large) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadInput(
             f"this is no image in any of the formats {', '.join(_READ_FORMATS)}: it begins with {data[:8]!r}."
         ) from None

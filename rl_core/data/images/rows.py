@@ -134,7 +134,7 @@ def are_unchanged(files: Mapping[str, FileStamp]) -> bool:
 
 def column_images(row: Mapping[str, Any]) -> list[str]:
     """Returns the marks in the image columns of a stored row. Numbered columns come in the order of their numbers."""
-    marks = []
+    marks: list[str] = []
     for name in sorted((name for name in row if "image" in name.casefold()), key=_column_number):
         cell = row[name]
         marks += filter(is_mark, cell if isinstance(cell, list) else [cell])

@@ -111,7 +111,7 @@ class _Stack(HybridStack):  # type: ignore[misc]
 def _sources(model: ModelSpec) -> dict[int, int]:
     """Maps each layer that has no keys and values of its own to the last one with the same window that has."""
     sources = {}
-    last_by_window = {}
+    last_by_window: dict[int | None, int] = {}
     for number, symbols in enumerate(model.family.layers(model.config)):
         window = model.family.window(model.config, number)
         if symbols[0] in (SHARING_ATTENTION, SHARING_GLOBAL_ATTENTION):
