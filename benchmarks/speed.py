@@ -18,7 +18,7 @@ from benchmarks.workloads import Workload
 from deployments.process import ALLOCATOR
 from rl_core.algorithm.updates import Tokens
 from rl_core.config.loading import load_recipe
-from rl_core.config.policy import SequencePacking
+from rl_core.config.policy.trainer import SequencePacking
 from rl_core.model.source import describe_model
 from rl_core.run.plan import plan_run
 from rl_core.samples.prefix_tree import common_length, sort_key

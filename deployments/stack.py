@@ -12,7 +12,7 @@ from deployments.prefect_server import PrefectApi, start_prefect, using_api
 from deployments.register import Site, register
 from deployments.work_pools import CPU_POOL, GPU_POOL
 from rl_core.cluster.children import Child, ProcessMonitor, answers
-from rl_core.config.recipe import Mlflow
+from rl_core.config.operation.logger import Mlflow
 from rl_core.errors import BadInput, RunFailed
 from rl_core.system.machine import home, python_module
 from tasks.runtime.up import being_up, publish_address

@@ -11,7 +11,7 @@ from flows.in_turn import InTurn, in_own_process
 from flows.side_by_side import SideBySide
 from rl_core.cluster.layout import gpus_of_flow
 from rl_core.cluster.project import commit_of
-from rl_core.config.recipe import Mlflow
+from rl_core.config.operation.logger import Mlflow
 from rl_core.config.stages import recipes_of
 from rl_core.errors import BadInput, RunFailed
 from rl_core.experiments.nightly.metric_names import check_metric_names

@@ -10,7 +10,8 @@ from prefect.artifacts import create_markdown_artifact
 from rl_core.algorithm.metrics import subsets
 from rl_core.analysis.accuracy import measure_accuracy
 from rl_core.analysis.opened import with_texts
-from rl_core.config.recipe import Mlflow, Recipe
+from rl_core.config.operation.logger import Mlflow
+from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, RunFailed
 from rl_core.reports.evaluation import accuracy_table, evaluation_lines
 from rl_core.reports.formatting import markdown

@@ -3,7 +3,7 @@
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
-from rl_core.config.recipe import Mlflow
+from rl_core.config.operation.logger import Mlflow
 from rl_core.experiments.ab.verdict import TRIAL_HEADER, in_words, trial_rows
 from rl_core.reports.formatting import markdown
 from rl_core.store.experiment import Experiment

@@ -8,7 +8,8 @@ from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
 from rl_core.cluster.project import commits_between
-from rl_core.config.recipe import Mlflow, Recipe
+from rl_core.config.operation.logger import Mlflow
+from rl_core.config.recipe import Recipe
 from rl_core.config.secrets import scrub
 from rl_core.config.stages import recipes_of
 from rl_core.experiments.nightly.checks import CheckOutcome, Values, run_check

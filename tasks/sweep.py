@@ -7,7 +7,7 @@ from prefect import task
 from prefect.artifacts import create_markdown_artifact
 
 from rl_core.analysis.compare import inputs_of
-from rl_core.config.recipe import Mlflow
+from rl_core.config.operation.logger import Mlflow
 from rl_core.experiments.ab.verdict import final_score
 from rl_core.experiments.sweep import sweep_table
 from rl_core.reports.formatting import markdown

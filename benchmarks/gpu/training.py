@@ -20,7 +20,7 @@ from rl_core.algorithm.updates import Update
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs
 from rl_core.config.loading import load_recipe
-from rl_core.config.policy import Optimizer
+from rl_core.config.policy.trainer import Optimizer
 from rl_core.run.plan import plan_run
 from rl_core.run.starting import open_engines
 

@@ -21,7 +21,7 @@ from benchmarks.gpu.models import END_TOKEN
 from benchmarks.gpu.tuning import fastest_micro_batch, wait_for_gpu
 from benchmarks.gpu.workloads import Steps
 from benchmarks.workloads import arbitrary, chat
-from rl_core.config.policy import Optimizer
+from rl_core.config.policy.trainer import Optimizer
 
 _VLLM_SHARE = 0.55
 """On a card of 80 GB, vLLM's cache then holds all of a step's replies."""

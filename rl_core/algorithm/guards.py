@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from statistics import median
 
 from rl_core.algorithm.masking import MaskedBatch
-from rl_core.config.recipe import Guards
+from rl_core.config.operation.guards import Guards
 
 
 def find_faults(

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rl_core.config.policy import Generation
+from rl_core.config.policy.generation import Generation
 
 if TYPE_CHECKING:  # Environments import this module, and start seconds sooner without torch.
     from torch import Tensor

@@ -16,7 +16,7 @@ from rl_core.cluster import slurm
 from rl_core.cluster.children import Child, Process, ProcessMonitor, free_port
 from rl_core.cluster.network import address_towards, interface_with, is_loopback_address, loopback_identity
 from rl_core.cluster.supervisor import outlasting_sigterm
-from rl_core.config.policy import Cluster
+from rl_core.config.cluster import Cluster
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput
 from rl_core.system.files import write_text

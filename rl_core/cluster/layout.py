@@ -7,8 +7,8 @@ from itertools import batched
 from typing import Literal
 
 from rl_core.cluster.transport import Transport, choose_transport, unmet_needs
-from rl_core.config.parallelism import SplitLimits
-from rl_core.config.policy import Vllm
+from rl_core.config.policy.generation import Vllm
+from rl_core.config.policy.parallelism import SplitLimits
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, install_hint
 

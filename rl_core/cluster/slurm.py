@@ -5,7 +5,7 @@ import re
 import socket
 import subprocess
 
-from rl_core.config.policy import Cluster
+from rl_core.config.cluster import Cluster
 from rl_core.errors import BadInput, RunFailed
 from rl_core.system.files import hash_json
 

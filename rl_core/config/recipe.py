@@ -1,136 +1,28 @@
 """The whole recipe, and the rules that span its sections."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rl_core.config.algorithm import Grpo, Loss
 from rl_core.config.base import Key, Section, changed_keys, require
+from rl_core.config.cluster import Cluster
 from rl_core.config.data import Data
 from rl_core.config.environments import Env, EnvSection
-from rl_core.config.meaning import OnReplay, OnResume, PathKind, inherited_marker
+from rl_core.config.meaning import OnReplay, OnResume, inherited_marker
 from rl_core.config.objectives.course import Course
 from rl_core.config.objectives.sections import OBJECTIVE_SECTIONS, Distillation, Dpo, Sft, objective_defaults
-from rl_core.config.policy import Cluster, Policy
+from rl_core.config.operation.checkpointing import Checkpointing
+from rl_core.config.operation.guards import Guards
+from rl_core.config.operation.logger import Logger
+from rl_core.config.policy import Policy
 from rl_core.errors import nearest
 from rl_core.samples.gates import gates_for
 
 STORED_ROWS_PER_STEP = 32
 _MOST_NAMED_KEYS = 8
-
-
-class Checkpointing(Section):
-    """When checkpoints are saved, and which are kept."""
-
-    enabled: bool = True
-    """Save checkpoints. Even if false, a run leaves its final weights, and one that ends early saves a checkpoint."""
-    save_period: PositiveInt = 10
-    """The number of steps between checkpoints. The last step is saved too."""
-    keep_top_k: NonNegativeInt = 1
-    """How many checkpoints to keep beside the latest: the best, and then the most recent. A validation that is among
-    the best is always saved."""
-    metric_name: str | None = None
-    """The metric that ranks checkpoints. Null means `validation/accuracy`, or `train/reward` without validation. For
-    SFT and DPO, it means `validation/loss` or `train/loss`."""
-    higher_is_better: bool | None = None
-    """Whether a higher value of `metric_name` makes a checkpoint better. Null means true, unless that is a loss."""
-    checkpoint_must_save_by: str | None = None
-    """A time as `DD:HH:MM:SS`. The run saves and stops before it has run so long, and its next start resumes it."""
-
-    @field_validator("checkpoint_must_save_by", mode="before")
-    @classmethod
-    def _check_time_limit(cls, text: object) -> object:
-        is_time = isinstance(text, str) and re.fullmatch(r"\d{1,3}(:\d{1,2}){3}", text) and text.strip("0:")
-        require(text is None or is_time, 'write a time above zero as DD:HH:MM:SS, in quotes: "00:03:45:00".')
-        return text
-
-    @property
-    def sign(self) -> int:
-        """The factor that makes the better of two scores the higher one."""
-        if self.higher_is_better is None:
-            return -1 if (self.metric_name or "").endswith("loss") else 1
-        return 1 if self.higher_is_better else -1
-
-    @property
-    def time_limit(self) -> timedelta | None:
-        if self.checkpoint_must_save_by is None:
-            return None
-        days, hours, minutes, seconds = map(int, self.checkpoint_must_save_by.split(":"))
-        return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
-
-    def unused_keys(self) -> Iterator[tuple[str, str]]:
-        keys = ("save_period", "keep_top_k", "metric_name", "higher_is_better")
-        return self.unused_unless(self.enabled, "unless `enabled` is true", *keys)
-
-
-class Guards(Section):
-    """The limits that stop a run whose steps keep going wrong."""
-
-    max_masked_fraction: float | None = Field(0.95, ge=0, lt=1)
-    """A step is bad if gates mask more than this share of its samples. Null turns this guard off."""
-    max_logprob_error: float | None = Field(1.5, gt=1)
-    """A step is bad if its median logprob error is above this. For a sample n steps old, the limit is this^(n + 1)."""
-    patience: PositiveInt = 5
-    """The run stops after this many steps in a row that are bad in the same way, or whose gradient is not finite."""
-
-
-class Mlflow(Section):
-    """Where a run is tracked in MLflow."""
-
-    experiment_name: str = "winnow"
-    """The MLflow experiment, which is created if it does not exist."""
-    run_name: str | None = None
-    """The run's name in Winnow, MLflow and Prefect. Null means the recipe's name and the overrides."""
-    tracking_uri: str | None = None
-    """The MLflow server or database. Null means `MLFLOW_TRACKING_URI`, or else a database under `WINNOW_HOME`."""
-    tags: dict[str, str] = Field(default_factory=dict)
-    """Tags for the MLflow run, in addition to those that Winnow sets."""
-    traces_per_step: int = Field(4, ge=0, le=100)
-    """How many of each step's rollouts become MLflow traces. Each gate that masked has its turn first."""
-
-
-class Wandb(Section):
-    """Where a run is tracked in Weights & Biases."""
-
-    project: str = "winnow"
-    """The W&B project, which is created if it does not exist."""
-    entity: str | None = None
-    """The user or team that owns the project. Null means `WANDB_ENTITY`, or else the account's default."""
-    name: str | None = None
-    """The run's name in W&B. Null means its name in Winnow."""
-    group: str | None = None
-    """The run's group in W&B. Null means the run's id."""
-    tags: list[str] = Field(default_factory=list)
-    """Tags for the W&B run."""
-    mode: Literal["online", "offline"] | None = None
-    """`offline` only writes to `wandb/` in the run folder, for `wandb sync`. Null means `WANDB_MODE`, or online."""
-
-
-class TensorBoard(Section):
-    """Where a run's event file for TensorBoard is written."""
-
-    log_dir: Annotated[str | None, PathKind.ALWAYS] = None
-    """A folder in which each run gets one of its own. Null means `tensorboard/` in the run folder."""
-
-
-class Logger(Section):
-    """Where a run's metrics are sent."""
-
-    mlflow: Mlflow = Mlflow()
-    wandb_enabled: bool = False
-    """Also send the settings and the metrics to Weights & Biases. It needs the extra `wandb`."""
-    wandb: Wandb = Wandb()
-    tensorboard_enabled: bool = False
-    """Also write the metrics for TensorBoard. It needs the extra `tensorboard`."""
-    tensorboard: TensorBoard = TensorBoard()
-
-    def unused_keys(self) -> Iterator[tuple[str, str]]:
-        yield from self.unused_unless(self.wandb_enabled, "unless `wandb_enabled` is true", "wandb")
-        yield from self.unused_unless(self.tensorboard_enabled, "unless `tensorboard_enabled` is true", "tensorboard")
 
 
 class Algorithm(Section):

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
-from rl_core.config.policy import Peft
+from rl_core.config.policy.trainer import Peft
 from rl_core.errors import BadInput
 from rl_core.model.families.family import Family, WeightRule
 from rl_core.model.naming import full_name

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoConfig, GenerationConfig
 
-from rl_core.config.parallelism import SplitLimits
 from rl_core.config.policy import Policy, Precision
+from rl_core.config.policy.parallelism import SplitLimits
 from rl_core.errors import BadInput
 from rl_core.model.adapters import parts_by_layer
 from rl_core.model.dequantise import METHODS

@@ -11,7 +11,7 @@ from PIL import Image
 from rl_core.algorithm.truncation import Truncation
 from rl_core.algorithm.updates import Tokens, split_logprobs
 from rl_core.chat.marks import store_image
-from rl_core.config.policy import Generation
+from rl_core.config.policy.generation import Generation
 from rl_core.errors import RunFailed
 from rl_core.generator.protocol import Completion, Request
 from rl_core.run.engines import Engines

@@ -12,7 +12,7 @@ from rl_core.chat.replies import ReplyParser
 from rl_core.cluster.event_loop import EventLoop
 from rl_core.cluster.jobs import Jobs, Launcher, placed_here
 from rl_core.config.loading import load_recipe
-from rl_core.config.parallelism import Parallelism
+from rl_core.config.policy.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
 from rl_core.config.yaml_text import as_override
 from rl_core.envs.conversation import TrainerState

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from rl_core.config.loading import load_recipe
-from rl_core.config.parallelism import Parallelism
 from rl_core.config.policy import Policy
+from rl_core.config.policy.parallelism import Parallelism
 from rl_core.errors import BadInput
 from rl_core.run.pins import check_same_model, pinned_recipe
 from rl_core.store.checkpoints import Checkpoint

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from rl_core.config.recipe import Checkpointing
+from rl_core.config.operation.checkpointing import Checkpointing
 from rl_core.errors import BadInput
 from rl_core.system.files import atomic, remove, write_text
 

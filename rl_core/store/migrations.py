@@ -17,7 +17,7 @@ from typing import Any
 
 from rl_core.config.base import flatten
 from rl_core.config.environments import Env
-from rl_core.config.policy import PLAIN_VLLM_SHARE
+from rl_core.config.policy.generation import PLAIN_VLLM_SHARE
 from rl_core.config.recipe import Recipe
 from rl_core.data.prompts import PromptSet
 from rl_core.data.sampler import PromptSampler

@@ -12,8 +12,8 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch import Tensor
 
-from rl_core.config.parallelism import Parallelism
-from rl_core.config.policy import Megatron
+from rl_core.config.policy.parallelism import Parallelism
+from rl_core.config.policy.trainer import Megatron
 from rl_core.model.families.family import ATTENTION, DELTA, MAMBA, MLP, TOWER_MODULE, in_megatron, key_heads
 from rl_core.model.source import ModelSpec
 from rl_core.model.tower import Tower

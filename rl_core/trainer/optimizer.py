@@ -11,19 +11,19 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
-from rl_core.config import policy
+from rl_core.config.policy import trainer as sections
 from rl_core.trainer.protocol import OptimizerStep, TrainerSpec
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _ON_HOST = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "use_precision_aware_optimizer": True}
 
 
-def is_offloaded(settings: policy.Optimizer, device: torch.device) -> bool:
+def is_offloaded(settings: sections.Optimizer, device: torch.device) -> bool:
     """Without a GPU the state is in host memory anyway."""
     return settings.optimizer_cpu_offload and device.type == "cuda"
 
 
-def is_sharded(settings: policy.Optimizer, device: torch.device) -> bool:
+def is_sharded(settings: sections.Optimizer, device: torch.device) -> bool:
     """Only Megatron's distributed optimizer keeps no master weights on the GPU when it offloads."""
     return settings.use_distributed_optimizer or is_offloaded(settings, device)
 

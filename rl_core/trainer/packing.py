@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from rl_core.algorithm.updates import Tokens
-from rl_core.config.policy import SequencePacking
+from rl_core.config.policy.trainer import SequencePacking
 from rl_core.samples.arrays import IMAGE_SLOTS, TokenArrays, check_arrays
 from rl_core.samples.images import distinct_ids
 from rl_core.samples.prefix_tree import Branch, common_length, prefix_tree, sort_key

@@ -22,7 +22,7 @@ from prefect.states import Cancelled, Cancelling
 
 from rl_core.cluster.jobs import Job, Launcher
 from rl_core.cluster.lease import Lease
-from rl_core.config.policy import Cluster
+from rl_core.config.cluster import Cluster
 from rl_core.config.secrets import redact
 from rl_core.errors import BadInput, RunFailed, nearest
 from rl_core.system.machine import home

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from rl_core.config.recipe import Logger
+from rl_core.config.operation.logger import Logger
 from rl_core.store.folder import RunFolder
 from tasks.tracking.sink import Sink
 from tasks.tracking.tensorboard_sink import TensorBoardSink

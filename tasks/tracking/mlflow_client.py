@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit, urlunsplit
 from filelock import FileLock
 
 from rl_core.cluster.children import answers
-from rl_core.config.recipe import Mlflow
+from rl_core.config.operation.logger import Mlflow
 from rl_core.config.secrets import HIDDEN, scrub
 from rl_core.errors import BadInput, RunFailed, WinnowError, describe
 from rl_core.store.manifest import MlflowLink

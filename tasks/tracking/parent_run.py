@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rl_core.config.recipe import Mlflow
+from rl_core.config.operation.logger import Mlflow
 from rl_core.config.secrets import scrub
 from rl_core.config.yaml_text import as_override
 from rl_core.store.journal import metric_name

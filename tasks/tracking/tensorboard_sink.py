@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_core.config.recipe import TensorBoard
+from rl_core.config.operation.logger import TensorBoard
 from rl_core.errors import describe
 from rl_core.store.folder import RunFolder
 from rl_core.store.journal import Entry

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from prefect.artifacts import create_link_artifact
 
-from rl_core.config.recipe import Logger
+from rl_core.config.operation.logger import Logger
 from rl_core.store.folder import RunFolder
 from tasks.runtime.messages import warn
 from tasks.tracking.delivery import Delivery, undelivered

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from rl_core.config.objectives.sections import settings_in_effect
-from rl_core.config.recipe import Wandb
+from rl_core.config.operation.logger import Wandb
 from rl_core.config.secrets import scrub
 from rl_core.errors import describe
 from rl_core.store.folder import RunFolder

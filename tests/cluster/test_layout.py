@@ -7,7 +7,7 @@ from rl_core import BadInput
 from rl_core.cluster import gpus, layout, lease, transport
 from rl_core.cluster.jobs import visible_gpus
 from rl_core.cluster.layout import Slot, plan_layout
-from rl_core.config.parallelism import SplitLimits
+from rl_core.config.policy.parallelism import SplitLimits
 from tests.builders import recipe
 from tests.running import ASYNC
 

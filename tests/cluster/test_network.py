@@ -12,8 +12,8 @@ from rl_core.cluster import jobs
 from rl_core.cluster.children import ProcessMonitor, answers, free_port
 from rl_core.cluster.jobs import Job, Jobs, job_environment
 from rl_core.cluster.network import bypass_proxies_on_loopback
+from rl_core.config.cluster import Cluster
 from rl_core.config.environments import NemoGym
-from rl_core.config.policy import Cluster
 from rl_core.envs.gym import servers
 from rl_core.envs.gym.environment import connect_gym
 from tests.serving import serving

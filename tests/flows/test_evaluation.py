@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rl_core import BadInput, open_run
-from rl_core.config.recipe import Checkpointing
+from rl_core.config.operation.checkpointing import Checkpointing
 from rl_core.model.tiny import tiny_model
 from rl_core.store.checkpoints import Checkpoints, Progress
 from tasks import samples as rollouts

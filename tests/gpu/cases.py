@@ -12,7 +12,8 @@ from transformers import AutoConfig
 
 from benchmarks.gpu.batches import LOSS, Group, random_update
 from benchmarks.gpu.models import save_model
-from rl_core.config.policy import Optimizer, Policy
+from rl_core.config.policy import Policy
+from rl_core.config.policy.trainer import Optimizer
 from rl_core.system.files import atomic
 from rl_core.system.machine import home
 from rl_core.trainer.kernels.choice import FAST_PATHS

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.gpu.models import config_of
-from rl_core.config.policy import Optimizer
+from rl_core.config.policy.trainer import Optimizer
 from rl_core.trainer.kernels.choice import FAST_PATHS, failure
 from rl_core.trainer.kernels.proofs import TOLERANCES, ScanShape, Shape
 from tests.gpu.cases import gradient_of, open_trainer, small_case, weights_of

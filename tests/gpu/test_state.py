@@ -11,7 +11,7 @@ from functools import partial, partialmethod
 import pytest
 import torch
 
-from rl_core.config.policy import Optimizer
+from rl_core.config.policy.trainer import Optimizer
 from rl_core.trainer.megatron import MegatronTrainer
 from tests.gpu.cases import Tensors, open_trainer, small_case, timed_case, weights_of
 from tests.gpu.distances import LIMITS, Pass, assert_close, relative_errors

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rl_core.config.policy import Peft
+from rl_core.config.policy.trainer import Peft
 from rl_core.errors import BadInput
 from rl_core.model.adapters import adapter_entries, parts_by_layer
 from rl_core.model.source import describe_model

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.masking import mask_batch
 from rl_core.algorithm.updates import Tokens, plan_updates
-from rl_core.config.policy import SequencePacking
+from rl_core.config.policy.trainer import SequencePacking
 from rl_core.samples.sample import Turn
 from rl_core.trainer.packing import plan_packs
 from rl_core.trainer.ranks import wire

@@ -16,7 +16,8 @@ from rl_core.config.nemo.rules import UNSUPPORTED_SECTIONS
 from rl_core.config.nemo.stored import convert_stored_objective
 from rl_core.config.nemo.trainer import convert_trainer, count_schedule_in_updates
 from rl_core.config.nemo.variables import hide_variables, is_decoded_variable, restore_variables
-from rl_core.config.recipe import Recipe, TensorBoard, Wandb
+from rl_core.config.operation.logger import TensorBoard, Wandb
+from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput, describe
 
 # Winnow has these keys too, but NeMo-RL's values would mean something else or nothing. They are not copied as they are.

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rl_core.config.loading import load_recipe
-from rl_core.config.recipe import Mlflow, Recipe
+from rl_core.config.operation.logger import Mlflow
+from rl_core.config.recipe import Recipe
 from rl_core.config.references import identifying_settings
 from rl_core.config.yaml_text import split_values
 from rl_core.errors import BadInput

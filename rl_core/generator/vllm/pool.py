@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from rl_core.config.policy import Vllm
+from rl_core.config.policy.generation import Vllm
 from rl_core.errors import GeneratorLost
 from rl_core.generator.vllm.connection import Connection, NoAnswer, ServerFault
 from rl_core.generator.vllm.servers import ServerProcess

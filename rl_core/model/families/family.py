@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
 
-from rl_core.config.parallelism import SplitLimits
+from rl_core.config.policy.parallelism import SplitLimits
 from rl_core.model.families.serving import Serving
 from rl_core.model.families.vision import Vision
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rl_core.config.objectives.sections import Distillation
-from rl_core.config.policy import Generation, Megatron, Policy
+from rl_core.config.policy import Policy
+from rl_core.config.policy.generation import Generation
+from rl_core.config.policy.trainer import Megatron
 from rl_core.config.recipe import Recipe
 from rl_core.errors import BadInput
 from rl_core.model.checkpoint import check_weights, fetch_weights

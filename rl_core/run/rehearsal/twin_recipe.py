@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_core.chat.tokenizer import load_tokenizer, tokenizer_repository
 from rl_core.cluster.layout import Layout
-from rl_core.config.parallelism import Parallelism
+from rl_core.config.policy.parallelism import Parallelism
 from rl_core.config.recipe import Recipe
 from rl_core.model.frozen.spec import NAME_KEYS, REVISION_KEYS
 from rl_core.model.source import ModelSpec

@@ -13,7 +13,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from rl_core.config.policy import Peft
+from rl_core.config.policy.trainer import Peft
 from rl_core.model.families.family import WeightRule
 from rl_core.trainer.state.fusion import fuse, unfuse
 

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
-from rl_core.config.policy import LONGEST_HANG_TIMEOUT, Precision
+from rl_core.config.cluster import LONGEST_HANG_TIMEOUT
+from rl_core.config.policy import Precision
 from rl_core.trainer.protocol import TrainerSpec
 
 COLLECTIVE_TIMEOUT = 2 * LONGEST_HANG_TIMEOUT

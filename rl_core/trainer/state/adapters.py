@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from rl_core.config.policy import Peft
+from rl_core.config.policy.trainer import Peft
 from rl_core.model.adapters import parts_by_layer
 from rl_core.model.naming import full_name
 from rl_core.model.source import ModelSpec

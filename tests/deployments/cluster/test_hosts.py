@@ -9,7 +9,7 @@ import pytest
 from rl_core import RunFailed
 from rl_core.cluster.children import Child, ProcessMonitor
 from rl_core.cluster.jobs import Job, Jobs
-from rl_core.config.policy import Cluster
+from rl_core.config.cluster import Cluster
 from rl_core.model.tiny import tiny_model
 from rl_core.store.folder import RunFolder
 from tests.generator.vllm.real_vllm import ON_CPU

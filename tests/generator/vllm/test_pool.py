@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from rl_core.config.policy import Vllm
+from rl_core.config.policy.generation import Vllm
 from rl_core.errors import GeneratorLost, RunFailed
 from rl_core.generator.protocol import Request, Stops
 from rl_core.generator.vllm import client, supervision

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rl_core.config.recipe import Logger, TensorBoard, Wandb
+from rl_core.config.operation.logger import Logger, TensorBoard, Wandb
 from rl_core.store.folder import RunFolder
 from tasks.tracking.feeder import Feeder
 from tasks.tracking.tensorboard_sink import TensorBoardSink

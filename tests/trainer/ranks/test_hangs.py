@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rl_core import RunFailed
-from rl_core.config.policy import LONGEST_HANG_TIMEOUT
+from rl_core.config.cluster import LONGEST_HANG_TIMEOUT
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.ranks import remote
 from rl_core.trainer.ranks.hangs import Sighting, describe_hang, find_culprits

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from rl_core.algorithm.updates import Tokens
-from rl_core.config.policy import SequencePacking
+from rl_core.config.policy.trainer import SequencePacking
 from rl_core.samples.arrays import ROUTED_EXPERTS
 from rl_core.trainer.packing import plan_packs
 from rl_core.trainer.ranks import routes, wire

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rl_core import RunFailed
 from rl_core.algorithm.updates import Tokens
-from rl_core.config.policy import SequencePacking
+from rl_core.config.policy.trainer import SequencePacking
 from rl_core.samples.arrays import IMAGE_SLOTS
 from rl_core.samples.images import PlacedImage, hash_of
 from rl_core.trainer.packing import plan_packs
