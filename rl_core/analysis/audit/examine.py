@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 
-from rl_core.analysis.audit.behaviour import find_behaviours
-from rl_core.analysis.audit.collapse import find_collapse
-from rl_core.analysis.audit.conflict import find_conflicts
 from rl_core.analysis.audit.facts import read_facts
 from rl_core.analysis.audit.finding import KINDS, Audit, Finding, stored_audit
-from rl_core.analysis.audit.gate_bias import find_gate_biases
-from rl_core.analysis.audit.references import find_wrong_references
+from rl_core.analysis.audit.searches.behaviour import find_behaviours
+from rl_core.analysis.audit.searches.collapse import find_collapse
+from rl_core.analysis.audit.searches.conflict import find_conflicts
+from rl_core.analysis.audit.searches.gate_bias import find_gate_biases
+from rl_core.analysis.audit.searches.references import find_wrong_references
+from rl_core.analysis.audit.searches.wasted import find_waste
 from rl_core.analysis.audit.subject import Subject
-from rl_core.analysis.audit.wasted import find_waste
 from rl_core.analysis.audit.wording import listed
 from rl_core.store.folder import RunFolder
 

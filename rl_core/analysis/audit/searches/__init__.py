@@ -1,0 +1,1 @@
+"""A search for each kind of finding."""
