@@ -18,7 +18,7 @@ _NOT_SECRET = re.compile(r"(bos|eos|pad|unk|sep)_token$")
 _URL_SECRET = re.compile(
     r"(?<=://)(?P<password>[^/\s]+)(?=@)|(?P<parameter>[?&]\w*(?:token|key|password|secret)=)(?P<value>[^&\s]+)", re.I
 )
-_TRACKING_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS|PREFECT|WINNOW)_")
+_TRACKING_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS|PREFECT|WANDB|WINNOW)_")
 _LOGIN_VARIABLE = re.compile(r"USERNAME|HEADERS|CERT")
 MIN_SECRET_LENGTH = 8  # Hiding a shorter value wherever it occurs would garble ordinary text.
 _MIN_KEY_LENGTH = 16  # A variable such as SORT_KEY holds a word.
@@ -139,7 +139,7 @@ def is_secret(name: str) -> bool:
 
 
 def tracking_credentials() -> set[str]:
-    """Returns the variables by which this process logs in to MLflow and Prefect. Users' code does not get them."""
+    """Returns the variables by which this process logs in to Prefect and the trackers. Users' code gets none."""
     secrets = known_secrets()
     credentials = set()
     for name, value in os.environ.items():

@@ -39,7 +39,7 @@ class UserCalls(Scoring):
     max_concurrent_calls: Annotated[PositiveInt, OnResume.SAME_RUN] = 256
     """The most calls of one `async` function that are in flight at once, over all of its processes."""
     inherit_env: Annotated[list[str], OnResume.SAME_RUN] = Field(default_factory=list)
-    """Variables with credentials for MLflow or Prefect that this code may see. It gets no other such variable."""
+    """Variables with credentials for MLflow, W&B or Prefect that this code may see. It gets no other such one."""
 
 
 class PartWeight(Section):
