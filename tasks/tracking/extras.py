@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from rl_core.config.loading import load_recipe
 from rl_core.config.operation.logger import Logger
+from rl_core.config.references import REFERENCE
 from rl_core.store.folder import RunFolder
 from tasks.tracking.sink import Sink
 from tasks.tracking.tensorboard_sink import TensorBoardSink
@@ -30,8 +32,14 @@ def missing_extras(settings: Logger) -> Iterator[str]:
 
 def send_to_extras(folder: RunFolder) -> list[str]:
     """Sends a run that has ended to its trackers beside MLflow, and returns what went wrong."""
-    settings = Logger.model_validate(folder.settings["logger"])
+    stored = Logger.model_validate(folder.settings["logger"])
+    if not (stored.wandb_enabled or stored.tensorboard_enabled):
+        return []
+    settings = load_recipe(folder.settings).logger  # This fills in the variables that the stored settings refer to.
     problems = list(missing_extras(settings))
+    if settings.wandb_enabled and (unset := REFERENCE.search(settings.wandb.model_dump_json())):
+        problems.append(f"W&B got nothing, because logger.wandb needs the variable {unset[1]}.")
+        settings = settings.model_copy(update={"wandb_enabled": False})
     for sink in extra_sinks(folder, settings):
         try:
             sink.send(folder.status)

@@ -12,7 +12,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rl_core.config.operation.logger import Logger, TensorBoard, Wandb
+from rl_core.config.secrets import tracking_credentials
 from rl_core.store.folder import RunFolder
+from tasks.tracking.extras import send_to_extras
 from tasks.tracking.feeder import Feeder
 from tasks.tracking.tensorboard_sink import TensorBoardSink
 from tasks.tracking.wandb_sink import WandbSink
@@ -169,3 +171,20 @@ def test_check_names_the_extra_that_is_missing_and_the_keys_that_are_off(cli, mo
     assert any("winnow-rl[wandb]" in warning for warning in warnings)
     assert "logger.wandb has no effect unless `wandb_enabled` is true." in smoke("logger.wandb.name=x").warnings()
     assert not list(Logger().warnings())
+
+
+def test_a_later_delivery_fills_in_the_variables_of_the_destination(run, monkeypatch):
+    destinations = []
+    monkeypatch.setattr(WandbSink, "send", lambda sink, status: destinations.append(sink._destination))
+    monkeypatch.setenv("TEAM", "blue")
+    run.write_recipe(smoke(*BOTH, "logger.wandb.entity=${oc.env:TEAM}"))
+    assert "blue" not in run.recipe_file.read_text()
+    assert send_to_extras(run) == []
+    monkeypatch.delenv("TEAM")
+    assert send_to_extras(run) == ["W&B got nothing, because logger.wandb needs the variable TEAM."]
+    assert destinations == [["offline", "blue", "winnow"]]
+
+
+def test_users_code_does_not_get_the_key_to_wandb(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0123456789" * 4)
+    assert tracking_credentials() & {"WANDB_API_KEY", "WANDB_MODE"} == {"WANDB_API_KEY"}
