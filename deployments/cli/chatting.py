@@ -49,15 +49,17 @@ def chat(
 
     folder = locate_run(run)
     recipe = serving_recipe(folder, overrides or [])
-    opening = Opening() if bare else Opening.of_run(folder)
+    opening = Opening.of_run(folder, bare=bare)
     if system is not None:
         opening = replace(opening, system_prompt=system)
+    if any(override.lstrip("+~").startswith("policy.tokenizer.") for override in overrides or []):
+        opening = replace(opening, apply_chat_template=True)  # These settings are for the chat template.
     is_interactive = not messages and sys.stdin.isatty()
     log = home() / "logs" / f"{new_id()}.log"
     with ExitStack() as stack:
         with quiet(log):
             served = stack.enter_context(serve(recipe, Candidate.of_run(folder, step)))
-        dialogue = Dialogue(served, opening, seed)
+            dialogue = Dialogue(served, folder, opening, seed)
         if is_interactive:
             console(sys.stderr).print(f"Step {served.step} of {folder.path.name}. {_HINT}")
         for message in messages or _read_messages("> " if is_interactive and not as_json else ""):
@@ -105,6 +107,8 @@ def _respond(dialogue: "Dialogue", message: str) -> "Answer | None":
             pass
         case ["/new"]:
             dialogue.restart()
+        case ["/image"]:
+            raise BadInput("/image needs a file, as in /image photo.png.")
         case ["/image", file]:
             dialogue.attach(Path(file).expanduser())
         case _:

@@ -19,6 +19,7 @@ from rl_core.store.folder import RunFolder
 from rl_core.system.machine import home
 
 _TRAINERS_KEYS = ("megatron_cfg", "router_replay", "sequence_packing", "train_global_batch_size")
+_REFERENCE_KEYS = ("reference_model_name", "reference_revision")
 _SYNC_KEYS = ("weight_transport", "weights_dir", "colocated")
 _KEPT_VLLM_KEYS = ("command", "tensor_parallel_size", "enforce_eager")
 _OVERRIDABLE = ("policy.generation.", "policy.tokenizer.", "policy.precision", "policy.max_total_sequence_length")
@@ -40,7 +41,7 @@ def serving_recipe(run: RunFolder, overrides: Sequence[str]) -> Recipe:
         if not override.lstrip("+~").startswith(_OVERRIDABLE):
             keys = ", ".join(key.rstrip(".") for key in _OVERRIDABLE)
             raise BadInput(f"{override.partition('=')[0]} has no effect on a chat. These have: {keys}.")
-    policy = _without(run.settings["policy"], _TRAINERS_KEYS)
+    policy = _without(run.settings["policy"], _TRAINERS_KEYS + _REFERENCE_KEYS)
     policy["tokenizer"] = {"chat_template_kwargs": policy["tokenizer"]["chat_template_kwargs"]}
     generation = policy["generation"] = _without(policy["generation"], _SYNC_KEYS)
     generation["vllm_cfg"] = {key: value for key, value in generation["vllm_cfg"].items() if key in _KEPT_VLLM_KEYS}

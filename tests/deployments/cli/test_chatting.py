@@ -9,7 +9,9 @@ import pytest
 from rl_core import open_run
 from rl_core.analysis.reading.listing import Filter, list_samples, prompt_history
 from rl_core.analysis.reading.samples import Reader
+from rl_core.run.chatting.serving import serving_recipe
 from rl_core.store.folder import RunFolder
+from tests.builders import smoke
 from tests.running import write_rows
 
 GREEDY = "policy.generation.val_temperature=0"
@@ -54,6 +56,7 @@ def test_lines_of_standard_input_are_messages_and_a_seed_repeats_the_replies(cli
         (["policy.generation.vllm_cfg.urls=[http://127.0.0.1:1]"], "starts its own generator"),
         (["policy.max_total_sequence_length=64", "-m", "x" * 100], "no room in a context of 64"),
         (["-m", "\udcff"], "not text"),
+        (["-m", "/image"], "/image needs a file"),
         (["-m", f"/image {__file__}"], "cannot be shown to the model"),
     ],
 )
@@ -87,6 +90,28 @@ def test_a_message_gets_the_runs_own_template_and_prompt_files_without_its_data(
     (project / "prompt.txt").write_text("Other {}")
     assert "has changed since the run began" in cli("chat", run.path, "-m", "1+1").err
     assert seen("--bare") == "[user:1+1]>"
+
+
+@pytest.mark.slow
+def test_a_run_whose_rows_got_no_template_continues_a_message_as_plain_text(train, cli, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}+1=", "completion": f"{n + 1}"} for n in range(4)])
+    short = ("policy.train_global_batch_size=2", "sft.max_num_steps=1", "sft.val_at_start=false")
+    run = train(f"data.train={data}", *short, recipe="smoke-sft")
+
+    def seen(*arguments):
+        done = cli("chat", run.path, "policy.generation.max_new_tokens=2", "-m", "1+1=", "--json", *arguments)
+        return done.json["turns"][0]["seen"]
+
+    assert seen() == seen("--bare") == "1+1="
+    assert "Be brief." in seen("--system", "Be brief.")
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    assert seen(f"policy.tokenizer.chat_template={tmp_path}/t.jinja") == "[1+1=]"
+
+
+def test_a_chat_needs_no_reference_model(gated_run, tmp_path):
+    run = RunFolder(shutil.copytree(gated_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints")))
+    run.write_recipe(smoke("loss_fn.reference_policy_kl_penalty=0.1", "policy.reference_model_name=gone/model"))
+    assert serving_recipe(run, []).policy.reference_model_name is None
 
 
 @pytest.mark.verify
