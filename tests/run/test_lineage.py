@@ -57,6 +57,7 @@ def test_the_latest_runs_replies_stay_that_runs():
 
 def test_a_finished_stage_is_skipped_without_a_checkpoint_and_whatever_has_changed(monkeypatch):
     warnings = []
+    monkeypatch.setattr(stages, "say", print)
     monkeypatch.setattr(stages, "warn", warnings.append)
     stages._skip(begin(status="finished"), {"recipe": "smoke", "overrides": ["data.shuffle=false"]})
     assert warnings == ["It is not trained again, although it now has another data.shuffle."]
