@@ -52,7 +52,8 @@ def record_run_start(run: Run, request: RunRequest) -> Checkpoint | None:
         check_same_model(resume.source, data.plan.model, run.recipe)
         recorded = resume.source.manifest.reward_hashes
         for name, version in data.environments.code_versions.items():
-            if is_grader_version(version) and recorded.get(name, version) != version:
+            earlier = recorded.get(name, version)
+            if is_grader_version(version) and is_grader_version(earlier) and earlier != version:
                 warn(f"The built-in grader of env.{name} has changed since this run began.")
         if not resume.is_new and prompts_have_changed(resume.source, data.datasets.reports):
             warn("The data is the same, but its prompts now have other lengths. A held-out split may differ too.")

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rl_core.config.base import changed_keys, flatten
+from rl_core.config.recipe import Recipe
 from rl_core.store.folder import RunFolder
 from rl_core.store.ledger import arrays_of
 
@@ -114,7 +115,8 @@ def _final_weights_differ(first: RunFolder, second: RunFolder) -> bool:
 
 
 def _settings_without_logger(run: RunFolder) -> dict[str, Any]:
-    return {key: value for key, value in run.settings.items() if key != "logger"}
+    """A key that is newer than the run counts as having its default."""
+    return Recipe.model_validate(run.settings).model_dump(mode="json", exclude={"logger"})
 
 
 def _versions_and_hardware(run: RunFolder) -> dict[str, Any]:
