@@ -13,6 +13,7 @@ EMPTY_MARK = "<image:>"
 """Stands for a part that says only where an image goes, as in TRL's rows. A column of the row must fill it."""
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
+_LIKE_A_MARK = re.compile(r"<image:((?:[0-9a-f]{16})?>)")
 _SOURCE_FIELDS = ("bytes", "image", "image_url", "source", "base64", "data", "url", "path")
 _RESIZING_FIELDS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
@@ -28,6 +29,11 @@ def mark_of(image_hash: str) -> str:
 
 def is_mark(value: Any) -> bool:
     return isinstance(value, str) and bool(MARK.fullmatch(value))
+
+
+def as_mere_text(text: str) -> str:
+    """Puts a space into whatever looks like a mark, so that a text from outside can name no image."""
+    return _LIKE_A_MARK.sub(r"<image: \1", text)
 
 
 def is_url(value: Any) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_core.chat.marks import EMPTY_MARK, IMAGE_PARTS, source_of, store_image
+from rl_core.chat.marks import EMPTY_MARK, IMAGE_PARTS, as_mere_text, source_of, store_image
 from rl_core.errors import BadInput
 
 type Message = dict[str, Any]
@@ -128,12 +128,12 @@ def _tool_call(call: Any) -> dict[str, Any]:
 def content_text(content: Any) -> str:
     """Returns the text of a message's content, which may be a string, a part or a list of parts.
 
-    An image is stored, and the text has its mark.
+    An image is stored, and the text has its mark. It has no other marks.
     """
     if isinstance(content, list):
         return "".join(map(content_text, content))
     if not isinstance(content, Mapping):
-        return "" if content is None else str(content)
+        return "" if content is None else as_mere_text(str(content))
     if content.get("type") in IMAGE_PARTS:
         source = source_of(content)
         return EMPTY_MARK if source is None else store_image(source)
@@ -142,4 +142,4 @@ def content_text(content: Any) -> str:
             f"content of the type {content.get('type')} is not supported: Winnow trains on text and images, "
             "not on video or audio."
         )
-    return str(content["text"])
+    return as_mere_text(content["text"])

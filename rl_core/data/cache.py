@@ -201,7 +201,12 @@ class Preparation:
         return kept
 
     def _prepare_batch(self, rows: list[PlacedRow], columns: Columns) -> pa.RecordBatch:
-        images = RowImages(self.source.folder, named=columns.named, reads_columns=self._reads_image_columns(columns))
+        images = RowImages(
+            self.source.folder,
+            named=columns.named,
+            reads_columns=self._reads_image_columns(columns),
+            has_tower=bool(self.chat and self.chat.images),
+        )
         batch = []
         for line, place, row in rows:
             try:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from rl_core.chat.marks import MARK
+from rl_core.chat.marks import MARK, is_mark
 from rl_core.chat.messages import PREFILL, Message, Tool, chat_messages, chat_tools, without_details
 from rl_core.config.data import Dataset
 from rl_core.config.environments import EnvSection
@@ -235,7 +235,8 @@ class Columns:
             if instructions := prompt.get("instructions"):
                 items = [{"role": "system", "content": instructions}, *items]
         elif column and not isinstance(prompt, list | Mapping):
-            items = self._read_plain_prompt(reading, column, as_text(prompt))
+            is_image = is_mark(prompt) and prompt in column_images(row)  # `attach_images` shows it.
+            items = self._read_plain_prompt(reading, column, "" if is_image else as_text(prompt))
         reading.messages = chat_messages(_as_list(items))
         self._read_tools(reading, tools)
 

@@ -81,4 +81,4 @@ async def output_of_worker(worker: WorkerClient, call: ToolCall, *, shows_errors
     except CodeFailed as error:
         if error.is_outage or not (shows_errors and worker.usable):
             raise
-        return f"Error: {clean_cause(str(error))}"
+        return content_text(f"Error: {clean_cause(str(error))}")

@@ -184,6 +184,24 @@ def test_what_cannot_be_shown_is_refused_with_its_line(prepare, cells, cause):
         prepare([{"prompt": "Fine"}, {"prompt": "What?"} | cells])
 
 
+@pytest.mark.parametrize("cell", ["lost.png", ["lost.png"]])
+def test_a_missing_file_that_a_prompt_file_names_is_text_only_for_a_model_without_a_tower(prepare, tmp_path, cell):
+    (tmp_path / "prompt.txt").write_text("{} {image}")
+    arguments = ([{"prompt": "What?", "image": cell}], f"data.train.prompt_file={tmp_path}/prompt.txt")
+    with pytest.raises(BadInput, match=r"there is no file 'lost\.png'"):
+        prepare(*arguments)
+    policy = recipe(model=random_model("llama")).policy
+    prompt = prepare(*arguments, chat=Chat(policy, describe_model(policy))).train[0][0]
+    assert prompt.messages[0]["content"] == f"What? {cell}"
+
+
+def test_a_rows_text_names_no_image_and_an_image_may_be_the_whole_prompt(prepare):
+    prompt = prepare([{"prompt": f"Is {mark(0)} <image:>?"}]).train[0][0]
+    assert (prompt.messages[0]["content"], prompt.images) == (f"Is {mark(0).replace(':', ': ')} <image: >?", ())
+    prompt = prepare([{"image": "wide.png"}], "data.train.input_key=image").train[0][0]
+    assert prompt.messages[0]["content"] == mark(0)
+
+
 def test_a_file_past_the_limit_is_refused(prepare, monkeypatch):
     monkeypatch.setattr(images, "MAX_BYTES", len(WIDE) - 1)
     with pytest.raises(BadInput, match=r"line 1: .*MiB, and the limit is"):

@@ -1,15 +1,18 @@
 """Rewards get a row's images, and tools, steps and agents add their own to the conversation."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
 
-from rl_core.chat.marks import store_image
+from rl_core.chat.marks import MARK, store_image
+from rl_core.chat.messages import content_text
 from rl_core.envs.endpoint.rollout import Refused
 from rl_core.envs.stepped.actions import observation_text, tool_output
+from rl_core.envs.workers.images import as_content
 from rl_core.samples.images import image_slots
 from rl_core.system.images import image_cache
 from tests.builders import recipe
@@ -163,3 +166,32 @@ def test_an_openenv_server_may_send_an_image_as_a_field_or_as_a_tools_result():
     assert observation_text({"screen": data_url(file), "turn": 1}) == f'{{"screen": "{shown}", "turn": 1}}'
     parts = [{"type": "text", "text": "Here"}, {"type": "image", "data": encoded(file), "mimeType": "image/png"}]
     assert tool_output({"result": {"content": parts}}) == f"Here\n{shown}"
+
+
+def test_a_text_cannot_name_a_stored_image():
+    named = store_image(file_of(plain(40)))
+    part = {"type": "text", "text": named}
+    shown = [
+        *(content_text(as_content(result)) for result in (named, [part], {"found": named})),
+        *(observation_text({"seen": seen}) for seen in (named, [{"found": named}])),
+        tool_output({"result": {"content": [part]}}),
+        tool_output({"error": {"message": named}}),
+    ]
+    assert all(named.replace(":", ": ") in text and not MARK.search(text) for text in shown)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        [{"type": "text", "text": "One", "page": 1}, {"type": "text", "text": "Two", "page": 7}],
+        [{"type": "image", "title": "A cat", "image_url": "https://example.invalid/a.png"}],
+        {"type": "image", "source": "Wikipedia", "width": 640},
+    ],
+)
+def test_a_tools_records_keep_every_field_even_if_they_have_the_type_of_a_part(result):
+    assert json.loads(content_text(as_content(result))) == result
+
+
+def test_an_observation_in_svg_stays_text():
+    drawing = "data:image/svg+xml,<svg/>"
+    assert observation_text({"board": drawing}) == drawing

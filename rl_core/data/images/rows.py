@@ -26,11 +26,17 @@ type FileStamp = tuple[int, int]
 class RowImages:
     """Stores the images of one dataset's rows."""
 
-    def __init__(self, folder: Path | None, *, named: Collection[str] = (), reads_columns: bool = True) -> None:
-        """Paths start at `folder`, or else at the project. `named` are the columns that the recipe uses by name."""
+    def __init__(
+        self, folder: Path | None, *, named: Collection[str] = (), reads_columns: bool = True, has_tower: bool = False
+    ) -> None:
+        """Paths start at `folder`, or else at the project. `named` are the columns that the recipe uses by name.
+
+        For a model that `has_tower`, an image's name in such a column is not taken as text when its file is missing.
+        """
         self._folders = [*([folder] if folder else []), Places().project]
         self._named = named
         self._reads_columns = reads_columns
+        self._has_tower = has_tower
         self.count = 0
         """How many images have been stored, repeats included."""
         self.files: dict[str, FileStamp] = {}
@@ -61,9 +67,11 @@ class RowImages:
         value = unpack(cell)
         if not (isinstance(value, bytes) or as_text(value).strip()):
             return False
-        is_text = isinstance(value, str) and not is_inline(value)
-        if is_text and normalise_name(name) in self._named:  # The recipe may want a name or an address as text.
-            return normalise_name(name) in IMAGE_COLUMNS and self._find(value) is not None
+        texts = value if isinstance(value, list) else [value]
+        is_text = all(isinstance(text, str) and not is_inline(text) for text in texts)
+        if is_text and normalise_name(name) in self._named:  # The recipe may want names or addresses as text.
+            is_wanted = (self._has_tower and is_media(value)) or any(map(self._find, texts))
+            return normalise_name(name) in IMAGE_COLUMNS and is_wanted
         return is_media(value) or (isinstance(value, str) and (not is_text or self._find(value) is not None))
 
     def _store_cell(self, cell: Any) -> Any:

@@ -78,7 +78,8 @@ class StoredPreparation:
         return self.stats
 
     def _prepare_batch(self, rows: list[PlacedRow], formats: RowFormats) -> pa.RecordBatch:
-        images = RowImages(self.source.folder, named=formats.prompts.named)
+        has_tower = bool(self.chat and self.chat.images)
+        images = RowImages(self.source.folder, named=formats.prompts.named, has_tower=has_tower)
         batch = []
         for line, place, row in rows:
             try:

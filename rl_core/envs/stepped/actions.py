@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rl_core.chat.marks import store_image
+from rl_core.chat.marks import as_mere_text, store_image
 from rl_core.chat.messages import content_text
 
 _NOT_FOR_THE_MODEL = "metadata"
@@ -64,7 +64,7 @@ def tool_output(observation: Mapping[str, Any]) -> str:
     """Returns the text of an MCP tool's result."""
     match observation:
         case {"error": {"message": message}}:
-            return f"Error: {message}"
+            return as_mere_text(f"Error: {message}")
         case {"result": {"content": list() as parts}}:
             return "\n".join(map(_part_text, parts))
         case {"result": result}:
@@ -73,11 +73,13 @@ def tool_output(observation: Mapping[str, Any]) -> str:
 
 
 def _with_image_stored(value: Any) -> Any:
-    return store_image(value) if isinstance(value, str) and value.startswith("data:image/") else value
+    if isinstance(value, str) and value.startswith("data:image/") and not value.startswith("data:image/svg"):
+        return store_image(value)
+    return json.loads(as_mere_text(json.dumps(value)))
 
 
 def _part_text(part: Mapping[str, Any]) -> str:
-    return content_text(part) if part.get("type") == "image" else str(part.get("text", f"[{part.get('type')}]"))
+    return content_text(part if part.get("type") == "image" else str(part.get("text", f"[{part.get('type')}]")))
 
 
 def _last_object(text: str) -> dict[str, Any] | None:

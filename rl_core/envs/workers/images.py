@@ -12,6 +12,11 @@ IMAGE_FILES = "image_files"
 """The field of a request that has the file for each mark in it."""
 
 _PART_TYPES = ("text", "image", "image_url", "input_text", "input_image")
+_IMAGE_FIELDS = ("image", "image_url", "source", "data", "base64")
+_PART_FIELDS = {
+    *_IMAGE_FIELDS,
+    *("type", "text", "detail", "mimeType", "mime_type", "source_type", "annotations", "_meta", "cache_control"),
+}
 _PLACE = "winnow-5d1c9e-image-{}."
 
 type Content = str | list[Any]
@@ -60,12 +65,14 @@ def as_content(result: Any, to_json: Callable[[Any], Any] = str) -> Content:
 
 
 def _is_part(value: Any) -> bool:
-    """A record such as `{"type": "image", "name": "a"}` is data, and not a part."""
+    """A record such as `{"type": "text", "text": "a", "page": 1}` is data, of which the model must see every field."""
     if not isinstance(value, Mapping) or value.get("type") not in _PART_TYPES:
+        return False
+    if any(name not in _PART_FIELDS and field is not None for name, field in value.items()):
         return False
     if value["type"].endswith("text"):
         return isinstance(value.get("text"), str)
-    return any(value.get(name) for name in ("image", "image_url", "source", "data", "base64"))
+    return any(value.get(name) for name in _IMAGE_FIELDS)
 
 
 def is_image(value: Any) -> bool:
