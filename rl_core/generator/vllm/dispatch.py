@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rl_core.errors import GeneratorLost, RunFailed, describe
+from rl_core.errors import BadInput, GeneratorLost, RunFailed, describe
 from rl_core.generator.protocol import Completion, Request
 from rl_core.generator.vllm.completions import CompletionFormat
 from rl_core.generator.vllm.connection import ServerFault
@@ -82,6 +82,8 @@ class Dispatcher:
                 return
         try:
             completions = wording.read(reply, request, count)
+        except BadInput:  # The request is at fault, and not the server.
+            raise
         except (LookupError, TypeError, ValueError, EOFError) as error:
             problem = f"{server.connection.name} sent a reply that cannot be trained on: {describe(error)}"
             raise RunFailed(problem) from None

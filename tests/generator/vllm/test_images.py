@@ -84,7 +84,10 @@ def test_tiles_that_would_end_the_engine_are_refused_before_it_starts():
 
 
 def with_newline_tokens(model, folder):
-    """Gemma has a token for each run of newlines, which vLLM looks up. They replace four control characters."""
+    """Gemma has a token for each run of newlines, which vLLM looks up. They replace four control characters.
+
+    Its template ends a role with a newline, and trims each text. vLLM would not find an image that one newline follows.
+    """
     file = shutil.copytree(model, folder) / "tokenizer.json"
     tokenizer = json.loads(file.read_text())
     vocabulary = tokenizer["model"]["vocab"]
@@ -95,6 +98,9 @@ def with_newline_tokens(model, folder):
             tokenizer["added_tokens"][0] | {"id": vocabulary[token], "content": token, "special": False}
         )
     file.write_text(json.dumps(tokenizer))
+    template = folder / "chat_template.jinja"
+    trimming = template.read_text().replace("part.text", "part.text | trim")
+    template.write_text(trimming.replace("{{ message.role }}|>", "{{ message.role }}|>{{ '\\n' }}"))
     return folder
 
 
