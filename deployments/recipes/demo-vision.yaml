@@ -9,7 +9,7 @@ policy:
     image_seq_len: 9
   sequence_packing: {train_mb_tokens: 1024}
   megatron_cfg:
-    optimizer: {lr: 6.0e-6}
+    optimizer: {lr: 2.0e-5}
   generation:
     backend: transformers  # vLLM takes only tiles of the model's own size
     max_new_tokens: 8
@@ -21,7 +21,7 @@ data:
 grpo:
   num_prompts_per_step: 8
   num_generations_per_prompt: 8
-  max_num_steps: 15
+  max_num_steps: 20
 
 loss_fn:
   reference_policy_kl_penalty: 0.0
