@@ -56,7 +56,7 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
-            headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ], (page, anchor)
@@ -107,7 +107,8 @@ def test_the_way_from_a_verl_file_to_an_evaluated_model_and_the_python_examples(
 
 
 def test_the_table_of_other_trainers_settings_names_keys_that_exist():
-    first_column = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/moving.md").read_text(), re.MULTILINE)
+    before_nemo_rl, _ = (ROOT / "docs/moving.md").read_text().split("## From NeMo-RL")
+    first_column = re.findall(r"^\| (`.*?) \|", before_nemo_rl, re.MULTILINE)
     named = {name for cell in first_column for name in re.findall(r"`(\w+\.[\w.]+)", cell) if "NAME" not in name}
     assert len(named) > 20 and named <= set(schema_keys(Recipe))
 

@@ -153,7 +153,8 @@ def _with_defaults(entry: Any, defaults: dict[str, Any], split: str) -> Any:
     if isinstance(entry, str):
         return defaults | {"data_path": entry}
     if isinstance(entry, dict):
-        filled = defaults | entry
+        as_they_are = {"prompt_file": None} if entry.get("run") else {}  # A run's prompts have been through its own.
+        filled = defaults | as_they_are | entry
         known = KNOWN_DATASETS.get(str(entry.get("dataset_name")))
         if known and split == "train" and "split_validation_size" not in entry:
             filled["split_validation_size"] = defaults.get("split_validation_size") or known.held_out

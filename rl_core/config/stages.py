@@ -25,7 +25,7 @@ def named_models(recipe: Recipe) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Stage:
-    """The arguments that load one stage. Its models may be earlier stages, as `stage:NAME` or `stage:NAME@best`."""
+    """The arguments that load one stage. Where it names a run, it may name an earlier stage, as `stage:NAME`."""
 
     name: str
     source: str
@@ -37,18 +37,28 @@ class Stage:
 
     @property
     def earlier_models(self) -> dict[str, tuple[str, str]]:
-        """For each key that names an earlier stage, that stage and the `@STEP` after it, which may be empty."""
-        found = {}
-        for key, model in named_models(self.recipe).items():
-            if model.startswith(STAGE_PREFIX):
-                stage, mark, step = model.removeprefix(STAGE_PREFIX).partition("@")
-                found[key] = stage, mark + step
-        return found
+        """For each model's key that names an earlier stage, that stage and the `@STEP` after it, which may be empty."""
+        return _named_stages(named_models(self.recipe))
+
+    @property
+    def earlier_replies(self) -> dict[str, tuple[str, str]]:
+        """The same for each dataset of a run's replies."""
+        data = flatten(self.recipe.data.model_dump(), "data.")
+        return _named_stages({key: run for key, run in data.items() if key.endswith(".run") and run})
 
     def overrides_after(self, runs: Mapping[str, str]) -> list[str]:
         """Returns the overrides with which the stage trains. `runs` has the run of each earlier stage."""
-        models = [as_override(key, runs[stage] + step) for key, (stage, step) in self.earlier_models.items()]
-        return [*self.overrides, *models]
+        named = self.earlier_models | self.earlier_replies
+        return [*self.overrides, *(as_override(key, runs[stage] + step) for key, (stage, step) in named.items())]
+
+
+def _named_stages(names: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    found = {}
+    for key, name in names.items():
+        if name.startswith(STAGE_PREFIX):
+            stage, mark, step = name.removeprefix(STAGE_PREFIX).partition("@")
+            found[key] = stage, mark + step
+    return found
 
 
 def has_stages(source: str) -> bool:
@@ -68,7 +78,7 @@ def load_stages(source: str, overrides: Sequence[str]) -> list[Stage]:
             start = _start(policy if isinstance(policy, dict) else {}, names[index - 1], f"{source}#{name}")
         stage = Stage(name, f"{source}#{name}", [*shared, *start, *own[name]])
         try:
-            _check_earlier_models(stage, names[:index])
+            _check_earlier_stages(stage, names[:index])
         except BadInput as error:
             raise BadInput(f"The stage {name}: {error}") from None
         stages.append(stage)
@@ -78,7 +88,8 @@ def load_stages(source: str, overrides: Sequence[str]) -> list[Stage]:
 def stand_ins(stages: Sequence[Stage]) -> dict[str, Stage]:
     """Returns stages that can be checked before any has trained: each has the model that the earlier ones began from.
 
-    That model has the same architecture and vocabulary as the weights that the stage will get.
+    That model has the same architecture and vocabulary as the weights that the stage will get. A stage is left out
+    if its data is an earlier stage's replies.
     """
     checkable: dict[str, Stage] = {}
     for stage in stages:
@@ -89,7 +100,7 @@ def stand_ins(stages: Sequence[Stage]) -> dict[str, Stage]:
             if key == _MODEL_KEY:
                 changes.append(as_override("policy.revision", policy.revision))
         checkable[stage.name] = Stage(stage.name, stage.source, [*stage.overrides, *changes])
-    return checkable
+    return {name: stage for name, stage in checkable.items() if not stage.earlier_replies}
 
 
 def recipes_of(source: str, overrides: Sequence[str]) -> list[Recipe]:
@@ -123,8 +134,10 @@ def _start(own_policy: Mapping[str, object], previous: str, source: str) -> list
     return [as_override(_MODEL_KEY, model), as_override("policy.revision", own_policy.get("revision"))]
 
 
-def _check_earlier_models(stage: Stage, earlier: Sequence[str]) -> None:
-    for key, (name, step) in stage.earlier_models.items():
+def _check_earlier_stages(stage: Stage, earlier: Sequence[str]) -> None:
+    for key, (name, step) in (stage.earlier_models | stage.earlier_replies).items():
+        if step and key in stage.earlier_replies:
+            raise BadInput(f"{key} takes no step. Choose the steps in the query.")
         if name not in earlier:
             raise BadInput(f"{key} names {name}, which is not an earlier stage.{nearest(name, earlier)}")
         if not re.fullmatch(r"(@(best|\d+))?", step):

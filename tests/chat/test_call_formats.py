@@ -115,7 +115,7 @@ class Recital:
 def converse(name, *texts, messages=QUESTION, tools=TOOLS):
     chat = chat_with(name)
     (ids,) = chat.encode([chat.render(messages, tools)])
-    prompt = SimpleNamespace(token_ids=ids, messages=messages, tools=tools)
+    prompt = SimpleNamespace(token_ids=ids, messages=messages, tools=tools, images=())
     return Conversation(SamplingContext(Recital(chat, texts), chat, 16384, 4096, 1.0), prompt, seed=0)
 
 

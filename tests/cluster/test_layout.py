@@ -64,7 +64,7 @@ def test_on_a_pool_each_node_of_a_server_is_a_job():
         ({"experts": 8}, 2, r"must be 1 or vllm_cfg.tensor_parallel_size \(4\)"),
         ({"experts": 6}, 4, "must divide the model's 6 experts"),
         ({"experts": 8, "expert_width": 30}, 1, r"expert width \(30\)"),
-        ({"key_value_heads": 6}, 1, r"num_key_value_heads \(6\), or be a multiple"),
+        ({"key_value_heads": (6,)}, 1, r"num_key_value_heads \(6\), or be a multiple"),
         ({"tensor_dimensions": {"n_groups": 2}}, 1, r"n_groups \(2\)"),
     ],
 )

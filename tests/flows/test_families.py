@@ -59,5 +59,5 @@ def test_a_run_resumes_on_two_expert_ranks_and_then_on_one_again(train, recipe):
 
 
 def test_an_unknown_built_in_model_is_refused_with_the_known_ones():
-    with pytest.raises(BadInput, match=r"no model builtin:moe\. .* builtin:tiny, builtin:tiny-moe"):
+    with pytest.raises(BadInput, match=r"no model builtin:moe\. .* builtin:tiny, .*builtin:tiny-moe"):
         open_repository("policy.model_name", "builtin:moe")

@@ -69,8 +69,8 @@ def test_editing_the_prompt_files_or_adding_rows_moves_no_held_out_row(check, pr
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"question": "<image>How many?", "images": ["cats"]}, "the column images cannot reach the model"),
-        ({"question": "How many?", "image": "photos/1.JPG"}, "the column image cannot reach the model"),
+        ({"question": "<image>How many?", "images": ["cats"]}, "places for 1 images, and the row's columns hold 0"),
+        ({"question": "How many?", "image": "photos/1.JPG"}, "in the column image, there is no file"),
         ({"question": "Who speaks?", "audio": {"path": "a.wav", "bytes": None}}, "the column audio cannot reach"),
         ({"question": "What moves?", "videos": ["https://example.com/1"]}, "the column videos cannot reach"),
         ({"question": "Which is red?", "options": ["sky", "rose"]}, "the column options does not reach the model"),
@@ -118,10 +118,10 @@ def test_a_comma_that_the_row_or_its_dataset_explains_is_read(check, tmp_path):
     assert [(each["references"], each["reward"]) for each in examples] == [(read, 1) for *_, read in cases]
 
 
-def test_an_image_as_bytes_is_refused_and_a_column_that_only_has_its_name_is_not(check, tmp_path):
+def test_a_broken_image_is_refused_and_a_column_that_only_has_its_name_is_not(check, tmp_path):
     row = {"question": "Say 1", "answer": "1"}
     pq.write_table(pa.Table.from_pylist([row | {"images": [{"bytes": b"\x89PNG"}]}]), tmp_path / "rows.parquet")
-    assert "row 1: the column images cannot reach" in check("rows.parquet", "--offline").err
+    assert "row 1: in the column images, this is no image" in check("rows.parquet", "--offline").err
     write_rows(tmp_path / "rows.jsonl", [row | {"image": "python:3.12", "images": [], "audio": None}])
     assert check("rows.jsonl", "--offline").status == 0
 

@@ -7,7 +7,7 @@ import pytest
 from rl_core import BadInput
 from rl_core.store.folder import all_runs
 from rl_core.store.stages import stages_of
-from tests.running import ledger_text, mlflow_of, named_run, weights
+from tests.running import ledger_text, mlflow_of, named_run, rows, weights
 
 pytestmark = pytest.mark.slow
 
@@ -83,3 +83,21 @@ def test_a_mistake_in_a_later_stage_is_found_before_the_first_trains(train, cli)
     assert len(all_runs()) == count
     assert "The stage grpo: " in cli("check", "smoke-stages", missing).err
     assert list(cli("check", "smoke-stages", "--json").json["stages"]) == ["sft", "grpo"]
+
+
+def test_a_stage_trains_on_the_best_replies_of_an_earlier_one(train, tmp_path):
+    (tmp_path / "twice.txt").write_text("Again: {}")
+    (tmp_path / "rejection.yaml").write_text(
+        """
+        data: {default: {prompt_file: twice.txt}}
+        stages:
+          sample: {defaults: smoke, data: {validation: null}, grpo: {max_num_steps: 1}}
+          imitate:
+            policy: {train_global_batch_size: 2}
+            data: {train: {run: "stage:sample", query: "SELECT id FROM samples WHERE finish_reason = 'stop'"}}
+            sft: {max_num_steps: 1}
+        """
+    )
+    sampled, imitated = stages_of(train(recipe=str(tmp_path / "rejection.yaml"))).runs().values()
+    whole = {tuple(row["token_ids"]) for row in rows(sampled) if row["finish_reason"] == "stop"}
+    assert len(rows(imitated)) == 2 and {tuple(row["token_ids"]) for row in rows(imitated)} <= whole
