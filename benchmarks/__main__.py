@@ -18,7 +18,7 @@ ROLLOUT_TARGETS = {"controller_cpu": 5.0, "straggler": 0.75, "long_tail": 0.5, "
 GPU_PLAN_TARGETS = {"checkpoint_host_gb": 200, "pack_syncs": 5, "pack_roofline": 1.5, "memory_estimate_error": 0.15}
 STORED_TARGETS = {"sft": 1.1, "sft_shared": 3.0, "dpo": 1.5}
 TARGETS |= STORED_TARGETS | {"code": 10.0, "vision": 4.0}
-READING_TARGETS = {"preparation": 60.0, "query_seconds": 5.0, "query_peak_gib": 1.0}
+READING_TARGETS = {"preparation": 60.0, "first_step": 15.0, "query_seconds": 5.0, "query_peak_gib": 1.0}
 READING_TARGETS |= {"view_seconds": 2.0, "view_peak_gib": 1.0}
 READING_TARGETS |= {"audit_seconds": 60.0, "audit_peak_gib": 1.0}
 TARGETS |= ROLLOUT_TARGETS | GPU_PLAN_TARGETS | READING_TARGETS
@@ -28,7 +28,7 @@ LOWER_IS_BETTER = ("memory", "overhead", "masking", *ROLLOUT_TARGETS, *GPU_PLAN_
 def headline(details: dict[str, Any]) -> dict[str, float]:
     """Returns the figures that have a target, for the parts that have been measured."""
     compared = (*WORKLOADS, *STORED_TARGETS, *ROLLOUT_TARGETS, "vision")
-    ratios = {name: details[name]["ratio"] for name in compared if name in details}
+    ratios = {name: details[name]["ratio"] for name in compared if name in details and name in TARGETS}
     if "long_prompt" in details:
         peak_gib = details["long_prompt"]["peak_gib"]
         ratios["memory"] = peak_gib["winnow"] / peak_gib["trl"]
@@ -46,6 +46,8 @@ def headline(details: dict[str, Any]) -> dict[str, float]:
         ratios |= {f"audit_{name}": value for name, value in details["reading"]["1000000"]["audit"].items()}
     if "preparation" in details:
         ratios["preparation"] = max(size["seconds"] for size in details["preparation"].values())
+    if "first_step" in details:
+        ratios["first_step"] = details["first_step"]["seconds"]["median"]
     if "gpu_plan" in details:
         ratios |= {name: details["gpu_plan"][name] for name in GPU_PLAN_TARGETS}
     return ratios
@@ -114,6 +116,7 @@ def main(scratch: Path) -> None:
     parts["code"] = code
     parts["gpu_plan"] = gpu_plan
     parts["preparation"] = partial(scale.preparation, scratch)
+    parts["first_step"] = partial(scale.first_step, scratch)
     parts["ledger"] = partial(scale.ledger, scratch)
     parts["reading"] = partial(reading, scratch)
     parts["long_run"] = partial(scale.long_run, scratch)

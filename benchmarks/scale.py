@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 
 from benchmarks import workloads
-from benchmarks.measure import WINNOW, measure, seconds_of
+from benchmarks.measure import WINNOW, measure, seconds_of, spread
 from rl_core.algorithm.masking import mask_batch
 from rl_core.config.loading import load_recipe
 from rl_core.samples.sample import Sample, Turn
@@ -57,6 +58,21 @@ def preparation(scratch: Path) -> dict[int, Any]:
         assert measured.result["datasets"][0]["rows"] == size
         results[size] = {"seconds": measured.seconds, "peak_gib": measured.peak_gib}
     return results
+
+
+def first_step(scratch: Path) -> dict[str, Any]:
+    """Measures the time from the start of `winnow train smoke` to the end of its first step.
+
+    The first command in a new `WINNOW_HOME` also creates the databases and builds the tiny model.
+    """
+    times = []
+    for _ in range(4):
+        start = time.time()
+        command = [WINNOW, "train", "smoke", "grpo.max_num_steps=2", "--json"]
+        run = RunFolder(Path(measure(command, {"WINNOW_HOME": str(scratch / "first")}).result["run_dir"]))
+        entries, _ = run.journal.read()
+        times.append(next(entry.time for entry in entries if entry.step == 1) - start)
+    return {"seconds": spread(times[1:]), "in_a_new_home": times[0]}
 
 
 def long_run(scratch: Path) -> dict[str, Any]:

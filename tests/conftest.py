@@ -36,6 +36,7 @@ LONGEST_FIRST = (
     SHARING_SERVERS,
     "tests/generator/vllm/test_vllm.py",
     "tests/trainer/test_families.py",
+    "tests/generator/vllm/test_own_servers.py",
     "tests/deployments/cluster/test_kubernetes.py",
     "tests/flows/test_interruption.py",
     "tests/weight_sync/test_nccl.py",

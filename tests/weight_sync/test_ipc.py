@@ -15,7 +15,7 @@ from rl_core.trainer.state.sharing import Buckets
 from rl_core.weight_sync import ipc
 from tests.builders import smoke
 from tests.generator.vllm.real_vllm import AUTHORIZED, ON_CPU, attached, vllm_server
-from tests.generator.vllm.test_vllm import GENERATE, LARGE_UPDATES, engines_on, error_on, proxy, update
+from tests.generator.vllm.syncing import GENERATE, LARGE_UPDATES, engines_on, error_on, proxy, update
 from tests.random_models import random_model
 
 pytestmark = pytest.mark.vllm

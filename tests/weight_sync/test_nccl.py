@@ -17,7 +17,7 @@ from rl_core.trainer.ranks import remote
 from rl_core.weight_sync import nccl
 from tests.builders import smoke
 from tests.generator.vllm.real_vllm import AUTHORIZED, ON_CPU, attached, vllm_server
-from tests.generator.vllm.test_vllm import LARGE_UPDATES, error_on, proxy, update
+from tests.generator.vllm.syncing import LARGE_UPDATES, error_on, proxy, update
 from tests.random_models import random_model
 from tests.running import ROOT
 

@@ -9,7 +9,7 @@ from rl_core import RunFailed
 from rl_core.model.files import TensorFolder
 from tests.builders import local_trainer, smoke
 from tests.generator.vllm.real_vllm import AUTHORIZED, ON_CPU, vllm_server
-from tests.generator.vllm.test_vllm import engines_on, update
+from tests.generator.vllm.syncing import engines_on, update
 from tests.random_models import hf_model, random_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.verify]

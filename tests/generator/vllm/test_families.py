@@ -25,7 +25,7 @@ from rl_core.samples.arrays import KEPT_TOKENS, ROUTED_EXPERTS
 from tests.builders import hf_logprobs, smoke
 from tests.generator.embedded.test_families import plain_routes
 from tests.generator.vllm.real_vllm import ON_CPU, attached, checksums_of, vllm_server, write_newer_weights
-from tests.generator.vllm.test_vllm import GENERATE, LARGE_UPDATES, proxy
+from tests.generator.vllm.syncing import GENERATE, LARGE_UPDATES, proxy
 from tests.random_models import hf_model, random_model
 from tests.running import logged, reward
 

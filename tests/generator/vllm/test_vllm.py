@@ -1,7 +1,8 @@
+"""Generation and weight sync on a real vLLM server that is attached."""
+
 import asyncio
 import threading
 import time
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
@@ -16,38 +17,21 @@ from transformers import AutoModelForCausalLM
 
 from rl_core import RunFailed
 from rl_core.algorithm.truncation import Truncation
-from rl_core.algorithm.updates import Tokens
-from rl_core.cluster.event_loop import EventLoop
-from rl_core.cluster.jobs import Jobs
 from rl_core.generator.protocol import Request
-from rl_core.generator.vllm.pool import ServerPool
 from rl_core.model.tiny import tiny_model
-from rl_core.run.agreement import check_agreement
-from rl_core.run.plan import plan_run
-from rl_core.run.starting import open_engines
 from rl_core.samples.arrays import KEPT_TOKENS, NO_TOKEN
 from rl_core.step.passes import Passes
-from tasks.runtime.interruption import RunInterrupted
-from tests.builders import hf_logprobs, random_samples, smoke
+from tests.builders import hf_logprobs, smoke
 from tests.generator.vllm.real_vllm import AUTHORIZED, ON_CPU, TOKEN, attached, vllm_server
+from tests.generator.vllm.syncing import GENERATE, LARGE_UPDATES, asked, engines_on, error_on, proxy, update
+from tests.generator.vllm.test_own_servers import listening_ports
 from tests.listeners import open_routes
 from tests.random_models import random_model
 from tests.running import ASYNC, alive, logged, named_run, rows
-from tests.serving import serving
 from tests.trainer import test_truncation as truncation
-from tests.trainer.gradients import through
 
 pytestmark = pytest.mark.vllm
-
-LARGE_UPDATES = "policy={megatron_cfg: {optimizer: {lr: 0.02}}, generation: {stop_token_ids: []}}"
 LONG = Request(tuple(range(40, 190)), 24, 0.8, seed=1)
-GENERATE = "/inference/v1/generate"
-
-
-def asked(path, body):
-    """Returns the sampling settings of a request for replies, unless it only probes the server. Else it is empty."""
-    settings = body["sampling_params"] if path == GENERATE else body if path == "/v1/completions" else {}
-    return settings if settings and settings["max_tokens"] > 1 else {}
 
 
 @pytest.fixture(scope="module")
@@ -66,48 +50,6 @@ def server(exported, tmp_path_factory):
 @pytest.fixture
 def url(server):
     return server[0]
-
-
-@contextmanager
-def proxy(url, interfere=lambda path, body, forward: forward()):
-    """Stands between Winnow and the real server. Yields its address, and the calls that it has seen."""
-    calls = []
-
-    def answer(method, path, body):
-        def forward():
-            response = httpx.request(method, url + path, json=body, headers=AUTHORIZED, timeout=120, verify=False)
-            return response.status_code, response.json() if response.content else {}
-
-        calls.append((path, body))
-        return interfere(path, body, forward)
-
-    with serving(answer) as address:
-        yield address, calls
-
-
-@contextmanager
-def engines_on(url, folder, *overrides, **layout):
-    config = smoke(*attached(url), *overrides)
-    plan = plan_run(config)
-    plan = replace(plan, layout=replace(plan.layout, **layout))
-    loop = EventLoop()
-    jobs = Jobs(folder / "exchange", folder / "logs", config.cluster, loop.monitor)
-    with open_engines(config, plan, loop, jobs, total_updates=10) as engines:
-        check_agreement(engines, config.policy.generation)
-        yield engines
-
-
-def update(engines):
-    through(engines.for_training(), random_samples(), smoke())
-    engines.for_training().step()
-
-
-def error_on(engines, request, version):
-    engines.for_generation(version)
-    completion = engines.loop.run(partial(engines.generator.generate, request))
-    ids = np.array([*request.prompt, *completion.token_ids])
-    scores = engines.for_training().score({0: Tokens(ids, np.arange(len(request.prompt), len(ids)), "a")})
-    return np.exp(np.abs(scores[0] - completion.logprobs)).mean()
 
 
 def test_an_exported_model_loads_in_vllm(server, exported):
@@ -131,15 +73,6 @@ def test_an_attached_server_that_refuses_the_token_is_named_at_once(url, tmp_pat
     monkeypatch.delenv("VLLM_API_KEY")
     with pytest.raises(RunFailed, match=r"answers 401\. Set VLLM_API_KEY"):
         engines_on(url, tmp_path).__enter__()
-
-
-@pytest.mark.verify
-def test_smoke_learns_on_a_server_that_winnow_starts_and_stops(train):
-    before = set(psutil.Process().children(recursive=True))
-    series = train(*ON_CPU, recipe="smoke").journal.series()
-    assert series["validation/accuracy"][15] > series["validation/accuracy"][0] + 0.2
-    assert len(errors := series["train/token_mult_prob_error"]) == 15 and max(errors.values()) < 1.001
-    assert set(alive(psutil.Process().children(recursive=True))) <= before
 
 
 @pytest.mark.parametrize("in_flight", [pytest.param(False, marks=pytest.mark.verify), True])
@@ -356,82 +289,3 @@ def test_a_skipped_sync_is_caught_in_bfloat16_at_a_rate_of_1e_6(tmp_path):
         skipping.append(True)
         with pytest.raises(RunFailed, match=r"Weight sync 2 failed.*other checksums"):
             engines.sync(2)
-
-
-def listening_ports(process):
-    return {socket.laddr.port for socket in process.net_connections() if socket.status == "LISTEN"}
-
-
-def kill_engine_in_second_step(monkeypatch):
-    """Kills the engine of the server that gets the step's first request, as that request is sent."""
-    before = set(psutil.Process().children(recursive=True))
-    killed = []
-
-    async def complete(self, server, *request, real=ServerPool.complete):
-        if self.label.endswith("-1") and not killed:
-            killed.extend(set(psutil.Process().children(recursive=True)) - before)
-            port = urlsplit(server.connection.url).port
-            engines = [child for child in killed if "EngineCor" in child.name()]
-            (engine,) = [each for each in engines if port in listening_ports(each.parent())]
-            engine.kill()
-        return await real(self, server, *request)
-
-    monkeypatch.setattr(ServerPool, "complete", complete)
-    return killed
-
-
-@pytest.mark.verify
-def test_a_run_that_shares_its_gpus_listens_on_loopback_and_saves_in_the_middle_of_a_generation(train, monkeypatch):
-    before = set(psutil.Process().children(recursive=True))
-    listeners = []
-
-    async def complete(self, server, *request, real=ServerPool.complete):
-        if self.label.endswith("-1") and not listeners:
-            family = {psutil.Process(), *psutil.Process().children(recursive=True)} - before
-            listeners.extend(
-                (p.name(), s.laddr.ip) for p in family for s in p.net_connections() if s.status == "LISTEN"
-            )
-            psutil.Process().terminate()
-            await asyncio.sleep(600)
-        return await real(self, server, *request)
-
-    monkeypatch.setattr(ServerPool, "complete", complete)
-    with pytest.raises(RunInterrupted):
-        train(*ON_CPU, "logger.mlflow.run_name=vllm-stopped")
-    assert [checkpoint.progress.step for checkpoint in named_run("vllm-stopped").checkpoints.all()] == [1]
-    assert listeners and [listener for listener in listeners if listener[1] != "127.0.0.1"] == []
-
-
-@pytest.mark.verify
-def test_a_server_that_is_killed_in_a_step_is_restarted_with_the_current_weights(train, monkeypatch):
-    children = kill_engine_in_second_step(monkeypatch)
-    run = train(*ON_CPU, LARGE_UPDATES)
-    series = run.journal.series()
-    assert [series[f"train/generator/{event}"] for event in ("deaths", "restarts", "rejoins")] == [{1: 0, 2: 1}] * 3
-    assert series["train/samples/trained"] == {1: 64, 2: 64} and not alive(children)
-    assert series["train/token_mult_prob_error"][2] < 1.001
-
-
-@pytest.mark.verify
-def test_without_restarts_a_dead_server_fails_the_run_with_its_last_error(train, monkeypatch):
-    children = kill_engine_in_second_step(monkeypatch)
-    with pytest.raises(RunFailed, match=r"(?s)vllm-0.log.*(EngineDeadError|died unexpectedly).*checkpoint of step 1"):
-        train(*ON_CPU, "policy.generation.vllm_cfg.max_restarts=0")
-    assert not alive(children)
-
-
-@pytest.mark.verify
-def test_one_of_two_servers_is_killed_in_a_step_and_no_sample_is_lost(train, monkeypatch):
-    children = kill_engine_in_second_step(monkeypatch)
-    two = "cluster.gpus_per_node=3", "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 2}}"
-    series = train(*ON_CPU, LARGE_UPDATES, *two).journal.series()
-    assert series["train/generator/servers"] == {1: 2, 2: 1} and series["train/generator/repeated_requests"][2] > 0
-    assert series["train/samples/trained"] == {1: 64, 2: 64} and not alive(children)
-    assert series["train/token_mult_prob_error"][2] < 1.001
-
-
-@pytest.mark.verify
-def test_five_stop_strings_end_replies_on_a_server_that_winnow_starts(train):
-    run = train(*ON_CPU, "policy.generation.stop_strings=['1', '2', '3', '4', '5']")
-    assert run.manifest.choices["route"] == "/v1/completions" and not run.manifest.fallbacks
-    assert any(len(row["generation_logprobs"]) < 5 for row in rows(run))
