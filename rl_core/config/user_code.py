@@ -28,7 +28,7 @@ class Scoring(Section):
     """The processes that compute an environment's rewards."""
 
     num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
-    """The number of processes that score replies."""
+    """The number of processes that run this code."""
     timeout_s: PositiveFloat = 30.0
     """The time limit for one call, in seconds. A slower call is killed, and counts as an error."""
 
@@ -115,8 +115,6 @@ class Verifiers(AgentProcess):
 class CustomGate(UserCalls):
     """A gate that the user defines with a function."""
 
-    num_workers: Annotated[PositiveInt, OnResume.SAME_RUN] = 2
-    """The number of processes that measure samples."""
     timeout_s: PositiveFloat = 30.0
     """The time limit for one call, in seconds. A slower call is killed, and fails its sample if the gate is enabled."""
     function: Annotated[str, PathKind.CODE]

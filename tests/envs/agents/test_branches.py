@@ -93,7 +93,7 @@ def test_explain_and_the_trace_show_the_tree(played, train, cli, tmp_path):
     (row,) = rows(run)
     turns = list(exchanges(row, scene.chat.replies))
     parts = [traces._whole_rollout(row, turns), *traces._turns_and_calls(turns)]
-    spans = {span.span_id: span for span in traces._spans(f"tr-{'1' * 32}", parts, 1.0, None)}
+    spans = {span.span_id: span for span in traces._spans(f"tr-{'1' * 32}", parts, 1.0, None, {}, "")}
     inside = {span.name: spans[span.parent_id] for span in spans.values() if span.parent_id}
     assert [inside[f"context {n}"].name for n in (1, 2, 3, 4)] == [parts[0].name, "turn 1", "turn 1", parts[0].name]
     assert [inside[f"turn {n}"].name[-1] for n in range(1, 10)] == list("111223344")

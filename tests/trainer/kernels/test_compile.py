@@ -18,9 +18,10 @@ CPU = torch.device("cpu")
 SHAPES = {
     "qwen3": proofs.Shape(8, 2, 128, 3072, True, torch.bfloat16, CPU, hidden_size=2048, experts_per_token=8),
     "float32 and odd sizes": proofs.Shape(
-        1, 7, 24, 100, False, torch.float32, CPU, hidden_size=36, experts_per_token=3
+        1, 7, 24, 100, False, torch.float32, CPU, hidden_size=36, experts_per_token=3, logit_cap=30.0
     ),
 }
+INLINED = {"_capped"}  # Other kernels call it, and the second shape has a cap, so it is compiled inside them.
 WITH_OWN_KERNELS = ["logprobs", "rope", "attention", "rows", "convolution", "expert_gradients"]
 
 
@@ -56,7 +57,7 @@ def test_every_kernel_compiles_for_sm90(shape, monkeypatch):
         path = FAST_PATHS[name]
         with pytest.raises(proofs.Differs):  # No kernel has run.
             path.prove(pkgutil.resolve_name(path.function), sizes)
-    assert set(compiled) == all_kernels()
+    assert set(compiled) == all_kernels() - INLINED
     for name, variants in compiled.items():
         assert all(variant.asm["cubin"] and ".target sm_90" in variant.asm["ptx"] for variant in variants)
         if shape == "qwen3" and name == "add_expert_gradients":
