@@ -84,6 +84,7 @@ def main(scratch: Path) -> None:
     from benchmarks import rollouts, scale, stored, vision
     from benchmarks.agents import agents
     from benchmarks.code import code
+    from benchmarks.commands import commands
     from benchmarks.grading import grading
     from benchmarks.reading import reading
     from benchmarks.speed import SpeedBenchmark
@@ -119,6 +120,7 @@ def main(scratch: Path) -> None:
     parts["first_step"] = partial(scale.first_step, scratch)
     parts["ledger"] = partial(scale.ledger, scratch)
     parts["reading"] = partial(reading, scratch)
+    parts["commands"] = partial(commands, scratch)
     parts["long_run"] = partial(scale.long_run, scratch)
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")

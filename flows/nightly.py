@@ -37,7 +37,7 @@ def nightly(suite: str = "smoke", overrides: list[str] | None = None, deployment
     """Runs every recipe of a suite, and fails if any of them or any check does.
 
     Args:
-        suite: The suite to run, as a YAML file or a bundled name: `smoke` or `gpu`.
+        suite: The suite to run, as a YAML file or a bundled name: `smoke`, `objectives`, `gpu` or `cluster`.
         overrides: Settings for every recipe, each as `a.b=value`.
         deployment: The deployment that trains recipes side by side, such as `grpo/gpu`. Without one, they take turns.
     """

@@ -99,7 +99,9 @@ def sweep(
 
 
 def nightly(
-    suite: Annotated[str, typer.Argument(metavar="SUITE", help="A YAML file, or a bundled name: smoke or gpu.")],
+    suite: Annotated[
+        str, typer.Argument(metavar="SUITE", help="A YAML file, or a bundled name: smoke, objectives, gpu or cluster.")
+    ],
     overrides: Overrides = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JUnit file to this path.")] = None,
     as_json: Json = False,
