@@ -70,9 +70,10 @@ bench-gpu: $(ENGINES)
 	$(BIN)/python -m benchmarks.gpu $(if $(TINY),--tiny) $(PARTS)
 
 # verifiers pins a release of mcp that vLLM refuses, so it has an environment of its own.
+# It allows renderers 0.5, with which it cannot be imported.
 .cache/verifiers/.installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(INSTALL) --python $(@D)/bin/python verifiers==0.4.0
+	$(INSTALL) --python $(@D)/bin/python verifiers==0.4.0 renderers==0.4.1
 	@touch $@
 
 constraints: $(BIN)/uv
