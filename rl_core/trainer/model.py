@@ -123,6 +123,7 @@ def kernel_shape(model: ModelSpec, settings: Megatron, device: torch.device) -> 
         hidden_size=config.hidden_size,
         experts_per_token=model.experts.top_k if model.experts else 0,
         has_plain_residual=model.family.multipliers(model.config).residual == 1 and not has_output_norms(model),
+        recomputes_each_layer_apart=config.recompute_num_layers == 1,
         has_centred_norms=config.layernorm_zero_centered_gamma,
         has_windows=any(layer_windows(model)),
         has_sinks=config.softmax_type == "learnable",

@@ -38,6 +38,11 @@ def _is_hopper_or_later(shape: Shape) -> bool:
     return shape.device.type == "cuda" and torch.cuda.get_device_capability(shape.device)[0] >= 9
 
 
+def _can_add_inside_norms(shape: Shape) -> bool:
+    has_additions = shape.has_plain_residual and not shape.recomputes_each_layer_apart
+    return has_additions and shape.hidden_size >= NARROWEST_NORM and _is_hopper_or_later(shape)
+
+
 NARROWEST_NORM = 2048
 """In a narrower model the host limits the step, and launching the fused norm costs more than it saves."""
 _BFLOAT16 = (torch.bfloat16,)
@@ -65,7 +70,7 @@ FAST_PATHS = {
         f"{_KERNELS}.norm:add_and_normalise",
         proofs.prove_norm,
         _BFLOAT16,
-        lambda shape: shape.has_plain_residual and shape.hidden_size >= NARROWEST_NORM and _is_hopper_or_later(shape),
+        _can_add_inside_norms,
         "quack",
     ),
     "weight_gradients": FastPath(

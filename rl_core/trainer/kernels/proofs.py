@@ -71,6 +71,8 @@ class Shape:
     experts_per_token: int = 2
     has_plain_residual: bool = True
     """Each layer adds its output to the residual stream as it is."""
+    recomputes_each_layer_apart: bool = False
+    """No addition is followed by a norm within what is recomputed."""
     has_centred_norms: bool = False
     has_windows: bool = False
     has_sinks: bool = False
