@@ -13,7 +13,7 @@ from rl_core.config.cluster import Cluster
 from rl_core.model.tiny import tiny_model
 from rl_core.store.folder import RunFolder
 from tests.generator.vllm.real_vllm import ON_CPU
-from tests.model.folders import edit_weights
+from tests.model.folders import edit_json, edit_weights
 from tests.running import SHORT, WINNOW, rows
 
 pytestmark = [pytest.mark.cluster, pytest.mark.verify]
@@ -28,6 +28,7 @@ SET_FOR_ONE_HOST = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP", "PREFECT_API_URL", "PR
 def test_two_trainer_nodes_and_a_server_train_and_sync_past_a_dead_proxy(tmp_path):
     model = shutil.copytree(tiny_model(), tmp_path / "model")  # Patches need a checkpoint in the run's precision.
     edit_weights(model, lambda tensors: tensors.update({name: each.bfloat16() for name, each in tensors.items()}))
+    edit_json(model / "config.json", dtype="bfloat16")
     settings = [*SHORT, *ON_CPU, CLUSTER, "policy.generation.colocated.enabled=false"]
     settings += ["grpo.max_num_steps=3", f"policy.model_name={model}", "policy.precision=bfloat16"]
     environment = {"WINNOW_HOME": str(tmp_path), "HOME": str(tmp_path), "http_proxy": "http://192.0.2.2:3128"}

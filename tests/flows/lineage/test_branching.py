@@ -2,7 +2,7 @@ import pytest
 
 from rl_core import BadInput
 from rl_core.store.folder import all_runs
-from tests.running import command, ledger_text, logged, mlflow_of, reward, rows, weights, write_rows
+from tests.running import WINNOW, command, ledger_text, logged, mlflow_of, reward, rows, weights, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +78,6 @@ def test_a_step_needs_a_run(train):
 
 @pytest.mark.verify
 def test_the_command_branches_with_another_reward(parent):
-    done = command("train", "--resume", parent.path, "--step", 3, reward("varied_if_odd"), "--json")
+    done = command(WINNOW, "train", "--resume", parent.path, "--step", 3, reward("varied_if_odd"), "--json")
     assert [entry["step"] for entry in done.json["history"]] == [4]
     assert f"from step 3 of {parent.path.name}, with another env.own.function" in done.err
