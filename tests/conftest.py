@@ -156,7 +156,8 @@ def cli(capfd, monkeypatch):
     def cli(*arguments):
         capfd.readouterr()
         monkeypatch.setattr("sys.argv", ["winnow", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
+        # A command may change its environment, as `rehearse` does to hide the GPUs.
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ending:
             main()
         return Done(int(ending.value.code or 0), *capfd.readouterr())
 

@@ -88,7 +88,7 @@ def test_the_demo_learns_to_read_digits_and_its_export_reads_them_in_transformer
     right = 0
     for number in pictures.SPLITS["validation"][:10]:
         inputs = exported.inputs(store_image(pictures.row(number)["image"]) + pictures.QUESTION)
-        assert inputs["pixel_values"].shape[-3:] == (3, 192, 192)
+        assert inputs["pixel_values"].shape[-3:] == (3, 256, 256)
         reply = exported.model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         right += str(number % 10) in exported.processor.decode(reply, skip_special_tokens=True)
     assert right >= 6
