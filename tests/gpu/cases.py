@@ -19,6 +19,7 @@ from rl_core.system.machine import home
 from rl_core.trainer.kernels.choice import FAST_PATHS
 from rl_core.trainer.megatron import MegatronTrainer
 from rl_core.trainer.protocol import TrainerSpec
+from tests.trainer.families import BUFFERS
 
 type Tensors = dict[str, Tensor]
 
@@ -86,6 +87,6 @@ def weights_of(trainer):
 
 
 def gradient_of(trainer):
-    """Leaves out the routers' biases, which have none."""
+    """Leaves out the buffers, which have none."""
     tensors = trainer.weights.export(gradient=True)
-    return {name: tensor.clone() for name, tensor in tensors if not name.endswith("e_score_correction_bias")}
+    return {name: tensor.clone() for name, tensor in tensors if not name.endswith(BUFFERS)}

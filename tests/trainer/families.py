@@ -20,7 +20,7 @@ from tests.random_models import hf_model
 from tests.trainer.gradients import Result, config_for, plain_backward
 
 TOLERANCE = 1e-4
-_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+BUFFERS = ("e_score_correction_bias", "layer_scalar")
 
 
 def _samples():
@@ -100,7 +100,7 @@ def check_case(case, expected, outcomes):
     for name, wanted in expected.gradient.items():
         error = (gradient.pop(name) - wanted).abs().max()
         assert error <= TOLERANCE * min(1, wanted.abs().max()), name
-    assert all(name.endswith(_BUFFERS) and not tensor.any() for name, tensor in gradient.items())
+    assert all(name.endswith(BUFFERS) and not tensor.any() for name, tensor in gradient.items())
     norm = torch.stack([tensor.norm() for tensor in expected.gradient.values()]).norm().item()
     assert [step.grad_norm for *_, step in outcomes] == pytest.approx([norm] * len(outcomes), rel=TOLERANCE)
 
