@@ -78,7 +78,7 @@ def time_steps(work: Steps, model: Path, scratch: Path, micro_batch: int) -> dic
         vllm_gpu_memory_utilization=_VLLM_SHARE if torch.cuda.is_available() else 0.05,
         vllm_max_model_length=work.context,
         vllm_importance_sampling_correction=False,
-        generation_kwargs={"ignore_eos": not work.mean_reply_tokens},
+        generation_kwargs={} if work.mean_reply_tokens else {"ignore_eos": True, "stop_token_ids": []},
     )
     # On a CPU, compiling the model would take minutes, and TRL has no setting against it.
     engine = partial(vllm_generation.LLM, enforce_eager=not torch.cuda.is_available())
