@@ -21,6 +21,11 @@ BRIEF = {
     "WINNOW_GRPO__NUM_PROMPTS_PER_STEP": "2",
     "WINNOW_GRPO__MAX_VAL_SAMPLES": "4",
 }
+NEMO_RECIPE = """
+policy: {model_name: "builtin:tiny", max_total_sequence_length: 64}
+data: {train: {data_path: train.parquet}}
+grpo: {num_prompts_per_step: 4, num_generations_per_prompt: 4}
+"""
 
 
 def blocks(page, language):
@@ -100,6 +105,8 @@ def test_the_readmes_commands(own_home, tmp_path):
 
 @pytest.mark.verify
 def test_the_way_from_a_verl_file_to_an_evaluated_model_and_the_python_examples(own_home, tmp_path):
+    (tmp_path / "examples/configs").mkdir(parents=True)
+    (tmp_path / "examples/configs/grpo_math_1B.yaml").write_text(NEMO_RECIPE)
     output = shell("".join(blocks("docs/moving.md", "sh")), tmp_path, own_home)
     assert "The models differ" in output and (tmp_path / "my-model/config.json").exists()
     (tmp_path / "examples.py").write_text("".join(blocks("docs/python.md", "python")))

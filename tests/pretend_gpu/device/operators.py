@@ -80,6 +80,8 @@ class Operators(TorchDispatchMode):
         for target, source in zip(tensors_in([targets]), tensors_in([sources]), strict=True):
             uploads = on_gpu(target) and not on_gpu(source)
             downloads = on_gpu(source) and not on_gpu(target)
+            if downloads and source.is_meta and non_blocking and target.dtype == torch.uint8:
+                continue  # The bytes of an offload mean nothing here, and would fill this machine's memory.
             if downloads and source.is_meta:
                 source = torch.ones((), dtype=source.dtype)
             if downloads and non_blocking and is_pinned(target):
