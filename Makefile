@@ -45,6 +45,7 @@ verify: $(VLLM_CPU)/libvllm-cpu.so $(TRANSFORMERS_4)/.installed $(GYM)/.installe
 	grep -E '^(torch|transformers|mlflow)==' constraints.txt > $(NEWEST)/constraints.txt
 	$(INSTALL) --python $(NEWEST)/bin/python --constraint $(NEWEST)/constraints.txt --upgrade-package prefect \
 		--editable . --group dev prefect-docker prefect-kubernetes
+	$(INSTALL) --python $(NEWEST)/bin/python --no-deps --group bench
 	$(NEWEST)/bin/prefect --version
 	$(NEWEST)/bin/python $(PYTEST) tests/flows tests/deployments -m "not (vllm or browser or cluster or verify)"
 
