@@ -156,9 +156,9 @@ def cli(capfd, monkeypatch):
     def cli(*arguments):
         capfd.readouterr()
         monkeypatch.setattr("sys.argv", ["winnow", *map(str, arguments)])
-        # A command may change its environment, as `rehearse` does to hide the GPUs.
-        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ending:
+        with pytest.raises(SystemExit) as ending:
             main()
         return Done(int(ending.value.code or 0), *capfd.readouterr())
 
-    return cli
+    with mock.patch.dict(os.environ):  # A command may change it, as `rehearse` does to hide the GPUs.
+        yield cli
