@@ -1,9 +1,11 @@
-"""Sets up the memory management of a training process."""
+"""Sets up a training process: its allocator and its imports."""
 
 import gc
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from pathlib import Path
 ALLOCATOR = ":".join(
     f"glibc.malloc.{setting}" for setting in ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
 )
+# Megatron imports these wherever they are installed, which takes seconds. Winnow has it call neither.
+_OPTIONAL_KERNELS = ("flashinfer", "fla")
 
 
 def tune_allocator() -> None:
@@ -37,8 +41,22 @@ def import_for_good(*modules: str) -> None:
     gc.collect()  # Garbage that is hidden would never be freed.
     gc.disable()
     try:
-        for module in modules:
-            import_module(module)
+        with _as_if_absent(*_OPTIONAL_KERNELS):
+            for module in modules:
+                import_module(module)
         gc.freeze()
     finally:
         gc.enable()
+
+
+@contextmanager
+def _as_if_absent(*packages: str) -> Iterator[None]:
+    """Makes imports of these packages fail for a while, except of those that are already loaded."""
+    hidden = [package for package in packages if package not in sys.modules]
+    for package in hidden:
+        sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for package in hidden:
+            del sys.modules[package]
