@@ -4,8 +4,6 @@ import gc
 import os
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -41,22 +39,20 @@ def import_for_good(*modules: str) -> None:
     gc.collect()  # Garbage that is hidden would never be freed.
     gc.disable()
     try:
-        with _as_if_absent(*_OPTIONAL_KERNELS):
-            for module in modules:
-                import_module(module)
+        import_without_optional_kernels(*modules)
         gc.freeze()
     finally:
         gc.enable()
 
 
-@contextmanager
-def _as_if_absent(*packages: str) -> Iterator[None]:
-    """Makes imports of these packages fail for a while, except of those that are already loaded."""
-    hidden = [package for package in packages if package not in sys.modules]
+def import_without_optional_kernels(*modules: str) -> None:
+    """Imports modules as if the optional kernels were not installed. Later imports find them."""
+    hidden = [package for package in _OPTIONAL_KERNELS if package not in sys.modules]
     for package in hidden:
         sys.modules[package] = None  # type: ignore[assignment]
     try:
-        yield
+        for module in modules:
+            import_module(module)
     finally:
         for package in hidden:
             del sys.modules[package]

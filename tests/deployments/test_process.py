@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 
-from deployments.process import import_for_good
+from deployments.process import import_for_good, import_without_optional_kernels
 
 
 def test_what_is_imported_for_good_is_hidden_from_the_collector_which_stays_on(tmp_path, monkeypatch):
@@ -26,8 +26,7 @@ def test_optional_kernels_are_left_out_of_the_imports_and_can_be_imported_afterw
     (tmp_path / "eager.py").write_text("try:\n    import slow_kernels\nexcept ImportError:\n    slow_kernels = None")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("deployments.process._OPTIONAL_KERNELS", ("slow_kernels", "gc"))
-    monkeypatch.setattr(gc, "freeze", lambda: None)
-    import_for_good("eager")
+    import_without_optional_kernels("eager")
     assert import_module("eager").slow_kernels is None
     assert import_module("slow_kernels").VALUE == 1
     assert import_module("gc") is gc
