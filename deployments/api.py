@@ -4,10 +4,10 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from deployments.process import import_without_optional_kernels
 from rl_core import BadInput, open_run
 from rl_core.cluster.network import bypass_proxies_on_loopback
 from rl_core.config.references import conceal
@@ -61,7 +61,7 @@ def train(
     else:
         data = recipe_for(name, changes, resumed).data  # This refuses a bad recipe before Prefect starts.
         changes += _scored_by(reward, data) if reward else []
-    api = prefect_api(meanwhile=lambda: import_without_optional_kernels("rl_core.run.starting"))
+    api = prefect_api(meanwhile=lambda: import_module("rl_core.run.starting"))
     # The address of a temporary Prefect server must not stay in the caller's environment.
     with patch.dict(os.environ), api, _only_winnows_messages():
         return open_run(grpo(name, changes, resume_path, step=step))

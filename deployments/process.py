@@ -11,8 +11,6 @@ from pathlib import Path
 ALLOCATOR = ":".join(
     f"glibc.malloc.{setting}" for setting in ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
 )
-# Megatron imports these wherever they are installed, which takes seconds. Winnow has it call neither.
-_OPTIONAL_KERNELS = ("flashinfer", "fla")
 
 
 def tune_allocator() -> None:
@@ -39,20 +37,8 @@ def import_for_good(*modules: str) -> None:
     gc.collect()  # Garbage that is hidden would never be freed.
     gc.disable()
     try:
-        import_without_optional_kernels(*modules)
+        for module in modules:
+            import_module(module)
         gc.freeze()
     finally:
         gc.enable()
-
-
-def import_without_optional_kernels(*modules: str) -> None:
-    """Imports modules as if the optional kernels were not installed. Later imports find them."""
-    hidden = [package for package in _OPTIONAL_KERNELS if package not in sys.modules]
-    for package in hidden:
-        sys.modules[package] = None  # type: ignore[assignment]
-    try:
-        for module in modules:
-            import_module(module)
-    finally:
-        for package in hidden:
-            del sys.modules[package]

@@ -13,10 +13,14 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
+
+from rl_core.system.imports import hiding
+
+with hiding("flashinfer"):  # Megatron would spend seconds on importing it, for its own inference.
+    from megatron.core import parallel_state
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from rl_core.algorithm.loss import PolicyLoss
 from rl_core.algorithm.open_pairs import settle_pairs, splits_a_pair

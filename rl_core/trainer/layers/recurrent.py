@@ -12,14 +12,17 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from megatron.core.ssm import mamba_mixer
-from megatron.core.ssm.gated_delta_net import GatedDeltaNet, common
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from rl_core.system.imports import hiding
 from rl_core.trainer.layers.context import by_heads, by_tokens, own_heads
 from rl_core.trainer.layout import PackLayout
+
+with hiding("fla"):  # Megatron would spend seconds on importing it, for kernels that these layers replace.
+    from megatron.core.ssm import mamba_mixer
+    from megatron.core.ssm.gated_delta_net import GatedDeltaNet, common
 
 
 @dataclass(frozen=True)
