@@ -3,6 +3,7 @@
 import pytest
 
 from tests.builders import FP8, FP8_CACHE
+from tests.flows.test_images import on_pictures
 from tests.generator.vllm.real_vllm import ON_CPU
 from tests.gpu.cases import model_folder
 from tests.random_models import random_model
@@ -51,6 +52,38 @@ def test_smoke_learns_with_carried_groups(train_on_vllm):
     run = train_on_vllm("grpo.carry_over_groups=4", CORRECTED, recipe="smoke")
     assert_learned(run)
     assert "train/seq_mult_prob_error_by_age/1" in run.journal.series()
+
+
+@pytest.mark.parametrize("tiny", [pytest.param(False, marks=pytest.mark.gpu, id="gpu")], indirect=True)
+def test_smoke_learns_with_engines_that_take_turns(train_on_vllm, monkeypatch):
+    """A large model's trainer has a process of its own, and leaves the card to vLLM. Only a GPU's engines sleep."""
+    monkeypatch.setattr("rl_core.run.memory.budget._Card.together", lambda _: None)
+    monkeypatch.setattr("rl_core.run.memory.budget._Card._room_for_vllm", lambda *_: 0)
+    share = "policy.generation.vllm_cfg.gpu_memory_utilization=0.05"
+    cache = "policy.generation.vllm_kwargs.kv_cache_memory_bytes=268435456"
+    assert_learned(train_on_vllm(share, cache, "cluster.hang_timeout_s=300", recipe="smoke"))
+
+
+def test_a_tower_trains_on_images(train_on_vllm, tmp_path):
+    train_on_vllm(*on_pictures(tmp_path, "qwen3_vl"), "policy.megatron_cfg.freeze_vision_tower=false")
+
+
+def test_a_student_nears_its_teacher(train, tiny):
+    teacher = f"distillation.teacher={random_model('qwen3')}"
+    engines = (*(() if tiny else ON_GPU), "policy.generation.backend=transformers")
+    run = train(*engines, teacher, f"policy.model_name={random_model('llama')}", recipe="smoke")
+    assert_sound(run, largest_error=1.1)
+    losses = run.journal.series()["train/loss"]
+    assert losses[15] < losses[1]
+
+
+@pytest.mark.parametrize("recipe", ["smoke-sft", "smoke-dpo"])
+def test_stored_samples_are_learned_with_the_optimizer_on_the_host(train, tiny, recipe):
+    on_host = "policy.megatron_cfg.optimizer.optimizer_cpu_offload=true"
+    run = train(*(() if tiny else ON_GPU), on_host, recipe=recipe)
+    assert (run.manifest.fallbacks, run.manifest.kernel_fallbacks) == ({}, {})
+    first, *_, last = run.journal.series()["validation/loss"].values()
+    assert last < first
 
 
 def test_lora_trains_with_top_p(train_on_vllm):
