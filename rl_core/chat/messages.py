@@ -137,9 +137,12 @@ def content_text(content: Any) -> str:
     if content.get("type") in IMAGE_PARTS:
         source = source_of(content)
         return EMPTY_MARK if source is None else store_image(source)
-    if not isinstance(content.get("text"), str):
-        raise BadInput(
-            f"content of the type {content.get('type')} is not supported: Winnow trains on text and images, "
-            "not on video or audio."
-        )
-    return as_mere_text(content["text"])
+    text = content.get("text")
+    if isinstance(text, str):
+        return as_mere_text(text)
+    if str(content.get("type")).endswith("text"):
+        raise BadInput(f"a part of the type {content['type']} needs a string under `text`, not {text!r:.60}.")
+    raise BadInput(
+        f"content of the type {content.get('type')} is not supported: Winnow trains on text and images, "
+        "not on video or audio."
+    )

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 from functools import cache
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -175,6 +176,7 @@ REFUSED = [
     ({"image": "wide.png", "audio": {"path": "a.wav"}}, "no video or audio"),
     ({"prompt": chat_of({"type": "video", "video": "clip.mp4"})}, "type video is not supported"),
     ({"prompt": chat_of({"type": "input_audio", "input_audio": {}})}, "type input_audio is not supported"),
+    ({"prompt": chat_of(text(None))}, "needs a string under `text`, not None"),
 ]
 
 
@@ -193,6 +195,13 @@ def test_a_missing_file_that_a_prompt_file_names_is_text_only_for_a_model_withou
     policy = recipe(model=random_model("llama")).policy
     prompt = prepare(*arguments, chat=Chat(policy, describe_model(policy))).train[0][0]
     assert prompt.messages[0]["content"] == f"What? {cell}"
+
+
+@pytest.mark.parametrize(("stored", "named"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_an_accent_in_a_files_name_may_be_composed_or_not(prepare, tmp_path, stored, named):
+    (tmp_path / normalize(stored, "café.png")).write_bytes(WIDE)
+    prompt = prepare([{"prompt": "What?", "image": normalize(named, "café.png")}]).train[0][0]
+    assert prompt.row["image"] == mark(0)
 
 
 def test_a_rows_text_names_no_image_and_an_image_may_be_the_whole_prompt(prepare):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from rl_core.chat.marks import IMAGE_PARTS, is_inline, is_mark, is_url, source_of, store_image
@@ -110,8 +111,10 @@ class RowImages:
         if is_url(name):
             return None
         relative = unquote(name.removeprefix("file://")) if name.startswith("file://") else name.strip()
+        spellings = [relative, normalize("NFC", relative), normalize("NFD", relative)]  # On macOS, all name one file.
+        paths = (folder / spelling for spelling in spellings for folder in self._folders)
         try:
-            return next(filter(Path.is_file, (folder / relative for folder in self._folders)), None)
+            return next(filter(Path.is_file, paths), None)
         except (OSError, ValueError):  # The text is too long for a path, or has a null in it.
             return None
 
