@@ -91,7 +91,17 @@ class Traces:
             link_back = viewer_link(self._folder.manifest.run_id, entry.step, row["id"])
             spans += _spans(trace_id, parts, entry.time, row["failure"], pictures, link_back)
         if spans:
+            self._log_spans(link, spans)
+
+    def _log_spans(self, link: MlflowLink, spans: list["Span"]) -> None:
+        from mlflow.store.tracking.rest_store import RestStore
+
+        try:
             self._client.log_spans(str(link.experiment_id), spans)
+        except NotImplementedError:
+            # After one failed request for the server's version, MLflow would refuse all spans of this process.
+            RestStore._get_server_version.cache_clear()
+            raise
 
     def _attach_images(self, trace: "TraceInfo", parts: list[_Part]) -> dict[str, str]:
         """Uploads a sample's first images, and returns the address by which a span shows each."""
