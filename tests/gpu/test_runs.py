@@ -11,6 +11,7 @@ from tests.running import ASYNC
 
 ON_GPU = ("policy.precision=bfloat16", "policy.max_total_sequence_length=512")
 CORRECTED = "loss_fn.use_importance_sampling_correction=true"
+only_on_gpu = pytest.mark.parametrize("tiny", [pytest.param(False, marks=pytest.mark.gpu, id="gpu")], indirect=True)
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_smoke_learns_with_carried_groups(train_on_vllm):
     assert "train/seq_mult_prob_error_by_age/1" in run.journal.series()
 
 
-@pytest.mark.parametrize("tiny", [pytest.param(False, marks=pytest.mark.gpu, id="gpu")], indirect=True)
+@only_on_gpu
 def test_smoke_learns_with_engines_that_take_turns(train_on_vllm, monkeypatch):
     """A large model's trainer has a process of its own, and leaves the card to vLLM. Only a GPU's engines sleep."""
     monkeypatch.setattr("rl_core.run.memory.budget._Card.together", lambda _: None)
@@ -90,7 +91,7 @@ def test_lora_trains_with_top_p(train_on_vllm):
     train_on_vllm("policy.megatron_cfg.peft={enabled: true, dim: 4}", "policy.generation={top_p: 0.9, top_k: 50}")
 
 
-@pytest.mark.parametrize("tiny", [pytest.param(False, marks=pytest.mark.gpu, id="gpu")], indirect=True)
+@only_on_gpu
 def test_a_model_trains_on_a_server_with_an_fp8_cache(train_on_vllm):
     """It has no tiny form, because the tests' CPU build of vLLM has no kernel for such a cache."""
     train_on_vllm(*FP8_CACHE, "policy.precision=bfloat16", largest_error=1.3)
